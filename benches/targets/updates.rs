@@ -116,7 +116,9 @@ pub fn large(report: &mut Report) -> Result<(), Failure> {
     println!("{HEAD}");
     print("upsert into 1M rows", &small);
     print("upsert into 100M rows", &large);
-    println!("\nA restart takes {:.1} s, and peaks at {:.0} MB.", restart.first_commit, restart.peak_memory / 1e6);
+    println!();
+    [&small, &large].into_iter().for_each(Measured::print_stages);
+    println!("A restart takes {:.1} s, and peaks at {:.0} MB.", restart.first_commit, restart.peak_memory / 1e6);
     report.target("An epoch into 100M rows, over one into 1M", large.median() / small.median(), AtMost(2.0));
     report.target("Peak bytes a row of a process that indexes 100M", restart.peak_memory / LARGE as f64, AtMost(40.0));
     Ok(())

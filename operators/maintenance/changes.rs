@@ -38,7 +38,7 @@ impl Rewriter<'_> {
         files.sort_by(|a, b| a.0.group.partition.cmp(&b.0.group.partition));
         let mut stored = Vec::new();
         for files in files.chunk_by(|a, b| a.0.group.partition == b.0.group.partition) {
-            let mut open: Option<NewFile> = None;
+            let mut open: Option<NewFile<_>> = None;
             Reader { store, layout, columns: &layout.all() }.read(files, &mut |Rows { nth, batch, .. }| {
                 let (alone, paired) = match files[nth].1 {
                     Pick::Only(_) => ("delete", "update_preimage"),

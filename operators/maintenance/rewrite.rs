@@ -139,7 +139,7 @@ struct Output<'a, 'b> {
     rewriter: &'a mut Rewriter<'b>,
     rewritten: Rewritten,
     /// With its cell.
-    open: Option<(NewFile<'b>, FileId, u32)>,
+    open: Option<(NewFile<&'b Layout>, FileId, u32)>,
     is_cell: bool,
     full_size: u64,
     /// The rows that make that size in the inputs. The encoder's own guess is too high until it compresses.
@@ -152,7 +152,7 @@ impl Output<'_, '_> {
         let (layout, step) = (self.rewriter.layout, (self.full_rows as usize / 8).max(64));
         for (from, first) in from.chunks(step).zip((0..).step_by(step)) {
             // A short tail stays with the file before it.
-            let is_full = |file: &NewFile| {
+            let is_full = |file: &NewFile<_>| {
                 file.size() >= self.full_size && (self.full_rows..=2 * self.left).contains(&file.rows())
             };
             if self.open.as_ref().is_some_and(|(file, _, open)| *open != cell || is_full(file)) {

@@ -136,12 +136,15 @@ impl Buffer {
 
     /// Removes the chunks that have no owner and begin before `upper`.
     pub fn take_unowned(&mut self, upper: i64) -> Vec<Held> {
-        let taken = self.held.extract_if(..(upper, 0), |_, held| held.is_unowned).map(|((first, _), held)| {
-            self.in_memory -= held.in_memory();
-            self.closed.1 -= if first < self.closed.0 { held.bytes } else { 0 };
-            held
-        });
-        taken.collect()
+        let taken: Vec<_> = self.held.extract_if(..(upper, 0), |_, held| held.is_unowned).collect();
+        taken.into_iter().map(|((first, _), held)| self.release(first, held)).collect()
+    }
+
+    /// Stops counting updates that have been removed, and whose first epoch is `first`.
+    fn release(&mut self, first: i64, held: Held) -> Held {
+        self.in_memory -= held.in_memory();
+        self.closed.1 -= if first < self.closed.0 { held.bytes } else { 0 };
+        held
     }
 
     /// Removes the updates before `upper`.
@@ -149,8 +152,7 @@ impl Buffer {
         let (mut taken, mut loaded) = (Vec::new(), 0);
         while let Some(entry) = self.held.first_entry().filter(|entry| entry.key().0 < upper) {
             let ((first, arrival), held) = entry.remove_entry();
-            self.in_memory -= held.in_memory();
-            self.closed.1 -= if first < self.closed.0 { held.bytes } else { 0 };
+            let held = self.release(first, held);
             if held.last_epoch < upper {
                 taken.push(held);
                 continue;
@@ -191,6 +193,10 @@ impl Passes {
         let in_order = bytes <= buffer.budget || (inserts_stand_alone && !held.iter().any(Held::may_retract));
         let shares = if in_order { 0 } else { (bytes + bytes / 16).div_ceil(buffer.budget) };
         Self { undealt: held.into(), shares: (0..shares).map(|_| Vec::new()).collect(), bytes }
+    }
+
+    pub fn has_next(&self) -> bool {
+        !self.undealt.is_empty() || !self.shares.is_empty()
     }
 
     /// `reduce` shrinks a share that gets more than its part of what is dealt.

@@ -12,28 +12,59 @@ use crate::row::gather::{RowRef, Selection};
 use crate::row::layout::Layout;
 use crate::row::partition;
 
-/// A data file to write.
+/// A data file to write, or the next rows of one.
 #[derive(Debug)]
 pub struct FilePlan {
     pub id: FileId,
     pub group: Group,
+    /// How many rows earlier plans have given the file.
+    pub first: u32,
+    /// Whether the file is whole with these.
+    pub ends: bool,
     rows: Selection,
     /// A change log's diffs, unless the rows have them already.
     diffs: Vec<i64>,
 }
 
+/// A file that a later plan goes on with.
+#[derive(Clone)]
+pub struct Unended {
+    id: FileId,
+    group: Group,
+    rows: u32,
+}
+
 impl FilePlan {
+    fn new(id: FileId, group: Group, rows: Selection) -> Self {
+        Self { id, group, first: 0, ends: true, rows, diffs: Vec::new() }
+    }
+
+    /// With no rows yet.
+    pub fn after(Unended { id, group, rows }: Unended, sources: Arc<[RecordBatch]>) -> Self {
+        Self { first: rows, ..Self::new(id, group, Selection { sources, rows: Vec::new() }) }
+    }
+
     pub fn of_batches(id: FileId, group: Group, batches: Vec<RecordBatch>) -> Self {
         let rows =
             batches.iter().zip(0..).flat_map(|(batch, at)| (0..batch.num_rows() as u32).map(move |row| (at, row)));
-        Self { id, group, rows: Selection { rows: rows.collect(), sources: batches.into() }, diffs: Vec::new() }
+        Self::new(id, group, Selection { rows: rows.collect(), sources: batches.into() })
     }
 
     pub fn len(&self) -> usize {
         self.rows.rows.len()
     }
 
-    /// The file's rows, with all the table's columns.
+    /// The position after its last row.
+    pub fn end(&self) -> u32 {
+        self.first + self.len() as u32
+    }
+
+    pub fn leave_unended(&mut self) -> Unended {
+        self.ends = false;
+        Unended { id: self.id, group: self.group.clone(), rows: self.end() }
+    }
+
+    /// Its rows, with all the table's columns.
     pub fn batches(&self, layout: &Layout) -> Result<Vec<RecordBatch>> {
         let batches = self.rows.batches()?;
         let Some((_, diff_column)) = layout.changelog.filter(|_| !self.diffs.is_empty()) else { return Ok(batches) };
@@ -67,38 +98,31 @@ pub struct Placer<'a> {
     /// The group and file of the last row.
     last: Option<(GroupKey, usize)>,
     files: Vec<FilePlan>,
-    rows_per_file: usize,
+    rows_per_file: u32,
     new_id: &'a mut dyn FnMut() -> FileId,
 }
 
 impl<'a> Placer<'a> {
+    /// An `unended` file is its first, whether or not it gets rows.
     pub fn new(
         layout: &'a Layout,
         sources: Arc<[RecordBatch]>,
+        unended: Option<Unended>,
         seed: u64,
         rows_per_file: usize,
         new_id: &'a mut dyn FnMut() -> FileId,
     ) -> Self {
         let groupers = sources.iter().map(|_| None).collect();
-        let rows_per_file = rows_per_file.clamp(1, i32::MAX as usize);
-        Self {
-            layout,
-            sources,
-            groupers,
-            seed,
-            open: HashMap::new(),
-            last: None,
-            files: Vec::new(),
-            rows_per_file,
-            new_id,
-        }
+        let rows_per_file = rows_per_file.clamp(1, i32::MAX as usize) as u32;
+        let files = unended.map(|unended| FilePlan::after(unended, sources.clone())).into_iter().collect();
+        Self { layout, sources, groupers, seed, open: HashMap::new(), last: None, files, rows_per_file, new_id }
     }
 
     #[inline]
     pub fn place(&mut self, row: RowRef, diff: i64) -> Result<(FileId, u32)> {
         let group = self.group(row);
         let at = match self.last {
-            Some((last, at)) if last == group && self.files[at].len() < self.rows_per_file => at,
+            Some((last, at)) if last == group && self.files[at].end() < self.rows_per_file => at,
             _ => self.open(group, row)?,
         };
         let file = &mut self.files[at];
@@ -106,7 +130,7 @@ impl<'a> Placer<'a> {
         if self.layout.changelog.is_some() {
             file.diffs.push(diff);
         }
-        Ok((file.id, file.len() as u32 - 1))
+        Ok((file.id, file.end() - 1))
     }
 
     #[inline]
@@ -124,20 +148,25 @@ impl<'a> Placer<'a> {
 
     /// The group's file that has room, begun if there is none.
     fn open(&mut self, group: GroupKey, (source, row): RowRef) -> Result<usize> {
-        let open = self.open.get(&group).copied().filter(|at| self.files[*at].len() < self.rows_per_file);
-        let at = open.unwrap_or(self.files.len());
-        if open.is_none() {
-            let batch = &self.sources[source as usize];
-            let values =
-                self.layout.partitions.iter().map(|column| partition::to_text(batch.column(*column), row as usize));
-            self.files.push(FilePlan {
-                id: (self.new_id)(),
-                group: Group { partition: values.collect::<Result<_>>()?, bucket: group.1 },
-                rows: Selection { sources: self.sources.clone(), rows: Vec::new() },
-                diffs: Vec::new(),
-            });
-            self.open.insert(group, at);
-        }
+        let has_room = |at: &usize| self.files[*at].end() < self.rows_per_file;
+        let at = match self.open.get(&group).copied().filter(has_room) {
+            Some(at) => at,
+            None => {
+                let batch = &self.sources[source as usize];
+                let values =
+                    self.layout.partitions.iter().map(|column| partition::to_text(batch.column(*column), row as usize));
+                let of = Group { partition: values.collect::<Result<_>>()?, bucket: group.1 };
+                let goes_on =
+                    self.files.first().is_some_and(|file| file.len() == 0 && file.group == of && has_room(&0));
+                let at = if goes_on { 0 } else { self.files.len() };
+                if !goes_on {
+                    let rows = Selection { sources: self.sources.clone(), rows: Vec::new() };
+                    self.files.push(FilePlan::new((self.new_id)(), of, rows));
+                }
+                self.open.insert(group, at);
+                at
+            }
+        };
         self.last = Some((group, at));
         Ok(at)
     }

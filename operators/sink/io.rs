@@ -21,7 +21,7 @@ use crate::protocol::message::{DataFile, Found, Scan};
 use crate::protocol::writer::{JobSize, WriteJob};
 use crate::row::layout::Layout;
 use crate::table::claim::{Input, Start, claim};
-use crate::table::data_file;
+use crate::table::data_file::{Encoded, Encoder};
 use crate::table::read::{Pick, Reader};
 use crate::table::runtime;
 use crate::table::scan::Scanner;
@@ -180,6 +180,7 @@ impl FileThread {
         events.spawn("ddlake-files", move |events| {
             let (store, uploads) = (Store::open_on(&location, &trail)?, Arc::new(Semaphore::new(PARALLEL)));
             start.check_visible(&store, worker)?;
+            let mut encoder = Encoder::default();
             let deliver = |read| {
                 reads.send(read).map_err(|_| error!(Aborted, "the sink has stopped"))?;
                 events.activator.activate().unwrap_or_default();
@@ -187,7 +188,7 @@ impl FileThread {
             };
             for job in queue.iter().take_while(|_| !stopped.load(Ordering::SeqCst)) {
                 match job {
-                    Job::Write(job) => write(&store, job, (&uploads, &queue), events)?,
+                    Job::Write(job) => write(&store, &mut encoder, job, (&uploads, &queue), events)?,
                     Job::Scan(scan, layout) => {
                         let scanner = Scanner { store: &store, layout: &layout, seed: start.seed };
                         scanner.scan(&scan, &mut |found| deliver(Read::Found(Some(found))))?;
@@ -220,14 +221,21 @@ impl FileThread {
 /// Encodes a job's files. Their uploads overlap the encoding of the next.
 fn write(
     store: &Store,
-    job: WriteJob,
+    encoder: &mut Encoder,
+    mut job: WriteJob,
     (uploads, queue): (&Arc<Semaphore>, &Receiver<Job>),
     events: &Events,
 ) -> Result<()> {
     let mut puts = Vec::new();
     let is_lone = job.files.len() == 1;
     for plan in job.files {
-        let (file, bytes) = data_file::encode(&job.layout, &plan)?;
+        let (file, bytes) = match encoder.encode(&job.layout, &plan)? {
+            Encoded::Whole(file, bytes) => (file, bytes),
+            Encoded::Unended(size) => {
+                job.size.unended = size;
+                continue;
+            }
+        };
         // There is nothing to overlap, and a commit is waiting.
         if is_lone && store.is_local && bytes.len() <= SMALL_FILE && queue.is_empty() {
             store.put_fresh_now(&file.path, bytes)?;

@@ -1,5 +1,6 @@
 //! New data and change files: their columns, their names, and how the log describes them.
 
+use std::ops::Deref;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
@@ -28,8 +29,8 @@ const LONGEST_FOLDER: usize = 160;
 const FEED_PAGE_ROWS: usize = 1024;
 
 /// A file that is being encoded.
-pub struct NewFile<'a> {
-    layout: &'a Layout,
+pub struct NewFile<L> {
+    layout: L,
     group: Group,
     schema: SchemaRef,
     is_change_file: bool,
@@ -41,17 +42,17 @@ fn refuse(cause: impl std::fmt::Display) -> Error {
     error!(Data, "rows cannot be written as Parquet ({cause}); correct them")
 }
 
-impl<'a> NewFile<'a> {
-    pub fn data(layout: &'a Layout, group: Group, is_cell: bool) -> Self {
+impl<L: Deref<Target = Layout>> NewFile<L> {
+    pub fn data(layout: L, group: Group, is_cell: bool) -> Self {
         Self { is_cell, ..Self::new(layout, group, false) }
     }
 
     /// Its batches have the type of change as a last column.
-    pub fn changes(layout: &'a Layout, partition: Vec<Option<String>>) -> Self {
+    pub fn changes(layout: L, partition: Vec<Option<String>>) -> Self {
         Self::new(layout, Group { partition, bucket: None }, true)
     }
 
-    fn new(layout: &'a Layout, group: Group, is_change_file: bool) -> Self {
+    fn new(layout: L, group: Group, is_change_file: bool) -> Self {
         let change_type = is_change_file.then(|| Arc::new(Field::new(CHANGE_TYPE_COLUMN, DataType::Utf8, true)));
         let fields = layout.data.iter().map(|at| layout.physical[*at].clone()).chain(change_type);
         let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
@@ -103,10 +104,31 @@ impl<'a> NewFile<'a> {
     }
 }
 
-pub fn encode(layout: &Layout, plan: &FilePlan) -> Result<(DataFile, Bytes)> {
-    let mut file = NewFile::data(layout, plan.group.clone(), false);
-    plan.batches(layout)?.iter().try_for_each(|batch| file.write(batch.columns()))?;
-    file.finish(plan.id)
+/// Encodes one writer's plans, in their order.
+#[derive(Default)]
+pub struct Encoder {
+    /// A writer leaves one file unended at a time.
+    unended: Option<NewFile<Arc<Layout>>>,
+}
+
+pub enum Encoded {
+    Whole(DataFile, Bytes),
+    /// With about its size so far.
+    Unended(u64),
+}
+
+impl Encoder {
+    pub fn encode(&mut self, layout: &Arc<Layout>, plan: &FilePlan) -> Result<Encoded> {
+        let mut file = match plan.first {
+            0 => NewFile::data(layout.clone(), plan.group.clone(), false),
+            _ => self.unended.take().expect("a plan goes on with a file that was left unended"),
+        };
+        plan.batches(layout)?.iter().try_for_each(|batch| file.write(batch.columns()))?;
+        match plan.ends {
+            true => file.finish(plan.id).map(|(file, bytes)| Encoded::Whole(file, bytes)),
+            false => Ok(Encoded::Unended(self.unended.insert(file).size())),
+        }
+    }
 }
 
 /// `Some` if the name at the end of `path` is one that this library gives, with the bucket that it holds.

@@ -21,6 +21,22 @@ fn a_partition_gets_one_file_however_many_workers_and_passes_there_are() {
     }
 }
 
+#[test]
+fn a_large_epochs_files_span_passes_up_to_the_target_size_and_its_rows_can_be_found_again() {
+    for (partitions, target, files) in [(&[][..], 1 << 30, 1..=3), (&["v"], 1 << 30, 1..=3), (&[], 150_000, 4..=10)] {
+        let table = Table::new();
+        let options = table.pairs(WriteMode::Upsert).partition_by(partitions.to_vec()).auto_compact(false);
+        let steps = (0..100_000).map(|key| put(key, "a", 0)).chain([Commit(0)]);
+        let steps = steps.chain((0..100_000).step_by(3).map(|key| retract(key, "", 1)));
+        // Some fifteen passes, each with too many rows for a piece.
+        let options = options.memory_limit(1 << 20).optimize_write(false).target_file_size(target);
+        let summary = run(&options, 1, steps.collect::<Vec<_>>()).unwrap();
+        assert!(files.contains(&summary.commits[0].files_added), "{target}: {:?}", summary.commits[0]);
+        assert!(table.live_files().iter().all(|add| add["size"].as_u64().unwrap() <= target.min(600_000)));
+        assert_eq!(table.rows(), texts((0..100_000).filter(|key| key % 3 != 0).map(|key| (key, "a"))));
+    }
+}
+
 fn bucket_of(add: &Value) -> Option<u64> {
     add["path"].as_str()?.strip_suffix(".parquet")?.rsplit_once(".bucket-")?.1.parse().ok()
 }

@@ -161,7 +161,8 @@ fn an_epoch_larger_than_the_memory_limit_gives_the_same_table() {
     for mode in [WriteMode::Mirror, WriteMode::Upsert, WriteMode::Append] {
         let table = Table::new();
         let summary = run(&table.pairs(mode).memory_limit(1 << 20).optimize_write(false), 2, steps.clone()).unwrap();
-        assert!(summary.commits[0].files_added > 10, "it went through in one pass: {summary:?}");
+        // Each worker needs about ten passes, which share their files.
+        assert!(summary.commits.iter().all(|commit| commit.files_added <= 6), "{mode}: {summary:?}");
         assert!(table.rows() == expected, "{mode}");
     }
 }

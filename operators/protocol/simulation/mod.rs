@@ -49,6 +49,8 @@ enum Sabotage {
     ForgetRecalled,
     /// Rows are lost on their way to their owner.
     DropHoming,
+    /// A file loses the rows that earlier passes gave it.
+    ForgetUnended,
 }
 
 struct World {
@@ -165,6 +167,7 @@ fn each_break_of_the_protocol_is_caught() {
         VacuumStaged,
         ForgetRecalled,
         DropHoming,
+        ForgetUnended,
     ] {
         let caught = (0..1000).find_map(|seed| Some((seed, failure(seed, Some(sabotage))?)));
         let (seed, how) = caught.unwrap_or_else(|| panic!("{sabotage:?} went unnoticed"));

@@ -83,6 +83,8 @@ pub struct Run {
     pub(super) staged: Option<Staging>,
     pub(super) proposed: Option<(Proposal, Actions)>,
     pub(super) counter: u64,
+    /// The rows so far of the files that are unended.
+    unended: BTreeMap<FileId, Vec<RecordBatch>>,
 }
 
 impl Run {
@@ -133,6 +135,7 @@ impl Run {
             counter: live.len() as u64,
             files,
             vectors: live,
+            unended: BTreeMap::new(),
             staged: None,
             proposed: None,
         };
@@ -206,7 +209,16 @@ impl Run {
                     WriterEffect::ToWriter(to, message) => {
                         self.later(Lane::Mail(from, to), Event::ToWriter(to, message))
                     }
-                    WriterEffect::Write(job) => self.alone(Event::Write(from, job)),
+                    WriterEffect::Write(job) => {
+                        for plan in job
+                            .files
+                            .iter()
+                            .filter(|plan| !plan.ends && world.sabotage != Some(Sabotage::ForgetUnended))
+                        {
+                            self.unended.entry(plan.id).or_default().extend(plan.batches(&world.table.layout)?);
+                        }
+                        self.alone(Event::Write(from, job));
+                    }
                     WriterEffect::Recall(epoch, files, _) => {
                         let kept = files.iter().filter(|_| world.sabotage != Some(Sabotage::ForgetRecalled));
                         let rows = kept.map(|file| Ok(Some((epoch, read(world, file)?.clone())))).chain([Ok(None)]);
@@ -267,14 +279,15 @@ impl Run {
             }
             Event::ToCommitter(from, message) => self.committer.on_message(from, message),
             Event::Write(worker, job) => {
-                let files = job.files.iter().map(|plan| {
+                let files = job.files.iter().filter(|plan| plan.ends).map(|plan| {
                     let (layout, path) = (&world.table.layout, self.path(plan.id));
-                    let rows = concat_batches(&layout.updates, &plan.batches(layout).unwrap()).unwrap();
+                    let rows = [self.unended.remove(&plan.id).unwrap_or_default(), plan.batches(layout).unwrap()];
+                    let rows = concat_batches(&layout.updates, rows.iter().flatten()).unwrap();
                     match world.sabotage {
                         Some(Sabotage::ReportEarly) => self.alone(Event::Store(path, rows)),
                         _ => drop(world.table.data.insert(path, rows)),
                     }
-                    self.describe(plan.id, plan.len(), plan.group.clone())
+                    self.describe(plan.id, plan.end() as usize, plan.group.clone())
                 });
                 let files = files.collect();
                 self.writers[worker].on_written(files, job.size);

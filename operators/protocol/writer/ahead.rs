@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use arrow::array::RecordBatch;
 
+use super::files::Relay;
 use super::{Writer, WriterEffect};
 use crate::error::Result;
 use crate::protocol::chunk::Chunk;
@@ -42,7 +43,7 @@ impl Writer {
         let is_due = self.writing <= self.budget && !self.buffer.has_room_for(chunk);
         let Some(epoch) = self.buffer.first_epoch().filter(|epoch| is_due && may(epoch)) else { return Ok(()) };
         let (pieces, mut part) = (self.buffer.take_from_memory(epoch), Part::default());
-        self.pass(&pieces, (Grouping::ByEpoch, epoch + 1, 0), &mut part, &mut None)?;
+        self.pass(&pieces, (Grouping::ByEpoch, epoch + 1, 0), &mut part, &mut None, &mut Relay::default())?;
         self.ahead.files.extend(part.added.iter().filter(|file| file.piece.is_none()).map(|file| (file.id, None)));
         if !part.added.is_empty() {
             self.ahead.parts.entry(epoch).or_default().merge(Part { written_ahead: true, ..part });

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use super::files::Relay;
 use super::homing::Home;
-use super::{JobSize, Run, Writer};
+use super::{Run, Writer};
 use crate::error::{Result, error};
 use crate::options::WriteMode;
 use crate::protocol::buffer::{Passes, Step};
@@ -25,6 +26,7 @@ pub struct Active {
     report: Report,
     /// The part under way, with the frontier at which it ends.
     pub part: Option<(i64, Part, Passes)>,
+    relay: Relay,
     /// Whether any part has been begun.
     begun: bool,
 }
@@ -60,6 +62,7 @@ impl Writer {
         let (Run { layout, seed, .. }, last_wins) = (&self.run, self.rules.last_wins);
         match passes.step(&mut self.buffer, layout, |chunk| reduce(chunk, layout, *seed, last_wins))? {
             Step::Done => {
+                self.end_file(std::mem::take(&mut active.relay));
                 if active.cut.grouping == Grouping::Reconcile {
                     self.rows.kill_unclaimed(upper, &mut part.dead, &mut self.buffer)?;
                 }
@@ -70,11 +73,13 @@ impl Writer {
             }
             step => {
                 if let Step::Pass(pieces) = step {
+                    active.relay.has_next = passes.has_next();
                     self.pass(
                         &pieces,
                         (active.cut.grouping, active.cut.upper, active.cut.now),
                         &mut part,
                         &mut active.report.fault,
+                        &mut active.relay,
                     )?;
                     self.rows.kills.settle(upper, &mut part.dead, &mut self.buffer)?;
                 }
@@ -112,7 +117,7 @@ impl Writer {
             }
         }
         self.rows.sweep(cut.now.saturating_sub(self.tombstone_millis));
-        Ok(Active { cut, report, part: None, begun: false })
+        Ok(Active { cut, report, part: None, relay: Relay::default(), begun: false })
     }
 
     /// Begins the cut's next part, if it has one.
@@ -152,12 +157,13 @@ impl Writer {
         (grouping, upper, now): (Grouping, i64, i64),
         part: &mut Part,
         fault: &mut Option<Fault>,
+        relay: &mut Relay,
     ) -> Result<()> {
         let Some(sample) = pieces.iter().map(|piece| &piece.chunk).max_by_key(|chunk| chunk.len()) else {
             return Ok(());
         };
         let row_bytes = (bytes_of(&sample.batch) as f64 / sample.len() as f64).max(1.0);
-        let rows_per_file = (self.target_file_size / (row_bytes * self.ratio)) as usize;
+        let rows_per_file = self.rows_per_file(row_bytes);
         let mut new_id = || {
             self.files += 1;
             FileId::Written { worker: self.worker as u32, number: self.files }
@@ -171,30 +177,17 @@ impl Writer {
             now,
             horizon: now.saturating_sub(self.tombstone_millis),
             rows: &mut self.rows,
-            placer: Placer::new(layout, sources(pieces), *seed, rows_per_file, &mut new_id),
+            placer: Placer::new(layout, sources(pieces), relay.unended.clone(), *seed, rows_per_file, &mut new_id),
             part,
             fault,
             copies: 0,
         };
         pass.run(pieces)?;
         let files = pass.placer.finish();
-        let doomed = fault.as_ref().is_some_and(|fault| grouping != Grouping::ByEpoch || fault.by_rule);
-        let (mut direct, mut unencoded) = (Vec::new(), 0);
-        for plan in files.into_iter().filter(|_| !doomed) {
-            let in_memory = (plan.len() as f64 * row_bytes) as usize;
-            let piece = PieceSize { in_memory, stored: (in_memory as f64 * self.ratio) as u64 };
-            let is_small = in_memory < self.budget / 2 && plan.len() < rows_per_file / 2;
-            let piece = (is_small && self.run.layout.options.optimize_write).then_some(piece);
-            part.added.push(Planned { id: plan.id, group: plan.group.clone(), rows: plan.len() as u32, piece });
-            if piece.is_some() {
-                self.pieces.hold(plan.id, plan.batches(&self.run.layout)?, in_memory, &mut self.buffer)?;
-            } else {
-                unencoded += in_memory;
-                direct.push(plan);
-            }
+        if fault.as_ref().is_some_and(|fault| grouping != Grouping::ByEpoch || fault.by_rule) {
+            return Ok(());
         }
-        self.write(direct, JobSize { held: pieces.iter().map(|piece| piece.bytes).sum(), unencoded });
-        Ok(())
+        self.hand_on(files, (row_bytes, pieces.iter().map(|piece| piece.bytes).sum()), part, relay)
     }
 
     fn report(&mut self, Active { cut, report, .. }: Active) {

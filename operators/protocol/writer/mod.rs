@@ -5,6 +5,7 @@
 
 mod ahead;
 mod apply;
+mod files;
 mod homing;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
@@ -26,7 +27,7 @@ use crate::row::layout::Layout;
 /// With more undurable parts than this, the store is too slow for the input, however small they are.
 const MAX_UNDURABLE_PARTS: usize = 1024;
 
-/// Files to encode and store.
+/// Files to encode and store. Jobs are encoded in order, since one may go on with the file of another.
 #[derive(Debug)]
 pub struct WriteJob {
     pub layout: Arc<Layout>,
@@ -35,12 +36,14 @@ pub struct WriteJob {
 }
 
 /// Handed back when a job is done.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct JobSize {
     /// The memory that the job holds.
     held: usize,
-    /// The size of its rows as Arrow.
+    /// The size of its files' rows as Arrow.
     unencoded: usize,
+    /// Filled in by whoever writes: the encoded size of the file that the job leaves unended.
+    pub unended: u64,
 }
 
 #[derive(Debug)]
@@ -253,7 +256,7 @@ impl Writer {
             Pooling::Pieces(pieces) => self.pieces.on_pieces(pieces),
         }
         let (files, held) = self.pieces.complete();
-        self.write(files, JobSize { held, unencoded: held });
+        self.write(files, JobSize { held, unencoded: held, unended: 0 });
         Ok(())
     }
 
@@ -287,8 +290,9 @@ impl Writer {
     pub fn on_written(&mut self, files: Vec<DataFile>, size: JobSize) {
         self.writing -= size.held;
         // In small files the footer outweighs the rows.
-        if size.unencoded > files.len() << 16 {
-            self.ratio = files.iter().map(|file| file.size as f64).sum::<f64>() / size.unencoded as f64;
+        if size.unencoded > files.len().max(1) << 16 {
+            let stored = size.unended + files.iter().map(|file| file.size).sum::<u64>();
+            self.ratio = stored as f64 / size.unencoded as f64;
         }
         let files = files.into_iter().filter_map(|file| self.ahead.keep(file)).collect();
         self.tell(ToCommitter::Written(files));
