@@ -25,12 +25,12 @@ tests:
     interval: 1m
     input_series:
       - {series: 'ddlake_input_frontier{table="stuck",app_id="a",instance="0"}', values: 7+0x40}
-      - {series: 'ddlake_rows_in_total{table="stuck",app_id="a",instance="0",worker="0"}', values: 0+0x40}
-      - {series: 'ddlake_rows_in_total{table="stuck",app_id="a",instance="1",worker="1"}', values: 0+9x40}
+      - {series: 'ddlake_updates_in_total{table="stuck",app_id="a",instance="0",worker="0"}', values: 0+0x40}
+      - {series: 'ddlake_updates_in_total{table="stuck",app_id="a",instance="1",worker="1"}', values: 0+9x40}
       - {series: 'ddlake_input_frontier{table="idle",app_id="a"}', values: 7+0x40}
-      - {series: 'ddlake_rows_in_total{table="idle",app_id="a",worker="0"}', values: 9+0x40}
+      - {series: 'ddlake_updates_in_total{table="idle",app_id="a",worker="0"}', values: 9+0x40}
       - {series: 'ddlake_input_frontier{table="long epochs",app_id="a"}', values: 7+0x25 8+0x14}
-      - {series: 'ddlake_rows_in_total{table="long epochs",app_id="a",worker="0"}', values: 0+9x40}
+      - {series: 'ddlake_updates_in_total{table="long epochs",app_id="a",worker="0"}', values: 0+9x40}
     promql_expr_test:
       - {expr: &firing 'count by (alertname, severity, table) (ALERTS{alertstate="firing"})', eval_time: 30m}
       - expr: *firing

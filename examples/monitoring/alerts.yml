@@ -16,7 +16,7 @@ groups:
       - alert: DdlakeInputFrontierStuck
         expr: |
           changes(ddlake_input_frontier[5m]) == 0
-            and on (table, app_id) rate(ddlake_rows_in_total[5m]) > 0
+            and on (table, app_id) rate(ddlake_updates_in_total[5m]) > 0
         for: 30m
         labels: {severity: warning}
         annotations:

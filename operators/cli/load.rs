@@ -98,7 +98,7 @@ impl SqlArguments {
             bail!(Options, "{name} is longer than {} MiB; put its data in an input", LONGEST >> 20);
         }
         let mut sql =
-            self.flags.properties()?.into_iter().fold(Sql::new(script), |sql, (key, value)| sql.set(key, value));
+            self.flags.properties()?.iter().try_fold(Sql::new(script), |sql, (key, value)| sql.set(key, value))?;
         for input in &self.inputs {
             let named = input
                 .split_once('=')

@@ -136,14 +136,14 @@ impl VacuumArguments {
         let took = bar.end();
         if self.dry_run {
             print(|out| {
-                done.files.iter().chain(&done.log_files).try_for_each(|path| writeln!(out, "{}", printable(path)))
+                done.paths.iter().chain(&done.log_paths).try_for_each(|path| writeln!(out, "{}", printable(path)))
             })?;
         }
         say(&format!(
             "{table}: {} {} and {} ({}), with a retention of {} ({took})",
             if self.dry_run { "would remove" } else { "removed" },
-            count(done.files.len() as u64, "file"),
-            count(done.log_files.len() as u64, "log file"),
+            count(done.paths.len() as u64, "file"),
+            count(done.log_paths.len() as u64, "log file"),
             HumanBytes(done.bytes),
             humantime::format_duration(done.retention),
         ));

@@ -110,7 +110,7 @@ impl Job {
     /// The defaults depend on whether it reads a Delta table.
     pub fn settings(&self, reads_table: bool) -> Result<Settings> {
         let sink = SinkOptions::new("");
-        let mut sink = match (self.holds_state(), reads_table) {
+        let sink = match (self.holds_state(), reads_table) {
             (true, _) => sink.on_restart(Restart::Reconcile),
             (_, true) => {
                 sink.trigger(Trigger::Epoch).on_restart(Restart::Resume).schema_evolution(true).merge_schema(true)
@@ -121,17 +121,10 @@ impl Job {
                 WriteMode::Append
             }),
         };
-        let (mut files, mut source) = (FileOptions::default(), SourceOptions::new(""));
-        for (key, value) in &self.properties {
-            match key.split_once('.') {
-                Some(("source", "table_path" | "follow")) => {
-                    bail!(Options, "`{key}` is given by the arguments; leave it out")
-                }
-                Some(("source", key)) => source = source.set(key, value)?,
-                Some(("file", key)) => files.set(key, value)?,
-                _ => sink = sink.set(key, value)?,
-            }
-        }
+        let Settings { mut sink, files, mut source } = self
+            .properties
+            .iter()
+            .try_fold(Settings::blank(sink), |settings, (key, value)| settings.set(key, value))?;
         if self.holds_state() && !(sink.write_mode.mirrors() && sink.on_restart == Some(Restart::Reconcile)) {
             bail!(
                 Options,
@@ -171,6 +164,23 @@ impl Job {
 }
 
 impl Settings {
+    /// With the defaults for any input.
+    pub fn blank(sink: SinkOptions) -> Self {
+        Self { sink, files: FileOptions::default(), source: SourceOptions::new("") }
+    }
+
+    pub fn set(mut self, key: &str, value: &str) -> Result<Self> {
+        match key.split_once('.') {
+            Some(("source", "table_path" | "follow")) => {
+                bail!(Options, "`{key}` is given by the arguments; leave it out")
+            }
+            Some(("source", key)) => self.source = self.source.set(key, value)?,
+            Some(("file", key)) => self.files.set(key, value)?,
+            _ => self.sink = self.sink.set(key, value)?,
+        }
+        Ok(self)
+    }
+
     /// Whether all input files are one epoch, and the table's whole content.
     pub fn is_whole_view(&self) -> bool {
         self.sink.write_mode == WriteMode::Overwrite || self.sink.on_restart == Some(Restart::Reconcile)

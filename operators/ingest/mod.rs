@@ -24,4 +24,4 @@ mod types;
 mod unchanged;
 
 pub use driver::run;
-pub use job::{Batches, Input, Job, Loaded, Observer, Query, View};
+pub use job::{Batches, Input, Job, Loaded, Observer, Query, Settings, View};

@@ -310,7 +310,7 @@ impl Review<'_> {
                 "{} of {} lie in {} files that no version of the last {} needs",
                 size(waste.bytes),
                 size(stored),
-                waste.files.len() + waste.log_files.len(),
+                waste.paths.len() + waste.log_paths.len(),
                 humantime::format_duration(waste.retention)
             ),
             command: self.command("vacuum", &[]),

@@ -51,9 +51,9 @@ pub struct Vacuum {
 #[non_exhaustive]
 pub struct Vacuumed {
     /// Data, deletion-vector, change and side files.
-    pub files: Vec<String>,
+    pub paths: Vec<String>,
     /// Commits and checkpoints.
-    pub log_files: Vec<String>,
+    pub log_paths: Vec<String>,
     /// The size of both.
     pub bytes: u64,
     /// Every version that was the latest within this time is still readable.
@@ -153,8 +153,8 @@ impl Vacuum {
             }
         }
         let bytes = files.iter().chain(&log_files).map(|file| file.size).sum();
-        let [files, log_files] = [files, log_files].map(|files| files.into_iter().map(|file| file.path).collect());
-        Ok(Vacuumed { files, log_files, bytes, retention })
+        let [paths, log_paths] = [files, log_files].map(|files| files.into_iter().map(|file| file.path).collect());
+        Ok(Vacuumed { paths, log_paths, bytes, retention })
     }
 }
 
@@ -195,7 +195,7 @@ pub fn automatic(asked: Option<bool>) -> Chore {
         let own = store.clone();
         let vacuum = move || match catching(ErrorKind::Table, || Vacuum::new("").run_in(&own)) {
             Ok(done) => {
-                log!(INFO, own.trail, files = done.files.len() + done.log_files.len(), bytes = done.bytes, "vacuumed")
+                log!(INFO, own.trail, files = done.paths.len() + done.log_paths.len(), bytes = done.bytes, "vacuumed")
             }
             Err(error) => warn(&own, error),
         };

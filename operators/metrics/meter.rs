@@ -106,7 +106,7 @@ impl Meter {
         if course.outcome.is_none() {
             *course.spent.entry(course.activity).or_default() += state.active_since.elapsed();
         }
-        course.load.fed = course.load.fed.max(state.metrics.rows_in);
+        course.load.fed = course.load.fed.max(state.metrics.updates_in);
         course
     }
 
@@ -122,11 +122,11 @@ impl Meter {
     }
 
     pub fn on_fed(&self, updates: u64) {
-        self.state().metrics.rows_in += updates;
+        self.state().metrics.updates_in += updates;
     }
 
     pub fn on_given(&self, updates: u64) {
-        self.state().metrics.worker_rows += updates;
+        self.state().metrics.worker_updates += updates;
     }
 
     pub fn on_room(&self, has_room: bool) {
@@ -157,7 +157,7 @@ impl Meter {
         let State { metrics, cut_at, series, .. } = &mut *self.state();
         (metrics.index_rows, metrics.index_bytes) = index;
         cut_at.take().into_iter().for_each(|cut_at| series.on_applied(cut_at.elapsed()));
-        Load { fed: metrics.rows_in, given: metrics.worker_rows }
+        Load { fed: metrics.updates_in, given: metrics.worker_updates }
     }
 
     pub fn on_activity(&self, activity: Activity) {

@@ -29,9 +29,9 @@ use crate::protocol::message::Stages;
 #[non_exhaustive]
 pub struct Metrics {
     /// Updates that were fed on this worker.
-    pub rows_in: u64,
+    pub updates_in: u64,
     /// Updates that the exchange gave to this worker.
-    pub worker_rows: u64,
+    pub worker_updates: u64,
     /// The most updates that any worker was given, over the mean. It is 1 where they share evenly.
     pub skew: f64,
     /// The keys in this worker's index.

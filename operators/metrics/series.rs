@@ -12,8 +12,8 @@ use crate::protocol::message::Commit;
 type Definition<T> = (&'static str, &'static str, fn(&Metrics) -> T);
 
 const WORKER_COUNTERS: &[Definition<u64>] = &[
-    ("rows_in_total", "Updates fed on the worker", |m| m.rows_in),
-    ("worker_rows_total", "Updates that the exchange gave to the worker", |m| m.worker_rows),
+    ("updates_in_total", "Updates fed on the worker", |m| m.updates_in),
+    ("worker_updates_total", "Updates that the exchange gave to the worker", |m| m.worker_updates),
     ("backpressure_seconds_total", "Time for which the worker's input had no room", |m| m.backpressure.as_secs()),
     ("store_retries_total", "Requests to the store that were made again", |m| m.store_retries),
 ];

@@ -204,8 +204,8 @@ fn matrix(runs: &[(&str, &Run, Status)]) -> Markup {
                 @for (stage, _) in STAGES {
                     @let (spent, is_last) = (record.stage_ms.get(&stage), record.stage == Some(stage));
                     @let rows = match stage {
-                        Activity::Input => Some(record.rows_in),
-                        Activity::Apply => Some(record.rows_applied),
+                        Activity::Input => Some(record.updates_in),
+                        Activity::Apply => Some(record.updates_applied),
                         Activity::Write => Some(record.rows_added),
                         Activity::Commit => Some(record.rows_added.saturating_add(record.rows_removed)),
                         Activity::Start | Activity::Finish => None,

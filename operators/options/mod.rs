@@ -131,7 +131,6 @@ impl SinkOptions {
             column_names: Vec::new(),
             schema: None,
             last_wins: false,
-
             anew: false,
         }
     }

@@ -78,8 +78,8 @@ impl Router {
         let mut send = |rows: Range<usize>| {
             let (epochs, diffs) = (&epochs[rows.clone()], &diffs[rows.clone()]);
             let lines =
-                rows.clone().take(if self.last_wins { usize::MAX } else { 0 }).map(|row| first_line + row as u64);
-            for (to, dealt) in self.dealer.deal(layout, &batch(rows)?, (epochs, diffs, lines.collect()))? {
+                if self.last_wins { rows.clone().map(|row| first_line + row as u64).collect() } else { Vec::new() };
+            for (to, dealt) in self.dealer.deal(layout, &batch(rows)?, (epochs, diffs, lines))? {
                 let bytes = if let Dealt::Updates(chunk) = &dealt { chunk.bytes() } else { 0 };
                 self.parcels.push(Parcel { from: self.worker, to, bytes, cargo: Cargo::Dealt(dealt) });
             }

@@ -23,8 +23,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::error::{ErrorKind, Result, catching, error};
-use crate::ingest::{self, Job, Loaded, Observer};
-use crate::{Cluster, Progress};
+use crate::ingest::{self, Job, Loaded, Observer, Settings};
+use crate::{Cluster, Progress, SinkOptions};
 
 /// A script of `CREATE CONNECTION` and `INSERT INTO … SELECT … WITH (…)` statements, with its inputs.
 ///
@@ -38,7 +38,7 @@ use crate::{Cluster, Progress};
 /// # std::fs::write(&orders, "customer,amount\nann,2\nann,3\nbob,4\n").unwrap();
 /// let loaded = Sql::new("INSERT INTO spent SELECT customer, sum(amount) AS total FROM orders GROUP BY customer")
 ///     .input("orders", orders)
-///     .set("table_path", table.to_string_lossy())
+///     .set("table_path", &table.to_string_lossy())?
 ///     .run()?;
 /// assert_eq!(loaded[0].summary.as_ref().map(|summary| summary.rows_added), Some(2));
 /// # Ok::<(), differential_deltalake::Error>(())
@@ -66,9 +66,10 @@ impl Sql {
     }
 
     /// Sets a property for the statements that do not: a sink's, `source.KEY` or `file.KEY`.
-    pub fn set(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+    pub fn set(mut self, key: &str, value: &str) -> Result<Self> {
+        Settings::blank(SinkOptions::new("")).set(key, value)?;
         self.properties.push((key.into(), value.into()));
-        self
+        Ok(self)
     }
 
     /// Runs it on these workers.

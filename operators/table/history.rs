@@ -82,7 +82,7 @@ pub struct History {
 }
 
 impl History {
-    /// Reads the log. Epochs are those of the default `app_id`, until [`Self::of_stream`] names another.
+    /// Reads the log. Epochs are those of the default `app_id`, until [`Self::app_id`] names another.
     pub fn read(table: impl Into<TableLocation>) -> Result<Self> {
         let location = table.into();
         runtime::apart(|| Self::read_from(&Store::open(&location)?)).map_err(|error| error.at(&location))
@@ -106,7 +106,7 @@ impl History {
 
     /// Maps the epochs of the stream `app_id`.
     #[must_use]
-    pub fn of_stream(mut self, app_id: impl Into<String>) -> Self {
+    pub fn app_id(mut self, app_id: impl Into<String>) -> Self {
         self.app_id = app_id.into();
         self
     }

@@ -36,8 +36,8 @@ pub struct RunRecord {
     pub lag_ms: u64,
     pub stalled_ms: u64,
     pub commits: u64,
-    pub rows_in: u64,
-    pub rows_applied: u64,
+    pub updates_in: u64,
+    pub updates_applied: u64,
     pub rows_added: u64,
     pub rows_removed: u64,
     /// The version of its last commit, and the microseconds that this took.

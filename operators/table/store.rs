@@ -45,6 +45,12 @@ pub struct Store {
     cache: Option<(FileCache, Arc<str>)>,
 }
 
+fn fresh() -> PutOptions {
+    let mut options = PutOptions::default();
+    options.extensions.insert(FreshName);
+    options
+}
+
 impl Store {
     pub fn open(location: &TableLocation) -> Result<Self> {
         let runtime = runtime::handle()?;
@@ -174,15 +180,12 @@ impl Store {
 
     /// Stores a file under a name that nothing refers to yet.
     pub async fn put_fresh(&self, path: &str, bytes: Bytes) -> Result<()> {
-        let mut options = PutOptions::default();
-        options.extensions.insert(FreshName);
-        self.put(path, bytes, options).await
+        self.put(path, bytes, fresh()).await
     }
 
     /// As [`Self::put_fresh`], on a thread of the library's own that waits for it.
     pub fn put_fresh_now(&self, path: &str, bytes: Bytes) -> Result<()> {
-        let mut options = PutOptions::default();
-        options.extensions.insert(FreshName);
+        let mut options = fresh();
         options.extensions.insert(Awaited);
         self.block(self.put(path, bytes, options))
     }

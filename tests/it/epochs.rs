@@ -35,7 +35,7 @@ fn an_epoch_inside_a_group_gives_the_versions_on_each_side() {
         [0, 1, 4, 5, 6].map(|epoch| history.version_at(epoch)),
         [Exact(0), between, between, Exact(1), Exact(1)]
     );
-    assert_eq!(history.of_stream("another").version_at(0), Pending);
+    assert_eq!(history.app_id("another").version_at(0), Pending);
 }
 
 #[test]

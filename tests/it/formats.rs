@@ -113,7 +113,7 @@ fn assert_resumes(fixtures: &Path) {
         model.sort();
         assert!(table.rows() == model, "{mode}");
         let stream = if mode == WriteMode::Append { "a stream" } else { "default" };
-        assert_eq!(table.history().of_stream(stream).frontier(), Some(3));
+        assert_eq!(table.history().app_id(stream).frontier(), Some(3));
         // Buckets and statistics must not rule out a row.
         let found = table.ddlake("read", "--where k=7 --columns k --format csv").ok();
         assert_eq!(found.stdout, "k\n7\n", "{mode}");

@@ -47,7 +47,7 @@ fn log_cleanup_keeps_the_sidecars_of_the_checkpoint_that_it_keeps() {
             .count()
     });
     table.age(40 * 24);
-    assert!(!Vacuum::new(&table.path).run().unwrap().log_files.is_empty() && sidecars() > 0);
+    assert!(!Vacuum::new(&table.path).run().unwrap().log_paths.is_empty() && sidecars() > 0);
     assert_eq!(table.rows(), rows);
     table.load(&[&table.file("a.csv", "id\n77\n")], "--set checkpoint_interval=1").ok();
     table.age(40 * 24);

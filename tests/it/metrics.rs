@@ -42,10 +42,10 @@ fn the_snapshot_agrees_with_the_input_and_the_table() {
             commits.iter().map(|commit| commit.elapsed).sum::<Duration>()
         );
         assert!(!stages.apply.is_zero() && !stages.write.is_zero() && !stages.commit.is_zero());
-        assert_eq!(metrics.skew, all[0].worker_rows.max(all[1].worker_rows) as f64 / 105.0);
+        assert_eq!(metrics.skew, all[0].worker_updates.max(all[1].worker_updates) as f64 / 105.0);
         assert!(metrics.index_bytes >= 24 * metrics.index_rows);
     }
-    assert_eq!((all[0].rows_in, all[1].rows_in, all[0].worker_rows + all[1].worker_rows), (0, 210, 210));
+    assert_eq!((all[0].updates_in, all[1].updates_in, all[0].worker_updates + all[1].worker_updates), (0, 210, 210));
     assert_eq!(all[0].index_rows + all[1].index_rows, 110);
 }
 

@@ -29,7 +29,7 @@ fn a_run_records_its_end_and_its_cause() {
     let runs = table.runs();
     let stages: Vec<_> = runs.iter().map(|run| (run["ended"] == true, run["stage"].as_str().unwrap())).collect();
     assert_eq!(stages, [(true, "finish"), (true, "apply"), (true, "start"), (true, "input")]);
-    assert!(runs[0]["error"].is_null() && runs[0]["rows_added"] == 2 && runs[0]["rows_in"] == 2);
+    assert!(runs[0]["error"].is_null() && runs[0]["rows_added"] == 2 && runs[0]["updates_in"] == 2);
     for (run, words) in runs[1..].iter().zip(["absent", "on_restart", "the topic is gone"]) {
         assert_says(run["error"].as_str().unwrap(), &[words]);
     }

@@ -78,7 +78,7 @@ fn four_appenders_share_a_table() {
         assert_eq!(appender.join().unwrap().unwrap().commit_count, 50);
     }
     table.python("assert_reads(table, \"SELECT range AS k, 'a' AS v FROM range(200)\")");
-    assert_eq!(table.history().of_stream("appender 2").frontier(), Some(50));
+    assert_eq!(table.history().app_id("appender 2").frontier(), Some(50));
 }
 
 #[test]

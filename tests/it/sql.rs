@@ -127,7 +127,7 @@ fn what_is_not_supported_is_refused_with_its_place_before_anything_is_written() 
         let script =
             format!("INSERT INTO x SELECT * FROM a WITH (table_path = '{}');\nINSERT INTO y\n{query}", first.name());
         assert_refused(
-            Sql::new(script).input("a", &input).set("table_path", second.name()).run(),
+            Sql::new(script).input("a", &input).set("table_path", second.name()).unwrap().run(),
             ErrorKind::Options,
             &[cause],
         );
@@ -163,7 +163,7 @@ fn a_view_of_files_and_a_table_follows_both_and_feeds_a_later_statement() {
     );
     let sql = Sql::new(script).input("sales", folder).input("names", &names.path).cluster(Cluster::new(3));
     let stop = Arc::new(AtomicBool::new(false));
-    let following = sql.clone().set("file.settle", "300ms").follow_until(stop.clone());
+    let following = sql.clone().set("file.settle", "300ms").unwrap().follow_until(stop.clone());
     let running = std::thread::spawn(move || following.run());
     let wait_for = |rows: &[&str], sum: &str| {
         eventually("it is current", || {
@@ -192,7 +192,7 @@ fn an_expression_fails_only_on_a_row_that_is_there() {
     // For a moment the join pairs the new a with the old b, or the old a with the new b.
     load("2", "k,a,b\n1,2,1\n");
     let query = insert(&to, "SELECT 6 / (x.a - y.b) AS q FROM t x JOIN t y USING (k)", "").input("t", &from.path);
-    query.clone().set("source.at_version", "1").set("source.until_version", "3").run().unwrap();
+    query.clone().set("source.at_version", "1").unwrap().set("source.until_version", "3").unwrap().run().unwrap();
     load("3", "k,a,b\n2,3,3\n3,4,1\n");
     assert_refused(query.run(), ErrorKind::Data, &["division by zero"]);
     assert_eq!(to.rows(), ["6.0"]);

@@ -33,11 +33,11 @@ fn yesterdays_version_reads_after_its_file_and_old_vector_were_rewritten_today()
     let (yesterday, rows) = (table.version(), table.rows());
     Optimize::new(&table.path).run().unwrap();
     let vacuumed = Vacuum::new(&table.path).run().unwrap();
-    let (records, others): (Vec<_>, Vec<_>) = vacuumed.files.iter().partition(|path| path.starts_with("_ddlake/runs/"));
+    let (records, others): (Vec<_>, Vec<_>) = vacuumed.paths.iter().partition(|path| path.starts_with("_ddlake/runs/"));
     assert!(records.len() == 3 && others.len() == 1 && others[0].starts_with("deletion_vector_"), "{vacuumed:?}");
     assert_eq!(table.rows_at(yesterday), rows);
     table.age(8 * DAY);
-    assert_eq!(Vacuum::new(&table.path).run().unwrap().files.len(), 2);
+    assert_eq!(Vacuum::new(&table.path).run().unwrap().paths.len(), 2);
     table.verify();
 }
 
@@ -78,7 +78,7 @@ fn what_a_crashed_run_left_goes_once_it_cannot_be_a_live_writers() {
     ];
     left.iter().for_each(|name| drop(table.file(&format!("table/{name}"), "")));
     let vacuum = Vacuum::new(&table.path).retain(Duration::ZERO).force(true);
-    assert_eq!(vacuum.run().unwrap().files, [""; 0]);
+    assert_eq!(vacuum.run().unwrap().paths, [""; 0]);
     table.age(25);
     vacuum.run().unwrap();
     assert_eq!(files(&table), kept.into_iter().filter(|path| !path.starts_with("_ddlake/runs")).collect());
@@ -95,7 +95,7 @@ fn a_live_writers_staged_files_are_safe_with_no_retention() {
     eventually("all is staged", || {
         store.take_requests().iter().any(|request| request.starts_with("put") && request.ends_with("00003.json"))
     });
-    assert_eq!(Vacuum::new(store.location()).retain(Duration::ZERO).force(true).run().unwrap().files, [""; 0]);
+    assert_eq!(Vacuum::new(store.location()).retain(Duration::ZERO).force(true).run().unwrap().paths, [""; 0]);
     store.stall.store(false, Ordering::SeqCst);
     sink.join().unwrap().unwrap();
     assert_eq!(store.rows(None).len(), 3600);
@@ -118,7 +118,7 @@ fn the_log_is_cleaned_up_to_the_checkpoint_that_a_retained_version_needs() {
     run(&options, 1, epochs_of(4..6, "a", |epoch| [epoch])).unwrap();
     let rows = table.rows_at(6);
     assert_eq!(
-        Vacuum::new(&table.path).run().unwrap().log_files,
+        Vacuum::new(&table.path).run().unwrap().log_paths,
         (0..4).map(|version| format!("_delta_log/{version:020}.json")).collect::<Vec<_>>()
     );
     assert_eq!(table.rows_at(6), rows);
@@ -228,9 +228,9 @@ assert len({{remove['path'] for remove in removes}}) == 4 and len(removes) < 30"
     let rows: Vec<_> = (0..=24).map(|version| table.rows_at(version)).collect();
     table.age(3 * DAY);
     let vacuumed = Vacuum::new(&table.path).run().unwrap();
-    assert!(vacuumed.files.is_empty() && vacuumed.log_files.iter().all(|path| path.contains("checkpoint")));
+    assert!(vacuumed.paths.is_empty() && vacuumed.log_paths.iter().all(|path| path.contains("checkpoint")));
     // The first of their day and the newest stay.
-    assert!((1..=4).contains(&vacuumed.log_files.len()), "{vacuumed:?}");
+    assert!((1..=4).contains(&vacuumed.log_paths.len()), "{vacuumed:?}");
     assert_eq!((0..=24).map(|version| table.rows_at(version)).collect::<Vec<_>>(), rows);
 }
 
@@ -264,7 +264,7 @@ fn a_retention_is_read_exactly_or_not_at_all_and_a_sink_can_set_it() {
         table.ddlake("vacuum", "").refused(&[value, "one unit"]);
     }
     set("delta.enableExpiredLogCleanup", "False");
-    assert_eq!(Vacuum::new(&table.path).dry_run(true).run().unwrap().log_files, [""; 0]);
+    assert_eq!(Vacuum::new(&table.path).dry_run(true).run().unwrap().log_paths, [""; 0]);
     set("delta.checkpointRetentionDuration", "interval 7 days");
     run(&table.pairs(WriteMode::Upsert).table_property(key, "interval 9 weeks"), 1, [put(2, "a", 3)]).unwrap();
     assert_says(&table.ddlake("vacuum", "").ok().stderr, &["removed 0 files and 0 log"]);

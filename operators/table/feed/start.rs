@@ -29,7 +29,7 @@ pub fn first_version(store: &Store, options: &SourceOptions, latest: u64) -> Res
             };
             version.version
         }
-        Start::Epoch(epoch) => match History::read_from(store)?.of_stream(&options.app_id).version_at(epoch) {
+        Start::Epoch(epoch) => match History::read_from(store)?.app_id(&options.app_id).version_at(epoch) {
             EpochVersion::Exact(version) => version,
             EpochVersion::Between { before, after } => bail!(
                 Options,
