@@ -16,6 +16,7 @@ pub const LONGEST_ERROR: usize = 4000;
 
 /// Times are in milliseconds since 1970, by the writer's clock.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct RunRecord {
     pub format: u32,
     pub app_id: String,

@@ -28,13 +28,24 @@ fn a_large_epochs_files_span_passes_up_to_the_target_size_and_its_rows_can_be_fo
         let options = table.pairs(WriteMode::Upsert).partition_by(partitions.to_vec()).auto_compact(false);
         let steps = (0..100_000).map(|key| put(key, "a", 0)).chain([Commit(0)]);
         let steps = steps.chain((0..100_000).step_by(3).map(|key| retract(key, "", 1)));
-        // Some fifteen passes, each with too many rows for a piece.
-        let options = options.memory_limit(1 << 20).optimize_write(false).target_file_size(target);
+        // Some thirty passes.
+        let options = options.memory_limit(1 << 20).target_file_size(target);
         let summary = run(&options, 1, steps.collect::<Vec<_>>()).unwrap();
         assert!(files.contains(&summary.commits[0].files_added), "{target}: {:?}", summary.commits[0]);
         assert!(table.live_files().iter().all(|add| add["size"].as_u64().unwrap() <= target.min(600_000)));
         assert_eq!(table.rows(), texts((0..100_000).filter(|key| key % 3 != 0).map(|key| (key, "a"))));
     }
+}
+
+#[test]
+fn wide_rows_in_short_passes_keep_near_the_target_size() {
+    let (table, mut rng) = (Table::new(), StdRng::seed_from_u64(1));
+    let mut noise = || (0..2000).map(|_| rng.sample(rand::distr::Alphanumeric) as char).collect::<String>();
+    let options = table.pairs(WriteMode::Upsert).auto_compact(false).memory_limit(1 << 20).target_file_size(400_000);
+    run(&options, 1, (0..1500).map(|key| put(key, &noise(), 0)).collect::<Vec<_>>()).unwrap();
+    // Until a file has been stored, rows are taken to shrink by half, and these do not.
+    assert!(table.live_files().iter().all(|add| add["size"].as_u64().unwrap() <= 810_000));
+    assert_eq!(table.rows().len(), 1500);
 }
 
 fn bucket_of(add: &Value) -> Option<u64> {

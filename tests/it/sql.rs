@@ -122,6 +122,7 @@ fn what_is_not_supported_is_refused_with_its_place_before_anything_is_written() 
         ("SELECT k FROM a WITH (partition_column = 'k')", "did you mean `partition_columns`"),
         ("SELECT k FROM a; DELETE FROM a", "line 3, column 18: DELETE is not supported"),
     ];
+    assert_refused(Sql::new("").set("compresion", "zstd"), ErrorKind::Options, &["did you mean `compression`"]);
     let long = format!("SELECT k{} FROM a", " + 1".repeat(20_000));
     for (query, cause) in cases.into_iter().chain([(&*long, "more than 256 deep")]) {
         let script =

@@ -31,12 +31,14 @@ impl Writer {
         part: &mut Part,
         relay: &mut Relay,
     ) -> Result<()> {
-        let (is_lone, rows_per_file) = (files.len() == 1, self.rows_per_file(row_bytes));
+        let (may_go_on, rows_per_file) = (files.len() == 1 && relay.has_next, self.rows_per_file(row_bytes));
         let (mut direct, mut unencoded) = (Vec::new(), std::mem::take(&mut relay.unencoded));
         relay.unended = None;
         for mut plan in files {
             let in_memory = (plan.len() as f64 * row_bytes) as usize;
-            let is_small = plan.first == 0 && in_memory < self.budget / 2 && plan.len() < rows_per_file / 2;
+            // Narrow rows are a small part of what a full pass holds.
+            let spans = plan.first > 0 || (may_go_on && in_memory >= self.budget / 32);
+            let is_small = !spans && in_memory < self.budget / 2 && plan.len() < rows_per_file / 2;
             let piece = PieceSize { in_memory, stored: (in_memory as f64 * self.ratio) as u64 };
             let piece = (is_small && self.run.layout.options.optimize_write).then_some(piece);
             let planned = Planned { id: plan.id, group: plan.group.clone(), rows: plan.end(), piece };
@@ -49,7 +51,7 @@ impl Writer {
             unencoded += in_memory;
             // A file is encoded in memory.
             let most = self.target_file_size.min(2.0 * self.budget as f64);
-            if is_lone && relay.has_next && (unencoded + in_memory) as f64 * self.ratio <= most {
+            if may_go_on && (unencoded + in_memory) as f64 * self.ratio <= most {
                 (relay.unended, relay.unencoded) = (Some(plan.leave_unended()), unencoded);
             }
             direct.push(plan);

@@ -289,9 +289,9 @@ impl Writer {
 
     pub fn on_written(&mut self, files: Vec<DataFile>, size: JobSize) {
         self.writing -= size.held;
-        // In small files the footer outweighs the rows.
-        if size.unencoded > files.len().max(1) << 16 {
-            let stored = size.unended + files.iter().map(|file| file.size).sum::<u64>();
+        let stored = size.unended + files.iter().map(|file| file.size).sum::<u64>();
+        // In small files the footer outweighs the rows, and a file's first rows are not encoded at once.
+        if size.unencoded > files.len().max(1) << 16 && stored > 0 {
             self.ratio = stored as f64 / size.unencoded as f64;
         }
         let files = files.into_iter().filter_map(|file| self.ahead.keep(file)).collect();
