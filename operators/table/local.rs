@@ -19,6 +19,9 @@ use object_store::*;
 /// The name by which this store's errors are known. Retrying cures none of them.
 pub const NAME: &str = "local";
 
+/// A large file is synced each time that it has grown by this many bytes. One long sync would stall those of commits.
+const SYNC_STEP: usize = 4 << 20;
+
 /// Says of a put that nothing refers to its name yet, so that it need not appear atomically.
 #[derive(Clone, Copy)]
 pub struct FreshName;
@@ -41,7 +44,12 @@ impl LocalStore {
         let staged = if fresh { path.to_owned() } else { folder.join(format!(".{}.tmp", uuid::Uuid::new_v4())) };
         self.prepare(folder)?;
         let mut file = File::create(&staged)?;
-        let written = payload.iter().try_for_each(|bytes| file.write_all(bytes)).and_then(|()| file.sync_all());
+        let write = |step: &[u8]| {
+            file.write_all(step)?;
+            if step.len() == SYNC_STEP { file.sync_data() } else { Ok(()) }
+        };
+        let written = payload.iter().flat_map(|bytes| bytes.chunks(SYNC_STEP)).try_for_each(write);
+        let written = written.and_then(|()| file.sync_all());
         let named = written.and_then(|()| match options.mode {
             _ if fresh => Ok(()),
             PutMode::Overwrite => fs::rename(&staged, path),
