@@ -50,6 +50,7 @@ impl LocalStore {
         };
         let written = payload.iter().flat_map(|bytes| bytes.chunks(SYNC_STEP)).try_for_each(write);
         let written = written.and_then(|()| file.sync_all());
+        drop(file);
         let named = written.and_then(|()| match options.mode {
             _ if fresh => Ok(()),
             PutMode::Overwrite => fs::rename(&staged, path),
@@ -136,5 +137,26 @@ impl ObjectStore for LocalStore {
     async fn copy_opts(&self, from: &Path, to: &Path, options: CopyOptions) -> Result<()> {
         let mode = if options.mode == CopyMode::Create { PutMode::Create } else { PutMode::Overwrite };
         self.put_opts(to, self.get(from).await?.bytes().await?.into(), mode.into()).await.map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bytes::Bytes;
+
+    use super::*;
+
+    #[test]
+    fn a_file_that_is_synced_in_steps_is_whole() {
+        let (folder, store) = (tempfile::tempdir().unwrap(), LocalStore::default());
+        let bytes: Bytes = (0..2 * SYNC_STEP + 1).map(|at| (at % 251) as u8).collect();
+        // Its first part ends before a step, on one, and after one.
+        for first in [SYNC_STEP - 1, SYNC_STEP, SYNC_STEP + 1] {
+            let path = folder.path().join(first.to_string());
+            let payload = [bytes.slice(..first), bytes.slice(first..)].into_iter().collect();
+            store.put_blocking(&path, &payload, &PutMode::Create.into()).unwrap();
+            assert!(fs::read(&path).unwrap() == bytes, "{first}");
+        }
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 3);
     }
 }

@@ -1,6 +1,7 @@
 //! One version of a table, as the Delta kernel loads it.
 
 use std::collections::HashMap;
+use std::num::NonZero;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -22,6 +23,11 @@ use crate::error::{Error, Result, error};
 /// The kernel is given a store that is rooted at the table, so it has no path to encode twice. Under
 /// `file:` it sorts listings itself, which any store may need.
 const ROOT: &str = "file:///";
+
+/// How many files of the log the kernel opens at once. Each takes a descriptor and a decoder's buffers, so its own 1,000
+/// exceed the usual limit on open files. A remote store's latency is hidden only by asking for many.
+const LOCAL_AHEAD: NonZero<usize> = NonZero::new(4).unwrap();
+const REMOTE_AHEAD: NonZero<usize> = NonZero::new(64).unwrap();
 
 #[derive(Clone)]
 pub struct Snapshot {
@@ -77,7 +83,8 @@ impl Snapshot {
 
     fn load(store: &Store, version: Option<u64>) -> Result<Self> {
         let executor = Arc::new(TokioMultiThreadExecutor::new(store.runtime.clone()));
-        let engine = Arc::new(DefaultEngineBuilder::new(store.objects.clone()).with_task_executor(executor).build());
+        let engine = DefaultEngineBuilder::new(store.objects.clone()).with_task_executor(executor);
+        let engine = Arc::new(engine.with_buffer_size(if store.is_local { LOCAL_AHEAD } else { REMOTE_AHEAD }).build());
         let inner = run(store, || {
             let builder = delta_kernel::Snapshot::builder_for(ROOT);
             version.into_iter().fold(builder, |builder, version| builder.at_version(version)).build(&*engine)

@@ -23,6 +23,7 @@ mod load_json;
 mod metrics;
 mod modes;
 mod monitor;
+mod open_files;
 mod options;
 mod other_writers;
 mod project;
