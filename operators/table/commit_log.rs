@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
-use futures::future::{try_join, try_join_all};
+use futures::future::{try_join_all, try_join3};
 
 use super::actions::{self, Action, Add, Cdc, CommitInfo, Provenance, encode_path};
 use super::checkpoint::Checkpointer;
@@ -142,8 +142,11 @@ impl CommitLog {
         staged.bytes = files.iter().map(|(_, bytes)| bytes.len() as u64).sum();
         staged.paths = files.iter().map(|(path, _)| path.clone()).collect();
         self.checked = Instant::now();
-        let puts = files.iter().map(|(path, bytes)| self.store.put_fresh(path, bytes.clone()));
-        try_join(try_join_all(puts), check_not_freed(&self.store, version, false)).await?;
+        // The last put may block this thread, so the other requests are begun before it.
+        let (last, store) = (files.pop(), &self.store);
+        let puts = files.iter().map(|(path, bytes)| store.put_fresh(path, bytes.clone()));
+        let last = last.iter().map(|(path, bytes)| store.put_fresh_here(path, bytes.clone()));
+        try_join3(check_not_freed(store, version, false), try_join_all(puts), try_join_all(last)).await?;
         self.staged = Some(staged);
         Ok(LogReply::Staged)
     }

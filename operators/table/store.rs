@@ -51,6 +51,13 @@ fn fresh() -> PutOptions {
     options
 }
 
+/// Whether the process has as many files open as it may.
+fn lacks_descriptors(error: &(dyn std::error::Error + 'static)) -> bool {
+    const EMFILE: i32 = 24;
+    let mut causes = std::iter::successors(Some(error), |error| error.source());
+    causes.any(|cause| cause.downcast_ref().and_then(std::io::Error::raw_os_error) == Some(EMFILE))
+}
+
 impl Store {
     pub fn open(location: &TableLocation) -> Result<Self> {
         let runtime = runtime::handle()?;
@@ -100,6 +107,7 @@ impl Store {
         let remedy = match cause {
             PermissionDenied { .. } | Unauthenticated { .. } => "check the credentials and their permissions",
             NotFound { .. } => "check that the bucket or folder exists",
+            _ if lacks_descriptors(cause) => "raise the limit on open files with `ulimit -n`, or use fewer workers",
             _ => "once the store works, start again",
         };
         error!(Storage, "cannot {doing} {path}: {}; {remedy}", self.describe(cause))
@@ -183,11 +191,16 @@ impl Store {
         self.put(path, bytes, fresh()).await
     }
 
-    /// As [`Self::put_fresh`], on a thread of the library's own that waits for it.
-    pub fn put_fresh_now(&self, path: &str, bytes: Bytes) -> Result<()> {
+    /// As [`Self::put_fresh`], for a thread of the library's own that has nothing else to do. A local put blocks it.
+    pub async fn put_fresh_here(&self, path: &str, bytes: Bytes) -> Result<()> {
         let mut options = fresh();
         options.extensions.insert(Awaited);
-        self.block(self.put(path, bytes, options))
+        self.put(path, bytes, options).await
+    }
+
+    /// Waits for [`Self::put_fresh_here`].
+    pub fn put_fresh_now(&self, path: &str, bytes: Bytes) -> Result<()> {
+        self.block(self.put_fresh_here(path, bytes))
     }
 
     /// Stores or replaces a file, which no reader sees in part.
@@ -351,5 +364,16 @@ mod tests {
             super::redact(&cause, &["s3cr3t".into()]),
             "PUT http://me@127.0.0.1:1/t failed with key <hidden>. Why?"
         );
+    }
+
+    #[test]
+    fn too_many_open_files_has_its_own_remedy() {
+        let store = super::Store::open(&"table".into()).unwrap();
+        let says_ulimit = |code| {
+            let source = std::io::Error::from_raw_os_error(code).into();
+            let cause = object_store::Error::Generic { store: "local", source };
+            store.failure("write", "a file", &cause).to_string().contains("ulimit -n")
+        };
+        assert_eq!([24, 28].map(says_ulimit), [true, false]);
     }
 }
