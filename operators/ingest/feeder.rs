@@ -21,6 +21,9 @@ use crate::sink::circuit::Circuit;
 use crate::table::runtime;
 use crate::{DeltaSink, DiffBatch, Progress};
 
+/// One batch of a file may hold very many epochs. The sink is asked for room after this many.
+const EPOCHS_AT_ONCE: usize = 256;
+
 type Handle = InputHandleVec<u64, DiffBatch>;
 
 /// The ways into a dataflow that was just built.
@@ -199,7 +202,8 @@ impl Feeder {
             }
             self.rejects.add(&file.shown, std::mem::take(&mut rows.bad))?;
             self.check_images(nth, &rows).map_err(at)?;
-            for (epoch, updates) in self.split(rows).map_err(at)? {
+            let progress = Progress { stage: "loading", done: self.bytes.0 + read, total: self.bytes.1 };
+            for (count, (epoch, updates)) in (1..).zip(self.split(rows).map_err(at)?) {
                 if matches!(planned.status, Status::Begun(through) if self.by_column() && epoch <= through) {
                     continue;
                 } else if epoch < start {
@@ -218,16 +222,11 @@ impl Feeder {
                 let rows = updates.diffs().len() as u64;
                 self.inputs[nth].send(updates.at_line(self.rows));
                 self.rows += rows;
+                if count % EPOCHS_AT_ONCE == 0 {
+                    self.pause(nth, progress, line)?;
+                }
             }
-            self.inputs[nth].flush();
-            line.sink.wait_for_room(line.worker)?;
-            line.observer.progress(Progress { stage: "loading", done: self.bytes.0 + read, total: self.bytes.1 });
-            if line.observer.interrupted() {
-                bail!(
-                    Aborted,
-                    "interrupted; the epochs that were complete are committed, and the same command goes on"
-                );
-            }
+            self.pause(nth, progress, line)?;
         }
         file.check_unchanged()?;
         // A file with no rows must not use up an epoch of the epoch column.
@@ -238,6 +237,17 @@ impl Feeder {
             self.advance_to(self.epoch + 1);
         }
         (self.files, self.bytes.0) = (self.files + 1, self.bytes.0 + file.stamp.size);
+        Ok(())
+    }
+
+    /// Waits for room, and heeds Ctrl-C.
+    fn pause(&mut self, nth: usize, progress: Progress, line: &mut Line) -> Result<()> {
+        self.inputs[nth].flush();
+        line.sink.wait_for_room(line.worker)?;
+        line.observer.progress(progress);
+        if line.observer.interrupted() {
+            bail!(Aborted, "interrupted; the epochs that were complete are committed, and the same command goes on");
+        }
         Ok(())
     }
 

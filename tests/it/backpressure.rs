@@ -7,6 +7,16 @@ use std::time::Duration;
 use crate::support::spy::{Mishap, Spy};
 use crate::support::*;
 
+/// How many epochs were fed, once that has stopped rising.
+fn once_still(fed: &AtomicU64) -> u64 {
+    let mut last = 0;
+    eventually("the input stops", || {
+        std::thread::sleep(Duration::from_millis(300));
+        std::mem::replace(&mut last, fed.load(SeqCst)) == last && last > 0
+    });
+    last
+}
+
 #[test]
 fn a_stalled_store_stops_the_input_until_it_recovers() {
     const EPOCHS: u64 = 400;
@@ -28,11 +38,7 @@ fn a_stalled_store_stops_the_input_until_it_recovers() {
             sink.finish(worker)
         };
         let run = std::thread::spawn(move || on_workers(2, program));
-        let mut last = 0;
-        eventually("the input stops", || {
-            std::thread::sleep(Duration::from_millis(300));
-            std::mem::replace(&mut last, fed.load(SeqCst)) == last && last > 0
-        });
+        let last = once_still(&fed);
         // An epoch is 100 KB, so the limit is 42 of them. Two intervals more may have left memory for the store
         // before it is known to be stalled, and how large they are depends on how the threads were scheduled.
         assert!(last <= 3 * 42, "{last} epochs were fed to a stalled store");
@@ -42,6 +48,34 @@ fn a_stalled_store_stops_the_input_until_it_recovers() {
             .into_iter()
             .for_each(|summary| assert_eq!(summary.unwrap().unwrap().rows_added, 100 * EPOCHS));
     }
+}
+
+#[test]
+fn tiny_epochs_that_each_need_a_version_stop_the_input_too() {
+    let store = Spy::new();
+    store.stall.store(true, SeqCst);
+    store.on_put(|path| path.contains("00001.json").then_some(Mishap::Stalled));
+    let (options, fed) =
+        (pairs(store.options(), WriteMode::Append).trigger(Trigger::Epoch), Arc::new(AtomicU64::new(0)));
+    let (counter, spy) = (fed.clone(), store.clone());
+    let program = move |worker: &mut timely::worker::Worker| {
+        let (mut input, sink) = build(worker, &options);
+        for epoch in (0..20_000).take_while(|_| spy.stall.load(SeqCst)) {
+            input.insert(pair(0, "a"));
+            input.advance_to(epoch + 1);
+            input.flush();
+            counter.store(epoch + 1, SeqCst);
+            sink.wait_for_room(worker)?;
+        }
+        drop(input);
+        sink.finish(worker)
+    };
+    let run = std::thread::spawn(move || on_workers(1, program));
+    let last = once_still(&fed);
+    // 1,024 may wait, beside two cuts of as many.
+    assert!(last <= 3 * 1030, "{last} epochs were fed to a stalled store");
+    store.stall.store(false, SeqCst);
+    assert_eq!(run.join().unwrap().remove(0).unwrap().unwrap().commit_count, fed.load(SeqCst));
 }
 
 #[test]

@@ -95,6 +95,7 @@ impl Writer {
         if let Some(blueprint) = cut.blueprint.take() {
             self.run.layout = Arc::new(Layout::new(blueprint, self.run.layout.options.clone())?);
         }
+        self.uncut = self.uncut.split_off(&cut.upper);
         let mut report = Report { skipped: std::mem::take(&mut self.skipped), ..Report::default() };
         report.fault = self.bad_input.clone().filter(|fault| fault.epoch < cut.upper);
         cut.fault.take().into_iter().for_each(|fault| fault.keep_earliest(&mut report.fault));

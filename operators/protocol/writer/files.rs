@@ -32,6 +32,8 @@ impl Writer {
         relay: &mut Relay,
     ) -> Result<()> {
         let (may_go_on, rows_per_file) = (files.len() == 1 && relay.has_next, self.rows_per_file(row_bytes));
+        // A file is encoded in memory, which bounds it too.
+        let largest = self.target_file_size.min(2.0 * self.budget as f64);
         let (mut direct, mut unencoded) = (Vec::new(), std::mem::take(&mut relay.unencoded));
         relay.unended = None;
         for mut plan in files {
@@ -49,9 +51,7 @@ impl Writer {
                 continue;
             }
             unencoded += in_memory;
-            // A file is encoded in memory.
-            let most = self.target_file_size.min(2.0 * self.budget as f64);
-            if may_go_on && (unencoded + in_memory) as f64 * self.ratio <= most {
+            if may_go_on && (unencoded + in_memory) as f64 * self.ratio <= largest {
                 (relay.unended, relay.unencoded) = (Some(plan.leave_unended()), unencoded);
             }
             direct.push(plan);

@@ -8,7 +8,7 @@ mod apply;
 mod files;
 mod homing;
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
 use self::ahead::Ahead;
@@ -22,9 +22,11 @@ use super::placer::FilePlan;
 use super::rows::{Moving, Rows};
 use super::rules::Rules;
 use crate::error::{Result, bail};
+use crate::options::Trigger;
 use crate::row::layout::Layout;
 
-/// With more undurable parts than this, the store is too slow for the input, however small they are.
+/// With more parts than this undurable, or waiting for their cut, the store is too slow for the input. However few its
+/// rows, a part takes about 10 kB.
 const MAX_UNDURABLE_PARTS: usize = 1024;
 
 /// Files to encode and store. Jobs are encoded in order, since one may go on with the file of another.
@@ -94,6 +96,8 @@ pub struct Writer {
     frontier: i64,
     /// The last finite frontier, or the last update's epoch plus one.
     seen: i64,
+    /// If each epoch gets a version, those with updates that no cut has taken yet.
+    uncut: BTreeSet<i64>,
     cuts: VecDeque<Cut>,
     active: Option<Active>,
     /// The ends of the reported cuts and parts that are not yet durable.
@@ -131,6 +135,7 @@ impl Writer {
             skipped: 0,
             frontier: i64::MIN,
             seen: i64::MIN,
+            uncut: BTreeSet::new(),
             cuts: VecDeque::new(),
             active: None,
             undurable: VecDeque::new(),
@@ -160,6 +165,9 @@ impl Writer {
         self.see(last);
         if self.bad_input.as_ref().is_some_and(|fault| fault.epoch <= first) {
             return Ok(());
+        }
+        if self.run.layout.options.trigger == Trigger::Epoch {
+            self.uncut.extend(chunk.epochs.chunk_by(i64::eq).map(|run| run[0]));
         }
         self.write_ahead_of(&chunk)?;
         self.buffer.push(chunk)
@@ -306,7 +314,8 @@ impl Writer {
             || self.homecoming.is_under_way()
             || !self.undurable.is_empty();
         let backlog = self.buffer.closed_bytes() + applying + self.pieces.bytes + self.writing;
-        (busy && backlog > self.budget)
+        let has_many_epochs = || self.uncut.iter().nth(MAX_UNDURABLE_PARTS).is_some_and(|epoch| *epoch < self.frontier);
+        (busy && (backlog > self.budget || has_many_epochs()))
             || (self.run.layout.options.writes_ahead() && self.writing > self.budget)
             || self.undurable.len() > MAX_UNDURABLE_PARTS
     }
