@@ -8,17 +8,33 @@ use super::restart::Beginning;
 use super::schemas::Schemas;
 use crate::options::{SinkOptions, Trigger};
 
+/// What the next cut is. Only a run's first is not plain.
+#[derive(Clone, Copy, Default)]
+enum Next {
+    #[default]
+    Plain,
+    /// It reconciles at this epoch.
+    Reconciles(i64),
+    /// It replaces the table's rows. If the input is not whole before some epoch, that is its last.
+    Replaces(Option<i64>),
+}
+
+impl Next {
+    fn last_epoch(self) -> Option<i64> {
+        match self {
+            Self::Plain => None,
+            Self::Reconciles(epoch) => Some(epoch),
+            Self::Replaces(epoch) => epoch,
+        }
+    }
+}
+
 pub struct Cutter {
     trigger: Trigger,
     by_epoch: bool,
     start: i64,
     skip_from: i64,
-    /// The epoch of the reconciliation, until it is cut.
-    reconcile: Option<i64>,
-    /// Whether the next cut is the first, and replaces the table's rows.
-    replaces: bool,
-    /// The last epoch of such a cut, if the input is not whole before it.
-    whole_at: Option<i64>,
+    next: Next,
     /// The last finite input frontier.
     frontier: i64,
     /// For each worker that has called `finish`, the frontier that it has seen.
@@ -35,9 +51,11 @@ impl Cutter {
             by_epoch: options.trigger == Trigger::Epoch || options.replace_partitions,
             start: beginning.start,
             skip_from: if beginning.skip_early { i64::MIN } else { beginning.start },
-            reconcile: beginning.reconcile.then_some(beginning.start),
-            replaces: beginning.replace,
-            whole_at: None,
+            next: match beginning {
+                Beginning { replace: true, .. } => Next::Replaces(None),
+                Beginning { reconcile: true, start, .. } => Next::Reconciles(*start),
+                _ => Next::Plain,
+            },
             frontier: i64::MIN,
             finished: vec![None; workers],
             upper: beginning.start,
@@ -62,17 +80,18 @@ impl Cutter {
     }
 
     pub fn restart_together(&mut self, epoch: i64) {
-        match &mut self.reconcile {
-            Some(own) => *own = epoch.max(*own),
-            None => self.skip_from = epoch.min(self.skip_from),
+        match &mut self.next {
+            Next::Reconciles(own) => *own = epoch.max(*own),
+            _ => self.skip_from = epoch.min(self.skip_from),
         }
     }
 
     /// The empty epochs before a source's snapshot are no view to replace the table by.
     pub fn on_snapshot(&mut self, epoch: i64) {
-        self.reconcile = self.reconcile.map(|own| own.max(epoch));
-        if self.replaces {
-            self.whole_at = self.whole_at.max(Some(epoch.max(self.start)));
+        match &mut self.next {
+            Next::Plain => {}
+            Next::Reconciles(own) => *own = epoch.max(*own),
+            Next::Replaces(own) => *own = Some(epoch.max(own.unwrap_or(self.start))),
         }
     }
 
@@ -90,7 +109,7 @@ impl Cutter {
         match (self.trigger, last_commit) {
             _ if self.ended => None,
             _ if self.finishing() => Some(Duration::ZERO),
-            _ if self.frontier <= self.reconcile.or(self.whole_at).unwrap_or(self.upper) => None,
+            _ if self.frontier <= self.next.last_epoch().unwrap_or(self.upper) => None,
             (Trigger::Every(period), Some(last)) => Some(last.saturating_add(period)),
             _ => Some(Duration::ZERO),
         }
@@ -99,12 +118,11 @@ impl Cutter {
     /// Makes the cut that is due.
     pub fn cut(&mut self, schemas: &mut Schemas, now: Duration) -> Cut {
         let (lower, last) = (self.upper, self.frontier.max(self.upper));
-        let (from, mut upper, grouping) = match (self.reconcile.take(), self.whole_at.take()) {
-            (Some(epoch), _) => (i64::MIN, epoch.saturating_add(1), Grouping::Reconcile),
-            (_, Some(epoch)) => (lower, epoch.saturating_add(1), Grouping::Whole),
+        let (from, mut upper, grouping) = match std::mem::take(&mut self.next) {
+            Next::Reconciles(epoch) => (i64::MIN, epoch.saturating_add(1), Grouping::Reconcile),
+            Next::Replaces(Some(epoch)) => (lower, epoch.saturating_add(1), Grouping::Whole),
             _ => (lower, last, if self.by_epoch { Grouping::ByEpoch } else { Grouping::Whole }),
         };
-        self.replaces = false;
         let before = schemas.layout.clone();
         let fault = schemas.advance(from, &mut upper, self.trigger == Trigger::Epoch && grouping == Grouping::ByEpoch);
         let blueprint = (!Arc::ptr_eq(&before, &schemas.layout)).then(|| (*schemas.layout.blueprint).clone());
