@@ -4,8 +4,9 @@ use std::ops::Deref;
 use std::sync::OnceLock;
 
 use arrow::array::RecordBatch;
+use arrow::buffer::Buffer;
 use arrow::error::ArrowError;
-use arrow::ipc::reader::StreamReader;
+use arrow::ipc::reader::StreamDecoder;
 use arrow::ipc::writer::StreamWriter;
 use bytes::Bytes;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -54,10 +55,10 @@ impl Serialize for WireBatch {
 impl<'de> Deserialize<'de> for WireBatch {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         use serde::de::Error;
-        let encoded = Bytes::deserialize(deserializer)?;
-        let mut reader = StreamReader::try_new(&encoded[..], None).map_err(Error::custom)?;
-        let batch = reader.next().ok_or_else(|| Error::custom("no record batch"))?;
-        batch.map(Self::from).map_err(Error::custom)
+        // The columns stay in these bytes, where a reader would copy them.
+        let mut encoded = Buffer::from(Bytes::deserialize(deserializer)?);
+        let batch = StreamDecoder::new().decode(&mut encoded).map_err(Error::custom)?;
+        batch.map(Self::from).ok_or_else(|| Error::custom("no record batch"))
     }
 }
 
