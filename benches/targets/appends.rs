@@ -18,7 +18,7 @@ use crate::workload::Workload;
 use crate::{Report, WORKERS, floor};
 
 const ROWS: usize = 10_000_000;
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 5;
 
 /// How the rows are written, all as one epoch.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -84,26 +84,33 @@ pub fn measure(bulk: Bulk, table: &Path) -> Result<Measured, Failure> {
 pub fn bulk(report: &mut Report) -> Result<(), Failure> {
     let (workload, (folder, table)) = (Workload::new(ROWS, 0, 0), scratch()?);
     workload.export(folder.path())?;
-    println!("\n| Writer of 10M rows | Median seconds |\n|---|---|");
-    let time = |name: &str, bulk: Option<Bulk>| {
-        let round = |round| {
+    let writers = [
+        ("`write_deltalake`", None),
+        ("`append`, Arrow", Some(Bulk::Arrow(WriteMode::Append))),
+        ("The floor for Arrow", Some(Bulk::BareArrow)),
+        ("`append`, serde rows", Some(Bulk::Serde)),
+        ("The floor for serde rows", Some(Bulk::BareSerde)),
+        ("`upsert`, Arrow", Some(Bulk::Arrow(WriteMode::Upsert))),
+    ];
+    let mut times = writers.map(|_| Vec::new());
+    // The writers take turns, since a virtual machine's speed drifts.
+    for round in 0..ROUNDS {
+        for ((_, bulk), times) in writers.iter().zip(&mut times) {
             let run: Measured = match bulk {
-                Some(bulk) => Task::Bulk(bulk, table.clone()).run()?,
+                Some(bulk) => Task::Bulk(*bulk, table.clone()).run()?,
                 None => peer("append_all", [folder.path()])?,
             };
             (round == 0).then(|| workload.check(&table, &BTreeMap::new())).transpose()?;
             std::fs::remove_dir_all(&table)?;
-            Ok(run.total_seconds)
-        };
-        let seconds = median((0..ROUNDS).map(round).collect::<Result<Vec<_>, Failure>>()?);
-        println!("| {name} | {seconds:.2} |");
-        Ok::<_, Failure>(seconds)
-    };
-    let arrow = time("`write_deltalake`", None)? / time("`append`, Arrow", Some(Bulk::Arrow(WriteMode::Append)))?;
-    time("The floor for Arrow", Some(Bulk::BareArrow))?;
-    time("`upsert`, Arrow", Some(Bulk::Arrow(WriteMode::Upsert)))?;
-    let serde =
-        time("The floor for serde rows", Some(Bulk::BareSerde))? / time("`append`, serde rows", Some(Bulk::Serde))?;
+            times.push(run.total_seconds);
+        }
+    }
+    println!("\n| Writer of 10M rows | Median seconds | Each round |\n|---|---|---|");
+    for ((name, _), times) in writers.iter().zip(&times) {
+        println!("| {name} | {:.2} | {times:.2?} |", median(times.clone()));
+    }
+    let [peer, arrow, _, serde, bare, _] = times.map(median);
+    let (arrow, serde) = (peer / arrow, bare / serde);
     report.target("Throughput of an Arrow append, over `write_deltalake`'s", arrow, AtLeast(1.2));
     report.target("Throughput of a serde append, over a bare loop's", serde, AtLeast(0.7));
     Ok(())

@@ -19,13 +19,14 @@ fn short(number: &f64) -> String {
 /// Each writer has its seconds an epoch, for each of `sizes`.
 pub fn draw(path: &Path, sizes: &[usize], writers: [(&str, &[f64]); 2]) -> Result<(), Failure> {
     type Figure = fn(f64, f64) -> f64;
-    let figures: [(&str, Figure); 2] = [
-        ("Milliseconds until durable", |_, seconds| seconds * 1e3),
-        ("Updates a second", |size, seconds| size / seconds),
+    // One legend serves both, where it lies between the lines.
+    let figures: [(&str, Figure, _); 2] = [
+        ("Milliseconds until durable", |_, seconds| seconds * 1e3, Some(SeriesLabelPosition::MiddleLeft)),
+        ("Updates a second", |size, seconds| size / seconds, None),
     ];
     let page = SVGBackend::new(path, (900, 360)).into_drawing_area();
     page.fill(&WHITE)?;
-    for (area, (title, figure)) in page.split_evenly((1, 2)).iter().zip(figures) {
+    for (area, (title, figure, legend)) in page.split_evenly((1, 2)).iter().zip(figures) {
         let points = |seconds: &[f64]| -> Vec<_> {
             sizes.iter().zip(seconds).map(|(size, seconds)| (*size as f64, figure(*size as f64, *seconds))).collect()
         };
@@ -51,12 +52,9 @@ pub fn draw(path: &Path, sizes: &[usize], writers: [(&str, &[f64]); 2]) -> Resul
             let sample = move |(x, y)| PathElement::new([(x, y), (x + 18, y)], colour.stroke_width(2));
             chart.draw_series(line)?.label(*name).legend(sample);
         }
-        let mut legend = chart.configure_series_labels();
-        legend
-            .position(SeriesLabelPosition::LowerRight)
-            .label_font(("sans-serif", 15))
-            .background_style(WHITE)
-            .draw()?;
+        if let Some(position) = legend {
+            chart.configure_series_labels().position(position).label_font(("sans-serif", 15)).draw()?;
+        }
     }
     Ok(page.present()?)
 }

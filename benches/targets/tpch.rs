@@ -12,6 +12,8 @@ use arrow::datatypes::FieldRef;
 use differential_dataflow::VecCollection;
 use differential_dataflow::input::Input;
 use differential_dataflow::operators::CountTotal;
+use differential_dataflow::operators::arrange::arrangement::arrange_core;
+use differential_dataflow::trace::implementations::{KeyBatcher, KeySpine};
 use differential_deltalake::{Cluster, SinkDelta, SinkOptions};
 use parquet::arrow::ArrowWriter;
 use rand::prelude::*;
@@ -19,18 +21,20 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_arrow::schema::{SchemaLike, TracingOptions};
 use timely::dataflow::ProbeHandle;
+use timely::dataflow::channels::pact::Pipeline;
 use tpchgen::distribution::Distributions;
 use tpchgen::generators::{CustomerGenerator, LineItemGenerator, OrderGenerator};
 use tpchgen::text::TextPool;
 
 use crate::Bound::AtLeast;
-use crate::common::Failure;
+use crate::common::{Failure, median};
 use crate::processes::{Measured, Task, peer};
 use crate::stream::{joined, now, scratch};
 use crate::{Report, WORKERS};
 
 const EPOCHS: usize = 200;
 const CHANGES: usize = 1000;
+const ROUNDS: usize = 3;
 
 /// 15 March 1995.
 const DAY: i32 = 9204;
@@ -87,11 +91,14 @@ fn query<'s>(
     // Revenue travels as the diff, so only the lines of the orders that qualify are ever summed.
     let revenues = lines
         .explode(|(order, price, discount, date)| (date > DAY).then_some((order, (price * (100 - discount)) as isize)));
-    orders
+    let joined = orders
         .flat_map(|(key, customer, date, priority)| (date < DAY).then_some((customer, (key, (date, priority)))))
         .semijoin(customers)
         .map(|(_, order)| order)
         .semijoin(revenues)
+        .map(|order| (order, ()));
+    // The join has left all of an order's updates on one worker, so they need no exchange.
+    arrange_core::<_, _, _, KeySpine<_, _, _>>(joined.inner, Pipeline, "Revenues", KeyBatcher::new)
         .count_total()
         .map(|((key, (date, priority)), revenue)| (key, revenue as i64, date, priority))
 }
@@ -126,7 +133,7 @@ pub fn measure(table: &Path) -> Result<Measured, Failure> {
             customers.flush();
             orders.flush();
             lines.flush();
-            // The query has four exchanges, and to park at each takes longer than its work.
+            // The query has three exchanges, and to park at each takes longer than its work.
             worker.step_while(|| probe.less_equal(&epoch));
             sink.wait_for(worker, epoch)?;
             match epoch {
@@ -158,11 +165,17 @@ pub fn query_3(report: &mut Report) -> Result<(), Failure> {
     export(&folder.path().join("customer.parquet"), customers)?;
     export(&folder.path().join("orders.parquet"), orders)?;
     export(&folder.path().join("lineitem.parquet"), lines)?;
-    let run = Task::Query3(table).run()?;
-    let ours = run.median();
-    let theirs = peer::<Measured>("query_3", [folder.path()])?.mean();
-    println!("\nAn epoch takes {:.2} ms in the median, and DuckDB's {:.1} in the mean.", ours * 1e3, theirs * 1e3);
-    run.print_stages();
-    report.target("DuckDB recomputing TPC-H query 3, over the dataflow", theirs / ours, AtLeast(20.0));
+    println!("\n| The dataflow's median ms | DuckDB's mean ms |\n|---|---|");
+    // A round of the dataflow lasts under a second, and a virtual machine's speed drifts.
+    let round = |_| {
+        let (ours, theirs) = (Task::Query3(table.clone()).run()?, peer::<Measured>("query_3", [folder.path()])?.mean());
+        println!("| {:.2} | {:.1} |", ours.median() * 1e3, theirs * 1e3);
+        [&table, &folder.path().join("recomputed")].into_iter().try_for_each(std::fs::remove_dir_all)?;
+        Ok((theirs / ours.median(), ours))
+    };
+    let (ratios, runs): (Vec<_>, Vec<_>) = (0..ROUNDS).map(round).collect::<Result<_, Failure>>()?;
+    println!();
+    runs.iter().for_each(Measured::print_stages);
+    report.target("DuckDB recomputing TPC-H query 3, over the dataflow", median(ratios), AtLeast(20.0));
     Ok(())
 }

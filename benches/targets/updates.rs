@@ -124,27 +124,38 @@ pub fn large(report: &mut Report) -> Result<(), Failure> {
     Ok(())
 }
 
-pub fn workers(report: &mut Report) -> Result<(), Failure> {
+/// The CPU seconds a row, and the median seconds an epoch, on `processes` of `workers` each.
+fn cost_on((processes, workers): (usize, usize)) -> Result<(f64, f64), Failure> {
     const EPOCHS: usize = 300;
-    println!("\n| Workers | CPU ns a row | Median ms |\n|---|---|---|");
+    let (_folder, table) = scratch()?;
+    let stream = Stream { workers, ..Stream::new(table, Workload::new(ROWS, EPOCHS, UPDATES)) };
+    let ports = (0..processes).map(|_| TcpListener::bind("127.0.0.1:0")).collect::<Result<Vec<_>, _>>()?;
+    let addresses = ports.into_iter().map(|port| Ok(port.local_addr()?.to_string()));
+    let addresses = addresses.collect::<Result<Vec<_>, Failure>>()?;
+    let start = |nth| Task::Stream(Stream { cluster: (addresses.clone(), nth), ..stream.clone() }).start();
+    let children = (0..processes).map(start).collect::<Result<Vec<_>, _>>()?;
+    let runs = children.into_iter().map(result).collect::<Result<Vec<Measured>, _>>()?;
+    stream.workload.check(&stream.table, &stream.storage)?;
+    Ok((runs.iter().map(|run| run.cpu_seconds).sum::<f64>() / (EPOCHS * UPDATES) as f64, runs[0].median()))
+}
+
+pub fn workers(report: &mut Report) -> Result<(), Failure> {
+    const ROUNDS: usize = 3;
+    let clusters =
+        [("1", (1, 1)), ("2 threads", (1, 2)), ("4 threads", (1, 4)), ("2 processes", (2, 1)), ("4 processes", (4, 1))];
+    let mut costs = clusters.map(|_| Vec::new());
+    // They take turns, since a virtual machine's speed drifts.
+    for _ in 0..ROUNDS {
+        for ((_, cluster), costs) in clusters.iter().zip(&mut costs) {
+            costs.push(cost_on(*cluster)?);
+        }
+    }
+    println!("\n| Workers | CPU ns a row | In each round | Median ms |\n|---|---|---|---|");
     let mut alone = None;
-    for (processes, workers) in [(1, 1), (1, 2), (1, 4), (2, 1), (4, 1)] {
-        let (_folder, table) = scratch()?;
-        let stream = Stream { workers, ..Stream::new(table, Workload::new(ROWS, EPOCHS, UPDATES)) };
-        let ports = (0..processes).map(|_| TcpListener::bind("127.0.0.1:0")).collect::<Result<Vec<_>, _>>()?;
-        let addresses = ports.into_iter().map(|port| Ok(port.local_addr()?.to_string()));
-        let addresses = addresses.collect::<Result<Vec<_>, Failure>>()?;
-        let start = |nth| Task::Stream(Stream { cluster: (addresses.clone(), nth), ..stream.clone() }).start();
-        let children = (0..processes).map(start).collect::<Result<Vec<_>, _>>()?;
-        let runs = children.into_iter().map(result).collect::<Result<Vec<Measured>, _>>()?;
-        stream.workload.check(&stream.table, &stream.storage)?;
-        let cpu = runs.iter().map(|run| run.cpu_seconds).sum::<f64>() / (EPOCHS * UPDATES) as f64;
-        let name = match (processes, workers) {
-            (1, 1) => "1".into(),
-            (1, _) => format!("{workers} threads"),
-            _ => format!("{processes} processes"),
-        };
-        println!("| {name} | {:.0} | {:.1} |", cpu * 1e9, runs[0].median() * 1e3);
+    for ((name, _), costs) in clusters.iter().zip(costs) {
+        let (rounds, millis): (Vec<_>, Vec<_>) = costs.iter().map(|(cpu, epoch)| (cpu * 1e9, epoch * 1e3)).unzip();
+        let cpu = median(rounds.clone());
+        println!("| {name} | {cpu:.0} | {rounds:.0?} | {:.1} |", median(millis));
         match alone {
             Some(alone) => {
                 report.target(&format!("CPU time a row on {name}, over one worker's"), cpu / alone, AtMost(1.3))
