@@ -9,6 +9,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, by what the caller can do about it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// An option is wrong, or does not suit the table. Change the options.
@@ -90,10 +91,18 @@ pub(crate) fn catching<T>(kind: ErrorKind, work: impl FnOnce() -> Result<T>) -> 
         .unwrap_or_else(|panic| Err(Error::new(kind, format!("unexpected failure: {}", panic_text(&*panic)))))
 }
 
-/// Asks after the candidate that `word` most likely misspells, if any is near.
+/// Asks after the candidate that `word` most likely misspells or shortens, if any is near.
 pub(crate) fn suggestion<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> String {
     let word = word.to_lowercase();
-    let scored = candidates.into_iter().map(|name| (strsim::jaro_winkler(&word, &name.to_lowercase()), name));
-    let nearest = scored.filter(|(score, _)| *score > 0.6).max_by(|a, b| a.0.total_cmp(&b.0));
+    let parts = |name: &str| name.split('_').map(|part| part.trim_end_matches('s').to_owned()).collect::<Vec<_>>();
+    let score = |name: &str| {
+        let (name, own) = (name.to_lowercase(), parts(&word));
+        let (likeness, shares_part) =
+            (strsim::jaro_winkler(&word, &name), parts(&name).iter().any(|p| own.contains(p)));
+        // A shared part counts for more than any likeness but a slip of a letter.
+        if shares_part { likeness.max(0.85 + likeness / 20.0) } else { likeness }
+    };
+    let scored = candidates.into_iter().map(|name| (score(name), name));
+    let nearest = scored.filter(|(score, _)| *score > 0.75).max_by(|a, b| a.0.total_cmp(&b.0));
     nearest.map(|(_, name)| format!(" (did you mean `{name}`?)")).unwrap_or_default()
 }

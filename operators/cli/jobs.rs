@@ -169,7 +169,7 @@ impl Flags {
     }
 }
 
-fn describe(Loaded { table, files, rows, rejected, summary }: &Loaded, took: Duration) -> String {
+fn describe(Loaded { table, files, rows, rejected, summary, .. }: &Loaded, took: Duration) -> String {
     let Some(summary) = summary else { return format!("{table}: nothing new to load") };
     let unless_zero = |number: u64, text: String| if number > 0 { text } else { String::new() };
     format!(

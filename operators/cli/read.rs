@@ -113,7 +113,10 @@ impl Selection {
         let of_extension = || Format::from_str(self.output.as_ref()?.extension()?.to_str()?, true).ok();
         let format = match (self.format.or_else(of_extension), self.output.as_ref().and_then(|path| path.extension())) {
             (None, Some(other)) if other != "txt" => {
-                bail!(Options, "{other:?} is the extension of no format; give `--format`")
+                bail!(
+                    Options,
+                    "{other:?} is not csv, jsonl, parquet or txt; use one of those extensions, or give `--format`"
+                )
             }
             (format, _) => format.unwrap_or(Format::Table),
         };

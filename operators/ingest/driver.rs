@@ -311,7 +311,7 @@ impl Driver<'_> {
         }
         for (table, source) in self.running[nth].iter().flat_map(|running| &running.sources) {
             let read = source.summary();
-            self.loaded[nth].rows += read.updates;
+            self.loaded[nth].updates += read.updates;
             let updates = if read.updates == 1 { "1 update".into() } else { format!("{} updates", read.updates) };
             read.version
                 .iter()

@@ -81,8 +81,10 @@ pub struct Loaded {
     pub table: String,
     /// Input files that were read.
     pub files: u64,
-    /// Rows of those files, and updates of Delta inputs.
+    /// Rows of those files.
     pub rows: u64,
+    /// Updates that Delta inputs gave.
+    pub updates: u64,
     /// Bad records that went to the rejects file.
     pub rejected: u64,
     /// What the sink did. `None` if the table held all the input already, and was not touched.

@@ -1,6 +1,7 @@
 //! Which files a table has loaded. Each is a source whose offset says how far.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use serde::{Deserialize, Serialize};
 
@@ -48,6 +49,13 @@ pub struct Ledger {
     offsets: BTreeMap<String, String>,
     /// Kept only if a new file may not sort before a loaded one.
     last_of_folder: Option<HashMap<String, String>>,
+    /// The [`likeness`] of each file, with its content and without.
+    alike: HashSet<u64>,
+}
+
+/// What a file keeps when its folder is moved.
+fn likeness(name: &str, size: u64, xxh3: Option<&str>) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one((name.rsplit('/').next(), size, xxh3))
 }
 
 fn folder(name: &str) -> &str {
@@ -56,7 +64,7 @@ fn folder(name: &str) -> &str {
 
 impl Ledger {
     pub fn new(offsets: BTreeMap<String, String>, in_name_order: bool) -> Self {
-        let mut ledger = Self { offsets: BTreeMap::new(), last_of_folder: in_name_order.then(HashMap::new) };
+        let mut ledger = Self { last_of_folder: in_name_order.then(HashMap::new), ..Self::default() };
         offsets.into_iter().for_each(|(name, offset)| ledger.add(name, offset));
         ledger
     }
@@ -71,7 +79,19 @@ impl Ledger {
         {
             last.clone_from(&name);
         }
+        if let Ok(Record { size, xxh3, .. }) = serde_json::from_str(&offset) {
+            self.alike.extend([None, Some(&*xxh3)].map(|content| likeness(&name, size, content)));
+        }
         self.offsets.insert(name, offset);
+    }
+
+    /// Whether a file that is not loaded has the name and the content of one in another folder that is.
+    pub fn seems_moved(&self, file: &InputFile) -> Result<bool> {
+        let Some(name) = file.name().filter(|name| !self.offsets.contains_key(*name)) else { return Ok(false) };
+        let is_known = |content| self.alike.contains(&likeness(name, file.stamp.size, content));
+        let is_moved = is_known(None) && is_known(Some(file.hash()?));
+        file.release();
+        Ok(is_moved)
     }
 
     /// `earlier` are the files that the run was given before it, in an order that is the user's to choose.

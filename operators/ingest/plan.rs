@@ -95,6 +95,16 @@ impl Planner {
         if skipped > NOTED_FILES {
             observer.note(&format!("skipping {} more files that are already loaded", skipped - NOTED_FILES));
         }
+        for (file, _) in &read {
+            if self.ledger.seems_moved(file)? {
+                observer.note(&format!(
+                    "warning: {} is loaded as a new file, though one of its name and content was loaded from another \
+                     folder; give the same paths in every run",
+                    file.shown
+                ));
+                break;
+            }
+        }
         if read.is_empty() { Ok(Vec::new()) } else { self.plan(read, observer) }
     }
 

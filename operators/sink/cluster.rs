@@ -163,12 +163,11 @@ impl Cluster {
     /// The workers' allocators, what keeps the network alive, and a way to break it.
     fn connect(&self, watch: &Watch) -> Result<Connected> {
         let Self { workers, process, timeout, ref addresses } = *self;
-        if workers == 0 || process >= addresses.len().max(1) {
-            let count = addresses.len().max(1);
-            bail!(
-                Options,
-                "process {process} of {count}, with {workers} workers, cannot be; count from 0, and use a worker"
-            );
+        let count = addresses.len().max(1);
+        if workers == 0 {
+            bail!(Options, "a process cannot have 0 workers; give it one or more");
+        } else if process >= count {
+            bail!(Options, "there is no process {process} among {count}; count from 0");
         }
         let failed = |cause: String| error!(Aborted, "the workers cannot be connected ({cause}); start again");
         if addresses.len() <= 1 {

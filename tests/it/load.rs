@@ -248,7 +248,7 @@ fn bad_arguments_are_named_and_touch_nothing() {
     table.load(&["-"], "--follow").refused(&["--follow", "pipe"]);
     table.load(&[&file], "--separator ab").refused(&["`--separator`"]);
     table.load(&[&file], "--workers 0").refused(&["--workers"]);
-    table.load(&[&file], "--process 1").refused(&["process 1 of 1"]);
+    table.load(&[&file], "--process 1").refused(&["no process 1 among 1"]);
     assert_eq!(table.load(&[&file, "missing.csv"], "").refused(&["missing.csv"]).code, Some(3));
     table
         .load(&[table.file("hive/day=1/a.csv", "k\n1\n").strip_suffix("/day=1/a.csv").unwrap()], "")

@@ -21,6 +21,15 @@ fn a_pattern_takes_files_of_any_format_in_natural_order() {
 }
 
 #[test]
+fn a_file_in_a_moved_folder_is_loaded_again_with_a_warning() {
+    let table = Table::new();
+    let warns = |name, content| table.load(&[&table.file(name, content)], "").ok().stderr.contains("another folder");
+    let files = [("a/1.csv", "k\n1\n"), ("b/1.csv", "k\n2\n"), ("b/2.csv", "k\n1\n"), ("c/1.csv", "k\n1\n")];
+    assert_eq!(files.map(|(name, content)| warns(name, content)), [false, false, false, true]);
+    assert_eq!(table.rows(), ["1", "1", "1", "2"]);
+}
+
+#[test]
 fn following_takes_each_file_once_through_kills() {
     let table = Table::new();
     let folder = table.file("in/a.csv.part", "k\n-1\n").replace("/a.csv.part", "");

@@ -57,6 +57,9 @@ fn every_typed_option_has_a_property() {
 fn a_bad_option_is_named_with_its_remedy() {
     let cases: &[(&[(&str, &str)], &str)] = &[
         (&[("merge_key", "a")], "did you mean `merge_keys`?"),
+        (&[("mode", "a")], "did you mean `write_mode`?"),
+        (&[("primary_key", "a")], "did you mean `merge_keys`?"),
+        (&[("colour", "a")], "\"colour\"; correct it"),
         (&[("partition_by", "a")], "did you mean `partition_columns`?"),
         (&[("write_mode", "merge")], "mirror, upsert, append, overwrite, changelog"),
         (&[("write_mode", "upsert")], "needs `merge_keys`"),

@@ -178,7 +178,7 @@ fn a_view_of_files_and_a_table_follows_both_and_feeds_a_later_statement() {
     wait_for(&["ann|6"], "6");
     stop.store(true, Ordering::SeqCst);
     let loaded = running.join().unwrap().unwrap();
-    assert_eq!((loaded[0].files, loaded[0].rows, changed(sql.run())), (2, 6, (0, 0)));
+    assert_eq!((loaded[0].files, loaded[0].rows, loaded[0].updates, changed(sql.run())), (2, 2, 4, (0, 0)));
     assert_eq!(
         (view.columns(), total.columns()),
         (vec!["name: string?".into(), "total: long?".into()], vec!["sum_total: long?".into()])

@@ -39,7 +39,7 @@ pub fn first_version(store: &Store, options: &SourceOptions, latest: u64) -> Res
             EpochVersion::Pending => {
                 bail!(
                     Options,
-                    "the stream {:?} has not committed epoch {epoch}; `ddlake history` lists the epochs and `app_id`s that the table has",
+                    "the stream {:?} has not committed epoch {epoch}; name another epoch or `app_id` (`--app-id`), of those that `ddlake history` lists",
                     options.app_id
                 )
             }
