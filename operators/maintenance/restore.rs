@@ -13,7 +13,7 @@ use crate::table::log::Listing;
 use crate::table::side_files::Chain;
 use crate::table::snapshot::Snapshot;
 use crate::table::store::Store;
-use crate::table::stream::Counter;
+use crate::table::stream::{self, Counter};
 use crate::table::{restores, runtime, stats, vectors};
 
 /// Returns a table's rows, columns and layout to an earlier version, with each stream's offsets and tombstones.
@@ -146,12 +146,8 @@ impl Restore {
                 if states.get(app_id).is_none_or(|id| *id <= current) {
                     states.insert(app_id.to_owned(), self.state(store, target, app_id, current)?);
                 }
-                let generation = Counter::Generation.get(app_id, &head.transactions).unwrap_or(0).saturating_add(1);
-                actions.extend([
-                    Counter::Generation.set(app_id, generation),
-                    Counter::State.set(app_id, states[app_id]),
-                    Counter::Settled.set(app_id, head.version as i64 + 1),
-                ]);
+                actions.extend(stream::settled(app_id, &head.transactions, head.version + 1));
+                actions.push(Counter::State.set(app_id, states[app_id]));
                 streams.push(app_id.to_owned());
             }
             streams.sort();

@@ -157,22 +157,22 @@ pub fn find(
     let inner_log = format!("/{}/", log::FOLDER);
     let other_tables: HashSet<_> =
         all.iter().filter_map(|file| Some(&file.path[..=file.path.find(&inner_log)?])).collect();
-    let (mut waste, mut doubtful) = (Vec::new(), HashMap::new());
-    for file in all
-        .iter()
-        .filter(|file| !needed.may_name(&file.path) && !other_tables.iter().any(|table| file.path.starts_with(table)))
-    {
-        match kind(&file.path) {
+    let (mut waste, mut doubtful) = (Vec::new(), HashMap::<_, Vec<_>>::new());
+    for file in all.iter().filter(|file| !other_tables.iter().any(|table| file.path.starts_with(table))) {
+        // A spare copy goes with its side file.
+        let path = side_files::original_path(&file.path);
+        match kind(&path) {
+            _ if needed.may_name(&path) => {}
             _ if removed.paths.contains(&file.path) && !file.path.starts_with(log::FOLDER) => waste.push(file.clone()),
             _ if file.modified > cutoff => {}
             Kind::Ours if file.modified < now - LONGEST_WAIT => waste.push(file.clone()),
             Kind::OursOfCommit if file.modified < cutoff.saturating_sub(LONGEST_WAIT) => waste.push(file.clone()),
             Kind::Other => {}
-            _ => drop(doubtful.insert(file.path.clone(), file)),
+            _ => doubtful.entry(path.into_owned()).or_default().push(file),
         }
     }
     // No commit names a file before that is written.
-    let earliest = doubtful.values().map(|file| file.modified).min().unwrap_or(i64::MAX);
+    let earliest = doubtful.values().flatten().map(|file| file.modified).min().unwrap_or(i64::MAX);
     let versions =
         log.commits.iter().rev().filter(|(version, time)| Some(**version) <= last_expired && **time >= earliest);
     let mut commits =
@@ -180,7 +180,7 @@ pub fn find(
     while let Some(commit) = store.block(commits.try_next())?.filter(|_| !doubtful.is_empty()) {
         let mut named = Named::default();
         commit.iter().flat_map(|commit| &commit.lines).for_each(|line| named.add_line(line));
-        waste.extend(named.paths.iter().filter_map(|path| doubtful.remove(path)).cloned());
+        waste.extend(named.paths.iter().filter_map(|path| doubtful.remove(path)).flatten().cloned());
     }
     waste.retain(|file| store.holds(&file.path));
     waste.sort_by(|a, b| a.path.cmp(&b.path));

@@ -35,12 +35,16 @@ pub type Chore = Box<dyn FnMut(&Store, &Snapshot) + Send>;
 enum Request {
     /// A multiple of the interval has been passed.
     Passed(u64),
+    /// This version gets a checkpoint, whatever the interval.
+    Owed(u64),
     /// The run ends at this version.
     Last(u64),
 }
 
 pub struct Checkpointer {
     pub chore: Option<Chore>,
+    /// Whether the next commit gets a checkpoint, whatever the interval.
+    pub is_owed: bool,
     /// `None` if neither the options nor the table give one.
     interval: Option<u64>,
     /// The last version that the thread was told of.
@@ -52,16 +56,20 @@ pub struct Checkpointer {
 
 impl Checkpointer {
     pub fn new(interval: Option<u64>, last: Option<u64>) -> Self {
-        Self { chore: None, interval, last: last.unwrap_or(0), latest: 0, thread: None }
+        Self { chore: None, is_owed: false, interval, last: last.unwrap_or(0), latest: 0, thread: None }
     }
 
     /// Asks for a checkpoint of `version`, if a multiple of the interval has been passed since the last.
     pub fn committed(&mut self, store: &Store, version: u64) -> Result<()> {
         self.latest = version;
         let interval = self.interval.unwrap_or(DEFAULT_INTERVAL).max(1);
-        if version / interval <= self.last / interval {
+        let request = if std::mem::take(&mut self.is_owed) {
+            Request::Owed(version)
+        } else if version / interval > self.last / interval {
+            Request::Passed(version)
+        } else {
             return Ok(());
-        }
+        };
         self.last = version;
         if self.thread.is_none() {
             let (requests, queue) = unbounded();
@@ -73,7 +81,9 @@ impl Checkpointer {
             };
             self.thread = Some((requests, runtime::spawn("ddlake-checkpoint", move || writer.run(&queue))?));
         }
-        self.thread.iter().for_each(|(requests, _)| requests.send(Request::Passed(version)).unwrap_or_default());
+        if let Some((requests, _)) = &self.thread {
+            requests.send(request).unwrap_or_default();
+        }
         Ok(())
     }
 
@@ -108,6 +118,7 @@ impl Writer {
             for request in first.into_iter().chain(queue.try_iter()) {
                 match request {
                     Request::Passed(version) => waiting = Some(version),
+                    Request::Owed(version) => self.write(version),
                     Request::Last(version) => last = Some(version),
                 }
             }

@@ -20,7 +20,7 @@ use super::shape::Shape;
 use super::side_files::{self, Chain};
 use super::snapshot::Snapshot;
 use super::store::Store;
-use super::stream::{Counter, Progress};
+use super::stream::{self, Counter, Progress};
 use crate::error::{ErrorKind, Result, bail};
 use crate::metrics::Census;
 use crate::options::SinkOptions;
@@ -144,6 +144,7 @@ struct Examined {
     has_state: bool,
     settled: Option<u64>,
     may_have_inline_vectors: bool,
+    was_of_format_1: bool,
     beginning: Beginning,
     files: Vec<Add>,
     census: Census,
@@ -181,18 +182,22 @@ pub fn claim(store: &Store, options: &SinkOptions, input: &Input, now: i64) -> R
         let blueprint = evolved.map_or_else(|| shape.blueprint_for(options), Ok)?;
         let blueprint = Blueprint { others_columns: chain.others_columns().clone(), ..blueprint };
         let start = Start { beginning, seed, version, offsets, token, blueprint };
+        let is_open_to_trino = side_files::is_open_to_trino(store, &shape);
         let opened = Opened {
             anchor: Anchor::new(version, Some(&commit), shape.metadata.id()),
             timestamp: commit.timestamp(),
             last_checkpoint: snapshot.and_then(|snapshot| snapshot.checkpoint_version()),
             settled: table.settled,
-            may_have_inline_vectors: table.may_have_inline_vectors,
             shape,
             files,
             chain,
             census,
         };
-        return Ok((start, claimed, CommitLog::new(store.clone(), options.clone(), opened)?));
+        let mut log = CommitLog::new(store.clone(), options.clone(), opened)?;
+        log.may_have_inline_vectors = table.may_have_inline_vectors;
+        // Trino's checkpoint would keep the highest of format 1's random state ids, unless ours comes first.
+        log.checkpointer.is_owed = is_open_to_trino && table.was_of_format_1;
+        return Ok((start, claimed, log));
     }
     bail!(
         Conflict,
@@ -280,7 +285,7 @@ fn examine(store: &Store, options: &SinkOptions, input: &Input, claimed: Option<
         _ => Ok(Since::Unchanged),
     };
     let beginning = restart::begin(options, progress.map(|p| p.upper), input.first_epoch, !files.is_empty(), since)?;
-    let generation = get(Counter::Generation).unwrap_or(0).saturating_add(1);
+    let generation = stream::next_generation(app_id, &transactions);
     Ok(Examined {
         has_state: get(Counter::State).is_some(),
         settled: restores::settled_at(app_id, &transactions),
@@ -291,6 +296,7 @@ fn examine(store: &Store, options: &SinkOptions, input: &Input, claimed: Option<
         generation,
         chain,
         may_have_inline_vectors,
+        was_of_format_1: progress.is_some() && !is_of_this_format,
         beginning,
         files,
         census,
@@ -356,7 +362,11 @@ fn commit_claim(
     }
     if !table.has_state {
         let first = table.chain.extension(BTreeMap::new(), &[], now)?;
-        first.files.iter().try_for_each(|(path, bytes)| store.put_fresh_now(path, bytes.clone()))?;
+        for (path, bytes) in
+            side_files::with_spares(first.files.clone(), side_files::is_open_to_trino(store, &table.shape))
+        {
+            store.put_fresh_now(&path, bytes)?;
+        }
         actions.push(Counter::State.set(app_id, first.id()));
         table.chain.extend(first);
     }

@@ -13,9 +13,8 @@ use super::log::{CommitFile, Listing};
 use super::side_files::Chain;
 use super::snapshot::Snapshot;
 use super::store::Store;
-use super::stream::Counter;
+use super::stream::{self, Counter};
 use crate::error::{Error, ErrorKind, Result, bail, error};
-use crate::metrics::trail::log;
 use crate::options::{AfterRestore, Restart, SinkOptions};
 use crate::protocol::log::{CLAIM, PROGRESS, RESTORE};
 
@@ -138,10 +137,17 @@ fn checked_at(app_id: &str, transactions: &HashMap<String, i64>) -> Option<u64> 
     Some(settled_at(app_id, transactions)?.max(Counter::Checked.get(app_id, transactions).unwrap_or(0) as u64))
 }
 
-/// The undo that the stream has yet to settle, as far as the log tells.
-fn unsettled(store: &Store, app_id: &str, transactions: &HashMap<String, i64>, latest: u64) -> Result<Option<Undo>> {
+/// What the log tells of the time since a stream last checked it.
+struct Searched {
+    /// The undo that the stream has yet to settle.
+    undo: Option<Undo>,
+    /// Whether the log still has every commit of that time.
+    is_whole: bool,
+}
+
+fn search(store: &Store, app_id: &str, transactions: &HashMap<String, i64>, latest: u64) -> Result<Searched> {
     let Some((settled, checked)) = settled_at(app_id, transactions).zip(checked_at(app_id, transactions)) else {
-        return Ok(None);
+        return Ok(Searched { undo: None, is_whole: true });
     };
     let mut first = checked.saturating_add(1);
     if latest.saturating_sub(checked) > SHORT_SEARCH {
@@ -163,25 +169,27 @@ fn unsettled(store: &Store, app_id: &str, transactions: &HashMap<String, i64>, l
                     Err(error) if error.kind() == ErrorKind::Table => HashMap::new(),
                     snapshot => snapshot?.transactions()?,
                 };
-                undo.target = unsettled(store, app_id, &then, target)?.map_or(undo.target, |earlier| earlier.target);
+                undo.target = search(store, app_id, &then, target)?.undo.map_or(undo.target, |earlier| earlier.target);
             }
         }
         undos.extend(undo.undoes(settled).then_some(undo));
     }
-    if !is_whole && undos.is_empty() {
-        log!(
-            WARN,
-            store.trail,
-            since = checked,
-            "the log has been cleaned up since this stream last ran, so a RESTORE in that time would go unnoticed"
-        );
+    Ok(Searched { undo: undos.pop(), is_whole })
+}
+
+/// Whether the table looks restored, for when the log cannot tell: every file is older than the stream's last change.
+/// A compaction or an edit leaves newer files.
+fn looks_restored(app_id: &str, transactions: &HashMap<String, i64>, snapshot: &Snapshot) -> Result<bool> {
+    let get = |counter: Counter| counter.get(app_id, transactions);
+    match get(Counter::Written).filter(|_| get(Counter::Settled) < get(Counter::Version)) {
+        Some(written) => Ok(snapshot.files()?.iter().all(|add| add.modification_time < written)),
+        None => Ok(false),
     }
-    Ok(undos.pop())
 }
 
 /// The id of the stream's state that describes the rows of a version, which has `transactions`.
 pub fn state_of(store: &Store, app_id: &str, transactions: &HashMap<String, i64>, version: u64) -> Result<Option<i64>> {
-    match unsettled(store, app_id, transactions, version)? {
+    match search(store, app_id, transactions, version)?.undo {
         Some(undo) => state_at(store, app_id, undo.target),
         None => Ok(Counter::State.get(app_id, transactions)),
     }
@@ -225,31 +233,41 @@ pub fn settle(
     if options.write_mode.mirrors() {
         return Ok(false);
     }
-    let Some(undo) = unsettled(store, app_id, transactions, snapshot.version())? else {
-        return record_search(store, options, snapshot, checked_at(app_id, transactions));
-    };
-    let Some(choice) = options.after_restore else { return Err(undo.error(app_id)) };
-    if choice == AfterRestore::Reload && options.on_restart == Some(Restart::Replay) {
-        bail!(
+    let Searched { undo, is_whole } = search(store, app_id, transactions, snapshot.version())?;
+    let mut is_suspect = undo.is_none() && !is_whole && looks_restored(app_id, transactions, snapshot)?;
+    match (undo, options.after_restore) {
+        (None, _) if !is_suspect => return record_search(store, options, snapshot, checked_at(app_id, transactions)),
+        (_, Some(AfterRestore::Skip)) => {}
+        (None, _) => bail!(
+            Conflict,
+            "the table has no file as new as the last commit of the stream {app_id:?}, so another program may have \
+             restored it, and the log no longer tells; start once with `after_restore = skip` to leave out whatever \
+             was undone, or load that input under a new `app_id`"
+        ),
+        (Some(undo), None) => return Err(undo.error(app_id)),
+        (Some(_), Some(_)) if options.on_restart == Some(Restart::Replay) => bail!(
             Options,
             "`replay` would drop the undone epochs as already held; start with `on_restart = resume`, and give that \
              input later epochs"
-        );
+        ),
+        (Some(_), Some(_)) => {}
     }
     let mut head = Head::of(store, snapshot)?;
     head.prepare()?;
-    while let Some(undo) = unsettled(store, app_id, &head.transactions, head.version)? {
-        let generation = Counter::Generation.get(app_id, &head.transactions).unwrap_or(0).saturating_add(1);
-        let mut actions =
-            vec![Counter::Generation.set(app_id, generation), Counter::Settled.set(app_id, head.version as i64 + 1)];
-        if let (AfterRestore::Reload, Some(current)) = (choice, Counter::State.get(app_id, &head.transactions)) {
+    loop {
+        let undo = search(store, app_id, &head.transactions, head.version)?.undo;
+        if undo.is_none() && !is_suspect {
+            return Ok(true);
+        }
+        let mut actions = Vec::from(stream::settled(app_id, &head.transactions, head.version + 1));
+        if let Some((undo, current)) = undo.zip(Counter::State.get(app_id, &head.transactions))
+            && options.after_restore == Some(AfterRestore::Reload)
+        {
             actions.push(Counter::State.set(app_id, earlier_state(store, app_id, undo.target, current)?));
         }
-        if head.try_commit(CLAIM, Provenance { app_id: app_id.clone(), ..Provenance::default() }, &actions)? {
-            break;
-        }
+        is_suspect &=
+            !head.try_commit(CLAIM, Provenance { app_id: app_id.clone(), ..Provenance::default() }, &actions)?;
     }
-    Ok(true)
 }
 
 /// Stores a copy of the stream's state as it was at `target`, and gives its id.

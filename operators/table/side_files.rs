@@ -4,6 +4,7 @@
 //! takes in its parent while that is at most twice its size. So the chain is logarithmic in length,
 //! and a commit writes what changed, times that logarithm.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
 use arrow::array::{AsArray, BooleanArray, RecordBatch};
@@ -17,6 +18,7 @@ use super::actions::FORMAT;
 use super::checksum;
 use super::open_file::OpenFile;
 use super::parquet_file::{PAGE_ROWS, ParquetFile};
+use super::shape::Shape;
 use super::store::Store;
 use crate::error::{Error, Result, bail, error};
 use crate::options::Compression;
@@ -26,6 +28,32 @@ use crate::row::schema;
 
 /// Readers and other programs' vacuums pass over a folder whose name starts with an underscore.
 pub const FOLDER: &str = "_ddlake";
+
+/// Trino's vacuum passes over the log's folder alone, so side files that it could take have a spare copy here. The
+/// name sorts before the commits, where a reader's listing begins.
+const SPARE_FOLDER: &str = "_delta_log/.ddlake";
+
+/// Whether Trino could checkpoint or vacuum the table. It writes only to object stores, and not beside deletion vectors.
+pub fn is_open_to_trino(store: &Store, shape: &Shape) -> bool {
+    !store.is_local && !shape.supports("deletionVectors")
+}
+
+fn spare_path(path: &str) -> String {
+    path.replacen(FOLDER, SPARE_FOLDER, 1)
+}
+
+/// The path of the side file that this is the spare copy of, or else the path itself.
+pub fn original_path(path: &str) -> Cow<'_, str> {
+    path.strip_prefix(SPARE_FOLDER).map_or(path.into(), |rest| format!("{FOLDER}{rest}").into())
+}
+
+/// Side files, with their spare copies if those are `wanted`.
+pub fn with_spares(mut files: Vec<(String, Bytes)>, wanted: bool) -> Vec<(String, Bytes)> {
+    if wanted {
+        files.extend(files.clone().into_iter().map(|(path, bytes)| (spare_path(&path), bytes)));
+    }
+    files
+}
 
 /// Batches of tombstones are joined up to this many rows.
 const JOINED_ROWS: usize = 4096;
@@ -61,6 +89,8 @@ struct Link {
     newest_tombstone: i64,
     /// Whether it has tombstones that are only in the store.
     unread: bool,
+    /// Format 1 has no checksums and no spare copies, so the next link takes it in.
+    is_of_format_1: bool,
 }
 
 impl Link {
@@ -155,7 +185,8 @@ impl Chain {
             } else if links.iter().any(|link| link.id == id) {
                 return Err(damaged(&path, &"it is its own ancestor"));
             }
-            links.insert(0, Link { id, offsets: file.offsets, unread: file.tombstones, ..Link::default() });
+            let (offsets, unread, is_of_format_1) = (file.offsets, file.tombstones, file.format == 1);
+            links.insert(0, Link { id, offsets, unread, is_of_format_1, ..Link::default() });
             newest.get_or_insert((file.definition, file.others_columns));
             next = file.parent;
         }
@@ -212,8 +243,9 @@ impl Chain {
         let id = id_after(self.last_id);
         let (mut link, mut kept) = (Link { id, offsets, ..Link::default() }, self.links.len());
         link.add_tombstones(tombstones, horizon).map_err(|cause| refuse(&cause))?;
-        while let Some(parent) =
-            self.links[..kept].last().filter(|parent| parent.size(horizon) <= 2 * link.size(horizon))
+        while let Some(parent) = self.links[..kept]
+            .last()
+            .filter(|parent| parent.is_of_format_1 || parent.size(horizon) <= 2 * link.size(horizon))
         {
             let newer = std::mem::replace(&mut link.offsets, parent.offsets.clone());
             link.offsets.extend(newer);
@@ -251,14 +283,16 @@ impl Chain {
         let mut parent = None;
         for link in self.links.iter().chain(self.links.is_empty().then_some(&Link::default())) {
             let id = id_after(parent.unwrap_or(self.last_id));
+            let mut files = vec![self.describe(id, parent.replace(id), &link.offsets, link.unread)];
             if link.unread {
                 let path = Self::path(&self.app_id, link.id, "parquet");
                 let tombstones = get(store, &path).await?;
                 open(store, &path, tombstones.clone()).await?;
-                store.put_fresh(&Self::path(&self.app_id, id, "parquet"), tombstones).await?;
+                files.push((Self::path(&self.app_id, id, "parquet"), tombstones));
             }
-            let (path, bytes) = self.describe(id, parent.replace(id), &link.offsets, link.unread);
-            store.put_fresh(&path, bytes).await?;
+            for (path, bytes) in with_spares(files, !store.is_local) {
+                store.put_fresh(&path, bytes).await?;
+            }
         }
         Ok(parent.expect("one link was stored"))
     }
@@ -296,7 +330,10 @@ fn id_after(last: i64) -> i64 {
 }
 
 async fn get(store: &Store, path: &str) -> Result<Bytes> {
-    store.get(path).await?.ok_or_else(|| damaged(path, &"it is missing"))
+    match store.get(path).await? {
+        Some(bytes) => Ok(bytes),
+        None => store.get(&spare_path(path)).await?.ok_or_else(|| damaged(path, &"it is missing")),
+    }
 }
 
 /// Opens a file of tombstones, and checks all of it.

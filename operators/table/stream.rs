@@ -24,6 +24,8 @@ pub enum Counter {
     Settled,
     /// Up to this version, no other program has undone the stream's commits.
     Checked,
+    /// When it last changed rows, in milliseconds since 1970. The files of that commit have this time.
+    Written,
 }
 
 impl Counter {
@@ -36,6 +38,7 @@ impl Counter {
             Self::Version => "version",
             Self::Settled => "settled",
             Self::Checked => "checked",
+            Self::Written => "written",
         };
         format!("ddlake:{counter}:{app_id}")
     }
@@ -57,6 +60,19 @@ impl Counter {
     pub fn get(self, app_id: &str, transactions: &HashMap<String, i64>) -> Option<i64> {
         transactions.get(&self.name(app_id)).copied()
     }
+}
+
+/// The generation of the stream's next writer, which stops all earlier ones.
+pub fn next_generation(app_id: &str, transactions: &HashMap<String, i64>) -> i64 {
+    Counter::Generation.get(app_id, transactions).unwrap_or(0).saturating_add(1)
+}
+
+/// The actions by which the commit of `version` stops a stream's writer, and says that its state suits the rows.
+pub fn settled(app_id: &str, transactions: &HashMap<String, i64>, version: u64) -> [Action<'static>; 2] {
+    [
+        Counter::Generation.set(app_id, next_generation(app_id, transactions)),
+        Counter::Settled.set(app_id, version as i64),
+    ]
 }
 
 /// A stream's last interval.

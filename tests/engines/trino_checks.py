@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from lake import COPY_ON_WRITE, UPSERT, Row, Table, assert_same, ddlake, from_json, refusal
+from lake import COPY_ON_WRITE, UPSERT, Row, Table, assert_same, ddlake, from_json
 from stores import BUCKET, HOST, S3_KEYS, started
 from trino_server import Trino, TrinoError, serve
 
@@ -146,10 +146,10 @@ def test_no_file_is_loaded_twice_after_trinos_checkpoint(trino: Trino, shared: S
     shared.holds([(key, "a") for key in range(32)])
 
 
-def test_a_load_stops_once_trinos_vacuum_has_taken_its_side_files(trino: Trino, shared: SharedTable) -> None:
+def test_a_load_goes_on_after_trinos_vacuum(trino: Trino, shared: SharedTable) -> None:
     shared.load("id,v 1,a")
     # The store gives times in whole seconds.
     time.sleep(1)
     trino.sql(f"CALL system.vacuum('lake', '{shared}', '0s')")
-    assert "side file" in refusal("load", shared.local.inbox, "--table", shared.url, *shared.storage)
-    shared.holds([(1, "a")])
+    shared.load("id,v 2,b")
+    shared.holds([(1, "a"), (2, "b")])

@@ -158,6 +158,48 @@ fn a_restore_to_a_restore_goes_back_to_what_that_one_held() {
 }
 
 #[test]
+fn a_restore_is_noticed_after_the_log_has_lost_it_and_a_compaction_is_not_taken_for_one() {
+    for (code, stops, expected) in [("table.restore(1)", true, "1 3"), ("table.optimize.compact()", false, "1 2 3")] {
+        let table = Table::new();
+        let [a, b, c] = ["1", "2", "3"].map(|id| table.file(&format!("{id}.csv"), format!("id\n{id}\n")));
+        [&a, &b].into_iter().for_each(|file| drop(table.load(&[file], "").ok()));
+        outside(&table, code)();
+        outside(&table, "table.alter.set_table_description('later'); table.create_checkpoint()")();
+        (0..table.version()).for_each(|version| std::fs::remove_file(table.log_file(version)).unwrap());
+        if stops {
+            table.load(&[&a, &b, &c], "").refused(&["may have restored", "after_restore = skip", "new `app_id`"]);
+            table.load(&[&a, &b], "--set after_restore=skip").ok();
+        }
+        table.load(&[&a, &b, &c], "").ok();
+        assert_eq!(table.rows().join(" "), expected, "{code}");
+    }
+}
+
+/// Trino's vacuum takes every old file outside the log's folder that the log does not name as data.
+#[test]
+fn a_streams_state_in_an_object_store_outlives_the_loss_of_its_folder() {
+    let store = Spy::new();
+    let options = store.options().column_names(["k", "s"]).write_mode(WriteMode::Upsert).deletion_vectors(false);
+    let options = options.merge_keys(["k"]).sequence_column("s");
+    let paths = || -> Vec<_> {
+        let listed = store.inner.list(None).map_ok(|file| file.location);
+        futures::executor::block_on(listed.try_collect()).unwrap()
+    };
+    let deletes = (0..3u64).flat_map(|epoch| [Update((epoch as i64, 5i64), epoch, -1), Commit(epoch)]);
+    run(&options, 1, deletes.collect::<Vec<_>>()).unwrap();
+    Vacuum::new(store.location()).retain(std::time::Duration::ZERO).force(true).run().unwrap();
+    let in_folder = |folder: &str| {
+        paths().iter().filter(|path| path.as_ref().starts_with(folder) && path.extension().is_some()).count()
+    };
+    assert_eq!(in_folder("t/_delta_log/.ddlake/default"), in_folder("t/_ddlake/default"));
+    for path in paths().iter().filter(|path| path.as_ref().starts_with("t/_ddlake")) {
+        futures::executor::block_on(store.inner.delete(path)).unwrap();
+    }
+    run(&options, 1, [Update((1i64, 4i64), 3, 1), Update((2, 6), 3, 1)]).unwrap();
+    assert_eq!(store.rows(None), ["2|6"]);
+}
+
+#[test]
 fn other_writers_commits_are_searched_for_a_restore_only_once() {
     let (table, file) = (Table::new(), |table: &Table| table.file("a.csv", "id\n1\n"));
     table.load(&[&file(&table)], "").ok();
@@ -215,5 +257,5 @@ fn no_txn_ever_falls() {
         let version = txn["version"].as_i64();
         assert!(last.insert(txn["appId"].to_string(), version).flatten() < version, "{txn}");
     }
-    assert_eq!(last.len(), 6);
+    assert_eq!(last.len(), 7);
 }

@@ -10,20 +10,21 @@ use rand::prelude::*;
 use super::run::Run;
 use super::table::{Actions, Files};
 use super::{Sabotage, World};
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, bail, error};
 use crate::protocol::job::{Done, Job, Rewritten};
 use crate::protocol::log::*;
 use crate::protocol::message::*;
 use crate::protocol::moves::Moves;
 use crate::row::fingerprint::Fingerprinter;
-use crate::row::layout::sequence_at;
+use crate::row::layout::{Layout, sequence_at};
 
-pub fn read<'a>(world: &'a World, file: &DataFile) -> Result<&'a RecordBatch> {
+/// A file's rows, with the columns of `layout`.
+pub fn read(world: &World, file: &DataFile, layout: &Layout) -> Result<RecordBatch> {
     assert!(
         world.table.data.contains_key(&file.path) || world.table.vacuumed.contains(&file.path),
         "{file:?} is not stored"
     );
-    world.table.data.get(&file.path).ok_or_else(|| error!(Table, "{} was vacuumed", file.path))
+    layout.recast(world.table.data.get(&file.path).ok_or_else(|| error!(Table, "{} was vacuumed", file.path))?)
 }
 
 impl Run {
@@ -36,12 +37,12 @@ impl Run {
             .changes
             .iter()
             .flat_map(|changes| changes.deleted.iter().map(|(file, _)| file).chain(&changes.inserted));
-        changed.into_iter().try_for_each(|file| read(world, file).map(drop))?;
+        changed.into_iter().try_for_each(|file| read(world, file, &job.layout).map(drop))?;
         let (mut done, mut number) = (Done::default(), 0);
         for task in &job.tasks {
             let mut moves = Moves::new(task, job.owners);
-            let inputs = task.iter().map(|live| read(world, &live.file)).collect::<Result<Vec<_>>>()?;
-            let rows = concat_batches(&job.layout.updates, inputs).unwrap();
+            let inputs = task.iter().map(|live| read(world, &live.file, &job.layout)).collect::<Result<Vec<_>>>()?;
+            let rows = concat_batches(&job.layout.updates, &inputs).unwrap();
             let live = task.iter().enumerate().flat_map(|(nth, live)| {
                 let first = moves.first_of(nth);
                 (every(live.file.rows) - &*live.dead).into_iter().map(move |at| first + at)
@@ -71,11 +72,10 @@ impl Run {
         DataFile { id, path: self.path(id), size: rows as u64, rows: rows as u64, group, stats: None }
     }
 
-    pub(super) fn scan(&self, scan: &Scan, world: &World) -> (Vec<Found>, Vec<(FileId, Error)>) {
-        let layout = &world.table.layout;
-        let missing = scan.files.iter().filter_map(|live| Some((live.file.id, read(world, &live.file).err()?)));
-        let stored = scan.files.iter().filter_map(|live| Some((live, read(world, &live.file).ok()?)));
-        let files = stored.map(|(live, batch)| {
+    pub(super) fn scan(&self, scan: &Scan, layout: &Layout, world: &World) -> (Vec<Found>, Vec<(FileId, Error)>) {
+        let missing = scan.files.iter().filter_map(|live| Some((live.file.id, read(world, &live.file, layout).err()?)));
+        let stored = scan.files.iter().filter_map(|live| Some((live, read(world, &live.file, layout).ok()?)));
+        let files = stored.map(|(live, ref batch)| {
             let positions: Vec<_> = (0..batch.num_rows() as u32).filter(|row| !live.dead.contains(*row)).collect();
             let prints = |mut of: Fingerprinter| positions.iter().map(|row| of.row(*row as usize)).collect();
             let whole_rows = scan.whole_rows.then(|| prints(Fingerprinter::whole(batch, self.seed)));
@@ -98,8 +98,20 @@ impl Run {
     }
 
     /// Stands for the log.
-    pub(super) fn serve(&mut self, request: LogRequest, world: &mut World) -> Option<LogReply> {
-        Some(match request {
+    pub(super) fn serve(&mut self, request: LogRequest, world: &mut World) -> Result<Option<LogReply>> {
+        if let LogRequest::Put(Proposal { version, .. }) | LogRequest::Read(version) = request
+            && self.has_lost_log(version, world)?
+        {
+            // The name is free, so a put succeeds and a read finds nothing.
+            return Ok(Some(match request {
+                LogRequest::Put(proposal) => {
+                    self.proposed = Some((proposal, Actions::default()));
+                    LogReply::Put(PutOutcome::Stored, 0)
+                }
+                _ => LogReply::Read(None),
+            }));
+        }
+        Ok(Some(match request {
             LogRequest::Stage(staging) => {
                 self.staged = Some(staging);
                 LogReply::Staged
@@ -114,10 +126,21 @@ impl Run {
                 self.files.retain(|id, _| !proposal.removed.contains(id));
                 self.files.extend(proposal.added.into_iter().map(|file| (file.id, file.path)));
                 self.vectors.extend(actions.added);
-                return None;
+                return Ok(None);
             }
             LogRequest::Close => LogReply::Closed,
-        })
+        }))
+    }
+
+    /// Stands for the check that the log before `version` is still the table's. True if sabotage hides that it is not.
+    fn has_lost_log(&self, version: u64, world: &World) -> Result<bool> {
+        let (is_replaced, is_cleaned) = (self.table != world.table.id, version < world.table.cleaned);
+        if is_replaced && world.sabotage != Some(Sabotage::IgnoreReplacement) {
+            bail!(Conflict, "the table was replaced");
+        } else if is_cleaned && world.sabotage != Some(Sabotage::IgnoreCleanup) {
+            bail!(Conflict, "the log was cleaned up");
+        }
+        Ok(is_cleaned)
     }
 
     fn put(&mut self, proposal: Proposal, world: &mut World) -> PutOutcome {
@@ -138,6 +161,7 @@ impl Run {
             first_new_epoch: self.durable,
             vector_limit: self.vector_limit.filter(|_| !staged.vectors.is_empty()),
             changes_data: proposal.epochs.is_some() && !(removed.is_empty() && added.is_empty()),
+            undoes: false,
             removed,
             added,
             offsets: staged.offsets,
@@ -172,13 +196,17 @@ impl Run {
             }
             entry.claims = actions.operation == "CLAIM" && world.sabotage != Some(Sabotage::NoFencing);
             entry.changes_data |= actions.changes_data;
-            if entry.claims || (entry.changes_data && world.stream.mirrors()) {
+            if actions.undoes && !world.stream.mirrors() && world.sabotage != Some(Sabotage::IgnoreUndo) {
+                entry.unfit = Some(error!(Conflict, "version {version} (RESTORE) undid commits"));
+            }
+            if entry.claims || entry.unfit.is_some() || (entry.changes_data && world.stream.mirrors()) {
                 return Some(std::mem::take(entry));
             }
             if actions.operation == "ALTER" {
                 self.deleting.change_feed ^= true;
                 entry.deleting = Some(self.deleting);
-                entry.blueprint = Some((*world.table.layout.blueprint).clone());
+                entry.blueprint =
+                    (world.sabotage != Some(Sabotage::IgnoreColumn)).then(|| (*world.table.layout.blueprint).clone());
             }
             if actions.changes_data || world.sabotage != Some(Sabotage::IgnoreRewrites) {
                 changes.extend(actions.removed.keys().map(|path| (path.clone(), None)));

@@ -2,8 +2,9 @@
 //!
 //! One seed fixes a story of updates and every choice of what happens next: which message arrives,
 //! which put is lost or lands late, when a run crashes or lingers beside its successor, when another
-//! program edits, compacts or vacuums, when a compaction ends, and how many workers the next run has. Every version is
-//! checked as it is committed, and so is every frontier that is called durable.
+//! program edits, compacts, vacuums, restores, adds a column, cleans the log or replaces the table, when a compaction
+//! ends, and how many workers the next run has. Every version is checked as it is committed, and so is every frontier
+//! that is called durable.
 //!
 //! `SIMULATION_SEEDS=N` runs the first N seeds, and `SIMULATION_SEED=S` replays one with a trace.
 
@@ -25,6 +26,9 @@ use crate::error::panic_text;
 use crate::{ErrorKind, SinkOptions, WriteMode};
 
 const EPOCHS: usize = 8;
+
+/// What other programs do that rightly stops a run, as its error names it.
+const STOPS: [&str; 4] = ["(TAMPER)", "(RESTORE)", "was replaced", "was cleaned up"];
 
 /// A deliberate break of the protocol, which the simulation must notice.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -60,6 +64,14 @@ enum Sabotage {
     NoRollback,
     /// Any number of files may have a deletion vector.
     NoVectorLimit,
+    /// A run goes on after a restore has undone its commits.
+    IgnoreUndo,
+    /// A run does not check that its table is still the one at its path.
+    IgnoreReplacement,
+    /// A run does not check that the log still has the last version that it knows.
+    IgnoreCleanup,
+    /// A run does not learn of an added column.
+    IgnoreColumn,
 }
 
 struct World {
@@ -97,7 +109,7 @@ fn simulate(seed: u64, sabotage: Option<Sabotage>, trace: bool) {
         rng,
         stream,
         story,
-        table: Table::new(stream, seed.is_multiple_of(3)),
+        table: Table::new(stream, seed.is_multiple_of(3), 0),
         history: Vec::new(),
         sabotage,
         stormy: true,
@@ -109,6 +121,9 @@ fn simulate(seed: u64, sabotage: Option<Sabotage>, trace: bool) {
     for step in 0..100_000 {
         world.stormy = step < calm_from;
         world.now += std::time::Duration::from_millis(if world.rng.random_bool(0.005) { 70_000 } else { 1 });
+        if world.mishap(0.0005) {
+            world.replace_table();
+        }
         if runs.last().is_none_or(|run| run.generation != world.table.generation()) || world.mishap(crash_chance) {
             runs.retain(|_| world.rng.random_bool(0.5));
             runs.push(Run::claim(&mut world));
@@ -119,6 +134,9 @@ fn simulate(seed: u64, sabotage: Option<Sabotage>, trace: bool) {
         if world.mishap(0.01) {
             world.vacuum(runs.iter().map(|run| run.generation));
         }
+        if world.mishap(0.002) {
+            world.clean_log();
+        }
         if world.mishap(0.05) {
             world.land_late_put();
         }
@@ -128,6 +146,8 @@ fn simulate(seed: u64, sabotage: Option<Sabotage>, trace: bool) {
         let newest = run.generation == world.table.generation();
         world.note(format_args!("a run ends: {outcome:?}"));
         match outcome.map_err(|error| (error.kind(), error.to_string())) {
+            // Its files went with its table, so any read of them fails.
+            Ok(()) | Err((ErrorKind::Table, _)) if run.table != world.table.id => {}
             Ok(()) => {
                 assert_eq!(world.story.bad_epoch, None, "a bad epoch was accepted");
                 return run.check_durable(EPOCHS as i64, &world);
@@ -137,7 +157,7 @@ fn simulate(seed: u64, sabotage: Option<Sabotage>, trace: bool) {
                 return assert!(message.starts_with(&format!("epoch {bad}:")), "epoch {bad} is the bad one: {message}");
             }
             Err((ErrorKind::Fenced, _)) if !newest => {}
-            Err((ErrorKind::Conflict, message)) if message.contains("(TAMPER)") => {}
+            Err((ErrorKind::Conflict, message)) if STOPS.iter().any(|cause| message.contains(cause)) => {}
             Err((ErrorKind::Storage, _)) => {}
             Err(other) => panic!("a run failed for no reason: {other:?}"),
         }
@@ -183,6 +203,10 @@ fn each_break_of_the_protocol_is_caught() {
         IgnoreInserts,
         NoRollback,
         NoVectorLimit,
+        IgnoreUndo,
+        IgnoreReplacement,
+        IgnoreCleanup,
+        IgnoreColumn,
     ] {
         let caught = (0..1000).find_map(|seed| Some((seed, failure(seed, Some(sabotage))?)));
         let (seed, how) = caught.unwrap_or_else(|| panic!("{sabotage:?} went unnoticed"));

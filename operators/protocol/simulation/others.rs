@@ -4,12 +4,14 @@ use std::sync::Arc;
 
 use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::{concat_batches, take_record_batch};
+use arrow::datatypes::{DataType, Field, Fields, Schema};
 use rand::prelude::*;
 use roaring::RoaringBitmap;
 
 use super::model::Row;
-use super::table::{Actions, Files};
+use super::table::{ADDED_COLUMN, Actions, FOREIGN_VALUES, Files, Table};
 use super::{Sabotage, World, WriteMode};
+use crate::row::layout::Layout;
 
 impl World {
     /// A vacuum with no retention. It spares what the runs of `generations` have staged, as a real one does for a day.
@@ -23,12 +25,62 @@ impl World {
         table.vacuumed.extend(table.data.extract_if(.., |path, _| is_waste(path)).map(|(path, _)| path));
     }
 
+    /// Removes every commit but the last, as a cleanup after a checkpoint does.
+    pub fn clean_log(&mut self) {
+        self.note(format_args!("the log is cleaned up"));
+        self.table.cleaned = self.table.log.len() as u64 - 1;
+    }
+
+    /// Removes the table's folder. The next run makes a new table there, and tells the story from its beginning.
+    pub fn replace_table(&mut self) {
+        self.note(format_args!("the table is replaced"));
+        let new = Table::new(self.stream, self.table.layout.blueprint.buckets.is_some(), self.table.generation() + 1);
+        let old = std::mem::replace(&mut self.table, new);
+        self.table.vacuumed.extend(old.vacuumed.into_iter().chain(old.data.into_keys()));
+        self.history.clear();
+    }
+
+    /// Sets a property, and adds a nullable column if the stream can go on after that.
+    fn alter(&mut self) {
+        let layout = self.table.layout.clone();
+        let may_add = matches!(self.stream.mode, WriteMode::Append | WriteMode::Upsert);
+        if may_add && layout.table.index_of(ADDED_COLUMN).is_err() {
+            let added = Arc::new(Field::new(ADDED_COLUMN, DataType::Int64, true));
+            let columns = Schema::new(layout.table.fields().iter().cloned().chain([added]).collect::<Fields>());
+            let blueprint = layout.blueprint.with_columns(&columns).unwrap();
+            self.table.layout = Arc::new(Layout::new(blueprint, layout.options.clone()).unwrap());
+            self.table.versions.clear();
+        }
+        self.commit(Actions { operation: "ALTER", ..Actions::default() });
+    }
+
+    /// Returns to an earlier version whose files are still there.
+    fn restore(&mut self) {
+        // A revived row may be older than its key's tombstone, and a mirror's repair must not meet the bad epoch.
+        if self.stream.sequenced || (self.stream.mirrors() && self.story.bad_epoch.is_some()) {
+            return;
+        }
+        let table = &self.table;
+        let whole = table.versions.iter().filter(|(_, files)| files.keys().all(|path| table.data.contains_key(path)));
+        let Some((version, target)) = whole.choose(&mut self.rng) else { return };
+        let only_in = |these: &Files, others: &Files| -> Files {
+            let only = these.iter().filter(|(path, dead)| others.get(*path) != Some(dead));
+            only.map(|(path, dead)| (path.clone(), dead.clone())).collect()
+        };
+        let (removed, added) = (only_in(&table.live, target), only_in(target, &table.live));
+        let changes_data = !(removed.is_empty() && added.is_empty());
+        let undoes = changes_data && table.log[version + 1..].iter().any(|later| later.epochs.is_some());
+        self.commit(Actions { operation: "RESTORE", changes_data, undoes, removed, added, ..Actions::default() });
+    }
+
     /// Another program rewrites files, changes rows or metadata, or commits nothing at all.
     pub fn foreign_commit(&mut self) {
-        if self.stream.mode == WriteMode::Upsert && self.rng.random_bool(0.6) {
+        if self.rng.random_bool(0.1) {
+            return self.restore();
+        } else if self.rng.random_bool(0.15) {
+            return self.alter();
+        } else if self.stream.mode == WriteMode::Upsert && self.rng.random_bool(0.6) {
             return self.edit();
-        } else if self.rng.random_bool(0.1) {
-            return self.commit(Actions { operation: "ALTER", ..Actions::default() });
         }
         let own = self.table.live.iter().filter(|(path, _)| !path.starts_with("APPEND"));
         let removed: Files =
@@ -74,16 +126,18 @@ impl World {
         let mut rows: Vec<_> = (0..self.rng.random_range(0..4)).map(|_| Row::random(&mut self.rng)).collect();
         let tombstones = &self.history.last().unwrap().tombstones;
         rows.iter_mut().for_each(|row| row.s = row.s.max(tombstones.get(&row.k).copied()));
+        let has_added_column = self.table.layout.table.index_of(ADDED_COLUMN).is_ok();
+        rows.iter_mut().filter(|_| has_added_column).for_each(|row| row.v += FOREIGN_VALUES);
         if !rows.is_empty() {
             let rows = self.table.encoder.encode(rows.iter()).unwrap();
-            let rows = RecordBatch::try_new(self.table.layout.updates.clone(), rows.columns().to_vec()).unwrap();
-            self.add_file(&mut actions, rows);
+            let columns = rows.columns().iter().chain(has_added_column.then_some(&rows["v"])).cloned().collect();
+            self.add_file(&mut actions, RecordBatch::try_new(self.table.layout.updates.clone(), columns).unwrap());
         }
         self.commit(actions);
     }
 
     fn add_file(&mut self, actions: &mut Actions, rows: RecordBatch) {
-        let path = format!("{}-{}-{}", actions.operation, self.table.log.len(), actions.added.len());
+        let path = format!("{}-{}-{}-{}", actions.operation, self.table.id, self.table.log.len(), actions.added.len());
         self.table.data.insert(path.clone(), rows);
         actions.added.insert(path, Arc::default());
     }

@@ -1,6 +1,7 @@
 //! One simulated run: the real writers and committer, with everything between them in queues.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 use arrow::array::RecordBatch;
@@ -68,6 +69,10 @@ enum Lane {
 
 pub struct Run {
     pub generation: usize,
+    /// The id of the table that it claimed.
+    pub table: usize,
+    /// As of the claim.
+    layout: Arc<Layout>,
     pub(super) seed: u64,
     pub(super) deleting: Deleting,
     pub(super) vector_limit: Option<usize>,
@@ -132,6 +137,8 @@ impl Run {
         let claimed = Claimed { beginning, version, files: found, tombstones, deleting, evolved: false, seed };
         let mut run = Self {
             generation: world.table.generation(),
+            table: world.table.id,
+            layout: shared.layout.clone(),
             seed,
             deleting,
             vector_limit,
@@ -219,7 +226,9 @@ impl Run {
                 }
             };
             if let ToWriter::Durable { frontier, commit } = &message {
-                if commit.is_some() {
+                if self.table != world.table.id {
+                    // It speaks of a table that is gone. A commit into the new one fails that one's checks.
+                } else if commit.is_some() {
                     assert!(world.table.frontier() >= Some(*frontier), "{frontier} is called stored");
                 } else {
                     self.check_durable(*frontier, world);
@@ -245,19 +254,19 @@ impl Run {
                             .iter()
                             .filter(|plan| !plan.ends && world.sabotage != Some(Sabotage::ForgetUnended))
                         {
-                            self.unended.entry(plan.id).or_default().extend(plan.batches(&world.table.layout)?);
+                            self.unended.entry(plan.id).or_default().extend(plan.batches(&job.layout)?);
                         }
                         self.alone(Event::Write(from, job));
                     }
-                    WriterEffect::Recall(epoch, files, _) => {
+                    WriterEffect::Recall(epoch, files, layout) => {
                         let kept = files.iter().filter(|_| world.sabotage != Some(Sabotage::ForgetRecalled));
-                        let rows = kept.map(|file| Ok(Some((epoch, read(world, file)?.clone())))).chain([Ok(None)]);
+                        let rows = kept.map(|file| Ok(Some((epoch, read(world, file, &layout)?)))).chain([Ok(None)]);
                         rows.collect::<Result<Vec<_>>>()?
                             .into_iter()
                             .for_each(|rows| self.later(Lane::Scan(from), Event::Recalled(from, rows)));
                     }
-                    WriterEffect::Scan(scan, _) => {
-                        let (found, missing) = self.scan(&scan, world);
+                    WriterEffect::Scan(scan, layout) => {
+                        let (found, missing) = self.scan(&scan, &layout, world);
                         found.into_iter().for_each(|found| self.later(Lane::Scan(from), Event::Found(from, found)));
                         self.later(Lane::Scan(from), Event::ScanEnded(from, missing));
                     }
@@ -315,9 +324,10 @@ impl Run {
             Event::ToCommitter(from, message) => self.committer.on_message(from, message),
             Event::Write(worker, job) => {
                 let files = job.files.iter().filter(|plan| plan.ends).map(|plan| {
-                    let (layout, path) = (&world.table.layout, self.path(plan.id));
+                    let (layout, path) = (&job.layout, self.path(plan.id));
                     let rows = [self.unended.remove(&plan.id).unwrap_or_default(), plan.batches(layout).unwrap()];
-                    let rows = concat_batches(&layout.updates, rows.iter().flatten()).unwrap();
+                    let rows: Vec<_> = rows.iter().flatten().map(|rows| layout.recast(rows).unwrap()).collect();
+                    let rows = concat_batches(&layout.updates, &rows).unwrap();
                     match world.sabotage {
                         Some(Sabotage::ReportEarly) => self.alone(Event::Store(path, rows)),
                         _ => drop(world.table.data.insert(path, rows)),
@@ -335,7 +345,9 @@ impl Run {
             Event::Job(job) => self.alone(Event::Done(job.id, self.job(&job, world))),
             Event::Done(job, done) => self.committer.on_done(job, done, world.now),
             Event::Request(request) => {
-                self.serve(request, world).into_iter().for_each(|reply| self.later(Lane::Replies, Event::Reply(reply)));
+                self.serve(request, world)?
+                    .into_iter()
+                    .for_each(|reply| self.later(Lane::Replies, Event::Reply(reply)));
             }
             Event::Reply(reply) => self.committer.on_reply(reply, world.now)?,
         }
@@ -361,7 +373,7 @@ impl Run {
         if !rows.is_empty() {
             self.fed_at.insert(epoch, world.table.log.len() - 1);
             let batch = world.table.encoder.encode(rows.iter())?;
-            let (layout, epochs) = (&world.table.layout, vec![epoch; rows.len()]);
+            let (layout, epochs) = (&self.layout, vec![epoch; rows.len()]);
             for (to, dealt) in self.dealers[worker].deal(layout, &batch, (&epochs, &diffs, Vec::new()))? {
                 self.later(Lane::Data(worker, to), Event::Dealt(to, epoch, dealt));
             }

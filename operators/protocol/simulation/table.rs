@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use arrow::array::{BooleanArray, RecordBatch};
+use arrow::array::{AsArray, BooleanArray, Int64Array, RecordBatch};
 use arrow::compute::filter_record_batch;
+use arrow::datatypes::Int64Type;
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use rand::prelude::*;
 use roaring::RoaringBitmap;
@@ -16,6 +17,11 @@ use crate::row::blueprint::{Blueprint, Buckets};
 use crate::row::layout::{Layout, table_schema};
 use crate::row::serde_rows::RowEncoder;
 use crate::row::wire::WireBatch;
+
+/// A column that another program adds. Its rows from then on have a `v` of at least [`FOREIGN_VALUES`], and that value
+/// in this column too, so a row shows what it must hold there.
+pub const ADDED_COLUMN: &str = "added";
+pub const FOREIGN_VALUES: i64 = 1000;
 
 pub type Files = BTreeMap<String, Arc<RoaringBitmap>>;
 
@@ -32,6 +38,8 @@ pub struct Actions {
     /// The most files that its writer may leave with a deletion vector, if it adds one.
     pub vector_limit: Option<usize>,
     pub changes_data: bool,
+    /// Whether it is a restore to before the stream's last commit.
+    pub undoes: bool,
     /// Each with the deletion vector that its writer took it to have.
     pub removed: Files,
     pub added: Files,
@@ -40,9 +48,17 @@ pub struct Actions {
 }
 
 pub struct Table {
+    /// Above every generation of the tables that were at its path before.
+    pub id: usize,
     pub encoder: RowEncoder,
     pub layout: Arc<Layout>,
     pub log: Vec<Actions>,
+    /// The commits before this version have been removed, so their names are free.
+    pub cleaned: u64,
+    /// The live files of each version since the columns last changed.
+    pub versions: BTreeMap<usize, Files>,
+    /// How many copies of each row restores have added to those of an `append` or a change log.
+    restored: BTreeMap<String, i64>,
     pub data: BTreeMap<String, RecordBatch>,
     /// The rows in each file that the log has named.
     pub rows: BTreeMap<String, u64>,
@@ -53,7 +69,7 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn new(stream: Stream, bucketed: bool) -> Self {
+    pub fn new(stream: Stream, bucketed: bool, id: usize) -> Self {
         let options = stream.configure(SinkOptions::new("simulated"));
         let encoder = RowEncoder::new::<Row>(&options).unwrap();
         let schema = table_schema(&encoder.schema, stream.mode).unwrap();
@@ -64,12 +80,12 @@ impl Table {
             ..Blueprint::default()
         };
         let layout = Arc::new(Layout::new(blueprint.with_columns(&schema).unwrap(), options).unwrap());
-        let (data, rows, vacuumed, live) = Default::default();
-        Self { encoder, layout, log: Vec::new(), data, rows, vacuumed, live, late: Vec::new() }
+        let (log, versions, restored, data, rows, vacuumed, live, late) = Default::default();
+        Self { id, encoder, layout, log, cleaned: 0, versions, restored, data, rows, vacuumed, live, late }
     }
 
     pub fn generation(&self) -> usize {
-        self.log.iter().filter(|version| version.operation == "CLAIM").count()
+        self.id + self.log.iter().filter(|version| version.operation == "CLAIM").count()
     }
 
     pub fn frontier(&self) -> Option<i64> {
@@ -85,7 +101,17 @@ impl Table {
     pub fn live_rows(&self, path: &str) -> RecordBatch {
         let rows = self.data.get(path).unwrap_or_else(|| panic!("{path} is live and was vacuumed"));
         let live: BooleanArray = (0..rows.num_rows() as u32).map(|row| Some(!self.live[path].contains(row))).collect();
-        filter_record_batch(rows, &live).unwrap()
+        self.layout.recast(&filter_record_batch(rows, &live).unwrap()).unwrap()
+    }
+
+    /// Fails unless the added column holds what other programs put there, and is null in every other row.
+    fn check_added_column(&self) {
+        for rows in self.live.keys().map(|path| self.live_rows(path)) {
+            let Some(added) = rows.column_by_name(ADDED_COLUMN) else { return };
+            let values = rows["v"].as_primitive::<Int64Type>();
+            let expected: Int64Array = values.iter().map(|v| v.filter(|v| *v >= FOREIGN_VALUES)).collect();
+            assert_eq!(added.as_primitive::<Int64Type>(), &expected, "the added column changed");
+        }
     }
 
     fn with_vectors(&self) -> usize {
@@ -95,7 +121,10 @@ impl Table {
     /// The stream's rows. Those that another appender added are not its own.
     fn texts(&self) -> Vec<String> {
         let (mut texts, format) = (Vec::new(), FormatOptions::new().with_null("null"));
-        for batch in self.live.keys().filter(|path| !path.starts_with("APPEND")).map(|path| self.live_rows(path)) {
+        for mut batch in self.live.keys().filter(|path| !path.starts_with("APPEND")).map(|path| self.live_rows(path)) {
+            if let Ok(added) = batch.schema().index_of(ADDED_COLUMN) {
+                batch.remove_column(added);
+            }
             let columns: Vec<_> =
                 batch.columns().iter().map(|c| ArrayFormatter::try_new(c, &format).unwrap()).collect();
             let text = |row| columns.iter().map(|column| column.value(row).to_string()).collect::<Vec<_>>().join("|");
@@ -120,7 +149,7 @@ impl World {
     pub fn commit(&mut self, actions: Actions) {
         let (number, Actions { operation, epochs, removed, added, .. }) = (self.table.log.len(), &actions);
         self.note(format_args!("version {number}: {operation} {epochs:?} removes {removed:?} adds {added:?}"));
-        let before = (actions.operation == "COMPACT").then(|| self.table.texts());
+        let before = ["COMPACT", "RESTORE"].contains(operation).then(|| self.table.texts());
         let with_vectors = self.table.with_vectors();
         for (path, dead) in &actions.removed {
             assert_eq!(self.table.live.remove(path).as_ref(), Some(dead), "{path} is not live with that vector");
@@ -130,7 +159,20 @@ impl World {
             let rows = self.table.data.get(path).unwrap_or_else(|| panic!("{path} is committed and not stored"));
             self.table.rows.insert(path.clone(), rows.num_rows() as u64);
         }
-        before.into_iter().for_each(|before| assert_eq!(self.table.texts(), before, "a compaction changed the rows"));
+        match before {
+            Some(before) if *operation == "COMPACT" => {
+                assert_eq!(self.table.texts(), before, "a compaction changed rows")
+            }
+            Some(before) if !self.stream.mode.deletes() => {
+                let gained = self.table.texts().into_iter().map(|text| (text, 1));
+                for (text, diff) in gained.chain(before.into_iter().map(|text| (text, -1))) {
+                    *self.table.restored.entry(text).or_default() += diff;
+                }
+            }
+            _ => {}
+        }
+        self.table.check_added_column();
+        self.table.versions.insert(number, self.table.live.clone());
         let limit = actions.vector_limit.unwrap_or(usize::MAX).max(with_vectors);
         assert!(self.table.with_vectors() <= limit, "over {limit} files have a deletion vector");
         let (lower, epochs) = (self.table.frontier().unwrap_or(0), actions.epochs.clone());
@@ -142,8 +184,14 @@ impl World {
         assert!(generation.is_none_or(|own| own == self.table.generation()), "a replaced writer committed");
         let Some(epochs) = epochs else { return };
         assert!(epochs.start == lower && epochs.end > lower, "{epochs:?} follows {lower}");
-        let expected = self.history.last().unwrap_or(&self.story.states[epochs.end as usize]);
-        assert_eq!(self.table.texts(), expected.texts(), "at {epochs:?}");
+        let mut since_claim = self.table.log.iter().rev().take_while(|version| version.operation != "CLAIM");
+        assert!(!since_claim.any(|version| version.undoes), "a run went on after its commits were undone");
+        let mut copies = self.table.restored.clone();
+        for text in self.history.last().unwrap_or(&self.story.states[epochs.end as usize]).texts() {
+            *copies.entry(text).or_default() += 1;
+        }
+        let expected = copies.into_iter().flat_map(|(text, copies)| std::iter::repeat_n(text, copies as usize));
+        assert_eq!(self.table.texts(), expected.collect::<Vec<_>>(), "at {epochs:?}");
         let offset = self.table.log.iter().rev().find_map(|version| version.offsets.get("source"));
         assert_eq!(offset, Some(&(epochs.end - 1).to_string()), "the offset at {epochs:?}");
     }

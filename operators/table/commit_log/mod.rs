@@ -14,7 +14,7 @@ use super::checkpoint::Checkpointer;
 use super::live_files::LiveFiles;
 use super::log::{commit_path, start_of, token_text};
 use super::shape::Shape;
-use super::side_files::{Chain, Extension};
+use super::side_files::{self, Chain, Extension};
 use super::store::Store;
 use super::stream::{Counter, Progress};
 use super::{data_file, runtime, turns, vectors};
@@ -66,7 +66,6 @@ pub(super) struct Opened {
     pub timestamp: i64,
     pub settled: Option<u64>,
     pub last_checkpoint: Option<u64>,
-    pub may_have_inline_vectors: bool,
 }
 
 pub struct CommitLog {
@@ -93,17 +92,7 @@ pub struct CommitLog {
 
 impl CommitLog {
     pub(super) fn new(store: Store, options: SinkOptions, opened: Opened) -> Result<Self> {
-        let Opened {
-            anchor,
-            shape,
-            files,
-            chain,
-            census,
-            timestamp,
-            settled,
-            last_checkpoint,
-            may_have_inline_vectors,
-        } = opened;
+        let Opened { anchor, shape, files, chain, census, timestamp, settled, last_checkpoint } = opened;
         let of_table = shape.property("delta.checkpointInterval").and_then(|interval| interval.parse().ok());
         Ok(Self {
             checkpointer: Checkpointer::new(options.checkpoint_interval.or(of_table), last_checkpoint),
@@ -119,7 +108,7 @@ impl CommitLog {
             timestamp,
             anchor,
             settled,
-            may_have_inline_vectors,
+            may_have_inline_vectors: false,
         })
     }
 
@@ -159,7 +148,9 @@ impl CommitLog {
             let tombstones: Vec<_> = tombstones.iter().map(|batch| RecordBatch::clone(batch)).collect();
             tombstones.first().map(|batch| self.chain.recast(batch.schema_ref())).transpose()?;
             let horizon = now.saturating_sub(self.options.tombstone_millis());
-            files.append(&mut staged.side.insert(self.chain.extension(offsets, &tombstones, horizon)?).files);
+            let side = staged.side.insert(self.chain.extension(offsets, &tombstones, horizon)?);
+            let spares = side_files::is_open_to_trino(&self.store, &self.shape);
+            files.extend(side_files::with_spares(std::mem::take(&mut side.files), spares));
         }
         staged.bytes = files.iter().map(|(_, bytes)| bytes.len() as u64).sum();
         staged.paths = files.iter().map(|(path, _)| path.clone()).collect();
@@ -203,6 +194,9 @@ impl CommitLog {
         let epochs = proposal.epochs.as_ref().map(|epochs| (epochs.start, epochs.end));
         actions
             .extend(epochs.into_iter().flat_map(|(lower, upper)| Progress { lower, upper, version }.actions(app_id)));
+        if data_change && proposal.rows_added + proposal.rows_removed > 0 {
+            actions.push(Counter::Written.set(app_id, now));
+        }
         actions.extend(staged.side.as_ref().map(|side| Counter::State.set(app_id, side.id())));
         let removed = proposal.removed.iter().chain(kept.iter().map(|(id, _)| id));
         actions.extend(removed.map(|id| Action::Remove(self.files.add(*id).remove(now, data_change))));
