@@ -36,7 +36,7 @@
 //! Sinks report to the `metrics` facade and to `tracing`. [`Metrics`] is a snapshot, and [`Advise`] reviews a table.
 
 #![warn(missing_docs)]
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 #[macro_use]
 mod api;

@@ -39,10 +39,25 @@ struct FileFlags {
     /// What to do with a file that has changed since it was loaded. With reload its earlier rows stay [default: error]
     #[arg(long, value_parser = ["error", "skip", "reload"])]
     on_changed: Option<String>,
+    /// What to do with a file that has a loaded file's bytes, under another name and time [default: error]
+    #[arg(long, value_parser = ["error", "skip", "load"])]
+    on_duplicate: Option<String>,
+    /// What an upsert with no sequence does with a new file that sorts before a loaded one [default: error]
+    #[arg(long, value_parser = ["error", "skip", "load"])]
+    on_late: Option<String>,
     /// How long a local file must stay unchanged before --follow takes it [default: 2s]
-    #[arg(long, value_name = "DURATION", requires = "follow")]
+    #[arg(long, value_name = "DURATION")]
     settle: Option<String>,
-    /// The unquoted CSV text that means null [default: NA, in a file that has it among numbers or dates]
+    /// Give these columns the wider types that new values need, which writes the table's files again
+    #[arg(long, value_name = "COLUMNS")]
+    widen: Vec<String>,
+    /// Take no columns from folders such as day=1
+    #[arg(long)]
+    no_folder_columns: bool,
+    /// Accept change events of another table than the earlier ones
+    #[arg(long)]
+    any_source_table: bool,
+    /// The unquoted CSV text that means null [default: \N, and NA in a file that has it among numbers or dates]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     null: Option<String>,
     /// One character, or tab [default: a comma, semicolon, tab or bar, as the first lines show]
@@ -51,7 +66,17 @@ struct FileFlags {
     /// The line that names the columns [default: the first, or that below a title]
     #[arg(long, value_name = "N")]
     header_line: Option<String>,
-    /// Such as windows-1250 or shift_jis [default: UTF-8, UTF-16 or Windows-1252, as the bytes show]
+    /// The first line is a row. Its columns are the table's, or those of schema, or _c0, _c1 and so on
+    #[arg(long)]
+    no_header: bool,
+    /// Whether double quotes enclose values, or are ordinary characters [default: as the values show]
+    #[arg(long, value_name = "KIND", value_parser = ["double", "none"])]
+    quote: Option<String>,
+    /// How values hold quotes: doubled, after a backslash, or with backslashes for all special characters [default: as
+    /// the values show]
+    #[arg(long, value_name = "KIND", value_parser = ["double", "spark", "backslash"])]
+    escape: Option<String>,
+    /// Such as windows-1250 or shift_jis [default: as the bytes show]
     #[arg(long, value_name = "NAME")]
     encoding: Option<String>,
     /// The decimal mark: point or comma [default: as the numbers show]
@@ -127,19 +152,26 @@ pub fn of_files(flags: &[(&str, &Option<String>)]) -> Vec<(String, String)> {
 
 impl Flags {
     pub fn properties(&self) -> Result<Vec<(String, String)>> {
-        let FileFlags { rejects, on_changed, settle, null, separator, header_line, encoding, decimal, date_order } =
-            &self.files;
+        let (flags, switch) = (&self.files, |is_on: bool| is_on.then(|| "true".to_owned()));
         let mut all = of_files(&[
-            ("rejects", rejects),
-            ("on_changed", on_changed),
-            ("settle", settle),
-            ("null", null),
-            ("separator", separator),
-            ("header_line", header_line),
-            ("encoding", encoding),
-            ("decimal", decimal),
-            ("date_order", date_order),
+            ("rejects", &flags.rejects),
+            ("on_changed", &flags.on_changed),
+            ("on_duplicate", &flags.on_duplicate),
+            ("on_late", &flags.on_late),
+            ("settle", &flags.settle),
+            ("no_folder_columns", &switch(flags.no_folder_columns)),
+            ("any_source_table", &switch(flags.any_source_table)),
+            ("null", &flags.null),
+            ("separator", &flags.separator),
+            ("header_line", &flags.header_line),
+            ("no_header", &switch(flags.no_header)),
+            ("quote", &flags.quote),
+            ("escape", &flags.escape),
+            ("encoding", &flags.encoding),
+            ("decimal", &flags.decimal),
+            ("date_order", &flags.date_order),
         ]);
+        all.extend(flags.widen.iter().map(|columns| ("file.widen".into(), columns.clone())));
         all.extend(properties(&self.settings)?.into_iter().map(|(key, value)| (key.into(), value.into())));
         Ok(all)
     }
@@ -169,17 +201,24 @@ impl Flags {
     }
 }
 
-fn describe(Loaded { table, files, rows, rejected, summary, .. }: &Loaded, took: Duration) -> String {
-    let Some(summary) = summary else { return format!("{table}: nothing new to load") };
+fn describe(Loaded { table, files, rows, rejected, left_out, summary, .. }: &Loaded, took: Duration) -> String {
     let unless_zero = |number: u64, text: String| if number > 0 { text } else { String::new() };
+    let reasons: Vec<_> = left_out.iter().map(|(reason, files)| format!("{files} {reason}")).collect();
+    let all = left_out.values().sum();
+    let left_out = unless_zero(all, format!("; left out {}: {}", count(all, "file"), reasons.join(", ")));
+    let Some(summary) = summary else { return format!("{table}: nothing new to load{left_out}") };
     format!(
-        "{table}: {}{}added {} and removed {} in {}{}; now at version {} ({:.1} s)",
+        "{table}: {}{}added {} and removed {} in {}{}{}{left_out}; now at version {} ({:.1} s)",
         unless_zero(*files, format!("read {} of {}, ", count(*rows, "row"), count(*files, "file"))),
         unless_zero(*rejected, format!("rejected {}, ", count(*rejected, "record"))),
         summary.rows_added,
         summary.rows_removed,
         count(summary.commit_count, "commit"),
         unless_zero(summary.skipped_updates, format!(", and dropped {} that it already held", summary.skipped_updates)),
+        unless_zero(
+            summary.stale_updates,
+            format!("; dropped {} for a lower sequence", count(summary.stale_updates, "update"))
+        ),
         summary.version,
         took.as_secs_f64(),
     )

@@ -10,6 +10,7 @@ use parquet::arrow::ArrowWriter;
 use parquet::file::properties::WriterProperties;
 
 use super::printable;
+use crate::ingest::{NULL_MARK, is_value};
 
 /// The rows by which a table's columns get their widths. It is printed in blocks of this many.
 const BLOCK: usize = 1000;
@@ -43,10 +44,41 @@ pub fn write_aligned(lines: &[Vec<String>], out: &mut dyn Write) -> io::Result<(
     Ok(())
 }
 
-/// Quoted where a reader could take it for something else, such as null.
-fn csv_field(text: &str) -> String {
-    let is_plain = !["", "NA"].contains(&text) && !text.contains([',', '"', '\n', '\r', ';', '|', '\t']);
-    if is_plain { text.into() } else { format!("\"{}\"", text.replace('"', "\"\"")) }
+fn csv_quoted(text: &str) -> String {
+    format!("\"{}\"", text.replace('"', "\"\""))
+}
+
+/// Quoted where a reader could take it for something else, such as null, or a number if it `is_text`.
+fn csv_field(text: &str, is_text: bool) -> String {
+    let is_special = |c: char| c.is_control() || [',', '"', ';', '|', '\\', '\u{feff}'].contains(&c);
+    let is_plain = !["", "NA"].contains(&text) && !text.contains(is_special) && text.trim() == text;
+    if is_plain && !(is_text && is_value(text)) { text.into() } else { csv_quoted(text) }
+}
+
+fn csv_header(names: impl Iterator<Item = impl AsRef<str>>) -> String {
+    let field = |name: &str| match name.starts_with(['#', '<', '[', '{']) || name.starts_with("sep=") || name == "null"
+    {
+        true => csv_quoted(name),
+        false => csv_field(name, true),
+    };
+    names.map(|name| field(name.as_ref())).collect::<Vec<_>>().join(",")
+}
+
+/// A reader leaves out the rows that are empty or equal the `header`, so those are written in another way.
+fn csv_row<'a>(values: impl Iterator<Item = Option<&'a str>>, is_text: &[bool], header: &str) -> String {
+    let field =
+        |(value, is_text): (Option<&str>, &bool)| value.map(|text| csv_field(text, *is_text)).unwrap_or_default();
+    let mut fields: Vec<_> = values.zip(is_text).map(field).collect();
+    if fields.iter().all(String::is_empty) {
+        let typed = is_text.iter().position(|is_text| !is_text);
+        fields[typed.unwrap_or(0)] = if typed.is_some() { "\"\"" } else { NULL_MARK }.into();
+    }
+    let line = fields.join(",");
+    match line.rsplit_once(',').filter(|_| line == header && !line.ends_with('"')) {
+        Some((others, last)) => format!("{others},{}", csv_quoted(last)),
+        None if line == header && !line.ends_with('"') => csv_quoted(&line),
+        None => line,
+    }
 }
 
 /// A column's values as text, or as JSON. `None` is null.
@@ -114,9 +146,7 @@ impl Printer {
         let names = || schema.fields().iter().map(|field| field.name().as_str());
         Ok(match format {
             Format::Table => Self::Table(out, vec![names().map(printable).collect()], false),
-            Format::Csv => {
-                writeln!(out, "{}", names().map(csv_field).collect::<Vec<_>>().join(",")).map(|()| Self::Csv(out))?
-            }
+            Format::Csv => writeln!(out, "{}", csv_header(names())).map(|()| Self::Csv(out))?,
             Format::Jsonl => Self::Jsonl(out),
             Format::Parquet => {
                 let properties = WriterProperties::builder().set_compression(parquet::basic::Compression::SNAPPY);
@@ -148,9 +178,15 @@ impl Printer {
             }
             Self::Csv(out) => {
                 let columns = columns(DataType::is_nested)?;
+                let is_text: Vec<_> =
+                    fields.iter().map(|own| matches!(own.data_type(), DataType::Utf8 | DataType::Binary)).collect();
+                let header = csv_header(fields.iter().map(|field| field.name()));
                 for row in rows {
-                    let fields = columns.iter().map(|column| column[row].as_deref().map(csv_field).unwrap_or_default());
-                    writeln!(out, "{}", fields.collect::<Vec<_>>().join(","))?;
+                    writeln!(
+                        out,
+                        "{}",
+                        csv_row(columns.iter().map(|column| column[row].as_deref()), &is_text, &header)
+                    )?;
                 }
             }
             Self::Jsonl(out) => {

@@ -3,45 +3,79 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use super::inputs::{InputFile, Origin, Stamp};
+use super::input_file::{InputFile, Origin, Stamp};
 
 /// How long a local file must stay unchanged, unless the user says.
 pub const SETTLE: Duration = Duration::from_secs(2);
 
+/// A file that never settles, such as a busy log, is taken after this many times that.
+const PATIENCE: u32 = 15;
+
+struct Sighting {
+    stamp: Stamp,
+    /// Since when it has been so.
+    since: Instant,
+    /// Since when it has been waiting to be taken.
+    waiting: Option<Instant>,
+    /// Whether it was there at the first look, and has not been loaded since.
+    is_from_start: bool,
+}
+
 #[derive(Default)]
 pub struct Arrivals {
-    /// Each file as it was last seen and, until it is taken, since when it has been so.
-    seen: HashMap<String, (Stamp, Option<Instant>)>,
-    first_look: Option<Instant>,
+    seen: HashMap<String, Sighting>,
+    has_looked: bool,
 }
 
 impl Arrivals {
-    /// Those of `found` that are new or changed, and have settled. `in_order` has later files wait for earlier ones.
-    pub fn take(&mut self, found: Vec<InputFile>, settle: Duration, in_order: bool, now: Instant) -> Vec<InputFile> {
-        self.first_look.get_or_insert(now);
+    /// Splits `found` into the files that are new or changed and have settled, and the others. `in_order` has later files
+    /// wait for earlier ones.
+    pub fn take(
+        &mut self,
+        found: Vec<InputFile>,
+        settle: Duration,
+        in_order: bool,
+        now: Instant,
+    ) -> [Vec<InputFile>; 2] {
         let (mut before, mut is_held) = (std::mem::take(&mut self.seen), false);
-        let mut take = |file: &InputFile| {
+        let (is_from_start, mut split) = (!std::mem::replace(&mut self.has_looked, true), [Vec::new(), Vec::new()]);
+        for mut file in found {
             if self.seen.contains_key(&file.shown) {
-                return false;
+                continue;
             }
-            let since = before
-                .remove(&file.shown)
-                .filter(|(stamp, _)| *stamp == file.stamp)
-                .map_or(Some(now), |(_, since)| since);
+            let new = Sighting { stamp: file.stamp.clone(), since: now, waiting: Some(now), is_from_start };
+            let mut own = match before.remove(&file.shown) {
+                Some(old) if old.stamp == file.stamp => old,
+                Some(old) => Sighting {
+                    waiting: old.waiting.or(Some(now)),
+                    is_from_start: old.is_from_start && old.waiting.is_some(),
+                    ..new
+                },
+                None => new,
+            };
             // An object appears whole.
-            let is_whole =
-                |since| matches!(file.origin, Origin::Remote(..)) || (file.stamp.size > 0 && now - since >= settle);
-            let is_taken = !is_held && since.is_some_and(is_whole);
-            is_held |= in_order && since.is_some() && !is_taken;
-            self.seen.insert(file.shown.clone(), (file.stamp.clone(), since.filter(|_| !is_taken)));
-            is_taken
-        };
-        found.into_iter().filter(|file| take(file)).collect()
+            file.has_settled = matches!(file.origin, Origin::Remote(..)) || now - own.since >= settle;
+            let is_due =
+                |waiting| file.stamp.size > 0 && (file.has_settled || now - waiting >= settle.saturating_mul(PATIENCE));
+            let is_taken = !is_held && own.waiting.is_some_and(is_due);
+            own.waiting = own.waiting.filter(|_| !is_taken);
+            is_held |= in_order && own.waiting.is_some();
+            self.seen.insert(file.shown.clone(), own);
+            split[usize::from(!is_taken)].push(file);
+        }
+        split
     }
 
-    /// Whether a file that was there from the start has yet to settle.
-    pub fn is_waiting(&self) -> bool {
-        self.seen.values().any(|(stamp, since)| *since == self.first_look && stamp.size > 0)
+    /// Has a file that was taken come again, though it stays the same. `is_needed` keeps a whole view waiting for it.
+    pub fn retry(&mut self, shown: &str, is_needed: bool, now: Instant) {
+        if let Some(own) = self.seen.get_mut(shown) {
+            (own.since, own.waiting, own.is_from_start) = (now, Some(now), own.is_from_start && is_needed);
+        }
+    }
+
+    /// Whether any file has yet to be taken, or any that was there `from_start`.
+    pub fn is_waiting(&self, from_start: bool) -> bool {
+        self.seen.values().any(|own| own.waiting.is_some() && own.stamp.size > 0 && (own.is_from_start || !from_start))
     }
 }
 
@@ -59,7 +93,7 @@ mod tests {
                 let file = |(name, size): (&str, u64)| {
                     InputFile::new(Origin::Local(name.into()), name.into(), Stamp { size, ..Stamp::default() })
                 };
-                let taken = arrivals.take(
+                let [taken, _] = arrivals.take(
                     [("a", a), ("b", b), ("b", b)].map(file).into(),
                     SETTLE,
                     in_order,

@@ -229,6 +229,9 @@ impl Driver<'_> {
                 self.advance(nth, preparation)?;
             }
             self.end(nth)?;
+            for files in preparation.files.iter().flatten() {
+                files.planner.selector.left_out.count_into(&mut self.loaded[nth].left_out);
+            }
         }
         Ok(())
     }
@@ -237,7 +240,7 @@ impl Driver<'_> {
     fn after_closed(&mut self, nth: usize, error: Error) -> Error {
         for Running { sink, feeder, .. } in self.running.iter().flatten() {
             let closed = feeder.as_ref().and_then(Feeder::last_closed);
-            closed.into_iter().for_each(|closed| sink.wait_for(self.worker, closed).unwrap_or_default());
+            closed.into_iter().for_each(|closed| sink.flush_through(self.worker, closed).unwrap_or_default());
         }
         self.blame(nth, error)
     }
@@ -265,6 +268,7 @@ impl Driver<'_> {
                     return Ok(());
                 };
                 self.standing_by.remove(&nth).into_iter().for_each(|standby| standby.end(Ok(())));
+                preparation.widen(self.observer)?;
                 self.order(Order::Start(nth, setup.clone()));
                 let inlets = self.build(nth, &setup)?;
                 let Some(Running { sink, feeder, .. }) = &mut self.running[nth] else { return Ok(()) };

@@ -1,6 +1,6 @@
 //! Feeds planned files to a job's dataflow, epoch by epoch, and records how far each has got.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
@@ -9,10 +9,12 @@ use timely::worker::Worker;
 
 use super::format::Rows;
 use super::job::{Observer, Settings};
-use super::ledger::{self, Status};
+use super::ledger::Record;
 use super::plan::PlannedFile;
 use super::prepare::{Files, Preparation};
 use super::rejects::Rejects;
+use super::selection::Part;
+use super::truncate::Truncater;
 use super::unchanged::Filler;
 use crate::error::{Error, ErrorKind, Result, bail, catching, error};
 use crate::options::Restart;
@@ -54,6 +56,8 @@ pub struct Feeder {
     /// For each input of a query with state, how often each row is there, once an input has change events.
     counts: Option<HashMap<(usize, Fingerprint), i64>>,
     holds_state: bool,
+    /// The part that was fed last, and its epoch.
+    latest: Option<(Part, u64)>,
     pub rejects: Rejects,
     pub files: u64,
     pub rows: u64,
@@ -70,21 +74,11 @@ impl Feeder {
     ) -> Result<Self> {
         let Inlets { settings, holds_state, inputs, mut start, clock } = inlets;
         let resumed = sink.resume_point(worker)?;
-        preparation.replan(&resumed.offsets)?;
+        preparation.replan(&resumed.offsets, *observer)?;
         let is_whole_view = settings.is_whole_view();
         let replays = settings.sink.on_restart == Some(Restart::Replay) && !is_whole_view;
         if replays && clock.is_some() {
             bail!(Options, "`replay` cannot give files and Delta tables their epochs again; use resume or reconcile");
-        } else if replays && settings.files.epoch_column.is_none() {
-            let planned = preparation.files.iter().flatten().flat_map(|files| &files.planned);
-            for (PlannedFile { file, .. }, epoch) in planned.zip(0..resumed.epoch) {
-                if file.name().is_none_or(|name| !resumed.offsets.contains_key(name)) {
-                    observer.note(&format!(
-                        "warning: `replay` drops {} as epoch {epoch}, though the table has no record of it",
-                        file.shown
-                    ));
-                }
-            }
         }
         let epoch = if replays { 0 } else { resumed.epoch };
         clock.iter().for_each(|clock| _ = clock.base(epoch as i64));
@@ -104,6 +98,7 @@ impl Feeder {
             is_whole_view,
             counts: None,
             holds_state,
+            latest: preparation.files.iter_mut().flatten().find_map(|files| files.planner.selector.latest.take()),
             rejects,
             files: 0,
             rows: 0,
@@ -132,7 +127,9 @@ impl Feeder {
     /// are still committed.
     pub fn feed(&mut self, preparation: &mut Preparation, close: bool, line: &mut Line) -> Result<()> {
         let (start, all) = (self.epoch, || preparation.files.iter().flatten().flat_map(|files| &files.planned));
-        for PlannedFile { file, epochs, .. } in all().filter(|planned| planned.status == Status::New) {
+        for PlannedFile { part: Part { file, .. }, epochs, .. } in
+            all().filter(|planned| planned.part.through.is_none())
+        {
             if let Some((first, _)) = epochs.filter(|(first, _)| (*first as u64) < start) {
                 bail!(
                     Data,
@@ -142,25 +139,32 @@ impl Feeder {
                 );
             }
         }
-        self.bytes = (0, all().map(|planned| planned.file.stamp.size).sum());
-        let is_open = self.is_whole_view || (self.by_column() && all().any(|planned| planned.epochs.is_some()));
+        self.bytes = (0, all().map(|planned| planned.part.file.stamp.size).sum());
+        let has_epochs = self.by_column() && all().any(|planned| planned.epochs.is_some());
+        let is_open =
+            self.is_whole_view || has_epochs || (self.settings.replaces_partitions() && all().next().is_some());
         if self.holds_state && self.is_whole_view && all().any(|planned| planned.is_of_events) {
             self.counts = Some(HashMap::new());
         }
+        // Notes come first, since a file's own record replaces any note under its name.
+        if all().next().is_some() && (has_epochs || !self.by_column()) {
+            self.keep_up();
+            for (source, offset) in preparation.files.iter_mut().flatten().flat_map(Files::take_notes) {
+                line.sink.record_offset(self.epoch, source, offset)?;
+            }
+        }
         let mut inputs =
             preparation.files.iter_mut().enumerate().filter_map(|(nth, files)| Some((nth, files.as_mut()?)));
-        let fed = inputs.try_for_each(|(nth, Files { planner, planned })| {
+        let fed = inputs.try_for_each(|(nth, Files { planner, planned, .. })| {
+            planner.selector.has_begun = true;
             planned.drain(..).try_for_each(|planned| {
                 self.file(nth, &planned, start, line)?;
-                if let Some(name) = planned.file.name() {
-                    planner.ledger.add(name.into(), ledger::offset(&planned.file, None)?);
-                }
-                planned.file.release();
+                planned.part.file.release();
                 Ok(())
             })
         });
         if let (Err(_), Some(closed)) = (&fed, self.last_closed()) {
-            line.sink.wait_for(line.worker, closed)?;
+            line.sink.flush_through(line.worker, closed)?;
         }
         self.is_whole_view = false;
         fed.map(|()| self.advance_to(self.epoch + u64::from(is_open && close)))
@@ -171,33 +175,46 @@ impl Feeder {
     }
 
     fn file(&mut self, nth: usize, planned: &PlannedFile, start: u64, line: &mut Line) -> Result<()> {
-        let (file, reading) = (&planned.file, planned.reading.clone());
+        let (file, extent, reading) = (&planned.part.file, planned.part.extent.clone(), planned.reading.clone());
         let at = |error: Error| error.at(&file.shown);
         if let Some(clock) = self.clock.clone().filter(|_| !self.is_whole_view) {
             self.keep_up();
             clock.advance_clock(self.epoch as i64 + 1);
         }
-        let mut filler = None;
-        if !planned.unchanged.is_empty() {
+        if planned.has_truncate || !planned.unchanged.is_empty() {
             if self.by_column() {
                 bail!(
                     Options,
-                    "{} has events with unchanged values, and needs an epoch of its own; leave `--epoch-column` out",
+                    "{} has a truncate or events with unchanged values, and needs an epoch of its own; leave `--epoch-column` out",
                     file.shown
                 );
             }
-            self.last_closed().into_iter().try_for_each(|closed| line.sink.wait_for(line.worker, closed))?;
-            filler = Some(catching(ErrorKind::Data, || Filler::new(planned, &self.settings.sink)).map_err(at)?);
+            self.last_closed().into_iter().try_for_each(|closed| line.sink.flush_through(line.worker, closed))?;
         }
+        let sink = &self.settings.sink;
+        let filler = (!planned.unchanged.is_empty())
+            .then(|| catching(ErrorKind::Data, || Filler::new(planned, self.latest.as_ref(), sink)));
+        let truncater = planned.has_truncate.then(|| Truncater::new(reading.schema(), sink));
+        let (mut filler, mut truncater) = (filler.transpose().map_err(at)?, truncater.transpose().map_err(at)?);
         // Decoding runs ahead on its own thread.
         let ((sender, batches), opened) = (crossbeam_channel::bounded(2), file.open()?);
         runtime::spawn("ddlake-read", move || {
             let mut deliver = |rows, read| sender.send(Ok(Some((rows, read)))).map_err(|_| error!(Aborted, "enough"));
-            let read = catching(ErrorKind::Data, || reading.read(opened, &mut deliver));
+            let read = catching(ErrorKind::Data, || reading.read(opened, &extent, &mut deliver));
             sender.send(read.map(|()| None)).unwrap_or_default();
         })?;
         let mut begun = None;
         let next = || batches.recv().unwrap_or_else(|_| Err(error!(Aborted, "its reader stopped; load it again")));
+        let mut waiting = VecDeque::new();
+        let mut next = || {
+            if waiting.is_empty()
+                && let Some((rows, read)) = next()?
+            {
+                let all = if let Some(truncater) = &mut truncater { truncater.expand(rows)? } else { vec![rows] };
+                waiting.extend(all.into_iter().map(|rows| (rows, read)));
+            }
+            Ok(waiting.pop_front())
+        };
         while let Some((mut rows, read)) = next().map_err(at)? {
             if let Some(filler) = &mut filler {
                 rows = filler.fill(rows).map_err(at)?;
@@ -206,7 +223,7 @@ impl Feeder {
             self.check_images(nth, &rows).map_err(at)?;
             let progress = Progress { stage: "loading", done: self.bytes.0 + read, total: self.bytes.1 };
             for (count, (epoch, updates)) in (1..).zip(self.split(rows).map_err(at)?) {
-                if matches!(planned.status, Status::Begun(through) if self.by_column() && epoch <= through) {
+                if planned.part.through.is_some_and(|through| self.by_column() && epoch <= through) {
                     continue;
                 } else if epoch < start {
                     bail!(
@@ -235,7 +252,8 @@ impl Feeder {
         if planned.epochs.is_some() || !self.by_column() {
             self.record(planned, None, line.sink)?;
         }
-        if !self.by_column() && !self.is_whole_view {
+        self.latest = Some((planned.part.clone(), self.epoch));
+        if !self.by_column() && !self.is_whole_view && !self.settings.replaces_partitions() {
             self.advance_to(self.epoch + 1);
         }
         (self.files, self.bytes.0) = (self.files + 1, self.bytes.0 + file.stamp.size);
@@ -299,11 +317,12 @@ impl Feeder {
 
     fn record(
         &self,
-        PlannedFile { file, .. }: &PlannedFile,
+        PlannedFile { part, record, .. }: &PlannedFile,
         through: Option<u64>,
         sink: &DeltaSink<u64>,
     ) -> Result<()> {
-        let Some(name) = file.name() else { return Ok(()) };
-        sink.record_offset(self.epoch, name, ledger::offset(file, through)?)
+        let (Some(name), Some(record)) = (part.file.name(), record.clone()) else { return Ok(()) };
+        let last_part = Some((part.extent.start, self.epoch));
+        sink.record_offset(self.epoch, name, Record { through, last_part, ..record }.offset())
     }
 }

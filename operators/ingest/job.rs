@@ -1,5 +1,6 @@
 //! What is to be loaded, and how its properties become options.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -7,8 +8,8 @@ use arrow::datatypes::{Fields, SchemaRef};
 use timely::dataflow::StreamVec;
 
 use super::format::{Events, FileOptions};
-use crate::error::{Result, bail};
-use crate::options::{DEFAULT_APP_ID, Restart, SinkOptions, SourceOptions, TableLocation, Trigger, WriteMode};
+use crate::error::{Error, Result, bail, error};
+use crate::options::{DEFAULT_APP_ID, Restart, SinkOptions, SourceOptions, TableLocation, Trigger, WriteMode, list};
 use crate::row::schema::same_name;
 use crate::{DiffBatch, Progress, SinkSummary};
 
@@ -23,8 +24,11 @@ pub trait Query: Send + Sync + std::fmt::Display {
 
     fn drops_rows(&self) -> bool;
 
-    /// Whether an input's column of this name becomes the table's, as it is.
-    fn passes(&self, column: &str) -> bool;
+    /// The inputs' column that becomes the table's `column` as it is, if one does.
+    fn source_of(&self, column: &str) -> Option<String>;
+
+    /// The name that it knows an input by.
+    fn input_name(&self, nth: usize) -> &str;
 
     /// For inputs of these columns, and a table of those if it exists.
     fn plan(self: Arc<Self>, inputs: Vec<SchemaRef>, table: Option<Fields>) -> Result<Box<dyn View>>;
@@ -87,6 +91,8 @@ pub struct Loaded {
     pub updates: u64,
     /// Bad records that went to the rejects file.
     pub rejected: u64,
+    /// How many files were not loaded, for each reason, such as `already loaded`.
+    pub left_out: BTreeMap<String, u64>,
     /// What the sink did. `None` if the table held all the input already, and was not touched.
     pub summary: Option<SinkSummary>,
 }
@@ -96,6 +102,8 @@ pub struct Loaded {
 pub struct Settings {
     pub sink: SinkOptions,
     pub files: FileOptions,
+    /// The columns that order a key's updates. If there are several, the sink's is made of them.
+    pub sequence: Vec<String>,
     /// For any input.
     source: SourceOptions,
 }
@@ -123,7 +131,7 @@ impl Job {
                 WriteMode::Append
             }),
         };
-        let Settings { mut sink, files, mut source } = self
+        let Settings { mut sink, files, mut source, .. } = self
             .properties
             .iter()
             .try_fold(Settings::blank(sink), |settings, (key, value)| settings.set(key, value))?;
@@ -144,8 +152,53 @@ impl Job {
         if sink.anew && sink.app_id == DEFAULT_APP_ID {
             sink.app_id = OVERWRITE_APP_ID.into();
         }
+        sink.follows_overwrites = !sink.write_mode.mirrors() && !sink.anew;
+        sink.reconcile_is_implied = self.holds_state() && !sink.anew && !self.is_set("on_restart");
+        sink.deletes_must_match = sink.last_wins && self.sources_of(&sink.merge_keys).is_none();
+        // Without an epoch column nothing says which epoch a file once had, so the table's record of files decides.
+        if sink.on_restart == Some(Restart::Replay) && !reads_table && files.epoch_column.is_none() && !sink.anew {
+            let is_pipe = |input: &Input| matches!(input, Input::Paths(paths) if paths.iter().any(|path| path.as_os_str() == "-"));
+            if self.inputs.iter().any(is_pipe) {
+                bail!(
+                    Options,
+                    "`replay` cannot tell which rows of standard input are loaded; give `--epoch-column`, or leave `on_restart` out"
+                );
+            }
+            sink.on_restart = Some(Restart::Resume);
+        }
+        let sequence = match sink.sequence_column.as_ref().filter(|names| names.contains(',') && !reads_table) {
+            Some(names) => list("sequence_column", names)?,
+            None => sink.sequence_column.clone().into_iter().collect(),
+        };
+        match sequence.len() {
+            0 | 1 => {}
+            2 | 3 if self.query.is_none() => sink.sequence_column = Some(sequence.join("+")),
+            2 | 3 => bail!(
+                Options,
+                "a query has one `sequence_column`; compute one from {}, or load the files into a table first",
+                sequence.join(" and ")
+            ),
+            _ => {
+                bail!(Options, "`sequence_column` names more than three columns; name those that order a key's updates")
+            }
+        }
         source.purpose = self.query.as_ref().map(|query| query.to_string()).unwrap_or_default();
-        Ok(Settings { sink, files, source })
+        Ok(Settings { sink, files, sequence, source })
+    }
+
+    /// The input's column that becomes the table's `column` as it is, if one does.
+    pub fn source_of(&self, column: &str) -> Option<String> {
+        self.query.as_ref().map_or(Some(column.into()), |query| query.source_of(column))
+    }
+
+    fn sources_of(&self, columns: &[String]) -> Option<Vec<String>> {
+        columns.iter().map(|column| self.source_of(column)).collect()
+    }
+
+    /// The name of an input, and a hash of the query. Both are empty for a plain load.
+    pub fn reader(&self, nth: usize) -> (String, String) {
+        let Some(query) = &self.query else { return Default::default() };
+        (query.input_name(nth).into(), format!("{:016x}", xxhash_rust::xxh3::xxh3_64(query.to_string().as_bytes())))
     }
 
     /// Refuses the properties that have nothing to act on.
@@ -168,7 +221,7 @@ impl Job {
 impl Settings {
     /// With the defaults for any input.
     pub fn blank(sink: SinkOptions) -> Self {
-        Self { sink, files: FileOptions::default(), source: SourceOptions::new("") }
+        Self { sink, files: FileOptions::default(), sequence: Vec::new(), source: SourceOptions::new("") }
     }
 
     pub fn set(mut self, key: &str, value: &str) -> Result<Self> {
@@ -186,6 +239,16 @@ impl Settings {
     /// Whether all input files are one epoch, and the table's whole content.
     pub fn is_whole_view(&self) -> bool {
         self.sink.write_mode == WriteMode::Overwrite || self.sink.on_restart == Some(Restart::Reconcile)
+    }
+
+    /// Whether the files of each look are one epoch, which replaces the partitions that it has rows for.
+    pub fn replaces_partitions(&self) -> bool {
+        self.sink.replace_partitions && self.files.epoch_column.is_none()
+    }
+
+    /// The sequence column, if it is made of several.
+    pub fn packed_sequence(&self) -> Option<&String> {
+        self.sink.sequence_column.as_ref().filter(|_| self.sequence.len() > 1)
     }
 
     /// Whether what the table holds is skipped.
@@ -211,11 +274,33 @@ impl Settings {
 
     /// How change events are to be read.
     pub fn events(&self, job: &Job) -> Events {
-        let keeps_commands =
-            job.query.as_ref().is_none_or(|query| self.sink.merge_keys.iter().all(|key| query.passes(key)));
-        match self.sink.write_mode == WriteMode::Upsert && keeps_commands {
-            true => Events { keys: self.sink.merge_keys.clone(), sequence: self.sink.sequence_column.clone() },
-            false => Events::default(),
+        let is_upsert = self.sink.write_mode == WriteMode::Upsert && self.files.diff_column.is_none();
+        match job.sources_of(&self.sink.merge_keys).filter(|_| is_upsert) {
+            Some(keys) => {
+                let sequence = self.sequence.iter().map(|name| job.source_of(name).unwrap_or(name.clone()));
+                Events { is_upsert, keys, sequence: sequence.collect() }
+            }
+            None => Events { is_upsert, ..Events::default() },
         }
     }
+}
+
+/// The error for rows that another query has made of `input`.
+pub fn changed_query(input: impl std::fmt::Display, sink: &SinkOptions) -> Error {
+    let rebuild = match sink.write_mode {
+        WriteMode::Mirror => "run it once with `on_restart = reconcile` to rebuild the table",
+        WriteMode::Append => {
+            "run it once with `write_mode = overwrite` and `overwrite_schema = true` to replace the table's rows"
+        }
+        _ => "write to a new `table_path`",
+    };
+    let beside = if sink.write_mode.mirrors() {
+        ""
+    } else {
+        ", or give it an `app_id` of its own to read all its input again beside them"
+    };
+    error!(
+        Options,
+        "the table has rows that another query made of {input}, and this one's would be mixed with them; {rebuild}{beside}"
+    )
 }

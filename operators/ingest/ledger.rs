@@ -1,132 +1,155 @@
-//! Which files a table has loaded. Each is a source whose offset says how far.
+//! Which files a table has loaded. Each is a source whose offset, in JSON, says which bytes and how far.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::ops::Not;
+use std::rc::Rc;
 
 use serde::{Deserialize, Serialize};
 
-use super::format::OnChanged;
-use super::inputs::{InputFile, Stamp};
-use crate::error::{Result, bail};
+use super::input_file::{InputFile, Stamp};
+use crate::table::stream::NOTE;
 
-/// A file's offset, as JSON.
-#[derive(Serialize, Deserialize)]
-struct Record {
-    size: u64,
-    modified: u64,
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Record {
+    /// How many of the file's first bytes are loaded, and their hash.
+    pub size: u64,
+    pub xxh3: String,
+    pub modified: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
-    etag: Option<String>,
-    xxh3: String,
+    pub changed: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub etag: Option<String>,
     /// While only its first epochs are committed, the last of them.
     #[serde(skip_serializing_if = "Option::is_none")]
-    through: Option<u64>,
+    pub through: Option<u64>,
+    /// Where its latest part began, and the epoch in which that ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_part: Option<(u64, u64)>,
+    /// The input's name and the query's hash, both empty for a plain load. Format 1 has neither.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reader: Option<(String, String)>,
+    /// The name under which it was first loaded, if it has moved since.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub was: Option<String>,
+    /// Whether the file has moved on, and has a record under its new name.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub has_moved: bool,
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub has_no_rows: bool,
 }
 
-pub fn offset(file: &InputFile, through: Option<u64>) -> Result<String> {
-    let Stamp { size, modified, etag } = file.stamp.clone();
-    Ok(serde_json::to_string(&Record { size, modified, etag, xxh3: file.hash()?.into(), through })
-        .expect("a record has string keys"))
+/// A value as an offset that comes with no rows.
+pub fn as_note(value: &impl Serialize) -> String {
+    format!("{NOTE},{}", &serde_json::to_string(value).expect("offsets have string keys")[1..])
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Status {
-    New,
-    /// Its rows up to this epoch are in the table.
-    Begun(u64),
-    Loaded,
-    /// Changed since it was loaded, and left out.
-    Changed,
-}
-
-impl Status {
-    pub fn is_read(self) -> bool {
-        matches!(self, Self::New | Self::Begun(_))
+impl Record {
+    pub fn stamped(self, stamp: &Stamp) -> Self {
+        let Stamp { modified, changed, id, etag, .. } = stamp.clone();
+        Self { modified, changed, id, etag, ..self }
     }
+
+    pub fn offset(&self) -> String {
+        serde_json::to_string(self).expect("a record has string keys")
+    }
+
+    /// Whether the file at its path is known to be the same, without reading it.
+    pub fn is_untouched(&self, InputFile { stamp, .. }: &InputFile) -> bool {
+        // A copy can be given the size and the time of another file, but that changes its metadata.
+        let is_as_written = [self.changed, Some(stamp.modified), None].contains(&stamp.changed);
+        self.size == stamp.size
+            && if stamp.etag.is_some() {
+                self.etag == stamp.etag
+            } else {
+                self.modified == stamp.modified && is_as_written
+            }
+    }
+}
+
+/// What a record can be found by.
+#[derive(Hash)]
+pub enum Key<'a> {
+    Size(u64),
+    Hash(&'a str),
+    Id(&'a str),
+    Second(u64),
+    FileName(&'a str),
+}
+
+impl Key<'_> {
+    pub fn second_of(nanoseconds: u64) -> Self {
+        Self::Second(nanoseconds / 1_000_000_000)
+    }
+
+    fn number(&self) -> u64 {
+        BuildHasherDefault::<DefaultHasher>::new().hash_one(self)
+    }
+}
+
+pub fn file_name(name: &str) -> &str {
+    name.rsplit_once('/').map_or(name, |(_, file)| file)
 }
 
 #[derive(Default)]
 pub struct Ledger {
-    offsets: BTreeMap<String, String>,
-    /// Kept only if a new file may not sort before a loaded one.
-    last_of_folder: Option<HashMap<String, String>>,
-    /// The [`likeness`] of each file, with its content and without.
-    alike: HashSet<u64>,
-}
-
-/// What a file keeps when its folder is moved.
-fn likeness(name: &str, size: u64, xxh3: Option<&str>) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::new().hash_one((name.rsplit('/').next(), size, xxh3))
-}
-
-fn folder(name: &str) -> &str {
-    name.rsplit_once('/').map_or("", |(folder, _)| folder)
+    records: BTreeMap<Rc<str>, Record>,
+    /// The names that have or once had a record with each key, oldest first.
+    index: HashMap<u64, Vec<Rc<str>>>,
+    /// Offsets that are stored with the next rows, since they are not worth a commit of their own.
+    pub notes: BTreeMap<String, String>,
 }
 
 impl Ledger {
-    pub fn new(offsets: BTreeMap<String, String>, in_name_order: bool) -> Self {
-        let mut ledger = Self { last_of_folder: in_name_order.then(HashMap::new), ..Self::default() };
-        offsets.into_iter().for_each(|(name, offset)| ledger.add(name, offset));
+    /// Offsets of other kinds are passed over.
+    pub fn new(offsets: &BTreeMap<String, String>) -> Self {
+        let parse = |(name, offset): (_, &String)| Some((name, serde_json::from_str::<Record>(offset).ok()?));
+        let (mut ledger, mut records): (_, Vec<(&String, _)>) =
+            (Self::default(), offsets.iter().filter_map(parse).collect());
+        records.sort_by_key(|(_, record)| record.modified);
+        records.into_iter().for_each(|(name, record)| ledger.add(name, record));
         ledger
     }
 
-    pub fn is_in_name_order(&self) -> bool {
-        self.last_of_folder.is_some()
-    }
-
-    pub fn names(&self) -> impl Iterator<Item = &String> {
-        self.offsets.keys()
-    }
-
-    pub fn add(&mut self, name: String, offset: String) {
-        if let Some(last) = self.last_of_folder.as_mut().map(|all| all.entry(folder(&name).into()).or_default())
-            && natord::compare(&name, last).is_gt()
-        {
-            last.clone_from(&name);
+    pub fn add(&mut self, name: &str, record: Record) {
+        let name: Rc<str> = name.into();
+        let keys = [
+            Key::Size(record.size),
+            Key::Hash(&record.xxh3),
+            Key::second_of(record.modified),
+            Key::FileName(file_name(&name)),
+        ];
+        for key in keys.into_iter().chain(record.id.as_deref().map(Key::Id)) {
+            let names = self.index.entry(key.number()).or_default();
+            names.extend((names.last() != Some(&name)).then(|| name.clone()));
         }
-        if let Ok(Record { size, xxh3, .. }) = serde_json::from_str(&offset) {
-            self.alike.extend([None, Some(&*xxh3)].map(|content| likeness(&name, size, content)));
-        }
-        self.offsets.insert(name, offset);
+        self.records.insert(name, record);
     }
 
-    /// Whether a file that is not loaded has the name and the content of one in another folder that is.
-    pub fn seems_moved(&self, file: &InputFile) -> Result<bool> {
-        let Some(name) = file.name().filter(|name| !self.offsets.contains_key(*name)) else { return Ok(false) };
-        let is_known = |content| self.alike.contains(&likeness(name, file.stamp.size, content));
-        let is_moved = is_known(None) && is_known(Some(file.hash()?));
-        file.release();
-        Ok(is_moved)
+    /// Adds a record that no rows come with.
+    pub fn note(&mut self, name: &str, record: Record) {
+        self.notes.insert(name.into(), as_note(&record));
+        self.add(name, record);
     }
 
-    /// `earlier` are the files that the run was given before it, in an order that is the user's to choose.
-    pub fn status(&self, file: &InputFile, on_changed: OnChanged, earlier: &HashSet<String>) -> Result<Status> {
-        let (Some(name), shown, stamp) = (file.name(), &file.shown, &file.stamp) else { return Ok(Status::New) };
-        let Some(record) = self.offsets.get(name).and_then(|offset| serde_json::from_str::<Record>(offset).ok()) else {
-            return match self.last_of_folder.as_ref().and_then(|all| all.get(folder(name))) {
-                Some(last) if natord::compare(name, last).is_lt() && !earlier.contains(last) => bail!(
-                    Data,
-                    "{shown} is new, but sorts before {last}, which is loaded, so its older rows could replace newer \
-                     ones; set `sequence_column`, or give it a later name"
-                ),
-                _ => Ok(Status::New),
-            };
-        };
-        let is_untouched =
-            if stamp.etag.is_some() { record.etag == stamp.etag } else { record.modified == stamp.modified };
-        let same = record.size == stamp.size && (is_untouched || record.xxh3 == file.hash()?);
-        file.release();
-        Ok(match on_changed {
-            _ if same => record.through.map_or(Status::Loaded, Status::Begun),
-            OnChanged::Skip => Status::Changed,
-            OnChanged::Reload => record.through.map_or(Status::New, Status::Begun),
-            OnChanged::Error if record.through.is_some() => bail!(
-                Data,
-                "{shown} has changed since its first epochs were loaded; if only later rows changed, give `--on-changed reload` to go on after those epochs"
-            ),
-            OnChanged::Error => bail!(
-                Data,
-                "{shown} has changed since it was loaded; give `--on-changed skip` or `--on-changed reload`"
-            ),
-        })
+    pub fn get(&self, name: &str) -> Option<&Record> {
+        self.records.get(name)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.records.keys().map(|name| &**name)
+    }
+
+    /// The records of the files that are where they were last seen.
+    pub fn current(&self) -> impl Iterator<Item = (&str, &Record)> {
+        self.records.iter().map(|(name, record)| (&**name, record)).filter(|(_, record)| !record.has_moved)
+    }
+
+    /// Those of them that may have `key`, newest first.
+    pub fn with(&self, key: Key) -> impl Iterator<Item = (&str, &Record)> + use<'_> {
+        let names = self.index.get(&key.number()).into_iter().flatten().rev();
+        names.map(|name| (&**name, &self.records[name])).filter(|(_, record)| !record.has_moved)
     }
 }

@@ -1,22 +1,26 @@
-//! What will be read of one input, decided before the table is touched: which files, with which columns.
+//! With which columns an input's files will be read, decided before the table is touched.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Instant;
 
 use arrow::datatypes::{DataType, Field, Fields, Schema};
 
-use super::arrivals::{Arrivals, SETTLE};
-use super::format::{Column, Columns, Events, FileOptions, Reading, Survey, survey};
-use super::inputs::{self, InputFile};
+use super::format::{
+    Added, Column, Columns, Conventions, Events, FileOptions, Reading, Request, Survey, is_cut_short, survey,
+};
+use super::hive;
+use super::input_file::InputFile;
 use super::job::{Observer, Settings};
-use super::ledger::{Ledger, Status};
+use super::ledger::Record;
+use super::left_out::Reason;
+use super::selection::{Part, Selector};
 use super::types::Types;
 use crate::Progress;
 use crate::error::{ErrorKind, Result, bail, catching};
 use crate::row::evolution::Evolution;
-use crate::row::schema::{self, ByName, same_name};
+use crate::row::mapping::retyped;
+use crate::row::schema::{self, ByName, position, same_name};
 
 /// Up to this many bytes of remote files are kept between their survey and their reading.
 const KEPT_BYTES: u64 = 1 << 30;
@@ -25,26 +29,30 @@ const KEPT_BYTES: u64 = 1 << 30;
 const NOTED_FILES: usize = 10;
 
 pub struct PlannedFile {
-    pub file: InputFile,
-    pub status: Status,
+    pub part: Part,
+    /// What the table is to record of it. `None` for a pipe.
+    pub record: Option<Record>,
     pub reading: Reading,
     /// The first and last value of its epoch column.
     pub epochs: Option<(i64, i64)>,
     pub is_of_events: bool,
+    pub has_truncate: bool,
     /// The columns in which an event keeps the old value.
     pub unchanged: Vec<String>,
 }
 
 /// One input of files, over a whole run.
 pub struct Planner {
-    pub paths: Vec<PathBuf>,
+    pub selector: Selector,
     pub settings: Settings,
     pub events: Events,
-    pub ledger: Ledger,
-    /// If it follows.
-    pub arrivals: Option<Arrivals>,
+    pub conventions: Conventions,
+    /// The input's columns that become merge keys as they are.
+    pub keys: Vec<String>,
     /// Whether its rows go to the table as they are, and not through a query.
     pub is_direct: bool,
+    /// Whether the types that the input has been given may have been inferred, which is not so in another program's table.
+    pub is_inferred: bool,
     pub evolution: Evolution,
     /// The columns that the next file must suit: the table's, or those of the files so far.
     pub agreed: Option<Fields>,
@@ -52,125 +60,159 @@ pub struct Planner {
     pub hints: Fields,
     /// The columns that the dataflow is built for.
     pub schema: Option<Schema>,
-    /// The first and the last file that were skipped. A query's input has no table to keep its types, so these do.
-    pub skipped: Vec<InputFile>,
-    /// That of the change events so far.
-    pub source_table: Option<String>,
+    /// The columns that have been given wider types, by their names in lower case.
+    pub widened: BTreeMap<String, DataType>,
+    /// How many files have had notes.
     pub noted: usize,
+}
+
+/// A part of a file, what it holds, and whether it is to be read or only tells types.
+struct Surveyed {
+    parts: Vec<(Part, bool)>,
+    surveys: Vec<Survey>,
 }
 
 impl Planner {
     /// Looks for files, and plans those that are to be read.
     pub fn look(&mut self, observer: &dyn Observer) -> Result<Vec<PlannedFile>> {
-        let mut files = inputs::find(&self.paths, &self.settings, self.arrivals.is_some())?;
-        if let Some(arrivals) = &mut self.arrivals {
-            let settle = self.settings.files.settle.unwrap_or(SETTLE);
-            files = arrivals.take(files, settle, self.ledger.is_in_name_order(), Instant::now());
-        }
-        let (mut read, mut named, mut skipped) = (Vec::new(), HashSet::new(), 0);
-        for file in files {
-            let is_repeated = self.settings.resumes() && file.name().is_some_and(|name| !named.insert(name.to_owned()));
-            let status = if is_repeated {
-                Status::Loaded
-            } else {
-                self.ledger.status(&file, self.settings.files.on_changed, &named)?
-            };
-            if status.is_read() {
-                read.push((file, status));
-                continue;
-            }
-            skipped += usize::from(status == Status::Loaded);
-            match status {
-                Status::Changed => {
-                    observer.note(&format!("skipping {}: it has changed since it was loaded", file.shown))
-                }
-                _ if skipped <= NOTED_FILES => observer.note(&format!("skipping {}: it is already loaded", file.shown)),
-                _ => {}
-            }
-            if status == Status::Loaded && !is_repeated && !self.is_direct && self.schema.is_none() {
-                self.skipped.truncate(1);
-                self.skipped.push(file);
-            }
-        }
-        if skipped > NOTED_FILES {
-            observer.note(&format!("skipping {} more files that are already loaded", skipped - NOTED_FILES));
-        }
-        for (file, _) in &read {
-            if self.ledger.seems_moved(file)? {
-                observer.note(&format!(
-                    "warning: {} is loaded as a new file, though one of its name and content was loaded from another \
-                     folder; give the same paths in every run",
-                    file.shown
-                ));
-                break;
-            }
-        }
-        if read.is_empty() { Ok(Vec::new()) } else { self.plan(read, observer) }
+        let parts = self.selector.look(observer)?;
+        if parts.is_empty() { Ok(Vec::new()) } else { self.plan(parts, observer) }
     }
 
-    /// Plans again with the `offsets` that the claim found, after another load has committed some of the files.
-    pub fn replan(&mut self, planned: &mut Vec<PlannedFile>, offsets: &BTreeMap<String, String>) -> Result<()> {
-        let mut earlier: HashSet<_> = self.ledger.names().cloned().collect();
-        self.ledger = Ledger::new(offsets.clone(), self.ledger.is_in_name_order());
-        for PlannedFile { file, status, .. } in planned.iter_mut() {
-            *status = self.ledger.status(file, self.settings.files.on_changed, &earlier)?;
-            earlier.extend(file.name().map(String::from));
-        }
-        planned.retain(|planned| planned.status.is_read());
+    /// Finds a query's input's columns, if no new file has given them.
+    pub fn recall(&mut self, observer: &dyn Observer) -> Result<()> {
+        self.plan(Vec::new(), observer)?;
+        self.schema = self.schema.take().or(self.agreed.clone().filter(|_| !self.is_direct).map(Schema::new));
         Ok(())
     }
 
-    /// Finds the columns from loaded files, if no new one has given them.
-    pub fn recall(&mut self, observer: &dyn Observer) -> Result<()> {
-        self.plan(Vec::new(), observer).map(drop)
+    /// The values in a file's folders' names, but for those that the stream has always loaded its files without.
+    fn folders(&self, file: &InputFile, unwanted: &mut BTreeMap<String, bool>) -> hive::Values {
+        let mut values =
+            if self.settings.files.no_folder_columns { Vec::new() } else { hive::values(&file.shown, file.depth) };
+        values.retain(|(name, _)| {
+            !*unwanted.entry(name.clone()).or_insert_with(|| {
+                let folder = format!("/{name}=");
+                self.agreed.as_ref().is_some_and(|agreed| position(agreed, name).is_none())
+                    && self.selector.ledger.current().any(|(loaded, _)| loaded.contains(&folder))
+            })
+        });
+        values
     }
 
-    fn survey(&self, files: &[(InputFile, Status)], observer: &dyn Observer) -> Result<Vec<Survey>> {
-        let (options, total, mut done) = (&self.settings.files, files.iter().map(|(file, _)| file.stamp.size).sum(), 0);
-        let epoch_column = options.epoch_column.as_deref().filter(|_| !self.settings.is_whole_view());
-        let one = |(file, status): &(InputFile, Status)| {
+    /// The lists of names that a file with no header may have.
+    fn layouts(&self, earlier: Option<&Survey>, folders: &hive::Values) -> Vec<Vec<String>> {
+        let of_file = earlier.map(|earlier| earlier.csv_columns().iter().map(|column| column.name.clone()).collect());
+        let is_added = |name: &String| {
+            folders.iter().map(|(own, _)| own).chain(self.settings.packed_sequence()).any(|own| same_name(own, name))
+        };
+        let of_fields =
+            |fields: &Fields| fields.iter().map(|field| field.name().clone()).filter(|name| !is_added(name)).collect();
+        let of_table = self.agreed.iter().chain(self.given().map(|given| given.fields())).map(of_fields);
+        of_file.into_iter().chain(of_table).collect()
+    }
+
+    fn survey(&mut self, parts: Vec<(Part, bool)>, observer: &dyn Observer) -> Result<Surveyed> {
+        let (total, mut done) = (parts.iter().map(|(part, _)| part.file.stamp.size).sum(), 0);
+        let mut all = Surveyed { parts: Vec::new(), surveys: Vec::new() };
+        for (part, is_read) in parts {
+            let (file, options) = (&part.file, &self.settings.files);
             // The bad records of a loaded file have been dealt with.
-            let options = &FileOptions {
-                rejects: options.rejects.clone().or((!status.is_read()).then(PathBuf::new)),
-                ..options.clone()
+            let options =
+                &FileOptions { rejects: options.rejects.clone().or((!is_read).then(PathBuf::new)), ..options.clone() };
+            let request = Request {
+                options,
+                conventions: &self.conventions,
+                epoch_column: options.epoch_column.as_deref().filter(|_| !self.settings.is_whole_view()),
+                events: &self.events,
+                layouts: &self.layouts(all.surveys.last(), &hive::values(&file.shown, file.depth)),
+                adds_columns: self.evolution.adds || self.agreed.is_none(),
             };
-            let (before, opened) = (done, file.open()?);
-            let progress = |read: u64| observer.progress(Progress { stage: "checking", done: before + read, total });
+            let progress = |read: u64| observer.progress(Progress { stage: "checking", done: done + read, total });
             progress(0);
-            let surveyed = catching(ErrorKind::Data, || survey(opened, options, epoch_column, &self.events, &progress));
+            file.name().map(|_| file.hash()).transpose()?;
+            let surveyed = file
+                .open()
+                .map(|opened| catching(ErrorKind::Data, || survey(opened, &part.extent, &request, &progress)))?;
             done += file.stamp.size;
             if done > KEPT_BYTES {
                 file.release();
             }
-            file.check_unchanged().and_then(|()| surveyed.map_err(|error| error.at(&file.shown)))
-        };
-        files.iter().map(one).collect()
-    }
-
-    fn plan(&mut self, files: Vec<(InputFile, Status)>, observer: &dyn Observer) -> Result<Vec<PlannedFile>> {
-        let files: Vec<_> = self.skipped.drain(..).map(|file| (file, Status::Loaded)).chain(files).collect();
-        if files.is_empty() {
-            return Ok(Vec::new());
-        }
-        let mut surveys = self.survey(&files, observer)?;
-        for ((file, _), table) in
-            files.iter().zip(&surveys).filter_map(|(file, survey)| Some((file, survey.source_table.as_ref()?)))
-        {
-            let first = self.source_table.get_or_insert(table.clone());
-            if first != table {
-                bail!(
-                    Data,
-                    "{} has events of the table {table}, after those of {first}; load each into its own",
-                    file.shown
-                );
+            file.check_unchanged()?;
+            match surveyed {
+                Err(error) if file.is_open && is_cut_short(&error) => {
+                    self.selector.leave_out(file, Reason::Open, observer)
+                }
+                // Its header alone would make every column of a new table text.
+                Ok(survey) if file.is_open && !survey.has_rows && self.agreed.is_none() => {
+                    self.selector.leave_out(file, Reason::Open, observer)
+                }
+                surveyed => {
+                    let survey = surveyed.map_err(|error| error.at(&file.shown))?;
+                    survey.teach(&mut self.conventions);
+                    self.check_source_tables(&survey, &file.shown)?;
+                    all.surveys.push(survey);
+                    all.parts.push((part, is_read));
+                }
             }
         }
-        let shown = |nth: usize| &files[nth].0.shown;
-        let types = Types::new(self, &mut surveys).map_err(|(nth, error)| error.at(shown(nth)))?;
-        let own = surveys
-            .iter()
-            .enumerate()
-            .map(|(nth, survey)| types.fields(self, survey).map_err(|error| error.at(shown(nth))));
+        Ok(all)
+    }
+
+    fn check_source_tables(&mut self, survey: &Survey, shown: &str) -> Result<()> {
+        let known = &mut self.conventions.source_tables;
+        for table in &survey.source_tables {
+            // Flattened events may name the table without its schema.
+            let is_it = |own: &String| {
+                own == table || own.ends_with(&format!(".{table}")) || table.ends_with(&format!(".{own}"))
+            };
+            match known.first() {
+                Some(first) if !known.iter().any(is_it) && !self.settings.files.any_source_table => bail!(
+                    Data,
+                    "{shown} has events of the table {table}, after those of {first}; load each into its own table, or give \
+                     `--any-source-table` if it was renamed or the two share their keys"
+                ),
+                _ => known.insert(table.clone()),
+            };
+        }
+        Ok(())
+    }
+
+    /// Gives columns the wider types that the input needs and the user allows. That must precede the dataflow.
+    fn widen(&mut self, types: &mut Types) {
+        let typed = || self.agreed.iter().flatten().chain(&self.hints).filter(|_| self.schema.is_none());
+        let wider: Vec<_> =
+            typed().filter_map(|field| Some((field.name().to_lowercase(), types.wider(self, field)?))).collect();
+        types.known.extend(wider.clone());
+        self.widened.extend(wider);
+        self.agreed = self.agreed.as_ref().map(|agreed| widened(agreed, &self.widened));
+        self.hints = widened(&self.hints, &self.widened);
+    }
+
+    fn plan(&mut self, parts: Vec<Part>, observer: &dyn Observer) -> Result<Vec<PlannedFile>> {
+        // A stream of format 1 has not stored a query's input's columns, so its loaded files tell them.
+        let loaded =
+            std::mem::take(&mut self.selector.loaded).into_iter().filter(|_| !self.is_direct && self.agreed.is_none());
+        let parts = loaded.map(|file| (Part::whole(file), false)).chain(parts.into_iter().map(|part| (part, true)));
+        let Surveyed { parts, mut surveys } = self.survey(parts.collect(), observer)?;
+        if parts.is_empty() {
+            return Ok(Vec::new());
+        }
+        let (shown, unwanted) = (|nth: usize| &parts[nth].0.file.shown, &mut BTreeMap::new());
+        let mut folders: Vec<_> = parts.iter().map(|(part, _)| self.folders(&part.file, unwanted)).collect();
+        folders
+            .iter_mut()
+            .zip(&surveys)
+            .for_each(|(values, survey)| values.retain(|(name, _)| !survey.has_column(name)));
+        let mut types = Types::new(self, &mut surveys, &folders).map_err(|(nth, error)| error.at(shown(nth)))?;
+        self.widen(&mut types);
+        let given = self.given().into_iter().flat_map(|given| given.fields()).map(|field| field.name().to_lowercase());
+        let is_new = |name: &String| self.agreed.as_ref().is_none_or(|agreed| position(agreed, name).is_none());
+        let declared: Vec<_> = given.chain(types.declared().filter(|name| is_new(name)).cloned()).collect();
+        self.conventions.declared.extend(declared);
+        let own = surveys.iter().zip(&folders).enumerate();
+        let own = own
+            .map(|(nth, (survey, folders))| types.fields(self, survey, folders).map_err(|error| error.at(shown(nth))));
         let own = own.collect::<Result<Vec<_>>>()?;
         // A JSON file with no records has no columns of its own.
         let Some(first) = own.iter().flatten().next().or(self.agreed.as_ref()) else { return Ok(Vec::new()) };
@@ -199,13 +241,9 @@ impl Planner {
                 if self.is_direct { "the new table's columns".into() } else { format!("the columns of {}", shown(0)) };
             observer.note(&format!("{whose}: {}", columns.collect::<Vec<_>>().join(", ")));
         }
-        if self.settings.sink.replace_partitions && self.settings.files.epoch_column.is_none() && files.len() > 1 {
-            observer
-                .note("warning: each file replaces the partitions that it has rows for, also those of an earlier file");
-        }
         let mut planned = Vec::new();
-        for (((file, status), mut survey), own) in
-            files.into_iter().zip(surveys).zip(own).filter(|(((_, status), _), _)| status.is_read())
+        for ((((part, _), mut survey), own), folders) in
+            parts.into_iter().zip(surveys).zip(own).zip(folders).filter(|((((_, is_read), _), _), _)| *is_read)
         {
             let own = own.unwrap_or(first.clone());
             if let Columns::Json(members) = &survey.columns {
@@ -219,29 +257,70 @@ impl Planner {
                 survey.notes.extend(notes);
             }
             let columns = self.columns(&own, &agreed, &types);
-            let reading = Reading::new(&mut survey, columns, &self.settings.files);
+            let reading = self.reading(&mut survey, columns, &folders).map_err(|error| error.at(&part.file.shown))?;
             self.noted += usize::from(!survey.notes.is_empty());
             match self.noted {
                 ..=NOTED_FILES => {
-                    survey.notes.iter().for_each(|note| observer.note(&format!("{}: {note}", file.shown)))
+                    survey.notes.iter().for_each(|note| observer.note(&format!("{}: {note}", part.file.shown)))
                 }
                 count if count == NOTED_FILES + 1 && !survey.notes.is_empty() => {
                     observer.note("such notes on later files are left out")
                 }
                 _ => {}
             }
-            planned.push(PlannedFile {
-                file,
-                status,
-                reading,
-                epochs: survey.epochs,
-                is_of_events: survey.is_of_events(),
-                unchanged: survey.unchanged,
-            });
+            let record = self.selector.enter(&part, survey.has_rows, observer)?;
+            let Survey { epochs, is_of_events, has_truncate, unchanged, .. } = survey;
+            planned.push(PlannedFile { part, record, reading, epochs, is_of_events, has_truncate, unchanged });
         }
         self.schema.get_or_insert(Schema::new(if self.is_direct { first } else { agreed.clone() }));
+        self.conventions.columns =
+            (!self.is_direct).then(|| schema::to_json(&Schema::new(agreed.clone()))).transpose()?;
         self.agreed = Some(agreed);
         check_epoch_order(&planned).map(|()| planned)
+    }
+
+    /// How to read a file whose rows are to have these columns, of which some are not in the file itself.
+    fn reading(&mut self, survey: &mut Survey, mut columns: Vec<Column>, folders: &hive::Values) -> Result<Reading> {
+        let sequence = self.settings.packed_sequence();
+        let folder = |column: &Column| folders.iter().find(|(name, _)| same_name(name, &column.name));
+        let is_added =
+            |column: &mut Column| folder(column).is_some() || sequence.is_some_and(|own| same_name(own, &column.name));
+        let mut added: Vec<_> = columns.extract_if(.., is_added).collect();
+        // The sequence may be made of a folder's value.
+        added.sort_by_key(|column| folder(column).is_none());
+        let mut reading = Reading::new(survey, columns, &self.settings.files, &self.events, &mut self.conventions);
+        for column in added {
+            let values = match folder(&column) {
+                Some((_, value)) => {
+                    let is_number = column.data_type.is_numeric();
+                    let (text, mut flaw) =
+                        (value.as_deref().map(|own| if is_number { hive::unpadded(own) } else { own }), None);
+                    let value = column.parse(
+                        [text.map(Into::into)].into_iter(),
+                        &column.data_type,
+                        &column.name,
+                        &mut |_, own| flaw = Some(own),
+                    );
+                    if let Some(flaw) = flaw {
+                        bail!(
+                            Data,
+                            "its folder gives `{}` the value {:?}, which {}",
+                            column.name,
+                            text.unwrap_or_default(),
+                            flaw.cause
+                        );
+                    }
+                    Added::Constant(value)
+                }
+                None => Added::Sequence(self.settings.sequence.clone()),
+            };
+            reading.add(&column.name, column.data_type, values);
+        }
+        Ok(reading)
+    }
+
+    pub fn is_key(&self, name: &str) -> bool {
+        self.keys.iter().any(|key| same_name(key, name))
     }
 
     pub fn is_control(&self, name: &str) -> bool {
@@ -264,6 +343,10 @@ impl Planner {
             has_default: self.is_direct && self.evolution.has_default(name),
             exact: types.known.contains_key(&name.to_lowercase())
                 && given.as_ref().is_none_or(|given| given.position(name).is_none()),
+            is_key: self.is_key(name),
+            is_inferred: self.is_inferred
+                && !self.conventions.declared.contains(&name.to_lowercase())
+                && !self.is_control(name),
             truncate_timestamps: sink.truncate_timestamps,
         };
         let not_null: HashSet<_> =
@@ -271,15 +354,23 @@ impl Planner {
         let is_required = |name: &str| {
             self.is_direct
                 && ((files.diff_column.is_none() && not_null.contains(&name.to_lowercase()))
-                    || sink.sequence_column.as_ref().is_some_and(|sequence| same_name(sequence, name)))
+                    || self.settings.sequence.iter().any(|sequence| same_name(sequence, name)))
         };
         let stored = own.iter().map(|field| column(field.name(), field.data_type(), is_required(field.name())));
         stored.chain(files.control_columns().map(|name| column(name, &DataType::Int64, true))).collect()
     }
 }
 
+/// `fields` with the `types` of those that it names in lower case.
+pub fn widened(fields: &Fields, types: &BTreeMap<String, DataType>) -> Fields {
+    let wider = |field: &Arc<Field>| {
+        types.get(&field.name().to_lowercase()).map_or(field.clone(), |wider| retyped(field, wider.clone()))
+    };
+    fields.iter().map(wider).collect()
+}
+
 fn check_epoch_order(files: &[PlannedFile]) -> Result<()> {
-    let ranges: Vec<_> = files.iter().filter_map(|planned| Some((&planned.file.shown, planned.epochs?))).collect();
+    let ranges: Vec<_> = files.iter().filter_map(|planned| Some((&planned.part.file.shown, planned.epochs?))).collect();
     match ranges.windows(2).find(|pair| pair[1].1.0 < pair[0].1.1) {
         Some(&[(earlier, (_, last)), (later, (first, _))]) => bail!(
             Data,

@@ -4,24 +4,26 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use arrow::datatypes::{Fields, Schema, SchemaRef};
+use arrow::datatypes::{DataType, Fields, Schema, SchemaRef};
 use serde::{Deserialize, Serialize};
 
 use super::arrivals::Arrivals;
+use super::format::{Conventions, OnChanged};
 use super::inputs::is_table;
-use super::job::{Input, Job, Observer, Settings, View};
-use super::ledger::Ledger;
-use super::plan::{PlannedFile, Planner};
-use crate::error::{Result, bail};
-use crate::maintenance::inline_vectors;
-use crate::options::{SourceOptions, WriteMode};
+use super::job::{Input, Job, Observer, Settings, View, changed_query};
+use super::ledger::{Ledger, as_note};
+use super::plan::{PlannedFile, Planner, widened};
+use super::selection::Selector;
+use crate::error::{Result, bail, error};
+use crate::maintenance::{inline_vectors, widen};
+use crate::options::{DEFAULT_APP_ID, SourceOptions, WriteMode};
 use crate::row::blueprint::Blueprint;
 use crate::row::evolution::Evolution;
 use crate::row::layout::{DIFF_COLUMN, EPOCH_COLUMN, find_all};
-use crate::row::schema::{self, ByName};
+use crate::row::schema::{self, ByName, same_name};
 use crate::source::Position;
 use crate::table::feed::follower::Opening;
-use crate::table::peek::{self, Peek};
+use crate::table::peek::{self, Past, Peek};
 use crate::table::runtime;
 use crate::table::store::Store;
 
@@ -33,6 +35,8 @@ pub struct Setup {
     /// The columns of the table that a query's results must suit.
     table: Option<String>,
     table_id: Option<String>,
+    /// Whether the table has never held a row, and is to be laid out anew.
+    is_blank: bool,
     /// Those that a new copy takes from its source.
     partition_columns: Option<Vec<String>>,
 }
@@ -61,6 +65,10 @@ impl Setup {
         let mut settings = job.settings(self.inputs.iter().any(|(is_table, _)| *is_table))?;
         settings.sink.partition_columns = settings.sink.partition_columns.or(self.partition_columns.clone());
         settings.sink.table_id.clone_from(&self.table_id);
+        settings.sink.replaces_blank = self.is_blank;
+        if self.is_blank && settings.sink.write_mode.deletes() {
+            settings.sink.deletion_vectors.get_or_insert(true);
+        }
         let inputs =
             self.inputs.iter().map(|(_, json)| schema::from_json(json).map(Arc::new)).collect::<Result<Vec<_>>>()?;
         let table = self.table.as_deref().map(schema::from_json).transpose()?.map(|table| table.fields);
@@ -90,6 +98,32 @@ impl Setup {
 pub struct Files {
     pub planner: Planner,
     pub planned: Vec<PlannedFile>,
+    /// Its conventions, as the table has them.
+    stored: Option<String>,
+}
+
+/// The name of the offset that holds an input's conventions.
+fn conventions_source(input: &str) -> String {
+    format!("ddlake:input:{input}")
+}
+
+fn conventions(offsets: &BTreeMap<String, String>, input: &str) -> Result<Option<Conventions>> {
+    let stored = offsets.get(&conventions_source(input)).map(|offset| serde_json::from_str(offset)).transpose();
+    stored.map_err(|cause| {
+        error!(Table, "what the table stores of its input cannot be read ({cause}); use a newer library")
+    })
+}
+
+impl Files {
+    /// The offsets that are to be stored with the next rows.
+    pub fn take_notes(&mut self) -> BTreeMap<String, String> {
+        let Planner { selector, conventions, .. } = &mut self.planner;
+        let (mut notes, now) = (std::mem::take(&mut selector.ledger.notes), as_note(conventions));
+        if self.stored.replace(now.clone()).as_ref() != Some(&now) {
+            notes.insert(conventions_source(&selector.reader.0), now);
+        }
+        notes
+    }
 }
 
 /// Worker 0's knowledge of a job.
@@ -101,6 +135,11 @@ pub struct Preparation {
     evolution: Evolution,
     /// The offsets that it rests on, if it skips what is loaded.
     pub offsets: Option<BTreeMap<String, String>>,
+    /// For a whole view, the files that the last one was made of, until it is known that they are all there.
+    earlier: Option<Ledger>,
+    is_blank: bool,
+    /// The table's columns that are to be widened before the run, by their names in lower case.
+    wider: BTreeMap<String, DataType>,
     /// `None` for a Delta table.
     pub files: Vec<Option<Files>>,
     /// If the table is its own input, the version that is read.
@@ -131,53 +170,80 @@ impl Preparation {
         sink.validate()?;
         let mut peek = Peek::read(sink)?;
         let (blueprint, stream) = peek.as_mut().map(|peek| (peek.blueprint.clone(), peek.stream.take())).unzip();
-        let offsets = match stream.flatten().filter(|_| settings.resumes()) {
+        let (stream, past) = (stream.flatten(), peek.as_ref().map(|peek| peek.past));
+        let offsets = match stream.as_ref().filter(|_| settings.resumes()) {
             // The sink refuses these, and says why.
             Some((stored, _)) if !stored.is_of(sink) || (mode.mirrors() && sink.on_restart.is_none()) => None,
-            stream => settings.resumes().then(|| stream.map(|(_, offsets)| offsets).unwrap_or_default()),
+            stream => settings.resumes().then(|| stream.map(|(_, offsets)| offsets.clone()).unwrap_or_default()),
         };
-        let blueprint = blueprint.filter(|_| !sink.overwrite_schema);
+        let stored = stream.filter(|(stored, _)| stored.is_of(sink)).map(|(_, offsets)| offsets).unwrap_or_default();
+        if past == Some(Past::Cloned) && mode == WriteMode::Append && sink.app_id == DEFAULT_APP_ID {
+            bail!(
+                Options,
+                "{} is a clone, which does not know what was loaded into the original, so rows could be added twice; give \
+                 only new input, with an `app_id` of its own",
+                sink.location
+            );
+        }
+        // A load that failed, or had no rows, has told nothing of the types.
+        let is_blank = past == Some(Past::Claimed)
+            || (past == Some(Past::Blank)
+                && conventions(&stored, &job.inputs.first().map(|_| job.reader(0).0).unwrap_or_default())
+                    .ok()
+                    .flatten()
+                    .is_some_and(|own| own.declared.is_empty()));
+        let blueprint = blueprint.filter(|_| !sink.overwrite_schema && !is_blank);
+        let is_inferred = blueprint.is_none() || job.query.is_some() || peek.as_ref().is_some_and(|peek| peek.is_ours);
         let is_own = |name: &str| mode != WriteMode::Changelog || ![EPOCH_COLUMN, DIFF_COLUMN].contains(&name);
         let table = blueprint.as_ref().map(Blueprint::columns).transpose()?;
         let table: Option<Fields> =
             table.map(|table| table.fields().iter().filter(|field| is_own(field.name())).cloned().collect());
         let evolution = Evolution::new(sink, blueprint.as_ref().unwrap_or(&Blueprint::of_new_table(sink)));
-        let files = paths.into_iter().map(|paths| {
-            let mut evolution = evolution.clone();
+        let files = paths.into_iter().enumerate().map(|(nth, paths)| {
+            let (Some(paths), reader) = (paths, job.reader(nth)) else { return Ok(None) };
+            let own = conventions(&stored, &reader.0)?.filter(|_| !settings.is_whole_view() && !is_blank);
+            if own.as_ref().is_some_and(|own| own.query != reader.1) {
+                return Err(changed_query(format_args!("`{}`", reader.0), sink));
+            }
+            let stored = own.as_ref().map(as_note);
+            let (mut conventions, mut settings) =
+                (Conventions { query: reader.1.clone(), ..own.unwrap_or_default() }, settings.clone());
+            conventions.exchange(&mut settings.files);
+            let (mut evolution, mut agreed) = (evolution.clone(), table.clone());
             if job.query.is_some() {
                 evolution = Evolution::default().among_inputs();
                 evolution.fills = sink.merge_schema;
+                agreed =
+                    conventions.columns.as_deref().map(schema::from_json).transpose()?.map(|columns| columns.fields);
             }
-            let passed = table
-                .iter()
-                .flatten()
-                .filter(|field| job.query.as_ref().is_some_and(|query| query.passes(field.name())));
+            let passed = table.iter().flatten().filter(|_| job.query.is_some());
+            let hints = passed.filter_map(|field| Some(field.as_ref().clone().with_name(job.source_of(field.name())?)));
+            let ledger = offsets.as_ref().map(Ledger::new).unwrap_or_default();
             let planner = Planner {
-                paths: paths?,
-                settings: settings.clone(),
+                selector: Selector::new(paths, settings.clone(), reader, ledger, follow),
                 events: settings.events(job),
-                ledger: Ledger::new(
-                    offsets.clone().unwrap_or_default(),
-                    mode == WriteMode::Upsert && sink.sequence_column.is_none(),
-                ),
-                arrivals: follow.then(Arrivals::default),
+                settings,
+                conventions,
+                keys: sink.merge_keys.iter().filter_map(|key| job.source_of(key)).collect(),
                 is_direct: job.query.is_none(),
+                is_inferred,
                 evolution,
-                agreed: table.clone().filter(|_| job.query.is_none()),
-                hints: passed.cloned().collect(),
+                agreed,
+                hints: hints.collect(),
                 schema: None,
-                skipped: Vec::new(),
-                source_table: None,
+                widened: BTreeMap::new(),
                 noted: 0,
             };
-            Some(Files { planner, planned: Vec::new() })
+            Ok(Some(Files { planner, planned: Vec::new(), stored }))
         });
-        Ok(Self { files: files.collect(), settings, peek, table, evolution, offsets, rewrites: None, follow })
+        let (files, earlier) = (files.collect::<Result<_>>()?, settings.is_whole_view().then(|| Ledger::new(&stored)));
+        let (wider, rewrites) = Default::default();
+        Ok(Self { files, settings, peek, table, evolution, offsets, earlier, is_blank, wider, rewrites, follow })
     }
 
     /// Plans the files that have come.
     pub fn look(&mut self, job: &Job, observer: &dyn Observer) -> Result<()> {
-        for Files { planner, planned } in self.files.iter_mut().flatten() {
+        for Files { planner, planned, .. } in self.files.iter_mut().flatten() {
             let new = planner.look(observer)?;
             new.iter()
                 .filter(|planned| planned.is_of_events)
@@ -186,7 +252,7 @@ impl Preparation {
         }
         let mut names = std::collections::HashMap::new();
         for (at, files) in self.files.iter().enumerate().filter(|_| self.settings.resumes()) {
-            let planned = files.iter().flat_map(|files| &files.planned).filter_map(|planned| planned.file.name());
+            let planned = files.iter().flat_map(|files| &files.planned).filter_map(|planned| planned.part.file.name());
             if let Some(name) = planned.into_iter().find(|name| *names.entry(*name).or_insert(at) != at) {
                 bail!(
                     Options,
@@ -198,12 +264,101 @@ impl Preparation {
     }
 
     /// Leaves out what another load has committed between the plan and the claim, which found `offsets`.
-    pub fn replan(&mut self, offsets: &BTreeMap<String, String>) -> Result<()> {
+    pub fn replan(&mut self, offsets: &BTreeMap<String, String>, observer: &dyn Observer) -> Result<()> {
         let Some(before) = self.offsets.as_ref().filter(|before| *before != offsets) else { return Ok(()) };
         if before.keys().any(|source| !offsets.contains_key(source)) {
             bail!(Conflict, "the table was restored while this load was starting; run it again");
         }
-        self.files.iter_mut().flatten().try_for_each(|Files { planner, planned }| planner.replan(planned, offsets))
+        for Files { planner, planned, stored } in self.files.iter_mut().flatten() {
+            let source = conventions_source(&planner.selector.reader.0);
+            if let Some(own) = conventions(offsets, &planner.selector.reader.0)?
+                .filter(|_| offsets.get(&source) != before.get(&source))
+            {
+                if own.query != planner.conventions.query {
+                    return Err(changed_query(format_args!("`{}`", planner.selector.reader.0), &self.settings.sink));
+                }
+                (*stored, planner.conventions) = (Some(as_note(&own)), own);
+            }
+            planner.selector.ledger = Ledger::new(offsets);
+            planner.selector.arrivals = self.follow.then(Arrivals::default);
+            planned.retain(|planned| planned.record.is_none());
+            planned.extend(planner.look(observer)?);
+        }
+        Ok(())
+    }
+
+    /// Rewrites the table, if columns are to be widened.
+    pub fn widen(&mut self, observer: &dyn Observer) -> Result<()> {
+        let wider = std::mem::take(&mut self.wider);
+        for (name, data_type) in &wider {
+            observer.note(&format!(
+                "widening `{name}` to {}, which writes the table's files again",
+                schema::type_name(data_type)
+            ));
+        }
+        if wider.is_empty() { Ok(()) } else { widen::widen(&self.settings.sink, &wider) }
+    }
+
+    /// Finds the table's columns that must be wider, now that the inputs' are known.
+    fn plan_widening(&mut self, jobs: &[Job], nth: usize, setup: &Setup) -> Result<()> {
+        let of_inputs: BTreeMap<_, _> =
+            self.files.iter().flatten().flat_map(|files| files.planner.widened.clone()).collect();
+        let (Some(table), named) = (&self.table, &self.settings.files.widen) else { return Ok(()) };
+        if jobs[nth].query.is_none() {
+            self.wider.extend(of_inputs);
+        } else if !named.is_empty() || !of_inputs.is_empty() {
+            let results = Setup { table: None, ..setup.clone() }.build(jobs, nth, self.follow)?.schema;
+            for (result, old) in
+                results.fields().iter().filter_map(|own| Some((own, &table[schema::position(table, own.name())?])))
+            {
+                let (new, is_named) = (result.data_type(), named.iter().any(|name| same_name(name, result.name())));
+                let is_passed =
+                    jobs[nth].source_of(result.name()).is_some_and(|name| of_inputs.contains_key(&name.to_lowercase()));
+                let gains_decimals =
+                    !of_inputs.is_empty() && old.data_type().is_integer() && new.is_numeric() && !new.is_integer();
+                if new != old.data_type() && !new.is_null() && (is_named || is_passed || gains_decimals) {
+                    self.wider.insert(result.name().to_lowercase(), new.clone());
+                }
+            }
+        }
+        self.wider.retain(|name, _| schema::position(table, name).is_some());
+        self.table = Some(widened(table, &self.wider));
+        Ok(())
+    }
+
+    /// Whether a whole view has every file that the last one was made of. Unless the user allows it, one that is gone or has
+    /// changed is an error.
+    fn has_earlier_files(&mut self, job: &Job) -> Result<bool> {
+        let Some(earlier) = &self.earlier else { return Ok(true) };
+        let (mut present, mut inputs) = (std::collections::HashSet::new(), Vec::new());
+        for Files { planner, planned, .. } in self.files.iter().flatten() {
+            present.extend(planner.selector.present(earlier, planned.iter().map(|planned| &planned.part))?);
+            inputs.push(&planner.selector);
+        }
+        let is_guarded = self.settings.sink.reconcile_is_implied && self.settings.files.on_changed != OnChanged::Reload;
+        for (name, record) in
+            earlier.current().filter(|(name, record)| is_guarded && !record.has_no_rows && !present.contains(*name))
+        {
+            let is_read = |(input, _): &(String, String)| (0..job.inputs.len()).any(|nth| job.reader(nth).0 == *input);
+            match inputs.iter().any(|input| input.is_unfinished(name)) {
+                _ if !record.reader.as_ref().is_none_or(is_read) => {}
+                true if self.follow => return Ok(false),
+                true => bail!(
+                    Data,
+                    "{name} is being written, and the result would lack its rows; run it once that is complete"
+                ),
+                false => bail!(
+                    Data,
+                    "{name} is gone or has changed, and the result would lose the rows that it gave; put it back, or give \
+                     `--on-changed reload` to compute the result from the files as they are now"
+                ),
+            }
+        }
+        if let Some(files) = self.files.iter_mut().flatten().next() {
+            earlier.names().for_each(|name| files.planner.selector.forget(name));
+        }
+        self.earlier = None;
+        Ok(true)
     }
 
     /// For a job that has nothing to write, and so no sink. It replaces inline deletion vectors as a sink would, and
@@ -218,7 +373,10 @@ impl Preparation {
 
     /// Whether a file that was there from the start has yet to settle.
     pub fn is_settling(&self) -> bool {
-        self.files.iter().flatten().any(|files| files.planner.arrivals.as_ref().is_some_and(Arrivals::is_waiting))
+        self.files
+            .iter()
+            .flatten()
+            .any(|files| files.planner.selector.arrivals.as_ref().is_some_and(|own| own.is_waiting(true)))
     }
 
     /// `upcoming` has the columns of the earlier jobs' tables that may not exist yet.
@@ -232,12 +390,14 @@ impl Preparation {
         let (job, is_whole) = (&jobs[nth], self.settings.is_whole_view());
         let has_new = self.files.iter().flatten().any(|files| !files.planned.is_empty());
         // A view of some of the files would take the others' rows out of the table.
-        if (is_whole && self.is_settling()) || (!is_whole && !has_new && self.files.iter().all(Option::is_some)) {
+        if (is_whole && (self.is_settling() || !self.has_earlier_files(job)?))
+            || (!is_whole && !has_new && self.files.iter().all(Option::is_some))
+        {
             return Ok(Readiness::NothingNew);
         }
         let table_id = self.peek.as_ref().map(|peek| peek.table_id.clone());
-        let mut setup = Setup { inputs: Vec::new(), table: None, table_id, partition_columns: None };
-        setup.table = self.table.clone().map(|table| schema::to_json(&Schema::new(table))).transpose()?;
+        let mut setup =
+            Setup { inputs: Vec::new(), table: None, table_id, is_blank: self.is_blank, partition_columns: None };
         let mut openings = Vec::new();
         for (input, files) in job.inputs.iter().zip(&mut self.files) {
             let (columns, opening) = match (files, input) {
@@ -251,7 +411,11 @@ impl Preparation {
                         )
                     }
                     None => {
-                        bail!(Data, "{} holds no file that tells its columns; give it one", planner.paths[0].display())
+                        bail!(
+                            Data,
+                            "{} holds no file that tells its columns; give it one",
+                            planner.selector.paths[0].display()
+                        )
                     }
                 },
                 (_, Input::Job(earlier)) if let Some(Some(columns)) = upcoming.get(*earlier) => {
@@ -288,6 +452,8 @@ impl Preparation {
             openings.push(opening);
         }
         setup.inputs.iter_mut().zip(&self.files).for_each(|(input, files)| input.0 = files.is_none());
+        self.plan_widening(jobs, nth, &setup)?;
+        setup.table = self.table.clone().map(|table| schema::to_json(&Schema::new(table))).transpose()?;
         let mut is_behind = has_new || self.offsets.is_none();
         for (from, opening) in setup.build(jobs, nth, self.follow)?.sources.iter().zip(openings) {
             is_behind |= match (from, opening) {
@@ -323,7 +489,9 @@ impl Preparation {
     fn is_behind(&self, from: &SourceOptions, opening: &Opening) -> Result<bool> {
         let Some(offsets) = &self.offsets else { return Ok(true) };
         let held = Position::find(offsets, &opening.id, from)?;
-        if self.settings.sink.write_mode.mirrors() {
+        if !self.settings.sink.write_mode.mirrors() && !from.reload && held.check_selection(from).is_err() {
+            return Err(changed_query("this input", &self.settings.sink));
+        } else if self.settings.sink.write_mode.mirrors() {
             held.check_selection(from)?;
             if from.reload {
                 bail!(
@@ -348,7 +516,7 @@ impl Preparation {
 
 /// Refuses change events that the job would get wrong.
 fn check_events(job: &Job, planner: &Planner, planned: &PlannedFile) -> Result<()> {
-    let (shown, sink) = (&planned.file.shown, &planner.settings.sink);
+    let (shown, sink) = (&planned.part.file.shown, &planner.settings.sink);
     const FIRST: &str = "load the events into a table with `merge_keys`, and use that as the input";
     if sink.write_mode == WriteMode::Append {
         bail!(
@@ -359,6 +527,8 @@ fn check_events(job: &Job, planner: &Planner, planned: &PlannedFile) -> Result<(
         bail!(Options, "{shown} holds Debezium change events, which have their own diffs; leave `--diff-column` out");
     } else if job.query.as_ref().is_some_and(|query| query.drops_rows() && !query.holds_state()) {
         bail!(Options, "{shown} holds Debezium change events, whose deletes may lack what WHERE tests; {FIRST}");
+    } else if planned.has_truncate && job.query.is_some() {
+        bail!(Data, "{shown} has a truncate event, which only a plain `upsert` can apply; {FIRST}");
     } else if let Some(column) =
         planned.unchanged.first().filter(|_| job.query.is_some() || planner.events.keys.is_empty())
     {

@@ -7,8 +7,10 @@ use futures::{StreamExt, TryStreamExt};
 use object_store::path::Path;
 use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt};
 
-use super::inputs::{InputFile, Origin, Stamp, bad_glob, is_glob, is_litter, natural, refuse_partition, refuse_table};
+use super::input_file::{InputFile, Origin, Stamp};
+use super::inputs::{Found, Root, bad_glob, is_glob, is_litter, natural, refuse_table};
 use super::job::Settings;
+use super::left_out::Reason;
 use crate::error::{Result, error};
 use crate::table::store::{Store, is_transient};
 use crate::table::{log, runtime};
@@ -25,8 +27,8 @@ pub fn is_table(url: &str, settings: &Settings) -> Result<bool> {
     Ok(!url.contains(['*', '[']) && runtime::apart(look).map_err(|error| error.at(&location))?)
 }
 
-/// The file at a URL, those below it, or those that match it, in natural name order.
-pub fn find(url: &str, settings: &Settings) -> Result<Vec<InputFile>> {
+/// Adds the file at a URL, those below it, or those that match it, in natural name order.
+pub fn find(url: &str, settings: &Settings, found: &mut Found) -> Result<()> {
     let parts: Vec<_> = url.trim_end_matches('/').split('/').collect();
     // After the scheme and the bucket. A question mark begins a query, which the store refuses.
     let fixed =
@@ -36,19 +38,21 @@ pub fn find(url: &str, settings: &Settings) -> Result<Vec<InputFile>> {
         .then(|| glob::Pattern::new(&pattern).map_err(|cause| bad_glob(url, cause)))
         .transpose()?;
     let table = settings.sink.location.path.trim_end_matches('/');
-    let found = runtime::apart(|| {
+    let listed = runtime::apart(|| {
         if pattern.is_none()
             && parts.len() > 3
             && !url.contains('?')
             && let Some(file) = one(&parts, settings)?
         {
-            return Ok(vec![file]);
+            let folder = file.shown.rsplit_once('/').map_or("", |(folder, _)| folder).into();
+            return Ok((vec![file], Root { folder, is_deep: false }, Vec::new()));
         }
         let store = Store::open(&settings.location(&folder))?;
         let list = || store.objects.list(None).try_collect::<Vec<_>>();
         let all = store.block(store.retry(is_transient, list)).map_err(|cause| store.failure("list", "it", &cause))?;
         let options = glob::MatchOptions { require_literal_separator: true, ..Default::default() };
-        let mut files = Vec::new();
+        let (mut files, mut left_out) = (Vec::new(), Vec::new());
+        // Some stores list folders as empty objects.
         for meta in all.into_iter().filter(|meta| meta.size > 0) {
             let (path, shown) = (meta.location.to_string(), format!("{folder}/{}", meta.location));
             let is_matched = |pattern: &glob::Pattern| {
@@ -64,16 +68,22 @@ pub fn find(url: &str, settings: &Settings) -> Result<Vec<InputFile>> {
             } else if let Some((other, _)) = shown.split_once(&format!("/{}/", log::FOLDER)) {
                 return Err(refuse_table(other));
             } else if path.split('/').any(is_litter) {
+                left_out.push((shown, Reason::Hidden));
                 continue;
-            } else if pattern.is_none() && path.rsplit_once('/').is_some_and(|(folders, _)| folders.contains('=')) {
-                return Err(refuse_partition(&format!("the folder of {shown}")));
             }
-            files.push(file(&store, &folder, meta));
+            let mut file = file(&store, &folder, meta);
+            file.depth = path.matches('/').count();
+            files.push(file);
         }
         files.sort_by(|a, b| natural(&a.shown, &b.shown));
-        Ok(files)
+        let folder = percent_encoding::percent_decode_str(&folder).decode_utf8_lossy().into_owned();
+        Ok((files, Root { folder, is_deep: true }, left_out))
     });
-    found.map_err(|error| error.at(settings.location(url)))
+    let (files, root, left_out) = listed.map_err(|error| error.at(settings.location(url)))?;
+    found.files.extend(files);
+    found.roots.push(root);
+    found.left_out.extend(left_out);
+    Ok(())
 }
 
 /// The file that a URL's `parts` name, if they name one.
@@ -94,7 +104,8 @@ fn file(store: &Store, folder: &str, meta: ObjectMeta) -> InputFile {
     let (modified, etag) = (meta.last_modified.timestamp().max(0) as u64 * 1_000_000_000, meta.e_tag);
     // It has one name, by whichever folder it is reached.
     let folder = percent_encoding::percent_decode_str(folder).decode_utf8_lossy();
-    let stamp = Stamp { size: meta.size, modified, etag: etag.map(|etag| etag.trim_matches('"').into()) };
+    let stamp =
+        Stamp { size: meta.size, modified, etag: etag.map(|etag| etag.trim_matches('"').into()), ..Stamp::default() };
     InputFile::new(
         Origin::Remote(store.clone(), meta.location.to_string()),
         format!("{folder}/{}", meta.location),

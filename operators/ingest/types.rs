@@ -5,55 +5,103 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef, Fields};
 
-use super::format::{Columns, Members, Survey};
+use super::format::{Columns, Guess, Members, SEQUENCE_TYPE, Settler, Survey};
+use super::hive;
 use super::plan::Planner;
+use super::widening::Wanted;
 use crate::error::{Result, bail};
+use crate::row::evolution::widens;
 use crate::row::schema::{self, names, position, same_name};
 
 /// The types of some files' columns.
 pub struct Types {
     /// From the `schema` option, else the table, else Parquet. By lower-case name.
     pub known: HashMap<String, DataType>,
-    /// Of all the text.
+    /// Of all the text, and of the folders' names.
     seen: Members,
+    /// Of the Parquet files. The last one counts.
+    of_parquet: HashMap<String, DataType>,
 }
 
 impl Types {
-    /// An error comes with its file's position.
-    pub fn new(planner: &Planner, surveys: &mut [Survey]) -> Result<Self, (usize, crate::Error)> {
+    /// `folders` has the values in the names of each file's folders. An error comes with its file's position.
+    pub fn new(
+        planner: &mut Planner,
+        surveys: &mut [Survey],
+        folders: &[hive::Values],
+    ) -> Result<Self, (usize, crate::Error)> {
         let (sink, mut known, mut names) = (&planner.settings.sink, HashMap::new(), Vec::new());
-        let of_parquet = surveys
+        let stored = |field: &FieldRef| {
+            schema::stored(&[field.clone()].into())
+                .map_or(field.data_type().clone(), |stored| stored.field(0).data_type().clone())
+        };
+        let parquet = surveys
             .iter()
             .filter_map(|survey| if let Columns::Parquet(fields) = &survey.columns { Some(fields) } else { None });
+        let mut of_parquet = HashMap::new();
+        for field in parquet.clone().flatten().filter(|field| !field.data_type().is_null()) {
+            of_parquet.insert(field.name().to_lowercase(), field);
+        }
+        let of_parquet = of_parquet.into_iter().map(|(name, field)| (name, stored(field))).collect();
         let of_table =
             planner.given().map(|given| given.fields()).into_iter().chain(&planner.agreed).chain([&planner.hints]);
-        for field in of_table.chain(of_parquet).flatten().filter(|field| !field.data_type().is_null()) {
+        for field in of_table.chain(parquet).flatten().filter(|field| !field.data_type().is_null()) {
             known.entry(field.name().to_lowercase()).or_insert_with(|| {
                 names.push(field.name().clone());
-                schema::stored(&[field.clone()].into())
-                    .map_or(field.data_type().clone(), |stored| stored.field(0).data_type().clone())
+                stored(field)
             });
         }
         let of_options =
-            sink.merge_keys.iter().chain(&sink.sequence_column).chain(sink.partition_columns.iter().flatten());
+            sink.merge_keys.iter().chain(&planner.settings.sequence).chain(sink.partition_columns.iter().flatten());
         let of_options = of_options.filter(|_| planner.is_direct).chain(planner.settings.files.control_columns());
         names.extend(of_options.filter(|name| !known.contains_key(&name.to_lowercase())).cloned());
+        surveys.iter_mut().for_each(|survey| survey.adopt_names(&mut names));
+        let keys = &planner.keys;
+        let (typed, is_key) = (&|name: &str| known.get(&name.to_lowercase()).cloned(), &|name: &str| {
+            keys.iter().any(|key| same_name(key, name))
+        });
+        Settler { options: &planner.settings.files, conventions: &mut planner.conventions, typed, is_key }
+            .settle(surveys)?;
         let mut seen = Members::default();
-        for (nth, survey) in surveys.iter_mut().enumerate() {
-            survey.adopt_names(&mut names);
-            survey
-                .settle(&planner.settings.files, |name| known.get(&name.to_lowercase()).cloned())
-                .map_err(|error| (nth, error))?;
-            survey
-                .csv_columns()
-                .iter()
-                .filter(|column| !column.name.is_empty())
-                .for_each(|column| seen.add_guess(&column.name, column.guess));
+        for (nth, (survey, folders)) in surveys.iter().zip(folders).enumerate() {
+            for column in survey.csv_columns().iter().filter(|column| !column.name.is_empty()) {
+                seen.add_guess(&column.name, column.guess);
+            }
             if let Columns::Json(members) = &survey.columns {
                 seen.add(members).map_err(|error| (nth, error))?;
             }
+            for (name, value) in folders {
+                let text = value.as_deref().map(|value| if is_key(name) { value } else { hive::unpadded(value) });
+                seen.add_guess(name, text.map(Guess::of).unwrap_or_default());
+            }
         }
-        Ok(Self { known, seen })
+        keys.iter().for_each(|key| seen.keep_texts_apart(key));
+        if let Some(sequence) = planner.settings.packed_sequence() {
+            known.insert(sequence.to_lowercase(), SEQUENCE_TYPE);
+        }
+        Ok(Self { known, seen, of_parquet })
+    }
+
+    /// The wider type that a column with one should get: if `--widen` names it, or if the source database has widened it
+    /// and the table follows changes of schema.
+    pub fn wider(&self, planner: &Planner, field: &Field) -> Option<DataType> {
+        let (name, options, seen) = (field.name(), &planner.settings.files, self.seen.get(field.name()));
+        let of_events = seen.and_then(|seen| seen.declared());
+        let follows =
+            planner.settings.sink.schema_evolution && of_events.is_some_and(|own| widens(field.data_type(), own));
+        let wanted = Wanted {
+            given: planner.given().and_then(|given| Some(given.field(position(given.fields(), name)?).data_type())),
+            declared: of_events.or(self.of_parquet.get(&name.to_lowercase())),
+            guess: seen.map(|seen| seen.guess).unwrap_or_default(),
+            is_key: planner.is_key(name),
+            rejects: options.rejects.is_some(),
+        };
+        (follows || options.widen.iter().any(|own| same_name(own, name))).then(|| wanted.beside(field.data_type()))?
+    }
+
+    /// The columns whose types Parquet gives.
+    pub fn declared(&self) -> impl Iterator<Item = &String> {
+        self.of_parquet.keys()
     }
 
     fn field(&self, name: &str) -> FieldRef {
@@ -62,8 +110,8 @@ impl Types {
         Arc::new(Field::new(name, data_type.unwrap_or(DataType::Utf8), true))
     }
 
-    /// A file's stored columns.
-    pub fn fields(&self, planner: &Planner, survey: &Survey) -> Result<Option<Fields>> {
+    /// A file's stored columns, with those of its `folders` and any sequence that is made of several.
+    pub fn fields(&self, planner: &Planner, survey: &Survey, folders: &hive::Values) -> Result<Option<Fields>> {
         let all: Fields = match &survey.columns {
             Columns::Parquet(fields) => fields
                 .iter()
@@ -75,7 +123,9 @@ impl Types {
             Columns::Json(_) if !survey.has_rows => return Ok(None),
             Columns::Json(own) => self.of_json(planner, own).iter().map(|name| self.field(name)).collect(),
         };
-        let all = schema::stored(&all)?.fields;
+        let added = folders.iter().map(|(name, _)| name).chain(planner.settings.packed_sequence());
+        let added = added.filter(|name| position(&all, name).is_none()).map(|name| self.field(name));
+        let all = schema::stored(&all.iter().cloned().chain(added).collect())?.fields;
         for name in planner.settings.files.control_columns() {
             match (position(&all, name), &survey.columns) {
                 (None, _) => bail!(Schema, "it has no column {name:?}; its columns are {}", names(&all)),
@@ -94,7 +144,8 @@ impl Types {
     fn of_json(&self, planner: &Planner, own: &Members) -> Vec<String> {
         let sink = &planner.settings.sink;
         let is_key = |name: &String| {
-            planner.is_direct && sink.merge_keys.iter().chain(&sink.sequence_column).any(|key| same_name(key, name))
+            planner.is_direct
+                && sink.merge_keys.iter().chain(&planner.settings.sequence).any(|key| same_name(key, name))
         };
         let of_table = planner
             .agreed

@@ -2,18 +2,24 @@
 //!
 //! The sink writes whole rows, so the old value is fetched here: from an earlier event of the file, or else from the
 //! table. Only the keys that need it are remembered, and only the pages that hold their rows are read.
+//!
+//! A change of the key may come as a delete and a create with one position in the database's log, in either order. The
+//! create then takes the values of the deleted row. If the delete came with the file before, that file is applied once
+//! more to the version before it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, RecordBatch, UInt32Array};
 use arrow::compute::{interleave, take};
 use roaring::RoaringBitmap;
 
-use super::format::{Flaw, Rows};
+use super::format::{Flaw, Reading, Rows};
 use super::plan::PlannedFile;
+use super::selection::Part;
 use crate::error::{Result, error};
 use crate::options::SinkOptions;
+use crate::protocol::rules::SNAPSHOT_DIFF;
 use crate::row::conform::Conformer;
 use crate::row::fingerprint::{Fingerprint, Fingerprinter};
 use crate::row::layout::{Layout, find_all, sequence_at};
@@ -25,6 +31,7 @@ use crate::table::side_files::Chain;
 use crate::table::snapshot::Snapshot;
 use crate::table::store::Store;
 use crate::table::stream::Counter;
+use crate::{EpochVersion, History};
 
 /// A key's last command.
 #[derive(Default)]
@@ -44,6 +51,8 @@ pub struct Filler {
     columns: Vec<usize>,
     seed: u64,
     last: HashMap<Fingerprint, Last>,
+    /// By position in the log: the key that a create replaces, and once that is deleted, the values that it had.
+    replaced: HashMap<u64, (Fingerprint, Option<Vec<ArrayRef>>)>,
 }
 
 fn failed(cause: arrow::error::ArrowError) -> crate::Error {
@@ -57,30 +66,71 @@ fn copy(array: &dyn Array, row: usize) -> Result<ArrayRef> {
 
 impl Filler {
     /// Reads the file once more for the keys, and then the table, which must hold all that came before the file.
-    pub fn new(planned: &PlannedFile, options: &SinkOptions) -> Result<Self> {
-        let fields = planned.reading.schema().fields();
-        let (store, snapshot) = runtime::apart(|| {
+    /// `previous` is the part that was loaded last, with its epoch.
+    pub fn new(planned: &PlannedFile, previous: Option<&(Part, u64)>, options: &SinkOptions) -> Result<Self> {
+        let (schema, mut reading) = (planned.reading.schema(), planned.reading.clone());
+        let (store, mut snapshot) = runtime::apart(|| {
             let store = Store::open(&options.location)?;
             Snapshot::existing(&store).map(|snapshot| (store, snapshot))
         })?;
+        // A table that has no rows yet may not have its columns either.
+        let blueprint = snapshot.shape().blueprint_for(options)?;
+        let blueprint = if options.replaces_blank { snapshot.shape().replacement(schema, options)? } else { blueprint };
         let mut filler = Self {
-            layout: Arc::new(Layout::new(snapshot.shape().blueprint_for(options)?, options.clone())?),
-            keys: find_all(fields, "merge_keys", &options.merge_keys)?,
-            sequence: find_all(fields, "sequence_column", options.sequence_column.as_slice())?.pop(),
-            columns: planned.unchanged.iter().filter_map(|name| position(fields, name)).collect(),
+            layout: Arc::new(Layout::new(blueprint, options.clone())?),
+            keys: find_all(schema.fields(), "merge_keys", &options.merge_keys)?,
+            sequence: find_all(schema.fields(), "sequence_column", options.sequence_column.as_slice())?.pop(),
+            columns: planned.unchanged.iter().filter_map(|name| position(schema.fields(), name)).collect(),
             seed: uuid::Uuid::new_v4().as_u64_pair().1,
             last: HashMap::new(),
+            replaced: HashMap::new(),
         };
-        planned.reading.read(planned.file.open()?, &mut |rows, _| {
-            let mut keys = filler.keys_of(&rows.batch);
+        let mut unlinked = HashSet::new();
+        filler.find_keys(&reading, &planned.part, &mut unlinked)?;
+        let mut replayed = None;
+        if let Some((part, epoch)) = previous.filter(|_| !unlinked.is_empty()) {
+            let before = unlinked.len();
+            reading.rejects = true;
+            // If that file cannot be read any more, the create is refused for its missing value.
+            if filler.find_keys(&reading, part, &mut unlinked).is_ok()
+                && unlinked.len() < before
+                && part.file.check_unchanged().is_ok()
+            {
+                let history = runtime::apart(|| History::read_from(&store))?.app_id(&options.app_id);
+                if let EpochVersion::Exact(version) = history.version_at(*epoch as i64 - 1) {
+                    (snapshot, replayed) = (runtime::apart(|| Snapshot::at(&store, version))?, Some(part));
+                }
+            }
+        }
+        runtime::apart(|| filler.recall(&store, &snapshot, schema))?;
+        if let Some(Part { file, extent, .. }) = replayed {
+            reading.read(file.open()?, extent, &mut |rows, _| filler.fill(rows).map(drop))?;
+        }
+        Ok(filler)
+    }
+
+    /// Notes the keys whose values are needed. `unlinked` are the positions of the creates whose deletes are not found.
+    fn find_keys(&mut self, reading: &Reading, part: &Part, unlinked: &mut HashSet<u64>) -> Result<()> {
+        let mut deletes = HashMap::new();
+        reading.read(part.file.open()?, &part.extent, &mut |rows, _| {
+            let mut keys = self.keys_of(&rows.batch);
             for &(row, _) in &rows.unchanged {
                 let old = rows.moved.binary_search(&row).is_ok().then(|| row - 1);
-                filler.last.extend(old.into_iter().chain([row]).map(|row| (keys.row(row), Last::default())));
+                self.last.extend(old.into_iter().chain([row]).map(|row| (keys.row(row), Last::default())));
+            }
+            for &(row, position) in &rows.positions {
+                if rows.diff(row) < 0 {
+                    deletes.insert(position, keys.row(row));
+                } else {
+                    unlinked.insert(position);
+                }
+                if let Some(old) = deletes.get(&position).filter(|_| unlinked.remove(&position)) {
+                    self.last.entry(*old).or_default();
+                    self.replaced.insert(position, (*old, None));
+                }
             }
             Ok(())
-        })?;
-        let schema = planned.reading.schema();
-        runtime::apart(|| filler.recall(&store, &snapshot, schema)).map(|()| filler)
+        })
     }
 
     fn keys_of(&self, batch: &RecordBatch) -> Fingerprinter {
@@ -162,11 +212,25 @@ impl Filler {
             let (is_moved, of_old_key) = (rows.moved.binary_search(&row).is_ok(), deleted.take());
             let gaps: Vec<_> =
                 std::iter::from_fn(|| gaps.next_if(|(own, _)| *own == row)).map(|(_, column)| *column).collect();
+            let replaced = rows.position(row).and_then(|position| self.replaced.get_mut(&position));
+            let of_replaced = replaced
+                .as_ref()
+                .and_then(|(old, values)| values.clone().or_else(|| self.last.get(old)?.values.clone()));
             let Some(last) = self.last.get_mut(&key) else { continue };
             let sequence = self.sequence.and_then(|at| sequence_at(batch.column(at), row));
-            let (is_late, is_insert) =
-                (sequence < last.sequence, rows.diffs.as_ref().is_none_or(|diffs| diffs[row] > 0));
-            let old = if is_moved { of_old_key } else { last.values.clone() };
+            let (is_late, is_insert) = (sequence < last.sequence, rows.diff(row) > 0);
+            let sequence =
+                if rows.diff(row) == SNAPSHOT_DIFF { last.sequence.or(sequence.min(Some(0))) } else { sequence };
+            let old = match replaced {
+                _ if is_moved => of_old_key,
+                // Where the two are delivered again, the old key has no row and the new one has.
+                Some(_) if is_insert => of_replaced.or(last.values.clone()),
+                Some(replaced) if !is_late => {
+                    *replaced = (key, last.values.clone());
+                    last.values.clone()
+                }
+                _ => last.values.clone(),
+            };
             let flaw = match gaps.first() {
                 None if is_late && is_insert && last.filled_from.is_some_and(|from| sequence > from) => {
                     Some(Flaw::of_record(

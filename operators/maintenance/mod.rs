@@ -18,6 +18,8 @@ mod sort;
 pub(crate) mod vacuum;
 mod verify;
 mod waste;
+#[cfg(feature = "sql")]
+pub(crate) mod widen;
 mod zorder;
 
 pub use advise::{Advise, Finding};

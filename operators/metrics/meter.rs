@@ -234,6 +234,7 @@ impl Meter {
             skew,
             commit_retries: tally.commit_retries,
             conflicts: tally.conflicts,
+            stale_updates: tally.stale_updates,
             compactions: tally.compactions,
             compaction_failures: tally.compaction_failures,
             compaction_bytes: tally.compaction_bytes,

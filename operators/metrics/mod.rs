@@ -72,6 +72,8 @@ pub struct Metrics {
     pub commit_retries: u64,
     /// Versions that another writer took first.
     pub conflicts: u64,
+    /// Updates that were dropped because their key already had a higher sequence.
+    pub stale_updates: u64,
 
     /// Commits of compactions.
     pub compactions: u64,

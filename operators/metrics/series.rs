@@ -31,6 +31,7 @@ const COUNTERS: &[Definition<u64>] = &[
     ("written_bytes_total", "Bytes that commits of epochs wrote", |m| m.bytes_written),
     ("commit_retries_total", "Puts of a commit that got no clear reply", |m| m.commit_retries),
     ("conflicts_total", "Versions that another writer took first", |m| m.conflicts),
+    ("stale_updates_total", "Updates dropped for a lower sequence", |m| m.stale_updates),
     ("compactions_total", "Commits of compactions", |m| m.compactions),
     ("compaction_failures_total", "Compactions that failed", |m| m.compaction_failures),
     ("compaction_written_bytes_total", "Bytes that compactions wrote", |m| m.compaction_bytes),

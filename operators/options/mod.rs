@@ -2,6 +2,7 @@
 
 mod cache;
 mod choices;
+mod columns;
 pub(crate) mod interval;
 mod location;
 mod properties;
@@ -18,10 +19,10 @@ pub use cache::{CacheCounts, FileCache};
 pub use choices::{AfterRestore, Compression, Restart, Trigger, WriteMode};
 pub use location::TableLocation;
 pub(crate) use location::without_login;
-#[cfg(feature = "sql")]
-pub(crate) use properties::duration;
 #[cfg(feature = "cli")]
-pub(crate) use properties::{list, size};
+pub(crate) use properties::size;
+#[cfg(feature = "sql")]
+pub(crate) use properties::{duration, list, switch};
 pub use source::SourceOptions;
 pub(crate) use source::Start;
 pub(crate) use validate::{
@@ -94,6 +95,14 @@ pub struct SinkOptions {
     pub(crate) anew: bool,
     /// The id of the table that the run was planned for, if it has looked before its claim.
     pub(crate) table_id: Option<String>,
+    /// Once an overwrite has replaced the table's rows, the stream has that one's offsets in place of its own.
+    pub(crate) follows_overwrites: bool,
+    /// The table has never held a row, so the run replaces its columns and layout if it still has none.
+    pub(crate) replaces_blank: bool,
+    /// Nobody asked for `reconcile`, so it must not remove rows that the stream did not write.
+    pub(crate) reconcile_is_implied: bool,
+    /// In `upsert`, a delete of a key that has no row is an error, since the key may be computed from missing values.
+    pub(crate) deletes_must_match: bool,
 }
 
 pub(crate) fn strings(names: impl IntoIterator<Item = impl Into<String>>) -> Vec<String> {
@@ -141,6 +150,10 @@ impl SinkOptions {
             last_wins: false,
             anew: false,
             table_id: None,
+            follows_overwrites: false,
+            replaces_blank: false,
+            reconcile_is_implied: false,
+            deletes_must_match: false,
         }
     }
 
@@ -268,7 +281,8 @@ impl SinkOptions {
 
     /// Overrides the type and nullability of the columns that `schema` names.
     ///
-    /// Values are converted without loss, or refused. Property: `schema`, as Delta's schema JSON.
+    /// Values are converted without loss, or refused. Property: `schema`, as `price decimal(9,2), sku string` or as
+    /// Delta's schema JSON.
     pub fn schema(mut self, schema: impl Into<SchemaRef>) -> Self {
         self.schema = Some(schema.into());
         self

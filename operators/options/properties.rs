@@ -1,11 +1,8 @@
 //! Options as string properties, for configuration files and the command line.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
-use delta_kernel::engine::arrow_conversion::TryIntoArrow;
-use delta_kernel::schema::StructType;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
@@ -91,7 +88,7 @@ impl SinkOptions {
             "heartbeat" if switch(key, value) == Ok(false) => self.heartbeat(None),
             "heartbeat" => self.heartbeat(Some(duration(key, value)?)),
             "column_names" => self.column_names(list(key, value)?),
-            "schema" => self.schema(schema(value)?),
+            "schema" => self.schema(super::columns::parse(value)?),
             "bucket_columns" => Self { bucket_columns: list(key, value)?, ..self },
             "bucket_count" => Self { bucket_count: Some(count(key, value)?.try_into().unwrap_or(u32::MAX)), ..self },
             "zorder_columns" => self.zorder_by(list(key, value)?),
@@ -177,13 +174,4 @@ pub fn size(key: &str, value: &str) -> Result<u64> {
     factor
         .and_then(|factor| factor.checked_mul(digits.parse().ok()?))
         .ok_or_else(|| error!(Options, "`{key}` cannot be {value:?}; use a size such as 500MB or 2GiB"))
-}
-
-fn schema(value: &str) -> Result<Arc<arrow::datatypes::Schema>> {
-    let refuse = |cause: String| {
-        let example = r#"{"type":"struct","fields":[{"name":"id","type":"long","nullable":false,"metadata":{}}]}"#;
-        error!(Options, "`schema` is not a Delta schema ({cause}); write JSON such as {example}")
-    };
-    let parsed: StructType = serde_json::from_str(value).map_err(|cause| refuse(cause.to_string()))?;
-    (&parsed).try_into_arrow().map(Arc::new).map_err(|cause| refuse(cause.to_string()))
 }

@@ -40,6 +40,8 @@ pub struct Cutter {
     finished: Vec<Option<i64>>,
     /// Everything before this has been cut.
     upper: i64,
+    /// The epochs before this do not wait for a timed trigger.
+    flushed: i64,
     ended: bool,
 }
 
@@ -58,6 +60,7 @@ impl Cutter {
             frontier: i64::MIN,
             finished: vec![None; workers],
             upper: beginning.start,
+            flushed: i64::MIN,
             ended: false,
         }
     }
@@ -76,6 +79,10 @@ impl Cutter {
         if self.finishing() {
             self.frontier = self.finished.iter().flatten().copied().fold(self.frontier, i64::max);
         }
+    }
+
+    pub fn flush(&mut self, before: i64) {
+        self.flushed = self.flushed.max(before);
     }
 
     pub fn restart_together(&mut self, epoch: i64) {
@@ -109,7 +116,7 @@ impl Cutter {
             _ if self.ended => None,
             _ if self.finishing() => Some(Duration::ZERO),
             _ if self.frontier <= self.next.last_epoch().unwrap_or(self.upper) => None,
-            (Trigger::Every(period), Some(last)) => Some(last.saturating_add(period)),
+            (Trigger::Every(period), Some(last)) if self.flushed <= self.upper => Some(last.saturating_add(period)),
             _ => Some(Duration::ZERO),
         }
     }

@@ -272,6 +272,8 @@ pub struct Part {
     pub written_ahead: bool,
     /// Whether it has updates, even if they change nothing.
     pub has_updates: bool,
+    /// The updates that lost to a higher sequence which came before them.
+    pub stale_updates: u64,
 }
 
 impl Part {
@@ -289,6 +291,7 @@ impl Part {
         other.changed.into_iter().for_each(|(first, last)| self.note_change(first, last));
         self.written_ahead |= other.written_ahead;
         self.has_updates |= other.has_updates;
+        self.stale_updates += other.stale_updates;
         self.added.extend(other.added);
         self.tombstones.extend(other.tombstones);
         self.offsets.extend(other.offsets);
@@ -384,6 +387,7 @@ pub enum ToWriter {
     /// The run is over, and all of it is stored.
     Finished {
         skipped: u64,
+        stale: u64,
         version: u64,
     },
 }
@@ -402,6 +406,10 @@ pub enum ToCommitter {
     Closed {
         through: Option<i64>,
         seen: i64,
+    },
+    /// The epochs before this are not to wait for a timed trigger.
+    Flush {
+        before: i64,
     },
     /// The sink restarts with others: it skips what it holds from this epoch on, or reconciles at it.
     RestartTogether {

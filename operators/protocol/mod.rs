@@ -55,7 +55,7 @@ mod reduce;
 pub(crate) mod restart;
 pub(crate) mod room;
 mod rows;
-mod rules;
+pub mod rules;
 mod schemas;
 #[cfg(test)]
 mod simulation;

@@ -7,7 +7,7 @@ use hashbrown::HashTable;
 use hashbrown::hash_table::Entry;
 
 use super::chunk::{Piece, row_refs, sources};
-use super::message::{Fault, Part};
+use super::message::{Fault, FileId, Part};
 use super::placer::Placer;
 use super::rows::Rows;
 use super::rules::{Before, MAX_COPIES, Outcome, Rules, Update, Values};
@@ -97,6 +97,7 @@ impl Pass<'_> {
                     Ok(outcome) => {
                         let changed = self.apply(key, before, outcome, &mut values)?;
                         tombstones.extend(outcome.tombstone);
+                        self.part.stale_updates += outcome.stale;
                         // Changes that cancel across epochs leave states between them that no version holds.
                         let (first, last) = (updates[0].epoch, updates[updates.len() - 1].epoch);
                         if changed || first < last {
@@ -125,7 +126,8 @@ impl Pass<'_> {
     /// Carries out an outcome, and says whether that changed any row.
     fn apply(&mut self, key: Fingerprint, before: Before, outcome: Outcome, values: &mut Updates) -> Result<bool> {
         if let (1, 1, Some((row, 1))) = (before.copies, outcome.kill, outcome.add) {
-            self.rows.replace(key, self.placer.place(row, 1)?, outcome.sequence);
+            let place = self.place(row, &outcome)?;
+            self.rows.replace(key, place, outcome.sequence);
             return Ok(true);
         }
         (0..outcome.kill).for_each(|_| self.rows.kill(key));
@@ -149,13 +151,22 @@ impl Pass<'_> {
             if self.reconcile.is_some() && self.rows.claim(key, values.fingerprint(row)) {
                 continue;
             }
-            let place = self.placer.place(row, 1)?;
+            let place = self.place(row, &outcome)?;
             if self.rules.mode.deletes() {
                 self.rows.add(key, place, outcome.sequence);
             }
             changed = true;
         }
         Ok(changed)
+    }
+
+    #[inline]
+    fn place(&mut self, row: RowRef, outcome: &Outcome) -> Result<(FileId, u32)> {
+        let place = self.placer.place(row, 1)?;
+        if outcome.is_resequenced {
+            self.placer.resequence_last(outcome.sequence);
+        }
+        Ok(place)
     }
 
     /// Adds the retractions' keys and sequences to the part, with the time as a last column.

@@ -24,6 +24,8 @@ pub struct FilePlan {
     rows: Selection,
     /// A change log's diffs, unless the rows have them already.
     diffs: Vec<i64>,
+    /// The rows that are stored with another sequence than their own, in order.
+    sequences: Vec<(usize, i128)>,
 }
 
 /// A file that a later plan goes on with.
@@ -36,7 +38,7 @@ pub struct Unended {
 
 impl FilePlan {
     fn new(id: FileId, group: Group, rows: Selection) -> Self {
-        Self { id, group, first: 0, ends: true, rows, diffs: Vec::new() }
+        Self { id, group, first: 0, ends: true, rows, diffs: Vec::new(), sequences: Vec::new() }
     }
 
     /// With no rows yet.
@@ -66,7 +68,15 @@ impl FilePlan {
 
     /// Its rows, with all the table's columns.
     pub fn batches(&self, layout: &Layout) -> Result<Vec<RecordBatch>> {
-        let batches = self.rows.batches()?;
+        let mut batches = self.rows.batches()?;
+        if !self.sequences.is_empty() {
+            let (mut first, mut left) = (0, &self.sequences[..]);
+            for batch in &mut batches {
+                let (own, later) = left.split_at(left.partition_point(|(row, _)| *row < first + batch.num_rows()));
+                *batch = layout.with_sequences(batch, own.iter().map(|(row, sequence)| (row - first, *sequence)))?;
+                (first, left) = (first + batch.num_rows(), later);
+            }
+        }
         let Some((_, diff_column)) = layout.changelog.filter(|_| !self.diffs.is_empty()) else { return Ok(batches) };
         let mut diffs = self.diffs.iter().copied();
         let with_diffs = batches.into_iter().map(|batch| {
@@ -131,6 +141,14 @@ impl<'a> Placer<'a> {
             file.diffs.push(diff);
         }
         Ok((file.id, file.end() - 1))
+    }
+
+    /// Has the row that was placed last stored with this sequence.
+    pub fn resequence_last(&mut self, sequence: i128) {
+        if let Some((_, at)) = self.last {
+            let file = &mut self.files[at];
+            file.sequences.push((file.len() - 1, sequence));
+        }
     }
 
     #[inline]

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use super::chunk::{Chunk, Piece, gather};
+use super::rules::SNAPSHOT_DIFF;
 use crate::error::Result;
 use crate::row::fingerprint::{Fingerprint, Fingerprinter};
 use crate::row::layout::Layout;
@@ -19,6 +20,10 @@ pub fn reduce(mut chunk: Chunk, layout: &Layout, seed: u64, last_wins: bool) -> 
         (sequence.is_none(), sequence, chunk.lines[row])
     };
     for row in 0..chunk.len() {
+        // What these do depends on the updates before them.
+        if last_wins && (chunk.diffs[row] == SNAPSHOT_DIFF || layout.options.deletes_must_match) {
+            continue;
+        }
         let whole_row = if last_wins { Fingerprint::default() } else { whole_rows.row(row) };
         match kept.entry((chunk.epochs[row], chunk.keys[row], whole_row)) {
             Entry::Vacant(first) => drop(first.insert(row)),

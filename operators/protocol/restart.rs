@@ -26,6 +26,12 @@ impl std::fmt::Display for Definition {
 }
 
 impl Definition {
+    /// With names as `options` spell them.
+    pub fn of(options: &SinkOptions) -> Self {
+        let (merge_keys, sequence_column) = (options.merge_keys.clone(), options.sequence_column.clone());
+        Self { write_mode: options.write_mode, merge_keys, sequence_column }
+    }
+
     /// Whether `options` define this stream.
     #[cfg(feature = "sql")]
     pub fn is_of(&self, options: &SinkOptions) -> bool {
@@ -99,7 +105,12 @@ pub fn begin(
     let replace = replaces(options, stored_frontier);
     let reconcile = restart == Some(Restart::Reconcile) && !replace;
     match stored_frontier {
-        _ if !mode.mirrors() || replace || reconcile => {}
+        _ if !mode.mirrors() || replace || (reconcile && !options.reconcile_is_implied) => {}
+        None if has_rows && reconcile => bail!(
+            Options,
+            "the table has rows that this statement did not write, and its result would replace them; write to another \
+             `table_path`, or run it once with `on_restart = reconcile` to replace them"
+        ),
         None if has_rows => bail!(
             Options,
             "the table has rows, and no progress of the stream {app_id:?}, so `mirror` cannot know them; \

@@ -10,6 +10,11 @@ use crate::row::gather::RowRef;
 /// The most copies that one interval may add of one row, and that one pass may add of all its rows.
 pub const MAX_COPIES: i128 = 100_000_000;
 
+/// Where the last line wins, the diff of a row that a database's snapshot read. It wins as its sequence says, but its key
+/// keeps the sequence that it had. A transaction that was open during the snapshot comes later with a lower sequence,
+/// and must still win.
+pub const SNAPSHOT_DIFF: i64 = 2;
+
 #[derive(Clone, Copy, Debug)]
 pub struct Update {
     pub epoch: i64,
@@ -43,6 +48,10 @@ pub struct Outcome {
     pub tombstone: Option<RowRef>,
     /// The sequence of `add` or `tombstone`.
     pub sequence: i128,
+    /// Whether the row of `add` is to be stored with that sequence in place of its own.
+    pub is_resequenced: bool,
+    /// How many updates were dropped because an earlier one had a higher sequence.
+    pub stale: u64,
 }
 
 /// A rule that was broken.
@@ -54,6 +63,7 @@ pub enum Breach {
     TwoInserts,
     TiedInserts,
     NullSequence,
+    Unmatched,
     TooMany,
 }
 
@@ -79,6 +89,10 @@ impl Breach {
                 format!("{what} has two different inserts with one sequence in one epoch; give them distinct sequences")
             }
             Self::NullSequence => format!("{what} has a null sequence; give every update one, retractions too"),
+            Self::Unmatched => format!(
+                "a delete comes to {what}, which has no row, so it may lack a column that the key is computed from; load \
+                 the events into a table with `merge_keys`, and use that as the input"
+            ),
             Self::TooMany => format!("{what} has a diff too large to store (at most {MAX_COPIES} copies); correct it"),
         }
     }
@@ -93,6 +107,7 @@ pub struct Rules {
     pub keyed: bool,
     pub sequenced: bool,
     pub last_wins: bool,
+    pub deletes_must_match: bool,
 }
 
 /// Reused between keys.
@@ -140,27 +155,31 @@ impl Rules {
         values: &mut impl Values,
         scratch: &mut Scratch,
     ) -> Judged<Outcome> {
-        let (mut outcome, mut highest) = (Outcome::default(), before.sequence);
+        let (mut outcome, mut highest, mut has_row) = (Outcome::default(), before.sequence, before.copies > 0);
         for epoch in epochs(updates) {
-            let Some((command, sequence)) = self.command(epoch, values, scratch)? else { continue };
-            if self.sequenced && highest.is_some_and(|highest| sequence < highest) {
-                continue;
+            self.commands(epoch, values, scratch)?;
+            for &(_, command) in scratch.iter() {
+                let own = values.sequence(command.row).unwrap_or_default();
+                if self.sequenced && highest.is_some_and(|highest| own < highest) {
+                    outcome.stale += 1;
+                    continue;
+                } else if self.deletes_must_match && command.diff < 0 && !has_row {
+                    return Err((Breach::Unmatched, command));
+                }
+                let is_resequenced = self.last_wins && self.sequenced && command.diff == SNAPSHOT_DIFF.into();
+                let sequence = if is_resequenced { highest.unwrap_or(own.min(0)) } else { own };
+                (highest, has_row) = (Some(sequence), command.diff > 0);
+                let add = has_row.then_some((command.row, 1));
+                let tombstone = (self.sequenced && !has_row).then_some(command.row);
+                outcome = Outcome { kill: before.copies, add, tombstone, sequence, is_resequenced, ..outcome };
             }
-            highest = Some(sequence);
-            let add = (command.diff > 0).then_some((command.row, 1));
-            let tombstone = (self.sequenced && command.diff < 0).then_some(command.row);
-            outcome = Outcome { kill: before.copies, add, tombstone, sequence };
         }
         Ok(outcome)
     }
 
-    /// The one command that an epoch's updates amount to, with its sequence.
-    fn command(
-        self,
-        epoch: &[Update],
-        values: &mut impl Values,
-        scratch: &mut Scratch,
-    ) -> Judged<Option<(Update, i128)>> {
+    /// Leaves in `scratch` the commands that an epoch's updates amount to: all in the order of their lines if the last
+    /// wins, and otherwise at most one.
+    fn commands(self, epoch: &[Update], values: &mut impl Values, scratch: &mut Scratch) -> Judged<()> {
         if self.last_wins {
             scratch.clear();
             scratch.extend(epoch.iter().map(|update| (Fingerprint::default(), *update)));
@@ -173,13 +192,16 @@ impl Rules {
         // An insert ranks above a retraction of its own sequence, which is then its before-image.
         let rank = |update: &Update| {
             let line = if self.last_wins { values.line(update.row) } else { 0 };
-            (values.sequence(update.row).unwrap_or_default(), line, update.diff > 0)
+            (line, values.sequence(update.row).unwrap_or_default(), update.diff > 0)
         };
         scratch.sort_unstable_by_key(|(_, update)| rank(update));
         if let Some(pair) = scratch.windows(2).find(|pair| pair[0].1.diff > 0 && rank(&pair[0].1) == rank(&pair[1].1)) {
             return Err((if self.sequenced { Breach::TiedInserts } else { Breach::TwoInserts }, pair[0].1));
         }
-        Ok(scratch.last().map(|(_, update)| (*update, rank(update).0)))
+        if !self.last_wins {
+            scratch.drain(..scratch.len().saturating_sub(1));
+        }
+        Ok(())
     }
 }
 

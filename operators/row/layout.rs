@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, Int64Array, RecordBatch, RecordBatchOptions, new_null_array};
+use arrow::array::{
+    Array, ArrayRef, AsArray, Decimal128Array, Int64Array, RecordBatch, RecordBatchOptions, new_null_array,
+};
+use arrow::compute::cast;
 use arrow::datatypes::*;
 
 use super::blueprint::Blueprint;
@@ -305,6 +308,23 @@ impl Layout {
     /// A row's sequence, or `None` where it is null or there is no sequence column.
     pub fn sequence(&self, batch: &RecordBatch, row: usize) -> Option<i128> {
         sequence_at(batch.column(self.sequence?), row)
+    }
+
+    /// `batch` with other sequences in some rows.
+    pub fn with_sequences(&self, batch: &RecordBatch, new: impl Iterator<Item = (usize, i128)>) -> Result<RecordBatch> {
+        let (Some(at), mut columns) = (self.sequence, batch.columns().to_vec()) else { return Ok(batch.clone()) };
+        let mut all: Vec<_> = (0..batch.num_rows()).map(|row| sequence_at(&columns[at], row)).collect();
+        new.for_each(|(row, sequence)| all[row] = Some(sequence));
+        let (data_type, longs) = (columns[at].data_type(), || all.iter().map(|own| own.map(|own| own as i64)));
+        let sequences = match data_type {
+            DataType::Decimal128(..) => Ok(Arc::new(Decimal128Array::from(all).with_data_type(data_type.clone())) as _),
+            _ => cast(&longs().collect::<Int64Array>(), data_type),
+        };
+        let batch = sequences.and_then(|sequences| {
+            columns[at] = sequences;
+            RecordBatch::try_new(batch.schema(), columns)
+        });
+        batch.map_err(|cause| error!(Schema, "a snapshot's rows cannot be given their sequence: {cause}"))
     }
 
     /// A row's key, or the whole row if there is none, for messages.

@@ -141,6 +141,16 @@ pub fn carry_over(old: &str, new: &str, max_id: &mut Option<i64>) -> Result<Stri
     Ok(new.to_string())
 }
 
+/// A schema without the record of its columns' changed types, for a table whose files all have the new ones.
+#[cfg(feature = "sql")]
+pub fn without_type_changes(schema: &str) -> Result<String> {
+    let mut schema = parse(schema)?;
+    for field in schema["fields"].as_array_mut().into_iter().flatten() {
+        field["metadata"].as_object_mut().and_then(|metadata| metadata.remove(TYPE_CHANGES));
+    }
+    Ok(schema.to_string())
+}
+
 /// `path` leads from the nearest field to these types, and `changes` are that field's.
 fn carry(old: &Value, new: &mut Value, path: &str, changes: &mut Vec<Value>, max_id: &mut Option<i64>) {
     if new.is_string() && old.is_string() && old != new {

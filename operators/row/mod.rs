@@ -11,6 +11,7 @@ pub(crate) mod decoding;
 pub(crate) mod evolution;
 pub(crate) mod filter;
 pub(crate) mod fingerprint;
+pub(crate) mod footer;
 pub(crate) mod gather;
 pub(crate) mod layout;
 pub(crate) mod lengths;

@@ -47,6 +47,8 @@ pub struct SinkSummary {
     pub rows_removed: u64,
     /// Updates that were dropped because the table already held their epochs.
     pub skipped_updates: u64,
+    /// Updates that were dropped because their key already had a higher sequence.
+    pub stale_updates: u64,
 }
 
 /// One worker's handle on a sink.
@@ -128,6 +130,14 @@ impl<T: Epoch> DeltaSink<T> {
         self.node.borrow_mut().vouch(Some(epoch + 1));
         let durable = |node: &Node| node.durable.filter(|frontier| *frontier > epoch);
         self.wait(worker, "advance every worker's input past the epoch, and flush it", durable).map(drop)
+    }
+
+    /// As [`wait_for`](Self::wait_for), but it does not wait for a timed trigger.
+    #[cfg(feature = "sql")]
+    pub(crate) fn flush_through(&self, worker: &mut Worker, epoch: T) -> Result<()> {
+        let flush = crate::protocol::message::ToCommitter::Flush { before: number(&epoch)? + 1 };
+        self.node.borrow_mut().tell_committer(flush);
+        self.wait_for(worker, epoch)
     }
 
     /// Steps the worker, and waits while the sink has fallen behind. Call it between batches of input.

@@ -297,8 +297,8 @@ impl Node {
                 self.meter.on_durable(*frontier);
             }
             ToWriter::Cut(_) => self.meter.on_cut(),
-            ToWriter::Finished { skipped, version } => {
-                self.summary.version = *version;
+            ToWriter::Finished { skipped, stale, version } => {
+                (self.summary.version, self.summary.stale_updates) = (*version, *stale);
                 let (frontier, commits) = (self.durable.unwrap_or_default(), self.commits.clone().into());
                 self.end(Ok(SinkSummary { frontier, commits, skipped_updates: *skipped, ..self.summary.clone() }));
             }

@@ -6,8 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Result, bail, error};
 use crate::options::SourceOptions;
-
-const PREFIX: &str = "delta:";
+use crate::table::stream::DELTA_SOURCE;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Position {
@@ -26,7 +25,7 @@ pub struct Position {
 impl Position {
     /// The offset's name. It goes by the table's id, which outlasts a move.
     pub fn source(id: &str, options: &SourceOptions) -> String {
-        format!("{PREFIX}{id}{}", options.name.as_ref().map(|name| format!(":{name}")).unwrap_or_default())
+        format!("{DELTA_SOURCE}{id}{}", options.name.as_ref().map(|name| format!(":{name}")).unwrap_or_default())
     }
 
     pub fn selection(options: &SourceOptions) -> String {
@@ -62,8 +61,8 @@ impl Position {
                 error!(Table, "a sink's position in this table cannot be read ({cause}); use a newer library")
             });
         }
-        let (path, own) = (Self::path(options), format!("{PREFIX}{id}"));
-        let others = offsets.iter().filter(|(source, _)| source.starts_with(PREFIX) && !source.starts_with(&own));
+        let (path, own) = (Self::path(options), format!("{DELTA_SOURCE}{id}"));
+        let others = offsets.iter().filter(|(source, _)| source.starts_with(DELTA_SOURCE) && !source.starts_with(&own));
         if others.filter_map(|(_, offset)| serde_json::from_str::<Self>(offset).ok()).any(|other| other.path == path) {
             bail!(
                 Conflict,

@@ -96,13 +96,23 @@ pub struct Statement {
     /// In lower case, each with its first place.
     pub inputs: Vec<(String, Location)>,
     /// For each SELECT that gives rows, the input columns that it gives as they are. `None` for all.
-    passed: Vec<Option<Vec<String>>>,
+    passed: Vec<Passed>,
 }
 
-fn passed(body: &SetExpr, all: &mut Vec<Option<Vec<String>>>) {
+/// Results, each with the column that it is.
+type Passed = Option<Vec<(String, String)>>;
+
+fn passed(body: &SetExpr, all: &mut Vec<Passed>) {
+    let column = |expr: &Expr| match expr {
+        Expr::Identifier(name) => Some(name.value.clone()),
+        Expr::CompoundIdentifier(parts) if parts.len() == 2 => Some(parts[1].value.clone()),
+        _ => None,
+    };
     let name = |item: &SelectItem| match item {
-        SelectItem::UnnamedExpr(Expr::Identifier(name)) => Some(name.value.clone()),
-        SelectItem::UnnamedExpr(Expr::CompoundIdentifier(parts)) if parts.len() == 2 => Some(parts[1].value.clone()),
+        SelectItem::UnnamedExpr(expr) => column(expr).map(|name| (name.clone(), name)),
+        SelectItem::ExprWithAlias { expr: expr @ Expr::Identifier(_), alias } => {
+            Some((alias.value.clone(), column(expr)?))
+        }
         _ => None,
     };
     match body {
@@ -284,8 +294,20 @@ impl Query for Statement {
         self.facts.drops_rows
     }
 
-    fn passes(&self, column: &str) -> bool {
-        self.passed.iter().flatten().all(|names| names.iter().any(|name| same_name(name, column)))
+    fn source_of(&self, column: &str) -> Option<String> {
+        let source = |passed: &Passed| match passed {
+            Some(results) => {
+                results.iter().find(|(result, _)| same_name(result, column)).map(|(_, source)| source.clone())
+            }
+            // Beside `*`, an alias names something that is computed.
+            None => (!self.facts.aliases.iter().any(|alias| same_name(alias, column))).then(|| column.into()),
+        };
+        let first = source(self.passed.first()?)?;
+        self.passed.iter().all(|passed| source(passed).is_some_and(|own| same_name(&own, &first))).then_some(first)
+    }
+
+    fn input_name(&self, nth: usize) -> &str {
+        &self.inputs[nth].0
     }
 
     fn plan(self: Arc<Self>, inputs: Vec<SchemaRef>, table: Option<Fields>) -> Result<Box<dyn View>> {

@@ -69,7 +69,14 @@ impl Step {
             Self::Store(schema) => {
                 let columns = rows.columns().iter().zip(schema.fields());
                 let columns = columns.map(|(column, field)| {
-                    Conformer { column: field.name(), truncate: false }.conform(column, field.data_type())
+                    let conformed =
+                        Conformer { column: field.name(), truncate: false }.conform(column, field.data_type());
+                    conformed.map_err(|error| match error.to_string().split_once("; ") {
+                        Some((cause, _)) if field.data_type().is_numeric() => {
+                            error!(Data, "{cause}; give `--widen {}`, or round it in the query", field.name())
+                        }
+                        _ => error,
+                    })
                 });
                 Ok(updates.with_rows(batch(schema, columns.collect::<Result<_>>()?, rows.num_rows())?))
             }

@@ -15,12 +15,12 @@ use super::anchor::Anchor;
 use super::commit_log::{CommitLog, Opened};
 use super::live_files::{LiveFiles, is_tracked};
 use super::log::{self, CommitFile, check_conditional_put, settle, token_text};
-use super::restores;
 use super::shape::Shape;
 use super::side_files::{self, Chain};
 use super::snapshot::Snapshot;
 use super::store::Store;
 use super::stream::{self, Counter, Progress};
+use super::{overwrites, restores};
 use crate::error::{ErrorKind, Result, bail};
 use crate::metrics::Census;
 use crate::options::SinkOptions;
@@ -82,7 +82,7 @@ impl Start {
 /// What an existing table holds of a stream.
 pub struct Stored {
     pub snapshot: Snapshot,
-    transactions: HashMap<String, i64>,
+    pub transactions: HashMap<String, i64>,
     pub progress: Option<Progress>,
     /// Without its tombstones. `None` if the stream has committed nothing, or this run begins it anew.
     pub chain: Option<Chain>,
@@ -113,7 +113,11 @@ impl Stored {
         let format = last.as_ref().and_then(|last| Some(last.info()?.ddlake.as_ref()?.format));
         let state = Counter::State.get(app_id, &transactions).filter(|_| progress.is_some() && !options.anew);
         let mut chain = state.map(|id| store.block(Chain::read(store, app_id, id))).transpose()?;
-        if let (Some(chain), Some(Progress { version, .. })) = (&mut chain, progress)
+        if options.follows_overwrites
+            && let Some(overwrite) = overwrites::unfollowed(store, &snapshot, &transactions, app_id, chain.as_ref())?
+        {
+            chain = Some(Chain::after(overwrite, app_id, Definition::of(options)));
+        } else if let (Some(chain), Some(Progress { version, .. })) = (&mut chain, progress)
             && !options.write_mode.mirrors()
             && version < snapshot.version()
         {
@@ -224,7 +228,8 @@ fn examine(store: &Store, options: &SinkOptions, input: &Input, claimed: Option<
     let wanted = table_schema(&input.schema, mode)?;
     let (shape, evolved) = match &snapshot {
         Some(snapshot) => {
-            let replaced = options.overwrite_schema && restart::replaces(options, progress.map(|p| p.upper));
+            let replaced = (options.overwrite_schema && restart::replaces(options, progress.map(|p| p.upper)))
+                || (options.replaces_blank && snapshot.files()?.is_empty());
             existing(snapshot.shape(), options, chain.as_ref(), &wanted, input.is_serde, replaced)?
         }
         None => {
@@ -272,7 +277,14 @@ fn examine(store: &Store, options: &SinkOptions, input: &Input, claimed: Option<
     // A new state takes the place of a stored one only with the run's first commit, so a run that fails destroys nothing.
     let mut chain = chain.unwrap_or_else(|| Chain::new(app_id, definition.clone()));
     chain.last_id = get(Counter::State).unwrap_or(0);
-    definition.check(&chain.definition, app_id)?;
+    if chain.is_new() {
+        chain.definition = definition;
+    } else {
+        definition.check(&chain.definition, app_id)?;
+    }
+    if options.anew {
+        chain.overwrite = Some(uuid::Uuid::new_v4().simple().to_string());
+    }
     let horizon = now.saturating_sub(options.tombstone_millis());
     store.block(chain.read_tombstones(store, &layout.tombstone_schema(), horizon))?;
     let mut files = snapshot.as_ref().map(Snapshot::files).transpose()?.unwrap_or_default();

@@ -23,6 +23,7 @@ mod local;
 pub(crate) mod log;
 pub(crate) mod open_file;
 mod outside;
+mod overwrites;
 pub(crate) mod parquet_file;
 #[cfg(feature = "sql")]
 pub(crate) mod peek;

@@ -98,7 +98,7 @@ impl Parts {
             Some(start) => tail.slice(start..),
             None => self.last(length).await?,
         };
-        let footer = ParquetMetaDataReader::decode_metadata(&tail[..tail.len() - 8]);
+        let footer = crate::row::footer::decode(&tail[..tail.len() - 8]);
         let footer = footer.map_err(|cause| unreadable(&self.path, cause))?;
         self.checksums = Checksums::read(&tail, self.size, &footer).ok_or_else(|| self.mismatch())?;
         Ok(OpenFile { parts: self, footer: footer.into() })

@@ -1,20 +1,60 @@
 //! What a table stores of a stream, for a program that plans its input before it claims.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
+
+use futures::TryStreamExt;
 
 use super::actions::Add;
 use super::claim::{Stored, since};
-use super::log::{Listing, commit_path};
+use super::log::{CommitFile, Listing, commit_path};
 use super::runtime;
+use super::snapshot::Snapshot;
 use super::store::Store;
+use super::stream::Counter;
 use crate::error::Result;
 use crate::options::{Restart, SinkOptions, TableLocation};
-use crate::protocol::restart::Definition;
+use crate::protocol::restart::{self, Definition, Since};
 use crate::row::blueprint::Blueprint;
 
 /// How often a mirror without a sink looks for other programs' commits.
 const POLL_PERIOD: Duration = Duration::from_secs(1);
+
+/// A table with more versions than this is not searched for whether it ever held a row.
+const LONGEST_BLANK_LOG: u64 = 1000;
+
+/// What has become of a table that this library created.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Past {
+    /// No run has committed anything but its claim.
+    Claimed,
+    /// Runs have committed, and none of them a row.
+    Blank,
+    /// It has rows and no stream, as a clone has.
+    Cloned,
+    Other,
+}
+
+impl Past {
+    fn of(store: &Store, snapshot: &Snapshot, transactions: &HashMap<String, i64>) -> Result<Self> {
+        let has = |counter: Counter| counter.all(transactions).next().is_some();
+        if !snapshot.shape().is_ours() || has(Counter::Written) {
+            return Ok(Self::Other);
+        } else if !has(Counter::Generation) && !snapshot.files()?.is_empty() {
+            return Ok(Self::Cloned);
+        } else if snapshot.version() > LONGEST_BLANK_LOG {
+            return Ok(Self::Other);
+        }
+        let mut commits = CommitFile::read_all(store, 0..=snapshot.version());
+        while let Some((_, commit)) = store.block(commits.try_next())? {
+            let is_ours = |commit: &CommitFile| commit.info().is_some_and(|info| info.ddlake.is_some());
+            if !commit.is_some_and(|commit| is_ours(&commit) && !commit.changes_data()) {
+                return Ok(Self::Other);
+            }
+        }
+        Ok(if has(Counter::Upper) { Self::Blank } else { Self::Claimed })
+    }
+}
 
 pub struct Peek {
     /// As the claim will leave it.
@@ -22,6 +62,9 @@ pub struct Peek {
     pub table_id: String,
     /// The stream's definition and offsets, if it has committed anything.
     pub stream: Option<(Definition, BTreeMap<String, String>)>,
+    /// Whether this library created the table, and so may have inferred its types.
+    pub is_ours: bool,
+    pub past: Past,
     /// Whether the log may hold deletion vectors of format 1, which a sink replaces as it starts.
     pub may_have_inline_vectors: bool,
     /// For a mirror that goes on from its rows: up to which version those are known to be its own, and since when.
@@ -41,7 +84,7 @@ impl Peek {
     pub fn read(options: &SinkOptions) -> Result<Option<Self>> {
         let peeked = runtime::apart(|| {
             let store = Store::open(&options.location)?;
-            let Some(Stored { snapshot, progress, chain, is_of_this_format, .. }) =
+            let Some(Stored { snapshot, progress, chain, is_of_this_format, transactions }) =
                 Stored::read(&store, options, None)?
             else {
                 return Ok(None);
@@ -58,12 +101,21 @@ impl Peek {
             let was_edited = progress.is_some_and(|progress| progress.version < snapshot.version());
             let may_have_inline_vectors = shape.supports("deletionVectors")
                 && (!is_of_this_format || (was_edited && snapshot.files()?.iter().any(Add::has_inline_vector)));
-            let mut mirror = None;
+            let (past, mut mirror) = (Past::of(&store, &snapshot, &transactions)?, None);
+            if options.reconcile_is_implied {
+                let since = || match progress {
+                    Some(progress) => store.block(since(&store, progress.version, snapshot.version())),
+                    None => Ok(Since::Unchanged),
+                };
+                let has_rows = progress.is_none() && !snapshot.files()?.is_empty();
+                restart::begin(options, progress.map(|progress| progress.upper), 0, has_rows, since)?;
+            }
             if let Some(progress) = progress.filter(|_| resumes) {
                 store.block(since(&store, progress.version, snapshot.version()))?.check()?;
                 mirror = Some((store, snapshot.version(), Instant::now()));
             }
-            Ok(Some(Self { blueprint, table_id: shape.metadata.id().into(), stream, may_have_inline_vectors, mirror }))
+            let (table_id, is_ours) = (shape.metadata.id().into(), shape.is_ours());
+            Ok(Some(Self { blueprint, table_id, stream, is_ours, past, may_have_inline_vectors, mirror }))
         });
         peeked.map_err(|error| error.at(&options.location))
     }

@@ -21,7 +21,7 @@ use super::parquet_file::{PAGE_ROWS, ParquetFile};
 use super::shape::Shape;
 use super::store::Store;
 use crate::error::{Error, Result, bail, error};
-use crate::options::Compression;
+use crate::options::{Compression, WriteMode};
 use crate::protocol::restart::Definition;
 use crate::row::layout::recast;
 use crate::row::schema;
@@ -74,10 +74,27 @@ struct SideFile {
     definition: Definition,
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     others_columns: BTreeSet<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    overwrite: Option<String>,
     parent: Option<i64>,
     offsets: BTreeMap<String, String>,
     /// Whether a Parquet file of the same name holds tombstones.
     tombstones: bool,
+}
+
+impl SideFile {
+    async fn read(store: &Store, path: &str) -> Result<Self> {
+        let bytes = get(store, path).await?;
+        let json: serde_json::Value = serde_json::from_slice(&bytes).map_err(|cause| damaged(path, &cause))?;
+        if let Some(format) = json["format"].as_u64().filter(|format| *format > FORMAT.into()) {
+            bail!(Table, "{path} has format {format}, and this library knows {FORMAT}; use a newer library");
+        }
+        let file = Self::deserialize(json).map_err(|cause| damaged(path, &cause))?;
+        if (file.format != 1 || file.crc32.is_some()) && !checksum::is_sound_json(&bytes) {
+            return Err(damaged(path, &"it does not match its checksum"));
+        }
+        Ok(file)
+    }
 }
 
 #[derive(Clone, Default)]
@@ -123,6 +140,10 @@ pub struct Chain {
     pub definition: Definition,
     /// The fields that other programs have added to the table, and that the stream's input need not have.
     others_columns: BTreeSet<String>,
+    /// The id of the overwrite that the stream is, or goes on from.
+    pub overwrite: Option<String>,
+    /// That overwrite's offsets, until a link holds them.
+    inherited: BTreeMap<String, String>,
     /// Oldest first.
     links: Vec<Link>,
     /// The id that the stream's `txn` has. The next link's is higher.
@@ -149,8 +170,24 @@ impl Extension {
 
 impl Chain {
     pub fn new(app_id: &str, definition: Definition) -> Self {
-        let (others_columns, links) = Default::default();
-        Self { app_id: app_id.into(), definition, others_columns, links, last_id: 0, is_unsaved: true }
+        let (app_id, (others_columns, overwrite, inherited, links)) = (app_id.into(), Default::default());
+        Self { app_id, definition, others_columns, overwrite, inherited, links, last_id: 0, is_unsaved: true }
+    }
+
+    /// A new state that goes on from another stream's overwrite.
+    pub fn after(overwrite: Self, app_id: &str, definition: Definition) -> Self {
+        Self { inherited: overwrite.offsets(), overwrite: overwrite.overwrite, ..Self::new(app_id, definition) }
+    }
+
+    /// Whether none of it is stored yet.
+    pub fn is_new(&self) -> bool {
+        self.links.is_empty()
+    }
+
+    /// The mode and the overwrite of the state `id`, which costs less than to read it whole.
+    pub async fn glance(store: &Store, app_id: &str, id: i64) -> Result<(WriteMode, Option<String>)> {
+        let file = SideFile::read(store, &Self::path(app_id, id, "json")).await?;
+        Ok((file.definition.write_mode, file.overwrite))
     }
 
     pub fn others_columns(&self) -> &BTreeSet<String> {
@@ -174,24 +211,17 @@ impl Chain {
         let (mut next, mut links, mut newest) = (Some(id), Vec::<Link>::new(), None);
         while let Some(id) = next {
             let path = Self::path(app_id, id, "json");
-            let bytes = get(store, &path).await?;
-            let json: serde_json::Value = serde_json::from_slice(&bytes).map_err(|e| damaged(&path, &e))?;
-            if let Some(format) = json["format"].as_u64().filter(|format| *format > FORMAT.into()) {
-                bail!(Table, "{path} has format {format}, and this library knows {FORMAT}; use a newer library");
-            }
-            let file = SideFile::deserialize(json).map_err(|cause| damaged(&path, &cause))?;
-            if (file.format != 1 || file.crc32.is_some()) && !checksum::is_sound_json(&bytes) {
-                return Err(damaged(&path, &"it does not match its checksum"));
-            } else if links.iter().any(|link| link.id == id) {
+            let file = SideFile::read(store, &path).await?;
+            if links.iter().any(|link| link.id == id) {
                 return Err(damaged(&path, &"it is its own ancestor"));
             }
             let (offsets, unread, is_of_format_1) = (file.offsets, file.tombstones, file.format == 1);
             links.insert(0, Link { id, offsets, unread, is_of_format_1, ..Link::default() });
-            newest.get_or_insert((file.definition, file.others_columns));
+            newest.get_or_insert((file.definition, file.others_columns, file.overwrite));
             next = file.parent;
         }
-        let (definition, others_columns) = newest.expect("one file was read");
-        Ok(Self { app_id: app_id.into(), definition, others_columns, links, last_id: id, is_unsaved: false })
+        let (definition, others_columns, overwrite) = newest.expect("one file was read");
+        Ok(Self { others_columns, overwrite, links, last_id: id, is_unsaved: false, ..Self::new(app_id, definition) })
     }
 
     /// The `earlier` state of a stream whose state is now `current`, or an empty one if it had none.
@@ -225,7 +255,7 @@ impl Chain {
     }
 
     pub fn offsets(&self) -> BTreeMap<String, String> {
-        self.links.iter().flat_map(|link| link.offsets.clone()).collect()
+        self.inherited.clone().into_iter().chain(self.links.iter().flat_map(|link| link.offsets.clone())).collect()
     }
 
     pub fn tombstones(&self) -> impl Iterator<Item = &RecordBatch> {
@@ -240,7 +270,7 @@ impl Chain {
         horizon: i64,
     ) -> Result<Extension> {
         let refuse = |cause: &dyn std::fmt::Display| error!(Data, "tombstones cannot be stored: {cause}");
-        let id = id_after(self.last_id);
+        let (id, offsets) = (id_after(self.last_id), self.inherited.clone().into_iter().chain(offsets).collect());
         let (mut link, mut kept) = (Link { id, offsets, ..Link::default() }, self.links.len());
         link.add_tombstones(tombstones, horizon).map_err(|cause| refuse(&cause))?;
         while let Some(parent) = self.links[..kept]
@@ -272,7 +302,9 @@ impl Chain {
     ) -> (String, Bytes) {
         let (app_id, definition, offsets) = (self.app_id.clone(), self.definition.clone(), offsets.clone());
         let (crc32, others_columns) = (Some(checksum::BLANK.into()), self.others_columns.clone());
-        let file = SideFile { format: FORMAT, crc32, app_id, definition, others_columns, parent, offsets, tombstones };
+        let (format, overwrite) = (FORMAT, self.overwrite.clone());
+        let file =
+            SideFile { format, crc32, app_id, definition, others_columns, overwrite, parent, offsets, tombstones };
         let bytes = serde_json::to_vec(&file).expect("a side file has string keys");
         (Self::path(&self.app_id, id, "json"), checksum::seal_json(bytes))
     }
@@ -315,6 +347,7 @@ impl Chain {
     /// Takes in an extension that was committed.
     pub fn extend(&mut self, extension: Extension) {
         self.last_id = extension.id();
+        self.inherited.clear();
         self.links.truncate(extension.kept);
         self.links.push(extension.link);
         self.is_unsaved = extension.columns != self.others_columns.len();

@@ -8,6 +8,12 @@ use super::actions::{Action, Txn};
 /// retention, or missing.
 const NEVER_EXPIRES: i64 = 221_845_392_000_000;
 
+/// Begins the name of a Delta source's offset. The table's id follows.
+pub const DELTA_SOURCE: &str = "delta:";
+
+/// Begins an offset that comes with no rows, and so is not among its commit's `inputs`.
+pub const NOTE: &str = r#"{"note":true"#;
+
 /// The integers that a stream keeps, each in a `txn` of its own.
 #[derive(Clone, Copy)]
 pub enum Counter {

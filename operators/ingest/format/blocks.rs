@@ -2,10 +2,11 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{self, BufReader, Cursor, Read, Seek};
+use std::io::{self, BufRead, BufReader, Cursor, Read, Seek};
 use std::sync::Arc;
 
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
+use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
 
@@ -26,30 +27,69 @@ pub enum Content {
     Text(Text),
 }
 
-/// Goes by the first bytes, not by the name.
-pub fn open(mut file: File, encoding: Option<&'static Encoding>) -> Result<Content> {
-    let magic = head(&mut file, 4).and_then(|magic| file.rewind().map(|()| magic)).map_err(|e| damaged(&e))?;
-    if magic == b"PAR1" {
-        return Ok(Content::Parquet(file));
-    }
-    let file = Arc::new(file);
-    let mut input: Bytes = match magic[..] {
-        [0x1f, 0x8b, ..] => Box::new(MultiGzDecoder::new(BufReader::with_capacity(1 << 16, file.clone()))),
+/// The bytes of a file whose records are wanted. Those before them were loaded before the file grew.
+pub type Extent = std::ops::Range<u64>;
+
+/// A file's first `length` bytes after any decompression, and whether there was any.
+pub fn decompressed(file: &Arc<File>, length: u64) -> Result<(Bytes, bool)> {
+    let mut file = file.clone();
+    let magic = file.rewind().and_then(|()| head(&mut file, 4)).and_then(|magic| file.rewind().map(|()| magic));
+    let bytes = file.take(length);
+    Ok(match magic.map_err(|cause| damaged(&cause))?[..] {
+        [0x1f, 0x8b, ..] => (Box::new(MultiGzDecoder::new(BufReader::with_capacity(1 << 16, bytes))), true),
         [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => {
-            Box::new(zstd::Decoder::new(file.clone()).map_err(|cause| damaged(&cause))?)
+            (Box::new(zstd::Decoder::new(bytes).map_err(|cause| damaged(&cause))?), true)
         }
-        _ => Box::new(file.clone()),
-    };
+        _ => (Box::new(bytes), false),
+    })
+}
+
+/// Whether a file can be cut after any byte that is a line end.
+pub fn is_plain_text(file: &Arc<File>, encoding: Option<&'static Encoding>) -> Result<bool> {
+    let (mut input, is_compressed) = decompressed(file, u64::MAX)?;
+    if is_compressed {
+        return Ok(false);
+    }
+    let first = head(&mut input, 4).map_err(|cause| damaged(&cause))?;
+    let encoding = Encoding::for_bom(&first).map(|(encoding, _)| encoding).or(encoding);
+    Ok(first != b"PAR1" && encoding.is_none_or(Encoding::is_ascii_compatible))
+}
+
+/// Whether what a file has gained begins a line of its own.
+pub fn continues(file: &Arc<File>, extent: &Extent, encoding: Option<&'static Encoding>) -> Result<bool> {
+    match open(file, extent, encoding)? {
+        Content::Parquet(_) => Ok(false),
+        Content::Text(mut text) => Ok([text.skip(b'\n')?, text.start().first().copied()]
+            .iter()
+            .any(|byte| matches!(byte, Some(b'\n' | b'\r')))),
+    }
+}
+
+/// Goes by the first bytes, not by the name.
+pub fn open(file: &Arc<File>, extent: &Extent, encoding: Option<&'static Encoding>) -> Result<Content> {
+    let mut unwanted = 0;
+    if extent.start > 0
+        && let Content::Text(mut before) = open(file, &(0..extent.start), encoding)?
+    {
+        let rest = io::copy(&mut before.input, &mut io::sink()).map_err(|cause| damaged(&cause))?;
+        unwanted = before.buffer.len() as u64 + rest;
+    }
+    let (mut input, is_compressed) = decompressed(file, extent.end)?;
     let first = head(&mut input, 256).map_err(|cause| damaged(&cause))?;
     let mut input: Bytes = Box::new(Cursor::new(first.clone()).chain(input));
     if first.starts_with(b"PAR1") {
-        let plain = tempfile::tempfile().and_then(|mut plain| io::copy(&mut input, &mut plain).map(|_| plain));
+        let copy = |mut plain| io::copy(&mut input, &mut plain).map(|_| plain);
+        let plain = if is_compressed { tempfile::tempfile().and_then(copy) } else { file.try_clone() };
         return plain.map(Content::Parquet).map_err(|cause| damaged(&cause));
     }
     refuse_others(&first)?;
-    let encoding = Encoding::for_bom(&first).map(|(encoding, _)| encoding).or(encoding).or_else(|| wide(&first));
+    let encoding = Encoding::for_bom(&first).map(|(encoding, _)| encoding).or(encoding);
     match encoding {
-        None if first.contains(&0) => bail!(Data, "it is neither Parquet nor text; save it as CSV, JSON or Parquet"),
+        None if first.iter().take_while(|byte| **byte != b'\n').any(|byte| *byte == 0) => bail!(
+            Data,
+            "it is neither Parquet nor text; save it as CSV, JSON or Parquet, or give `--encoding utf-16le` or `--encoding \
+             utf-16be` if it is UTF-16 with no byte order mark"
+        ),
         None => {}
         Some(_) => {
             let mut decoder = DecodeReaderBytesBuilder::new();
@@ -57,9 +97,33 @@ pub fn open(mut file: File, encoding: Option<&'static Encoding>) -> Result<Conte
             input = Box::new(decoder.build(input));
         }
     }
-    let mut text = Text { input, file, encoding, buffer: Vec::new(), ended: false };
+    let mut text = Text { input, file: file.clone(), encoding, buffer: Vec::new(), ended: false, unwanted, line: 1 };
     text.fill(BLOCK)?;
     Ok(Content::Text(text))
+}
+
+/// The encoding of a file that is not all UTF-8. `usual` is that of its stream, which decides where there is little to go by.
+pub fn detect(file: &Arc<File>, length: u64, usual: Option<&'static Encoding>) -> Result<&'static Encoding> {
+    const FEW_BYTES: usize = 16;
+    let (mut sample, mut input) = (Vec::new(), BufReader::new(decompressed(file, length)?.0));
+    // The detector is slow, and learns nothing from ASCII.
+    while sample.len() < BLOCK {
+        let before = sample.len();
+        if (&mut input).take(BLOCK as u64).read_until(b'\n', &mut sample).map_err(|cause| damaged(&cause))? == 0 {
+            break;
+        } else if sample[before..].is_ascii() {
+            sample.truncate(before);
+        }
+    }
+    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+    detector.feed(&sample, false);
+    let guess = detector.guess(None, Utf8Detection::Deny);
+    // The detector would take UTF-8 with one damaged byte for something else, and so alter every other line.
+    let valid = sample.utf8_chunks().flat_map(|chunk| chunk.valid().chars()).filter(|c| !c.is_ascii()).count();
+    if valid >= sample.utf8_chunks().count() || (valid > 0 && guess == WINDOWS_1252) {
+        return Ok(UTF_8);
+    }
+    Ok(usual.filter(|_| sample.iter().filter(|byte| !byte.is_ascii()).count() < FEW_BYTES).unwrap_or(guess))
 }
 
 fn head(input: &mut impl Read, length: u64) -> io::Result<Vec<u8>> {
@@ -83,13 +147,6 @@ fn refuse_others(first: &[u8]) -> Result<()> {
         Some((_, what)) => bail!(Data, "it is {what}; save it as CSV, JSON or Parquet, plain or with gzip or zstd"),
         None => Ok(()),
     }
-}
-
-/// UTF-16 with no byte order mark, by the zeros of its ASCII.
-fn wide(first: &[u8]) -> Option<&'static Encoding> {
-    let is_ascii = |pair: &&[u8], zero: usize| pair[zero] == 0 && pair[1 - zero] >= b'\t';
-    let is_mostly = |zero: usize| 4 * first.chunks_exact(2).filter(|pair| is_ascii(pair, zero)).count() > first.len();
-    [(1, UTF_16LE), (0, UTF_16BE)].into_iter().find(|(zero, _)| is_mostly(*zero)).map(|(_, encoding)| encoding)
 }
 
 /// Where records end.
@@ -116,10 +173,14 @@ pub struct Text {
     input: Bytes,
     /// For how far it has been read.
     file: Arc<File>,
-    /// `None` for UTF-8 or Windows-1252, which only all of the file tells apart.
+    /// `None` if it is taken for UTF-8 until a block shows otherwise.
     encoding: Option<&'static Encoding>,
     buffer: Vec<u8>,
     ended: bool,
+    /// How many bytes of text lie before the extent, and are still to be skipped.
+    unwanted: u64,
+    /// The line on which the buffer begins.
+    line: u64,
 }
 
 pub struct Block {
@@ -128,27 +189,22 @@ pub struct Block {
     pub line: u64,
     /// Whether U+FFFD stands for bytes that are no text.
     lossy: bool,
-    /// Whether it has bytes that are not UTF-8, and whether it has characters that are, beyond ASCII.
-    pub is_legacy: bool,
-    pub is_utf8: bool,
+    /// Whether it is not UTF-8, and the file's encoding is yet to be found.
+    pub needs_encoding: bool,
 }
 
 impl Block {
-    /// `legacy` says whether a file of no known encoding is Windows-1252. Until that is known, each block guesses.
-    pub fn new(bytes: Vec<u8>, line: u64, encoding: Option<&'static Encoding>, legacy: Option<bool>) -> Self {
-        let transcoded = encoding.is_some_and(|encoding| encoding != UTF_8);
-        let bytes = match String::from_utf8(bytes) {
-            Ok(text) if legacy != Some(true) || text.is_ascii() => {
-                let lossy = transcoded && text.contains(char::REPLACEMENT_CHARACTER);
-                return Self { is_utf8: legacy.is_none() && !text.is_ascii(), text, line, lossy, is_legacy: false };
+    pub fn new(bytes: Vec<u8>, line: u64, encoding: Option<&'static Encoding>) -> Self {
+        match String::from_utf8(bytes) {
+            Ok(text) => {
+                let lossy = encoding.is_some_and(|own| own != UTF_8) && text.contains(char::REPLACEMENT_CHARACTER);
+                Self { text, line, lossy, needs_encoding: false }
             }
-            Ok(text) => text.into_bytes(),
-            Err(invalid) => invalid.into_bytes(),
-        };
-        let is_utf8 = bytes.utf8_chunks().any(|chunk| !chunk.valid().is_ascii());
-        let is_legacy = legacy.unwrap_or(encoding.is_none());
-        let text = if is_legacy { WINDOWS_1252 } else { UTF_8 }.decode_without_bom_handling(&bytes).0.into_owned();
-        Self { text, line, lossy: !is_legacy, is_legacy, is_utf8 }
+            Err(invalid) => {
+                let text = String::from_utf8_lossy(invalid.as_bytes()).into_owned();
+                Self { text, line, lossy: true, needs_encoding: encoding.is_none() }
+            }
+        }
     }
 
     /// Why one of its records is no text.
@@ -175,14 +231,23 @@ impl Text {
         &self.buffer
     }
 
-    /// Passes all its bytes through `filter`.
-    pub fn through(self, filter: impl FnOnce(Bytes) -> Bytes) -> Self {
-        Self {
-            input: filter(Box::new(Cursor::new(self.buffer).chain(self.input))),
-            buffer: Vec::new(),
-            ended: false,
-            ..self
+    /// Moves to the start of the extent, and gives the last byte before it.
+    fn skip(&mut self, newline: u8) -> Result<Option<u8>> {
+        let mut last = None;
+        while self.unwanted > 0 && !self.buffer.is_empty() {
+            let length = self.unwanted.min(self.buffer.len() as u64) as usize;
+            self.line += memchr::memchr_iter(newline, &self.buffer[..length]).count() as u64;
+            (last, self.unwanted) = (self.buffer.drain(..length).next_back(), self.unwanted - length as u64);
+            self.fill(BLOCK)?;
         }
+        Ok(last)
+    }
+
+    /// Passes the bytes of the extent through `filter`.
+    pub fn through(mut self, filter: impl FnOnce(Bytes) -> Bytes) -> Result<Self> {
+        self.skip(b'\n')?;
+        let input = filter(Box::new(Cursor::new(self.buffer).chain(self.input)));
+        Ok(Self { input, buffer: Vec::new(), ended: false, ..self })
     }
 
     /// The length of the next block, which begins on `line`.
@@ -205,24 +270,25 @@ impl Text {
     /// The first block, which stays to be read.
     pub fn peek(&mut self, framing: Framing) -> Result<Block> {
         let length = self.measure(framing, 1)?;
-        Ok(Block::new(self.buffer[..length].to_vec(), 1, self.encoding, None))
+        Ok(Block::new(self.buffer[..length].to_vec(), self.line, self.encoding))
     }
 
     /// Has `work` done on each block, and hands the results to `take` in order, with how far the file has been read.
     pub fn each_block<T: Send>(
         mut self,
-        (framing, legacy): (Framing, Option<bool>),
+        framing: Framing,
         work: impl Fn(Block) -> Result<T> + Sync,
         mut take: impl FnMut(T, u64) -> Result<()>,
     ) -> Result<()> {
         let (encoding, file) = (self.encoding, self.file.clone());
-        let work = |bytes, line| catching(ErrorKind::Data, || work(Block::new(bytes, line, encoding, legacy)));
+        let work = |bytes, line| catching(ErrorKind::Data, || work(Block::new(bytes, line, encoding)));
         let mut take = |done: Result<T>| take(done?, (&*file).stream_position().unwrap_or(0));
         let newline = if let Framing::Csv(dialect) = framing { dialect.newline } else { b'\n' };
+        self.skip(newline)?;
         let threads = std::thread::available_parallelism().map_or(2, usize::from).min(8);
         std::thread::scope(|scope| {
             let (orders, ordered) = crossbeam_channel::unbounded::<(_, _, crossbeam_channel::Sender<_>)>();
-            let (mut line, mut waiting, mut started) = (1, VecDeque::new(), 0);
+            let (mut line, mut waiting, mut started) = (self.line, VecDeque::new(), 0);
             loop {
                 let length = self.measure(framing, line);
                 let is_last = length.as_ref().is_ok_and(|length| self.ended && *length == self.buffer.len());

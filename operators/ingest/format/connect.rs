@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 
-use arrow::datatypes::{DataType, Field, Fields, i256};
+use arrow::datatypes::{DataType, Field, Fields};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use chrono::{DateTime, NaiveTime};
 use serde::Deserialize;
@@ -11,8 +11,31 @@ use serde::Deserialize;
 use super::json;
 use crate::row::schema::{TIMESTAMP_NTZ, list_of, map_of, timestamp};
 
-/// Of a decimal that declares none.
-const ANY_SCALE: i8 = 18;
+/// Delta has no infinite date or time, so they become the first and last that every engine reads.
+const INFINITIES: [(&str, &str); 2] = [("0001-01-01", "T00:00:00"), ("9999-12-31", "T23:59:59.999999")];
+
+/// The date or time for what the connector sends as minus or plus infinity in a column of type `target`.
+pub fn infinity(raw: &str, target: &DataType) -> Option<String> {
+    let is_positive = match (raw.trim_matches('"'), raw.parse::<i64>(), target) {
+        (_, _, other) if !other.is_temporal() => return None,
+        ("infinity" | "+infinity", ..) => true,
+        ("-infinity", ..) => false,
+        // The largest and smallest milliseconds, as days, overflow 32 bits.
+        (_, Ok(-622_191_234 | -2_147_472_692), DataType::Date32) => true,
+        (_, Ok(-625_821_272 | -2_147_472_691), DataType::Date32) => false,
+        (_, Ok(ticks), DataType::Timestamp(..))
+            if [1, 1000].iter().any(|unit| (ticks / unit).unsigned_abs() / 100_000 == 92_233_720_368) =>
+        {
+            ticks > 0
+        }
+        _ => return None,
+    };
+    let (date, time) = INFINITIES[usize::from(is_positive)];
+    Some(match target {
+        DataType::Timestamp(_, zone) => format!("{date}{time}{}", if zone.is_some() { "Z" } else { "" }),
+        _ => date.into(),
+    })
+}
 
 #[derive(Debug, Deserialize)]
 pub struct Schema {
@@ -75,11 +98,16 @@ impl Schema {
         let item = || self.items.as_ref().map_or(DataType::Utf8, |item| item.data_type());
         match (self.logical(), &*self.kind) {
             (Some(Logical::Decimal), _) => {
-                let scale = self.parameter("scale").unwrap_or(0).clamp(-38, 38);
-                let precision = self.parameter("connect.decimal.precision").unwrap_or(38).clamp(1, 38) - scale.min(0);
-                DataType::Decimal128(precision.clamp(scale, 38) as u8, scale.max(0) as i8)
+                let scale = self.parameter("scale").unwrap_or(0).clamp(-1000, 1000);
+                let precision =
+                    self.parameter("connect.decimal.precision").map(|own| own.clamp(1, 1000) - scale.min(0));
+                match precision.unwrap_or(38).max(scale) {
+                    precision @ ..=38 => DataType::Decimal128(precision as u8, scale.max(0) as i8),
+                    _ => DataType::Utf8,
+                }
             }
-            (Some(Logical::ScaledDecimal), _) => DataType::Decimal128(38, ANY_SCALE),
+            // No decimal type holds every such number, and a table's type is for good.
+            (Some(Logical::ScaledDecimal), _) => DataType::Utf8,
             (Some(Logical::Days), _) => DataType::Date32,
             (Some(Logical::Local(_)), _) => TIMESTAMP_NTZ,
             (Some(Logical::Text(data_type)), _) => data_type(),
@@ -113,6 +141,7 @@ impl Schema {
             )
         };
         let text = match (self.logical(), raw.as_bytes().first()?) {
+            (Some(_), _) if let Some(text) = infinity(raw, &self.data_type()) => text,
             (_, b'n') | (Some(Logical::Text(_)), _) => return Some(raw.into()),
             (Some(Logical::Decimal), b'"') => decimal(raw, self.parameter("scale").unwrap_or(0))?,
             (Some(Logical::Decimal), _) => return Some(raw.into()),
@@ -153,16 +182,37 @@ impl Schema {
     }
 }
 
+/// The longest number that is read, in bytes. Its digits take time in the square of that.
+const LONGEST_NUMBER: usize = 4096;
+
+/// The decimal digits of an integer in two's complement, highest byte first.
+fn signed_digits(bytes: &[u8]) -> Option<String> {
+    const BASE: u64 = 1_000_000_000;
+    let is_negative = *bytes.first().filter(|_| bytes.len() <= LONGEST_NUMBER)? >= 0x80;
+    // Of its magnitude, lowest first. That of a negative number is its complement, plus one.
+    let mut groups = vec![0];
+    let steps =
+        bytes.iter().map(|byte| (256, if is_negative { !byte } else { *byte })).chain([(1, is_negative.into())]);
+    for (factor, byte) in steps {
+        let mut carry = u64::from(byte);
+        for group in &mut groups {
+            let sum = *group * factor + carry;
+            (*group, carry) = (sum % BASE, sum / BASE);
+        }
+        groups.extend((carry > 0).then_some(carry));
+    }
+    let first = format!("{}{}", if is_negative { "-" } else { "" }, groups.pop()?);
+    Some(groups.iter().rev().fold(first, |text, group| text + &format!("{group:09}")))
+}
+
 /// From the Base64 of an integer in two's complement, highest byte first.
 fn decimal(raw: &str, scale: i64) -> Option<String> {
     let bytes = BASE64_STANDARD.decode(&*json::string(raw).ok()?).ok()?;
-    let mut wide = [if *bytes.first()? >= 0x80 { 0xff } else { 0 }; 32];
-    wide[32usize.checked_sub(bytes.len())?..].copy_from_slice(&bytes);
-    let unscaled = i256::from_be_bytes(wide).to_string();
+    let unscaled = signed_digits(&bytes)?;
     let (sign, digits) = unscaled.split_at(usize::from(unscaled.starts_with('-')));
     Some(match scale {
-        -76..=0 => format!("{unscaled}{}", "0".repeat(if digits == "0" { 0 } else { -scale as usize })),
-        1..=1000 => {
+        -1000..=0 => format!("{unscaled}{}", "0".repeat(if digits == "0" { 0 } else { -scale as usize })),
+        1..=20_000 => {
             let digits = format!("{digits:0>0$}", scale as usize + 1);
             let (whole, fraction) = digits.split_at(digits.len() - scale as usize);
             format!("{sign}{whole}.{fraction}")

@@ -3,15 +3,21 @@
 use memchr::memchr;
 
 use super::blocks::Block;
-use super::csv::{Dialect, Field, Quoting, Record, Records};
+use super::csv::{Dialect, Escape, Field, Quoting, Record, Records};
 use super::fault::{Bad, Flaw};
 use crate::error::{Result, bail};
+
+const OTHER_QUOTING: &str = "double the quotes in values, or give `--quote none` if quotes are ordinary characters, or \
+    `--escape spark` if a backslash escapes them";
 
 /// A file's header.
 #[derive(Clone, Debug)]
 pub struct Header {
     pub dialect: Dialect,
+    /// If the file has no header, the line before its first row.
     pub line: u64,
+    /// Whether each name is quoted. Empty if the file has no header.
+    pub quoted: Vec<bool>,
     /// As written, and empty where a column has none.
     pub names: Vec<String>,
     /// How many lines with text lie above it.
@@ -27,7 +33,7 @@ pub struct Cell {
 }
 
 const QUOTED: u32 = 1 << 31;
-const DOUBLED: u32 = 1 << 30;
+const ESCAPED: u32 = 1 << 30;
 
 /// Eight bytes as a number, the first lowest.
 #[inline]
@@ -53,6 +59,7 @@ fn matches(bytes: &[u8; 64], a: u8, b: u8) -> u64 {
 #[derive(Default)]
 pub struct Table<'a> {
     text: &'a str,
+    escape: Escape,
     width: usize,
     /// Each one's line and text.
     pub records: Vec<(u64, &'a str)>,
@@ -74,8 +81,8 @@ impl<'a> Table<'a> {
 
     #[inline]
     pub fn field(&self, Cell { start, length }: Cell) -> Field<'a> {
-        let raw = &self.text[start as usize..][..(length & (DOUBLED - 1)) as usize];
-        Field { raw, quoted: length & QUOTED != 0, doubled: length & DOUBLED != 0 }
+        let raw = &self.text[start as usize..][..(length & (ESCAPED - 1)) as usize];
+        Field { raw, quoted: length & QUOTED != 0, escape: (length & ESCAPED != 0).then_some(self.escape) }
     }
 
     /// The value of a bare field of 1 to 8 digits with no zero in front, found with no branch on its length.
@@ -99,15 +106,18 @@ impl Header {
         let same = |(field, name): (&Field, &String)| {
             field.raw.trim_start_matches('\u{feff}').trim_ascii().trim_matches('"') == name
         };
-        fields.len() > 1 && fields.len() == self.names.len() && fields.iter().zip(&self.names).all(same)
+        // `ddlake read` quotes the last value of a row that equals the header.
+        let is_marked =
+            matches!(fields, [first, .., last] if !first.quoted && last.quoted) && self.quoted.last() != Some(&true);
+        fields.len() > 1 && fields.len() == self.names.len() && !is_marked && fields.iter().zip(&self.names).all(same)
     }
 
     pub fn table<'a>(&self, block: &'a Block) -> Result<Table<'a>> {
         let (text, mut fields) = (&*block.text, Vec::new());
-        let mut table =
-            Table { text, width: self.names.len(), cells: Vec::with_capacity(text.len() / 8), ..Table::default() };
-        let (mut records, is_clean) =
-            (self.dialect.records(text, block.line), !self.dialect.padded && block.flaw(text).is_none());
+        let (escape, cells) = (self.dialect.escape, Vec::with_capacity(text.len() / 8));
+        let mut table = Table { text, escape, width: self.names.len(), cells, ..Table::default() };
+        let mut records = self.dialect.records(text, block.line);
+        let is_clean = !self.dialect.padded && escape != Escape::Backslash && block.flaw(text).is_none();
         // After a try that took nothing, some records are left to the full parser.
         let mut patience = 0;
         loop {
@@ -160,10 +170,10 @@ impl Header {
         let (line, width) = (record.line, table.width);
         let flaw = match record.quoting {
             Quoting::Unclosed => {
-                bail!(Data, "line {line} has a quote that is not closed; close it, and double quotes in values")
+                bail!(Data, "line {line} has a quote that is not closed; close it and {OTHER_QUOTING}")
             }
             _ if line <= self.line => None,
-            Quoting::TextAfter => Some(Flaw::of_record("has text after a closing quote; double the quotes in values")),
+            Quoting::TextAfter => Some(Flaw::of_record(format!("has text after a closing quote; {OTHER_QUOTING}"))),
             _ if fields.iter().all(|field| field.is_blank() && !field.quoted) || self.is_repeated(fields) => {
                 table.left_out += u64::from(record.width > 1);
                 None
@@ -180,7 +190,7 @@ impl Header {
                     start: (field.raw.as_ptr().addr() - block.text.as_ptr().addr()) as u32,
                     length: field.raw.len() as u32
                         | if field.quoted { QUOTED } else { 0 }
-                        | if field.doubled { DOUBLED } else { 0 },
+                        | if field.escape.is_some() { ESCAPED } else { 0 },
                 }));
                 None
             }
@@ -220,7 +230,8 @@ mod tests {
             "1,2",
         ];
         let header = Header {
-            dialect: Dialect { separator: b',', newline: b'\n', padded: false },
+            dialect: Dialect::default(),
+            quoted: vec![false; 2],
             line: 1,
             names: vec!["a".into(), "b".into()],
             title_lines: 0,
@@ -235,7 +246,7 @@ mod tests {
                     ["\n", "\r\n"][seed as usize % 2]
                 )
             };
-            let block = Block::new((0..300).map(row).collect::<String>().into(), 1, None, None);
+            let block = Block::new((0..300).map(row).collect::<String>().into(), 1, None);
             let (fast, mut full) =
                 (header.table(&block).unwrap(), Table { text: &block.text, width: 2, ..Table::default() });
             let (mut records, mut fields) = (header.dialect.records(&block.text, 1), Vec::new());

@@ -5,30 +5,33 @@ use std::sync::LazyLock;
 
 use arrow::datatypes::Fields;
 use base64::prelude::{BASE64_STANDARD, Engine};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::connect::Schema;
 use super::fault::Flaw;
+use super::flattened::{DELETED, OPERATION};
 use super::json::{self, Object, Row, member};
+use crate::protocol::rules::SNAPSHOT_DIFF;
 use crate::row::schema::same_name;
 
-/// No rejects file can stand in for this.
-pub const TRUNCATE: &str = "is a truncate event, which a load does not apply; put the later events in a file of their own, and \
-    load it into a new table";
-
 /// What stands for a large value that an update left as it was.
-const UNAVAILABLE: &str = "__debezium_unavailable_value";
+pub const UNAVAILABLE: &str = "__debezium_unavailable_value";
 
-/// Its spellings as text, bytes, arrays of text and of integers, and a map, also inside a string.
-static PLACEHOLDERS: LazyLock<[String; 6]> = LazyLock::new(|| {
-    let bytes = serde_json::json!(UNAVAILABLE.as_bytes()).to_string();
-    let map = serde_json::json!({UNAVAILABLE: UNAVAILABLE}).to_string();
+/// The UUID of version 3 that is named by those bytes.
+const UNAVAILABLE_UUID: &str = "b68a35a7-17ad-35b3-af2a-ae46edb4545a";
+
+/// Its spellings as text, bytes, arrays of text, bytes, UUIDs and integers, and a map, also inside a string.
+static PLACEHOLDERS: LazyLock<[String; 8]> = LazyLock::new(|| {
+    let (map, bytes) = (serde_json::json!({UNAVAILABLE: UNAVAILABLE}).to_string(), BASE64_STANDARD.encode(UNAVAILABLE));
     [
         serde_json::json!(map).to_string(),
         map,
         format!("\"{UNAVAILABLE}\""),
-        format!("\"{}\"", BASE64_STANDARD.encode(UNAVAILABLE)),
+        format!("\"{bytes}\""),
         format!("[\"{UNAVAILABLE}\"]"),
-        bytes,
+        format!("[\"{bytes}\"]"),
+        format!("[\"{UNAVAILABLE_UUID}\"]"),
+        serde_json::json!(UNAVAILABLE.as_bytes()).to_string(),
     ]
 });
 
@@ -40,10 +43,58 @@ fn is_placeholder(raw: &str) -> bool {
 /// What a sink needs of events.
 #[derive(Clone, Debug, Default)]
 pub struct Events {
+    /// Whether the sink keeps a row for each key, so that a flattened event's `__deleted` can be applied.
+    pub is_upsert: bool,
     /// If there are any, events are commands for these keys. Otherwise an update retracts its before-image.
     pub keys: Vec<String>,
-    /// A column, or a path in the envelope, which then becomes a column of that name.
-    pub sequence: Option<String>,
+    /// The parts of the sequence. Each is a column, or a path in the envelope, which then becomes a column of that name.
+    pub sequence: Vec<String>,
+}
+
+enum Kind {
+    Event,
+    /// A row with Debezium's fields beside its own.
+    Flattened,
+    /// A transaction's begin or end, or a change of schema.
+    Marker,
+    Heartbeat,
+    Other,
+}
+
+impl Events {
+    fn kind(&self, record: &Object) -> Kind {
+        let has = |name: &str| record.iter().any(|(own, _)| own == name);
+        let is_object = |name| member(record, name).is_some_and(|raw| raw.starts_with('{'));
+        match member(record, "op").map(|op| op.trim_matches('"')) {
+            Some("c" | "r" | "u" | "d") if is_object("before") || is_object("after") || is_object("source") => {
+                Kind::Event
+            }
+            Some("t" | "m") if is_object("source") || has("after") => Kind::Event,
+            _ if self.is_upsert && (has(DELETED) || has(OPERATION)) => Kind::Flattened,
+            _ if has("status") && has("event_count") && has("data_collections") => Kind::Marker,
+            _ if is_object("source") && has("ddl") && has("databaseName") => Kind::Marker,
+            _ if record.len() == 1 && has("ts_ms") => Kind::Heartbeat,
+            _ => Kind::Other,
+        }
+    }
+
+    /// Whether a file that begins with these records holds change events.
+    pub fn are<'a>(&self, records: impl Iterator<Item = &'a str>) -> bool {
+        let mut may_be_rows = false;
+        for (record, _) in records.filter_map(|record| unwrap(record).ok().flatten()) {
+            match self.kind(&record) {
+                Kind::Event | Kind::Flattened | Kind::Marker => return true,
+                Kind::Heartbeat => may_be_rows = !self.is_upsert || self.keys.iter().any(|key| key == "ts_ms"),
+                Kind::Other => return false,
+            }
+        }
+        !may_be_rows
+    }
+
+    /// The diff of a row that a snapshot read. `is_of_log` tells the parts of the sequence that are no column of the row.
+    pub fn snapshot_diff(&self, is_of_log: impl Fn(&str) -> bool) -> i64 {
+        if self.sequence.iter().any(|name| is_of_log(name)) { SNAPSHOT_DIFF } else { 1 }
+    }
 }
 
 /// The envelope inside any `payload`, and any schema beside that. `None` for a tombstone.
@@ -57,19 +108,6 @@ fn unwrap(text: &str) -> Result<Option<(Object<'_>, Option<&str>)>, Flaw> {
         return Ok(Some((outer, None)));
     }
     member(&outer, "payload").map(|payload| Ok((json::record(payload)?, member(&outer, "schema")))).transpose()
-}
-
-/// Whether a record is a change event. `None` if it does not tell.
-pub fn is_event(text: &str) -> Option<bool> {
-    let (envelope, _) = unwrap(text).ok()??;
-    let is_object = |name| member(&envelope, name).is_some_and(|raw| raw.starts_with('{'));
-    Some(match member(&envelope, "op") {
-        Some(r#""c""# | r#""r""# | r#""u""# | r#""d""#) => {
-            is_object("before") || is_object("after") || is_object("source")
-        }
-        Some(r#""t""# | r#""m""#) => is_object("source") || envelope.iter().any(|(name, _)| name == "after"),
-        _ => false,
-    })
 }
 
 /// Reads the events of one block.
@@ -91,16 +129,18 @@ impl<'a> Reader<'a> {
     pub fn rows(&mut self, text: &'a str) -> Result<Vec<Row<'a>>, Flaw> {
         let Some((envelope, schema)) = unwrap(text)? else { return Ok(Vec::new()) };
         let op = member(&envelope, "op").unwrap_or_default().trim_matches('"');
-        match op {
-            "c" | "r" | "u" | "d" => {}
-            "m" => return Ok(Vec::new()),
-            "t" => return Err(Flaw::of_record(TRUNCATE)),
+        match (op, self.events.kind(&envelope)) {
+            (_, Kind::Flattened) => return self.flattened(envelope, schema).map(|row| vec![row]),
+            ("c" | "r" | "u" | "d" | "t", _) => {}
+            ("m", _) | (_, Kind::Marker | Kind::Heartbeat) => return Ok(Vec::new()),
             _ => return Err(Flaw::of_record("is no change event, as the records before it are; remove it")),
         }
-        self.note_schema(schema)?;
-        let table = find(&envelope, "source.table")
-            .filter(|table| self.tables.len() < 2 && !self.tables.iter().any(|own| own == table));
-        self.tables.extend(table.map(String::from));
+        let source = member(&envelope, "source");
+        self.note_table(&source.and_then(|raw| json::members(raw).ok()).unwrap_or_default(), "");
+        if op == "t" {
+            return self.truncate(&envelope).map(|row| vec![row]);
+        }
+        self.note_schema(schema, false)?;
         let image = |name| member(&envelope, name).map(|raw| self.image(raw, &envelope)).transpose();
         let (before, after) =
             (image("before")?.filter(|_| op == "u" || op == "d"), image("after")?.filter(|_| op != "d"));
@@ -124,14 +164,74 @@ impl<'a> Reader<'a> {
         } else {
             before
         };
-        let after = after.map(|after| Row { is_moved: is_command && before.is_some(), ..after });
+        // A change of the key may come as a delete and a create, which have one place in the log.
+        let position = || find(&envelope, "source.lsn").or(source).map(|raw| xxh3_64(raw.as_bytes()));
+        let before = before.map(|before| Row { position: (op == "d").then(position).flatten(), ..before });
+        let after = after.map(|after| Row {
+            is_moved: is_command && before.is_some(),
+            position: (op == "c" && !after.unchanged.is_empty()).then(position).flatten(),
+            ..after
+        });
         Ok(before.into_iter().chain(after).collect())
     }
 
-    fn note_schema(&mut self, raw: Option<&'a str>) -> Result<(), Flaw> {
+    fn flattened(&mut self, record: Object<'a>, schema: Option<&'a str>) -> Result<Row<'a>, Flaw> {
+        let text = |name| member(&record, name).unwrap_or_default().trim_matches('"');
+        let (op, is_deleted) = (text(OPERATION), text(DELETED).eq_ignore_ascii_case("true"));
+        let position = member(&record, "__lsn").or(member(&record, "__source_lsn")).map(|raw| xxh3_64(raw.as_bytes()));
+        self.note_table(&record, "__");
+        self.note_schema(schema, true)?;
+        let mut row = self.plain(record)?;
+        if is_deleted || op == "d" {
+            row = Row { diff: -1, position, ..row };
+            return if self.events.keys.is_empty() { Ok(row) } else { self.command_to_delete(row) };
+        } else if op == "r" {
+            self.snapshot(&mut row, |name| name.starts_with("__"), None);
+        }
+        let row = self.complete(row, None)?;
+        Ok(Row { position: position.filter(|_| op != "u" && !row.unchanged.is_empty()), ..row })
+    }
+
+    /// No rejects file can stand in for a truncate, so its flaws are fatal.
+    fn truncate(&self, envelope: &Object<'a>) -> Result<Row<'a>, Flaw> {
+        let Events { keys, sequence, .. } = self.events;
+        let refuse = |why: &str| Flaw::of_record(format!("is a truncate event, {why}")).fatal();
+        if keys.is_empty() {
+            return Err(refuse(
+                "which only a plain `upsert` can apply; load the events into a table with `merge_keys`, and use that as the input",
+            ));
+        }
+        let mut row = Row { diff: -1, is_truncate: true, ..Row::from(Object::new()) };
+        row.members.extend(keys.iter().map(|key| (key.clone().into(), "null".into())));
+        for path in sequence {
+            let lacking = || {
+                refuse(&format!(
+                    "which has no `{path}`; load the events into a new table with a sequence such as `source.lsn`"
+                ))
+            };
+            row.members.push((path.clone().into(), find(envelope, path).ok_or_else(lacking)?.into()));
+        }
+        Ok(row)
+    }
+
+    /// The names of the `source`'s members begin with `prefix`.
+    fn note_table(&mut self, source: &Object, prefix: &str) {
+        let part =
+            |name: &str| source.iter().find(|(own, raw)| own.strip_prefix(prefix) == Some(name) && *raw != "null");
+        if self.tables.len() < 2 && part("table").is_some() {
+            let parts = ["db", "schema", "table"].into_iter().filter_map(part).map(|(_, raw)| raw.trim_matches('"'));
+            let table = parts.collect::<Vec<_>>().join(".");
+            self.tables.extend((!self.tables.contains(&table)).then_some(table));
+        }
+    }
+
+    fn note_schema(&mut self, raw: Option<&'a str>, is_of_row: bool) -> Result<(), Flaw> {
         if self.schema.as_ref().map(|(last, _)| *last) != raw {
             let parse = |raw| {
                 let whole: Schema = serde_json::from_str(raw).ok()?;
+                if is_of_row {
+                    return Some((raw, whole));
+                }
                 Some((raw, whole.fields.into_iter().find(|image| image.field == "after" || image.field == "before")?))
             };
             let unknown =
@@ -145,9 +245,35 @@ impl<'a> Reader<'a> {
 
     /// A row in plain JSON, with any sequence from the envelope.
     fn image(&self, raw: &'a str, envelope: &Object<'a>) -> Result<Row<'a>, Flaw> {
-        let mut row = Row::from(
-            json::record(raw).map_err(|_| Flaw::of_record("is an event whose row is no object; correct it"))?,
-        );
+        let members =
+            json::record(raw).map_err(|_| Flaw::of_record("is an event whose row is no object; correct it"))?;
+        let mut row = self.plain(members)?;
+        let paths = self.events.sequence.iter().filter(|path| !row.pairs().any(|(name, _)| same_name(name, path)));
+        let paths: Vec<_> = paths.collect();
+        row.members
+            .extend(paths.iter().map(|path| (path.to_string().into(), find(envelope, path).unwrap_or("null").into())));
+        if member(envelope, "op") == Some(r#""r""#) {
+            self.snapshot(&mut row, |name| paths.iter().any(|path| *path == name), find(envelope, "source.sequence"));
+        }
+        Ok(row)
+    }
+
+    /// Marks a row that a snapshot read. In an incremental one it has no LSN of its own, and is newer than the events
+    /// before it. `positions` are the connector's last LSNs, as JSON in a string.
+    fn snapshot(&self, row: &mut Row<'a>, is_of_log: impl Fn(&str) -> bool, positions: Option<&str>) {
+        row.diff = self.events.snapshot_diff(is_of_log);
+        if let ([name], SNAPSHOT_DIFF) = (&self.events.sequence[..], row.diff)
+            && let Some((_, value)) = row.members.iter_mut().find(|(own, raw)| same_name(own, name) && raw == "null")
+            && name.ends_with("lsn")
+        {
+            let numbers = positions.unwrap_or_default().split(|c: char| !c.is_ascii_digit());
+            *value = numbers.filter_map(|number| number.parse().ok()).max().unwrap_or(i64::MAX).to_string().into();
+        }
+    }
+
+    /// A row with its logical types written out.
+    fn plain(&self, members: Object<'a>) -> Result<Row<'a>, Flaw> {
+        let mut row = Row::from(members);
         for (hint, (name, value)) in row.members.iter_mut().enumerate() {
             let schema = self.schema.as_ref().and_then(|(_, schema)| schema.of_field(name, hint));
             if let (Some(schema), &mut Cow::Borrowed(raw)) = (schema, &mut *value)
@@ -157,11 +283,6 @@ impl<'a> Reader<'a> {
                     Flaw::of_value(name, Some(raw), "is no value of its type in the event's schema; correct it")
                 })?;
             }
-        }
-        if let Some(path) =
-            self.events.sequence.as_ref().filter(|path| !row.pairs().any(|(name, _)| same_name(name, path)))
-        {
-            row.members.extend(find(envelope, path).map(|raw| (path.into(), raw.into())));
         }
         Ok(row)
     }
@@ -178,25 +299,37 @@ impl<'a> Reader<'a> {
     }
 
     /// The delete that a before-image amounts to. An update's is one only if the key changed.
-    fn deletion(&self, mut before: Row<'a>, after: Option<&Row>) -> Result<Option<Row<'a>>, Flaw> {
-        let Events { keys, sequence } = self.events;
+    fn deletion(&self, before: Row<'a>, after: Option<&Row>) -> Result<Option<Row<'a>>, Flaw> {
+        let keys = &self.events.keys;
         if after.is_some_and(|after| {
             keys.iter().any(|key| before.get(key).is_none()) || keys.iter().all(|key| before.get(key) == after.get(key))
         }) {
             return Ok(None);
         }
+        self.command_to_delete(before).map(Some)
+    }
+
+    fn command_to_delete(&self, mut before: Row<'a>) -> Result<Row<'a>, Flaw> {
+        let Events { keys, sequence, .. } = self.events;
         self.check_command(&before)?;
-        if let Some(name) = sequence
-            .as_ref()
-            .filter(|name| !name.contains('.'))
-            .filter(|name| before.get(name).is_some_and(|raw| raw == "0" || raw.starts_with("\"1970-01-01")))
-        {
+        let is_filler =
+            |name: &&String| before.get(name).is_some_and(|raw| raw == "0" || raw.starts_with("\"1970-01-01"));
+        if let Some(name) = sequence.first().filter(|name| !name.contains('.')).filter(is_filler) {
             let cause =
                 "is the filler of a delete that has only its key, and would lose; use a sequence such as `source.lsn`";
             return Err(Flaw::of_value(name, before.get(name), cause));
         }
+        // The connector writes an empty string for a column that the database did not log.
+        let is_other =
+            |name: &str| !keys.iter().chain(sequence).any(|own| same_name(own, name)) && !name.starts_with("__");
+        let has_other = before.pairs().any(|(name, raw)| is_other(name) && !["null", "\"\"", "0"].contains(&raw));
+        if let Some(key) = keys.iter().find(|key| has_other && keys.len() == 1 && before.get(key) == Some("\"\"")) {
+            let cause = "may be the filler of a delete that lacks this column; use the source table's primary key as \
+                `merge_keys`, or set REPLICA IDENTITY FULL at the source";
+            return Err(Flaw::of_value(key, Some(""), cause));
+        }
         before.members.retain(|(name, _)| keys.iter().chain(sequence).any(|kept| same_name(kept, name)));
-        Ok(Some(before))
+        Ok(before)
     }
 
     fn check_command(&self, row: &Row) -> Result<(), Flaw> {

@@ -2,13 +2,12 @@
 
 use std::cmp::Reverse;
 
-use arrow::datatypes::DataType;
-
 use super::csv::{Dialect, Field, Quoting, Record};
+use super::csv_columns::loose;
 use super::csv_table::Header;
 use super::fault::shortened;
-use super::options::FileOptions;
 use super::spelling::Spelled;
+use super::survey::Request;
 use super::{MOST_COLUMNS, NA};
 use crate::error::{Result, bail};
 
@@ -55,9 +54,17 @@ impl Row<'_> {
 }
 
 fn is_value(field: &Field) -> bool {
+    super::is_value(field.raw)
+}
+
+fn is_year(field: &&Field) -> bool {
+    field.raw.parse().is_ok_and(|year: u16| (1900..=2100).contains(&year))
+}
+
+fn is_date(field: &Field) -> bool {
     let mut spelled = Spelled::default();
     spelled.see(field.raw, 0, None);
-    [0, 1].iter().any(|way| spelled.guess(*way).data_type() != DataType::Utf8)
+    [0, 1].iter().any(|way| spelled.guess(*way).data_type().is_temporal())
 }
 
 /// The first rows under one separator.
@@ -113,6 +120,58 @@ impl<'a> Sample<'a> {
         }
         Ok(at)
     }
+
+    /// A field of the row `at` that looks like those below it, and so may be no name. Years and dates often head numbers.
+    fn value_among_names(&self, at: usize) -> Option<&str> {
+        let (row, below) = (&self.rows[at], &self.rows[at + 1..]);
+        let is_like_row = |(column, field): &(usize, &Field)| {
+            let others = below.iter().filter(|other| other.fields.len() == row.fields.len());
+            let others =
+                others.filter(|other| other.fields[0].raw.trim_matches(['\u{feff}', '"']) != row.fields[0].raw);
+            let others: Vec<_> = others.map(|row| &row.fields[*column]).filter(|other| !other.is_blank()).collect();
+            if !is_value(field) {
+                return !field.is_blank() && others.iter().any(|other| *other == *field && !other.quoted);
+            } else if field.quoted && (others.is_empty() || others.iter().any(|other| !other.quoted)) {
+                return false;
+            }
+            let is_alike = |other: &&Field| is_value(other) && is_date(other) == is_date(field);
+            match is_year(field) {
+                _ if *column == 0 && !field.quoted => true,
+                true => !others.is_empty() && others.iter().all(is_year),
+                false => others.is_empty() || others.iter().any(is_alike),
+            }
+        };
+        row.fields.iter().enumerate().find(is_like_row).map(|(_, field)| field.raw)
+    }
+
+    /// The names of a file that has no header, or `None` if the row `at` is one.
+    fn missing_header(&self, at: usize, request: &Request) -> Result<Option<Vec<String>>> {
+        let (Row { record, fields, .. }, options) = (&self.rows[at], request.options);
+        let fitting = request.layouts.iter().find(|names| names.len() == fields.len());
+        let known: std::collections::HashSet<_> = request.layouts.iter().flatten().map(|name| loose(name)).collect();
+        let named = fields.iter().filter(|field| known.contains(&loose(field.raw))).count();
+        let lacked_before = request.conventions.no_header && 2 * named <= fields.len();
+        let line = record.line;
+        let doubt = match self.value_among_names(at) {
+            _ if options.no_header => {
+                let numbered = || (0..fields.len()).map(|at| format!("_c{at}")).collect();
+                return Ok(Some(fitting.cloned().unwrap_or_else(numbered)));
+            }
+            _ if options.header_line.is_some() => return Ok(None),
+            _ if fitting.is_some() && (lacked_before || (named == 0 && fields.iter().any(is_value))) => {
+                return Ok(fitting.cloned());
+            }
+            _ if 2 * named > fields.len() => return Ok(None),
+            Some(value) => format!("{:?} looks like the values below it", shortened(value)),
+            None if fitting.is_some() && named == 0 && request.adds_columns => "it has none of the known names".into(),
+            None => return Ok(None),
+        };
+        bail!(
+            Data,
+            "line {line} may be a row or the header, since {doubt}; give `--no-header` if it is a row, or `--header-line \
+             {line}` if it names the columns"
+        )
+    }
 }
 
 /// The sample that explains the most rows, and then with the most columns.
@@ -130,8 +189,9 @@ fn likeliest(mut samples: Vec<Sample>) -> Result<Sample> {
 }
 
 /// `text` is the first lines of a file.
-pub fn header(text: &str, options: &FileOptions) -> Result<Header> {
-    if text.trim_start().starts_with('<') {
+pub fn header(text: &str, dialect: Dialect, request: &Request) -> Result<Header> {
+    let options = request.options;
+    if text.trim_start().starts_with('<') && !options.no_header {
         bail!(
             Data,
             "it begins with what looks like XML or HTML; make it CSV under a header line, or quote the first name"
@@ -145,7 +205,7 @@ pub fn header(text: &str, options: &FileOptions) -> Result<Header> {
     let sample = |separator: u8| {
         Sample::new(
             text,
-            Dialect { separator, newline: newline(text.as_bytes()), padded: true },
+            Dialect { separator, newline: newline(text.as_bytes()), padded: true, ..dialect },
             options.header_line.unwrap_or(0),
         )
     };
@@ -162,6 +222,7 @@ pub fn header(text: &str, options: &FileOptions) -> Result<Header> {
     let is_one_column = 2 * best.fitting < best.rows.len() && best.rows.last().is_some_and(|row| row.record.width == 1);
     let at = match options.header_line {
         Some(_) => 0,
+        None if options.no_header => best.rows.iter().position(|row| !row.is_comment()).unwrap_or(0),
         None if best.fitting == 0 || is_one_column => {
             let is_header = |at: &usize| best.rows[*at].after_gap && !best.rows[..=*at].iter().any(Row::has_value);
             let below_title = (1..best.rows.len().min(5))
@@ -178,17 +239,23 @@ pub fn header(text: &str, options: &FileOptions) -> Result<Header> {
             "its header has {} columns, and the most is {MOST_COLUMNS}; check `--separator`, or split it",
             record.width
         );
-    } else if record.quoting != Quoting::Sound {
-        bail!(Data, "line {} has a name whose quotes do not match; correct the header", record.line);
-    } else if best.rows[at].begins_with_value() && options.header_line.is_none() {
-        let first = shortened(fields[0].raw);
+    }
+    let missing = best.missing_header(at, request)?;
+    if record.quoting != Quoting::Sound && missing.is_none() {
         bail!(
             Data,
-            "it begins with the value {first}, not with a column's name; add a header line, or give `--header-line {}`",
+            "line {} has a name whose quotes do not match; correct the header, or give `--quote none`",
             record.line
         );
     }
-    let (names, line) = (fields.iter().map(|field| field.text().trim().into()).collect(), record.line);
+    // Without a header, nothing tells a title from a row that is too short.
+    let at =
+        if missing.is_some() { best.rows[..at].iter().position(|row| !row.is_comment()).unwrap_or(at) } else { at };
+    let (line, quoted) = match missing {
+        Some(_) => (best.rows[at].record.line - 1, Vec::new()),
+        None => (record.line, fields.iter().map(|field| field.quoted).collect()),
+    };
+    let names = missing.unwrap_or_else(|| fields.iter().map(|field| field.text().trim().into()).collect());
     if record.width == 1
         && given.is_none()
         && best.rows[at + 1..].iter().filter(|row| row.record.width == 2).any(Row::begins_with_value)
@@ -212,5 +279,5 @@ pub fn header(text: &str, options: &FileOptions) -> Result<Header> {
     let padded = is_spaced(&best.rows[at])
         && best.rows[at + 1..].iter().filter(|row| !row.record.text.contains('"')).all(is_spaced);
     let title_lines = best.rows[..at].iter().filter(|row| !row.record.text.starts_with("sep=")).count();
-    Ok(Header { dialect: Dialect { padded, ..best.dialect }, line, names, title_lines })
+    Ok(Header { dialect: Dialect { padded, ..best.dialect }, line, quoted, names, title_lines })
 }

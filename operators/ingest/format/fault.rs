@@ -11,15 +11,22 @@ pub struct Flaw {
     pub value: Option<String>,
     /// Goes on from the value if there is one, and else from the line. It ends with the remedy.
     pub cause: String,
+    /// Whether the record is sound and must be loaded, so that it may not be set aside.
+    #[serde(skip)]
+    pub is_fatal: bool,
 }
 
 impl Flaw {
     pub fn of_record(cause: impl Into<String>) -> Self {
-        Self { column: None, value: None, cause: cause.into() }
+        Self { column: None, value: None, cause: cause.into(), is_fatal: false }
     }
 
     pub fn of_value(column: &str, value: Option<&str>, cause: impl Into<String>) -> Self {
-        Self { column: Some(column.into()), value: value.map(shortened), cause: cause.into() }
+        Self { column: Some(column.into()), value: value.map(shortened), cause: cause.into(), is_fatal: false }
+    }
+
+    pub fn fatal(self) -> Self {
+        Self { is_fatal: true, ..self }
     }
 
     pub fn at(self, line: u64, record: &str) -> Bad {
@@ -37,7 +44,7 @@ pub struct Bad {
 }
 
 impl From<Bad> for Error {
-    fn from(Bad { line, flaw: Flaw { column, value, cause }, .. }: Bad) -> Self {
+    fn from(Bad { line, flaw: Flaw { column, value, cause, .. }, .. }: Bad) -> Self {
         match (column, value) {
             (Some(column), Some(value)) => error!(Data, "line {line}, column `{column}`: {value:?} {cause}"),
             (Some(column), None) => error!(Data, "line {line}, column `{column}` {cause}"),
@@ -53,4 +60,9 @@ pub fn shortened(text: &str) -> String {
 
 pub fn damaged(cause: &dyn std::fmt::Display) -> Error {
     error!(Data, "it is damaged or cut short, and cannot be read to its end ({cause}); get a whole copy")
+}
+
+/// Whether a file may give this error only because its end is not written yet.
+pub fn is_cut_short(error: &Error) -> bool {
+    ["is damaged or cut short", "that is not closed", "it is empty"].iter().any(|part| error.to_string().contains(part))
 }

@@ -4,7 +4,7 @@ use std::io::{Seek, Write};
 
 use rand::prelude::*;
 
-use super::csv::Dialect;
+use super::csv::{Dialect, Escape};
 use super::*;
 use crate::error::Result;
 
@@ -12,6 +12,9 @@ const SAMPLES: &[&str] = &[
     "id,name,price,day\n1,\"a, \"\"b\"\"\n\",2.5,2024-01-02\nNA,é,1e3,2024-01-02 03:04:05\n",
     "\u{feff}Title;;\r\n;;\r\nk;x;at\r\n1;1.234,5;13.02.2024 9:05\r\n2;-0,5;1.2.2024\r\n",
     "sep=|\n# note\na| b| c\r1| \"x\"| Feb 1, 2024 1:02:03.5 PM +01:00\r2| 1'234| 1/13/24\r",
+    "1\t\"Late\" Show\t\\N\n2\ta\\tb\\\\\t2024-01-02\n3\t12\"\t\\N\n",
+    "k,s\n1,\"a \\\"b\\\", c\"\n2,\"\\\\\"\n3,C:\\new\n",
+    "{\"k\":1,\"v\":\"a\",\"__op\":\"r\",\"source.lsn\":null}\n{\"k\":1,\"__deleted\":\"true\",\"source.lsn\":2}\n{\"op\":\"t\",\"source\":{\"lsn\":3}}\n",
     "{\"a\":1,\"s\":{\"l\":[1,2.5,null],\"t\":\"2024-01-02T03:04:05Z\"}}\n{\"A\":null,\"s\":{},\"u\":\"\\ud83d\\ude00\"}\n",
     "[ {\"a\": [[{\"b\": true}]]},\n {\"a\": \"]\\\"\", \"n\": 123456789012345678901234567890} ]",
     concat!(
@@ -84,8 +87,11 @@ fn mutated(rng: &mut StdRng) -> Vec<u8> {
 fn read(bytes: &[u8], options: &FileOptions, events: &Events) -> Result<(usize, Vec<Bad>)> {
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(bytes).and_then(|()| file.rewind()).unwrap();
-    let mut survey = survey(file.try_clone().unwrap(), options, None, events, &|_| {})?;
-    survey.settle(options, |_| None)?;
+    let (extent, conventions) = (0..bytes.len() as u64, &mut Conventions::default());
+    let request = Request { options, conventions, epoch_column: None, events, layouts: &[], adds_columns: false };
+    let mut survey = survey(file.try_clone().unwrap(), &extent, &request, &|_| {})?;
+    let mut settler = Settler { options, conventions, typed: &|_| None, is_key: &|_| false };
+    settler.settle(std::slice::from_mut(&mut survey)).map_err(|(_, error)| error)?;
     let types: Vec<_> = match &survey.columns {
         Columns::Json(members) => {
             members.names().map(|name| (name.clone(), members.get(name).unwrap().data_type(None))).collect()
@@ -105,12 +111,16 @@ fn read(bytes: &[u8], options: &FileOptions, events: &Events) -> Result<(usize, 
         required: false,
         has_default: false,
         exact: false,
+        is_key: false,
+        is_inferred: false,
         truncate_timestamps: true,
     };
-    let (reading, mut all) =
-        (Reading::new(&mut survey, types.into_iter().map(column).collect(), options), (0, Vec::new()));
+    let (reading, mut all) = (
+        Reading::new(&mut survey, types.into_iter().map(column).collect(), options, events, conventions),
+        (0, Vec::new()),
+    );
     file.rewind().unwrap();
-    reading.read(file, &mut |rows, _| {
+    reading.read(file, &extent, &mut |rows, _| {
         all.0 += rows.batch.num_rows();
         all.1.extend(rows.bad);
         Ok(())
@@ -124,14 +134,21 @@ fn no_file_causes_a_panic_and_every_value_fits_the_type_that_was_inferred() {
     for seed in 0..cases() {
         let mut rng = StdRng::seed_from_u64(seed);
         let (bytes, mut options) = (mutated(&mut rng), FileOptions::default());
-        for (key, value) in
-            [("rejects", "x"), ("date_order", "mdy"), ("decimal", "comma"), ("header_line", "2"), ("separator", " ")]
-        {
+        for (key, value) in [
+            ("rejects", "x"),
+            ("date_order", "mdy"),
+            ("decimal", "comma"),
+            ("header_line", "2"),
+            ("separator", " "),
+            ("no_header", "true"),
+            ("escape", "backslash"),
+            ("quote", "none"),
+        ] {
             if rng.random_bool(if key == "rejects" { 0.8 } else { 0.1 }) {
                 options.set(key, value).unwrap();
             }
         }
-        let events = Events { keys: vec!["k".into()], sequence: Some("source.lsn".into()) };
+        let events = Events { is_upsert: true, keys: vec!["k".into()], sequence: vec!["source.lsn".into()] };
         let text = String::from_utf8_lossy(&bytes);
         match std::panic::catch_unwind(|| read(&bytes, &options, &events))
             .unwrap_or_else(|_| panic!("seed {seed}: {text:?}"))
@@ -155,12 +172,14 @@ fn a_block_ends_just_where_a_record_does() {
     for seed in 0..cases() {
         let mut rng = StdRng::seed_from_u64(seed);
         let text: String = (0..rng.random_range(0..24))
-            .map(|_| *['"', '"', ',', '\n', '\r', ' ', 'é'].choose(&mut rng).unwrap())
+            .map(|_| *['"', '"', ',', '\n', '\r', ' ', 'é', '\\'].choose(&mut rng).unwrap())
             .collect();
         let dialect = Dialect {
             separator: *b", ".choose(&mut rng).unwrap(),
             newline: *b"\n\r".choose(&mut rng).unwrap(),
             padded: rng.random(),
+            quotes: rng.random(),
+            escape: *[Escape::Double, Escape::Spark, Escape::Backslash].choose(&mut rng).unwrap(),
         };
         let parsed = |text: &str| {
             let (mut records, mut fields) = (dialect.records(text, 1), Vec::new());
@@ -188,7 +207,7 @@ fn what_the_csv_crate_writes_is_read_back() {
         let mut writer = ::csv::WriterBuilder::new().delimiter(separator).terminator(end).from_writer(Vec::new());
         values.chunks(3).for_each(|record| writer.write_record(record).unwrap());
         let (text, mut fields) = (String::from_utf8(writer.into_inner().unwrap()).unwrap(), Vec::new());
-        let mut records = Dialect { separator, newline: b'\n', padded: false }.records(&text, 1);
+        let mut records = Dialect { separator, ..Dialect::default() }.records(&text, 1);
         assert_eq!(
             std::iter::from_fn(|| records.next(&mut fields)).map(|record| record.width).collect::<Vec<_>>(),
             [3; 3]

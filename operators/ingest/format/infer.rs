@@ -12,6 +12,8 @@ const BOOLEAN: u8 = 1 << 3;
 const DATE: u8 = 1 << 4;
 const INSTANT: u8 = 1 << 5;
 const LOCAL_TIME: u8 = 1 << 6;
+/// No type: an integer in its one plain spelling, so that no other text is the same number.
+const PLAIN: u8 = 1 << 7;
 
 /// What the values seen so far allow.
 #[derive(Clone, Copy, Debug)]
@@ -49,6 +51,35 @@ impl Guess {
             != 0
     }
 
+    /// For values that are text whatever they look like.
+    pub fn text() -> Self {
+        Self { allowed: 0, has_value: true, digits: (0, 0) }
+    }
+
+    /// Says that some value was not written as it is seen.
+    pub fn respelled(&mut self) {
+        self.allowed &= !PLAIN;
+    }
+
+    /// Whether its type could make two different texts one number, as it would `1.1` and `1.10`.
+    pub fn merges_texts(&self) -> bool {
+        self.data_type().is_numeric() && self.allowed & PLAIN == 0
+    }
+
+    /// The type for these values beside earlier whole numbers.
+    pub fn beside_integers(mut self) -> DataType {
+        self.see_integer("1");
+        match self.data_type() {
+            DataType::Decimal128(_, scale) if scale > 19 => DataType::Utf8,
+            data_type => data_type,
+        }
+    }
+
+    /// The most digits after a decimal point.
+    pub fn scale(&self) -> usize {
+        self.digits.1
+    }
+
     pub fn is_text(&self) -> bool {
         self.allowed == 0
     }
@@ -64,7 +95,8 @@ impl Guess {
         let is_plain =
             matches!(digits, [b'0'] | [b'1'..=b'9', ..]) && digits.len() <= 15 && digits.iter().all(u8::is_ascii_digit);
         if is_plain {
-            (self.allowed, self.has_value) = (self.allowed & (LONG | DOUBLE | DECIMAL), true);
+            (self.allowed, self.has_value) =
+                (self.allowed & (LONG | DOUBLE | DECIMAL | if value == "-0" { 0 } else { PLAIN }), true);
             self.digits.0 = self.digits.0.max(digits.len());
         }
         is_plain
@@ -73,6 +105,10 @@ impl Guess {
     /// Sees a value that is known to be a string, and so is no number and no boolean.
     pub fn see_string(&mut self, value: &str) {
         self.see(value);
+        // JSON has no other way to write these numbers.
+        if ["NaN", "inf", "-inf"].contains(&value) {
+            return;
+        }
         (self.allowed, self.has_value) = (self.allowed & (DATE | INSTANT | LOCAL_TIME), true);
     }
 
@@ -119,7 +155,8 @@ impl Guess {
         let shortest = format!("{double:e}").replace('.', "");
         let exact = digits.is_empty() || [printed, shortest].iter().any(|text| text.starts_with(&format!("{digits}e")));
         let double = if exact { DOUBLE } else { 0 };
-        Some(long | double | if exponent.is_empty() { DECIMAL } else { 0 })
+        let plain = if rest.is_empty() { PLAIN } else { 0 };
+        Some(long | double | plain | if exponent.is_empty() { DECIMAL } else { 0 })
     }
 
     pub fn merge(&mut self, other: Guess) {

@@ -48,11 +48,11 @@ impl Layout {
     }
 
     /// A block has at most `most` records.
-    pub fn frame(self, text: Text, most: usize) -> (Text, Framing) {
-        match self {
+    pub fn frame(self, text: Text, most: usize) -> crate::Result<(Text, Framing)> {
+        Ok(match self {
             Self::Lines => (text, Framing::At(b'\n', most)),
-            Self::Free => (text.through(|input| Box::new(Framer::new(input))), Framing::At(BETWEEN, most)),
-        }
+            Self::Free => (text.through(|input| Box::new(Framer::new(input)))?, Framing::At(BETWEEN, most)),
+        })
     }
 
     /// A block's records, with their lines.
@@ -205,6 +205,10 @@ pub struct Row<'a> {
     pub unchanged: Vec<String>,
     /// Whether the row before it deletes its old key.
     pub is_moved: bool,
+    /// Of a delete, or a create that leaves values out: its place in the database's log, as a hash.
+    pub position: Option<u64>,
+    /// Whether it stands for the deletion of every key.
+    pub is_truncate: bool,
 }
 
 impl<'a> From<Object<'a>> for Row<'a> {
@@ -214,6 +218,8 @@ impl<'a> From<Object<'a>> for Row<'a> {
             diff: 1,
             unchanged: Vec::new(),
             is_moved: false,
+            position: None,
+            is_truncate: false,
         }
     }
 }

@@ -11,6 +11,7 @@ use arrow::error::ArrowError;
 use arrow::temporal_conversions::date32_to_datetime;
 use base64::prelude::{BASE64_STANDARD, Engine};
 
+use super::connect::infinity;
 use super::fault::Flaw;
 use super::json;
 use super::reader::{Column, Report};
@@ -60,8 +61,8 @@ impl<'a, 'f> Dealer<'a, 'f> {
 /// Converts one column's values, and those inside them.
 pub struct Converter<'c> {
     pub column: &'c Column,
-    /// Whether a number in a date column counts days, as in change events.
-    pub counts_days: bool,
+    /// Whether the values are of change events, where a number in a date column counts days.
+    pub is_of_events: bool,
 }
 
 impl Converter<'_> {
@@ -146,8 +147,14 @@ impl Converter<'_> {
                 let text = |(row, raw): (usize, &Option<_>)| -> Option<Cow<str>> {
                     let raw: &str = (*raw)?;
                     match target {
+                        _ if self.is_of_events
+                            && target.is_temporal()
+                            && let Some(text) = infinity(raw, target) =>
+                        {
+                            Some(text.into())
+                        }
                         DataType::Date32
-                            if self.counts_days
+                            if self.is_of_events
                                 && let Some(day) = raw.parse().ok().and_then(date32_to_datetime) =>
                         {
                             Some(day.date().to_string().into())

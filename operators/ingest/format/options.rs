@@ -5,12 +5,30 @@ use std::time::Duration;
 
 use encoding_rs::Encoding;
 
+use super::csv::Escape;
 use super::spelling::DateOrder;
 use crate::error::{Result, bail, error, suggestion};
-use crate::options::duration;
+use crate::options::{duration, list, switch};
 
-const PROPERTIES: &[&str] =
-    &["on_changed", "null", "separator", "encoding", "header_line", "decimal", "date_order", "rejects", "settle"];
+const PROPERTIES: &[&str] = &[
+    "on_changed",
+    "on_duplicate",
+    "on_late",
+    "null",
+    "separator",
+    "quote",
+    "escape",
+    "encoding",
+    "header_line",
+    "no_header",
+    "no_folder_columns",
+    "decimal",
+    "date_order",
+    "widen",
+    "any_source_table",
+    "rejects",
+    "settle",
+];
 
 /// What to do with a loaded file whose content has changed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -21,17 +39,36 @@ pub enum OnChanged {
     Reload,
 }
 
+/// What to do with a new file that may be a copy of a loaded one, or older than one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum OnDoubt {
+    #[default]
+    Error,
+    Skip,
+    Load,
+}
+
 /// What is `None` is found out from the file.
 #[derive(Clone, Debug, Default)]
 pub struct FileOptions {
     pub epoch_column: Option<String>,
     pub diff_column: Option<String>,
     pub on_changed: OnChanged,
+    pub on_duplicate: OnDoubt,
+    pub on_late: OnDoubt,
     /// The bare text that stands for null in CSV.
     pub null: Option<String>,
     pub separator: Option<u8>,
     pub encoding: Option<&'static Encoding>,
+    pub quotes: Option<bool>,
+    pub escape: Option<Escape>,
     pub header_line: Option<u64>,
+    pub no_header: bool,
+    pub no_folder_columns: bool,
+    /// The columns whose types may become wider.
+    pub widen: Vec<String>,
+    /// Whether change events may be of other tables than the stream's earlier ones.
+    pub any_source_table: bool,
     pub decimal_comma: Option<bool>,
     pub date_order: Option<DateOrder>,
     pub rejects: Option<PathBuf>,
@@ -42,6 +79,12 @@ pub struct FileOptions {
 impl FileOptions {
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
         let bad = |form: &str| error!(Options, "`--{}` cannot be {value:?}; use {form}", key.replace('_', "-"));
+        let on_doubt = || match value {
+            "error" => Ok(OnDoubt::Error),
+            "skip" => Ok(OnDoubt::Skip),
+            "load" => Ok(OnDoubt::Load),
+            _ => Err(bad("error, skip or load")),
+        };
         match (key, value) {
             ("epoch_column", _) => self.epoch_column = Some(value.into()),
             ("diff_column", _) => self.diff_column = Some(value.into()),
@@ -49,10 +92,23 @@ impl FileOptions {
             ("on_changed", "skip") => self.on_changed = OnChanged::Skip,
             ("on_changed", "reload") => self.on_changed = OnChanged::Reload,
             ("on_changed", _) => return Err(bad("error, skip or reload")),
+            ("on_duplicate", _) => self.on_duplicate = on_doubt()?,
+            ("on_late", _) => self.on_late = on_doubt()?,
+            ("quote", "double" | "\"") => self.quotes = Some(true),
+            ("quote", "none" | "") => self.quotes = Some(false),
+            ("quote", _) => return Err(bad("double or none")),
+            ("escape", "double" | "\"") => self.escape = Some(Escape::Double),
+            ("escape", "spark") => self.escape = Some(Escape::Spark),
+            ("escape", "backslash" | "\\") => self.escape = Some(Escape::Backslash),
+            ("escape", _) => return Err(bad("double, spark or backslash")),
+            ("no_header", _) => self.no_header = switch(key, value)?,
+            ("no_folder_columns", _) => self.no_folder_columns = switch(key, value)?,
+            ("any_source_table", _) => self.any_source_table = switch(key, value)?,
+            ("widen", _) => self.widen.extend(list(key, value)?),
             ("null", _) => self.null = Some(value.into()),
             ("separator", "tab" | "\\t") => self.separator = Some(b'\t'),
             ("separator", _) => match value.as_bytes() {
-                [byte] if !b"\"\r\n".contains(byte) => self.separator = Some(*byte),
+                [byte] if !b"\"\\\r\n".contains(byte) => self.separator = Some(*byte),
                 _ => return Err(bad("one ASCII character, or `tab`")),
             },
             ("encoding", _) => {

@@ -5,20 +5,23 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, BooleanArray, Int64Array, RecordBatch, RecordBatchOptions};
-use arrow::compute::filter_record_batch;
+use arrow::array::{Array, ArrayRef, BinaryArray, Int64Array, RecordBatch, RecordBatchOptions};
 use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
 use encoding_rs::Encoding;
 
-use super::blocks::{self, Block, Content, Framing};
+use super::added::Added;
+use super::blocks::{self, Block, Content, Extent, Framing};
+use super::conventions::Conventions;
 use super::csv_table::{Header, Table};
-use super::fault::{Bad, Flaw, damaged};
+use super::debezium::{self, Events};
+use super::fault::{Flaw, damaged};
 use super::infer::Guess;
 use super::json_columns::{Converter, Dealer};
 use super::options::FileOptions;
+use super::rows::Rows;
 use super::spelling::Spelling;
 use super::survey::{Format, Survey, open_parquet};
-use super::{NA, debezium, json};
+use super::{NA, NULL_MARK, flattened, json};
 use crate::error::{Result, bail, error};
 use crate::row::conform::Conformer;
 use crate::row::schema::{ByName, same_name, type_name};
@@ -41,6 +44,9 @@ pub struct Column {
     pub has_default: bool,
     /// Whether a value that the type would not keep as it is written is refused.
     pub exact: bool,
+    pub is_key: bool,
+    /// Whether its type was taken from earlier input, so that a number beyond it is no bad record.
+    pub is_inferred: bool,
     pub truncate_timestamps: bool,
 }
 
@@ -56,7 +62,10 @@ impl Column {
         if *target == DataType::Utf8 {
             return text::parse_each(texts, target, false, &mut |_, _, _| {});
         }
-        let (mut inexact, checks, is_integer) = (Vec::new(), self.exact, target.is_integer());
+        // In a key, `1.0` and `-0` are other texts than `1` and `0`.
+        let is_strict = self.is_key && self.is_inferred && target.is_integer();
+        let (mut inexact, checks, is_integer) =
+            (Vec::new(), self.exact || is_strict, target.is_integer() && !is_strict);
         let texts = texts.enumerate().map(|(row, text)| {
             let mut text = text?;
             if checks {
@@ -67,14 +76,19 @@ impl Column {
                     text = whole.to_owned().into();
                 }
                 inexact.extend(
-                    (!Guess::of(&text).is_kept_by(target) || (*target == DataType::Float32 && !fits_float(&text)))
-                        .then(|| (row, text.to_string())),
+                    (!Guess::of(&text).is_kept_by(target)
+                        || (is_strict && text == "-0")
+                        || (*target == DataType::Float32 && !fits_float(&text)))
+                    .then(|| (row, text.to_string())),
                 );
             }
             Some(text)
         });
         let type_ = type_name(target);
         let parsed = text::parse_each(texts, target, self.truncate_timestamps, &mut |row, text, unfit| {
+            if let Some(flaw) = self.outgrown(text, target, path) {
+                return report(row, flaw);
+            }
             let cause = match unfit {
                 Unfit::TooFine => "is finer than Delta's microseconds; give `--set truncate_timestamps=true`".into(),
                 Unfit::Invalid => {
@@ -87,9 +101,25 @@ impl Column {
             let cause = format!(
                 "would not be stored as it is written in a {type_}; correct it, or accept that by naming the column in `--set schema=…`"
             );
-            report(row, Flaw::of_value(path, Some(&text), cause));
+            let outgrown = self.outgrown(&text, target, path).filter(|_| self.is_key);
+            report(row, outgrown.unwrap_or(Flaw::of_value(path, Some(&text), cause)));
         }
         parsed
+    }
+
+    /// The flaw of a sound value that only a wider type than the inferred one can hold.
+    fn outgrown(&self, text: &str, target: &DataType, path: &str) -> Option<Flaw> {
+        let is_number = text::float::<f64>(text).is_some_and(f64::is_finite);
+        let is_whole = target.is_integer() || matches!(target, DataType::Decimal128(..));
+        (self.is_inferred && is_whole && (is_number || (self.is_key && text == NA))).then(|| {
+            let (type_, name) = (type_name(target), &self.name);
+            let flag =
+                if name.chars().all(|c| c.is_alphanumeric() || c == '_') { name.clone() } else { format!("'{name}'") };
+            let cause = format!(
+                "is not a {type_}, which is the type that earlier values gave the column; give `--widen {flag}`"
+            );
+            Flaw::of_value(path, Some(text), cause).fatal()
+        })
     }
 }
 
@@ -99,70 +129,91 @@ fn fits_float(text: &str) -> bool {
     float.is_nan() || f64::from(float) == double || float.to_string().parse() == Ok(double)
 }
 
-/// Some of a file's rows.
-pub struct Rows {
-    pub batch: RecordBatch,
-    /// Of change events. Other rows are inserts.
-    pub diffs: Option<Vec<i64>>,
-    /// Each row's line, in text.
-    pub lines: Vec<u64>,
-    /// The rows and columns in which the table's old value stays.
-    pub unchanged: Vec<(usize, usize)>,
-    /// The rows whose old key the row before them deletes.
-    pub moved: Vec<usize>,
-    /// The records that were left out.
-    pub bad: Vec<Bad>,
+/// A column, and how a CSV file has it.
+#[derive(Clone)]
+struct Placed {
+    column: Column,
+    at: usize,
+    spelling: Option<Spelling>,
+    /// The bare texts that are null, beside the empty field.
+    nulls: Vec<String>,
 }
 
 /// How to read one file's rows.
 #[derive(Clone)]
 pub struct Reading {
     format: Format,
-    legacy: bool,
     encoding: Option<&'static Encoding>,
-    /// The batches' schema, all nullable.
+    /// That of the file's own columns, all nullable.
+    own: SchemaRef,
+    /// The batches' schema, which has the added columns after those.
     schema: SchemaRef,
-    /// With each one's place and spelling in CSV.
-    columns: Vec<(Column, usize, Option<Spelling>)>,
-    /// The bare text that is null, beside the empty field.
-    null: Option<String>,
-    rejects: bool,
+    columns: Vec<Placed>,
+    added: Vec<Added>,
+    /// How to apply rows of CSV or Parquet, if they are flattened change events.
+    flattened: Option<Events>,
+    /// Whether bad records are handed over, and are no error.
+    pub rejects: bool,
 }
 
 impl Reading {
     /// The file has just these columns.
-    pub fn new(survey: &mut Survey, columns: Vec<Column>, options: &FileOptions) -> Self {
+    pub fn new(
+        survey: &mut Survey,
+        columns: Vec<Column>,
+        options: &FileOptions,
+        events: &Events,
+        conventions: &mut Conventions,
+    ) -> Self {
         let of_csv = survey.csv_columns();
-        let schema = Schema::new(
-            columns.iter().map(|column| Field::new(&column.name, column.data_type.clone(), true)).collect::<Fields>(),
-        );
+        let fields = columns.iter().map(|column| Field::new(&column.name, column.data_type.clone(), true));
+        let schema = Arc::new(Schema::new(fields.collect::<Fields>()));
         let places: HashMap<_, _> = of_csv.iter().enumerate().map(|(at, own)| (own.name.to_lowercase(), at)).collect();
+        let has_na = |column: &Column| {
+            !column.is_key && places.get(&column.name.to_lowercase()).is_some_and(|at| of_csv[*at].has_na)
+        };
+        let is_among_values = columns.iter().any(|column| column.data_type != DataType::Utf8 && has_na(column));
+        let mut with_na = Vec::new();
         let place = |mut column: Column| {
-            let at = places.get(&column.name.to_lowercase()).copied();
+            let (at, is_text) = (places.get(&column.name.to_lowercase()).copied(), column.data_type == DataType::Utf8);
             column.exact &= column.data_type == DataType::Float32
                 || at.is_none_or(|at| !of_csv[at].guess.is_kept_by(&column.data_type));
-            let spelling = at.and_then(|at| of_csv[at].spelling).filter(|_| column.data_type != DataType::Utf8);
-            (column, at.unwrap_or(0), spelling)
+            let mut nulls = vec![options.null.clone().unwrap_or(NULL_MARK.into())];
+            let name = column.name.to_lowercase();
+            if has_na(&column) && (!is_text || *conventions.na_is_null.entry(name).or_insert(is_among_values)) {
+                nulls.push(NA.into());
+                with_na.push(column.name.clone());
+            }
+            Placed {
+                column,
+                at: at.unwrap_or(0),
+                spelling: at.and_then(|at| of_csv[at].spelling).filter(|_| !is_text),
+                nulls,
+            }
         };
-        let columns: Vec<_> = columns.into_iter().map(place).collect();
-        let uses_na = columns
-            .iter()
-            .any(|(column, at, _)| column.data_type != DataType::Utf8 && of_csv.get(*at).is_some_and(|own| own.has_na));
-        if uses_na {
-            let names: Vec<_> = of_csv.iter().filter(|column| column.has_na).map(|column| &*column.name).collect();
-            let note =
-                format!("reading {NA} as null, since it stands among numbers or dates; it is in {}", names.join(", "));
-            survey.notes.push(note);
+        let columns = columns.into_iter().map(place).collect();
+        if !with_na.is_empty() {
+            let why = if is_among_values { "since it stands among numbers or dates" } else { "as in earlier files" };
+            survey.notes.push(format!("reading {NA} as null, {why}; it is in {}", with_na.join(", ")));
         }
+        let is_flattened = survey.is_of_events && !matches!(survey.format, Format::Json(..));
         Self {
             format: survey.format.clone(),
-            legacy: survey.legacy,
-            encoding: options.encoding,
-            schema: Arc::new(schema),
+            encoding: survey.encoding,
+            own: schema.clone(),
+            schema,
             columns,
-            null: options.null.clone().or(uses_na.then(|| NA.into())),
+            added: Vec::new(),
+            flattened: is_flattened.then(|| events.clone()),
             rejects: options.rejects.is_some(),
         }
+    }
+
+    /// Gives every row one more column, after its others.
+    pub fn add(&mut self, name: &str, data_type: DataType, added: Added) {
+        let fields = self.schema.fields().iter().cloned().chain([Arc::new(Field::new(name, data_type, true))]);
+        self.schema = Arc::new(Schema::new(fields.collect::<Fields>()));
+        self.added.push(added);
     }
 
     pub fn schema(&self) -> &SchemaRef {
@@ -170,26 +221,36 @@ impl Reading {
     }
 
     /// Hands over rows, with how many of the file's bytes are read, until `deliver` fails.
-    pub fn read(&self, file: File, deliver: &mut dyn FnMut(Rows, u64) -> Result<()>) -> Result<()> {
-        let (size, legacy) = (file.metadata().map_or(0, |metadata| metadata.len()), Some(self.legacy));
-        match (blocks::open(file, self.encoding)?, &self.format) {
-            (Content::Parquet(file), Format::Parquet) => self.parquet(file, size, deliver),
+    pub fn read(&self, file: File, extent: &Extent, deliver: &mut dyn FnMut(Rows, u64) -> Result<()>) -> Result<()> {
+        let deliver = &mut |rows, read| deliver(self.with_added(rows)?, read);
+        match (blocks::open(&Arc::new(file), extent, self.encoding)?, &self.format) {
+            (Content::Parquet(file), Format::Parquet) => self.parquet(file, deliver),
             (Content::Text(text), Format::Csv(header)) => {
-                text.each_block((Framing::Csv(header.dialect), legacy), |block| self.csv(header, &block), deliver)
+                text.each_block(Framing::Csv(header.dialect), |block| self.csv(header, &block), deliver)
             }
             (Content::Text(text), Format::Json(layout, events)) => {
-                let most = BATCH_VALUES / self.schema.flattened_fields().len().max(1);
-                let (text, framing) = layout.frame(text, most.max(1));
-                text.each_block((framing, legacy), |block| self.json(*layout, events.as_ref(), &block), deliver)
+                let most = BATCH_VALUES / self.own.flattened_fields().len().max(1);
+                let (text, framing) = layout.frame(text, most.max(1))?;
+                text.each_block(framing, |block| self.json(*layout, events.as_ref(), &block), deliver)
             }
             _ => bail!(Data, "it changed while it was being loaded; load it once it is complete"),
         }
     }
 
-    fn parquet(&self, file: File, size: u64, deliver: &mut dyn FnMut(Rows, u64) -> Result<()>) -> Result<()> {
+    fn with_added(&self, mut rows: Rows) -> Result<Rows> {
+        for added in &self.added {
+            let columns: Vec<_> = rows.batch.columns().iter().cloned().chain([added.values(&rows.batch)?]).collect();
+            let schema = Arc::new(Schema::new(self.schema.fields()[..columns.len()].to_vec()));
+            rows.batch = RecordBatch::try_new(schema, columns).map_err(|cause| damaged(&cause))?;
+        }
+        Ok(rows)
+    }
+
+    fn parquet(&self, file: File, deliver: &mut dyn FnMut(Rows, u64) -> Result<()>) -> Result<()> {
+        let size = file.metadata().map_or(0, |metadata| metadata.len());
         let (reader, decoding) = open_parquet(file)?;
         let in_file = ByName::new(reader.schema().fields());
-        let find = |(column, ..): &(Column, _, _)| {
+        let find = |Placed { column, .. }: &Placed| {
             let missing = || error!(Data, "it no longer has the column `{}`; load it once it is complete", column.name);
             in_file.position(&column.name).ok_or_else(missing)
         };
@@ -197,7 +258,7 @@ impl Reading {
         let (all, mut done) = (reader.metadata().file_metadata().num_rows().max(1) as f64, 0);
         for batch in reader.build().map_err(|cause| damaged(&cause))? {
             for batch in batch.and_then(|batch| decoding.finish(batch, false)).map_err(|cause| damaged(&cause))? {
-                let columns = self.columns.iter().zip(&order).map(|((column, ..), at)| {
+                let columns = self.columns.iter().zip(&order).map(|(Placed { column, .. }, at)| {
                     Conformer { column: &column.name, truncate: column.truncate_timestamps }
                         .conform(batch.column(*at), &column.data_type)
                 });
@@ -213,42 +274,57 @@ impl Reading {
 
     fn rows(&self, columns: Vec<ArrayRef>, count: usize) -> Result<Rows> {
         let options = RecordBatchOptions::new().with_row_count(Some(count));
-        let batch = RecordBatch::try_new_with_options(self.schema.clone(), columns, &options)
-            .map_err(|cause| damaged(&cause))?;
-        Ok(Rows { batch, diffs: None, lines: Vec::new(), unchanged: Vec::new(), moved: Vec::new(), bad: Vec::new() })
+        let batch = RecordBatch::try_new_with_options(self.own.clone(), columns, &options);
+        let mut rows = Rows::from(batch.map_err(|cause| damaged(&cause))?);
+        self.flattened.iter().try_for_each(|events| flattened::mark_deletes(&mut rows, events))?;
+        Ok(rows)
     }
 
     fn csv(&self, header: &Header, block: &Block) -> Result<Rows> {
         let (table, mut flaws) = (header.table(block)?, BTreeMap::new());
-        let columns = self.columns.iter().map(|(column, at, spelling)| {
-            let (target, null) = (&column.data_type, self.null.as_deref());
-            let is_text = *target == DataType::Utf8;
-            if let Some(integers) = short_integers(&table, *at, target, null) {
-                return integers;
+        let columns = self.columns.iter().map(|Placed { column, at, spelling, nulls }| {
+            let target = &column.data_type;
+            if let Some(integers) = short_integers(&table, *at, target, nulls) {
+                return Ok(integers);
             }
+            let is_text = matches!(target, DataType::Utf8 | DataType::Binary);
+            let is_strict = column.is_key && column.is_inferred && target.is_integer();
             let texts = table.column(*at).map(|cell| {
                 let field = table.field(cell);
-                let is_null = if is_text { field.raw.is_empty() && !field.quoted } else { field.is_blank() };
-                if is_null || (Some(field.raw) == null && !field.quoted) {
+                let is_empty = if is_text { field.raw.is_empty() && !field.quoted } else { field.is_blank() };
+                if is_empty || (!field.quoted && nulls.iter().any(|null| null == field.raw)) {
                     return None;
                 }
                 Some(match spelling {
-                    None => field.text(),
-                    Some(spelling) => spelling
+                    _ if is_strict => field.raw.trim().into(),
+                    Some(spelling) if !target.is_nested() => spelling
                         .respell(field.raw, target)
                         .unwrap_or_else(|| format!("{} (among decimal commas)", field.raw).into()),
+                    _ => field.text(),
                 })
             });
-            column.parse(texts, target, &column.name, &mut |row, flaw| {
-                let written = table.field(table.cell(row, *at));
-                flaws.entry(row).or_insert(Flaw::of_value(&column.name, Some(&written.text()), flaw.cause));
-            })
+            let report: Report = &mut |row, flaw| {
+                let written = Flaw::of_value(&column.name, Some(&table.field(table.cell(row, *at)).text()), "");
+                note(&mut flaws, row, Flaw { value: written.value, ..flaw });
+            };
+            // `ddlake read` writes a binary in hexadecimal, and a nested value as JSON.
+            match target {
+                DataType::Binary => Ok(binaries(texts, &column.name, report)),
+                nested if nested.is_nested() => {
+                    let texts: Vec<_> = texts.collect();
+                    let values: Vec<_> = texts.iter().map(Option::as_deref).collect();
+                    Converter { column, is_of_events: false }
+                        .convert(&values, target, &column.name, report)
+                        .map_err(unsuited)
+                }
+                _ => Ok(column.parse(texts, target, &column.name, report)),
+            }
         });
-        let rows = Rows { bad: table.bad.clone(), ..self.rows(columns.collect(), table.records.len())? };
+        let rows = Rows { bad: table.bad.clone(), ..self.rows(columns.collect::<Result<_>>()?, table.records.len())? };
         self.sift(rows, &table.records, flaws)
     }
 
-    fn json(&self, layout: json::Layout, events: Option<&debezium::Events>, block: &Block) -> Result<Rows> {
+    fn json(&self, layout: json::Layout, events: Option<&Events>, block: &Block) -> Result<Rows> {
         let (mut all, mut records, mut bad, mut reader) =
             (Vec::new(), Vec::new(), Vec::new(), events.map(debezium::Reader::new));
         for (line, record) in layout.records(block) {
@@ -258,22 +334,25 @@ impl Reading {
             }
             records.resize(all.len(), (line, record));
         }
-        let (fields, mut flaws) = (self.schema.fields(), BTreeMap::new());
+        let (fields, mut flaws) = (self.own.fields(), BTreeMap::new());
         let (mut dealer, report): (_, Report) =
-            (Dealer::new(fields, all.len()), &mut |row, flaw| _ = flaws.entry(row).or_insert(flaw));
+            (Dealer::new(fields, all.len()), &mut |row, flaw| note(&mut flaws, row, flaw));
         all.iter().enumerate().for_each(|(at, row)| dealer.deal(at, row.pairs(), "", report));
-        for (Column { name, .. }, ..) in self.columns.iter().filter(|(column, ..)| column.has_default) {
+        for Column { name, .. } in self.columns.iter().map(|own| &own.column).filter(|column| column.has_default) {
             let lacks = |at: &usize| all[*at].diff > 0 && !all[*at].pairs().any(|(own, _)| same_name(own, name));
             let cause = "is left out, and this library does not fill in the table's default; give it a value, or null";
             (0..all.len()).filter(lacks).for_each(|at| report(at, Flaw::of_value(name, None, cause)));
         }
         let by_name = &ByName::new(fields);
-        let columns = self.columns.iter().zip(&dealer.columns).map(|((column, ..), values)| {
-            Converter { column, counts_days: events.is_some() }.convert(values, &column.data_type, &column.name, report)
+        let columns = self.columns.iter().zip(&dealer.columns).map(|(Placed { column, .. }, values)| {
+            Converter { column, is_of_events: events.is_some() }.convert(
+                values,
+                &column.data_type,
+                &column.name,
+                report,
+            )
         });
-        let columns = columns
-            .collect::<Result<_, _>>()
-            .map_err(|cause| error!(Data, "its values do not suit their columns ({cause}); correct them"))?;
+        let columns = columns.collect::<Result<_, _>>().map_err(unsuited)?;
         let unchanged = all
             .iter()
             .enumerate()
@@ -284,6 +363,8 @@ impl Reading {
                 diffs,
                 unchanged: unchanged.collect(),
                 moved: (0..all.len()).filter(|row| all[*row].is_moved).collect(),
+                positions: all.iter().enumerate().filter_map(|(at, row)| Some((at, row.position?))).collect(),
+                truncates: (0..all.len()).filter(|row| all[*row].is_truncate).collect(),
                 bad,
                 ..self.rows(columns, all.len())?
             },
@@ -294,16 +375,12 @@ impl Reading {
 
     /// Leaves out the records that have a flaw, or refuses the first. `records` has each row's line and text.
     fn sift(&self, mut rows: Rows, records: &[(u64, &str)], mut flaws: BTreeMap<usize, Flaw>) -> Result<Rows> {
-        for (at, (column, ..)) in self
-            .columns
-            .iter()
-            .enumerate()
-            .filter(|(at, (column, ..))| column.required && rows.batch.column(*at).null_count() > 0)
-        {
-            let is_needed = |row: usize| {
-                rows.diffs.as_ref().is_none_or(|diffs| diffs[row] > 0)
-                    && rows.unchanged.binary_search_by_key(&row, |(row, _)| *row).is_err()
-            };
+        for (at, column) in self.columns.iter().map(|own| &own.column).enumerate() {
+            if !column.required || rows.batch.column(at).null_count() == 0 {
+                continue;
+            }
+            let is_needed =
+                |row: usize| rows.diff(row) > 0 && rows.unchanged.binary_search_by_key(&row, |(row, _)| *row).is_err();
             for row in (0..records.len()).filter(|row| rows.batch.column(at).is_null(*row) && is_needed(*row)) {
                 flaws.entry(row).or_insert_with(|| {
                     Flaw::of_value(
@@ -319,7 +396,7 @@ impl Reading {
             let mut kept = vec![true; records.len()];
             for (row, flaw) in flaws {
                 let (line, text) = records[row];
-                rows.bad.extend(kept[row].then(|| flaw.at(line, text)));
+                rows.bad.extend((kept[row] || flaw.is_fatal).then(|| flaw.at(line, text)));
                 // An update's two rows go together.
                 let pair = row.saturating_sub(1)..records.len().min(row + 2);
                 pair.filter(|other| std::ptr::eq(records[*other].1, text)).for_each(|other| kept[other] = false);
@@ -327,44 +404,51 @@ impl Reading {
             rows = rows.only(&kept)?;
         }
         rows.bad.sort_by_key(|bad| bad.line);
-        match rows.bad.first() {
-            Some(bad) if !self.rejects => Err(bad.clone().into()),
-            _ => Ok(rows),
+        match rows.bad.iter().find(|bad| !self.rejects || bad.flaw.is_fatal) {
+            Some(bad) => Err(bad.clone().into()),
+            None => Ok(rows),
         }
     }
 }
 
+/// Keeps a row's first flaw. A record that is bad anyway needs no wider column.
+fn note(flaws: &mut BTreeMap<usize, Flaw>, row: usize, flaw: Flaw) {
+    if flaws.get(&row).is_none_or(|first| first.is_fatal && !flaw.is_fatal && first.column != flaw.column) {
+        flaws.insert(row, flaw);
+    }
+}
+
+fn unsuited(cause: arrow::error::ArrowError) -> crate::Error {
+    error!(Data, "its values do not suit their columns ({cause}); correct them")
+}
+
+fn binaries<'a>(texts: impl Iterator<Item = Option<Cow<'a, str>>>, name: &str, report: Report) -> ArrayRef {
+    let decode = |(row, text): (usize, Option<Cow<str>>)| {
+        let (text, digit) = (text?, |byte: u8| char::from(byte).to_digit(16));
+        let pairs = text.as_bytes().chunks(2).map(|pair| Some((digit(pair[0])? << 4 | digit(*pair.get(1)?)?) as u8));
+        let bytes = pairs.collect::<Option<Vec<_>>>();
+        if bytes.is_none() {
+            report(
+                row,
+                Flaw::of_value(name, Some(&text), "is not hexadecimal, as a binary in CSV must be; correct it"),
+            );
+        }
+        bytes
+    };
+    Arc::new(texts.enumerate().map(decode).collect::<BinaryArray>())
+}
+
 /// A column of plain integers with no nulls, which is common, and is several times faster so.
-fn short_integers(table: &Table, at: usize, target: &DataType, null: Option<&str>) -> Option<ArrayRef> {
-    if *target != DataType::Int64 || null.is_some_and(|null| null.parse::<i64>().is_ok()) {
+fn short_integers(table: &Table, at: usize, target: &DataType, nulls: &[String]) -> Option<ArrayRef> {
+    if *target != DataType::Int64 || nulls.iter().any(|null| null.parse::<i64>().is_ok()) {
         return None;
     }
     let mut integers = Vec::with_capacity(table.records.len());
     for cell in table.column(at) {
-        let other = || Some(table.field(cell).raw).filter(|text| Guess::default().see_integer(text))?.parse().ok();
+        let other = || {
+            Some(table.field(cell).raw).filter(|text| *text != "-0" && Guess::default().see_integer(text))?.parse().ok()
+        };
         integers.push(table.short_integer(cell).map(i64::from).or_else(other)?);
     }
     Some(Arc::new(Int64Array::from(integers)))
-}
-
-impl Rows {
-    pub fn only(self, kept: &[bool]) -> Result<Self> {
-        fn sift<T: Copy>(all: &[T], kept: &[bool]) -> Vec<T> {
-            all.iter().zip(kept).filter(|(_, kept)| **kept).map(|(item, _)| *item).collect()
-        }
-        let places = sift(&(0..kept.len()).collect::<Vec<_>>(), kept);
-        Ok(Self {
-            batch: filter_record_batch(&self.batch, &BooleanArray::from(kept.to_vec()))
-                .map_err(|cause| damaged(&cause))?,
-            diffs: self.diffs.map(|diffs| sift(&diffs, kept)),
-            lines: sift(&self.lines, kept),
-            unchanged: self
-                .unchanged
-                .iter()
-                .filter_map(|(row, column)| Some((places.binary_search(row).ok()?, *column)))
-                .collect(),
-            moved: self.moved.iter().filter_map(|row| places.binary_search(row).ok()).collect(),
-            bad: self.bad,
-        })
-    }
 }

@@ -78,6 +78,13 @@ impl Members {
         self.entry(name, 0).guess.merge(guess);
     }
 
+    /// Makes a column text if its type would make two different texts one number.
+    pub fn keep_texts_apart(&mut self, name: &str) {
+        if self.get(name).is_some_and(|seen| seen.guess.merges_texts()) {
+            self.add_guess(name, Guess::text());
+        }
+    }
+
     pub fn declare(&mut self, field: &Field) {
         self.entry(field.name(), 0).merge(&Seen { declared: Some(field.data_type().clone()), ..Seen::default() });
     }
@@ -177,6 +184,10 @@ impl Seen {
             }
             (own, later) => own.or(later.clone()),
         };
+    }
+
+    pub fn declared(&self) -> Option<&DataType> {
+        self.declared.as_ref()
     }
 
     /// Whether anything says what its type is.

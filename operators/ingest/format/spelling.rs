@@ -1,17 +1,19 @@
 //! Numbers and dates as people write them, respelled for the strict parser.
 //!
 //! A value can be read in two *ways*: 0 has a decimal point or the day first, and 1 a decimal comma or the month first.
-//! Values that only one way accepts settle their column, and then their file. If none does, the user must.
+//! A value that only one way accepts is a vote for it. See `settle` for what follows from the votes.
 
 use std::borrow::Cow;
 
 use arrow::datatypes::DataType;
 use chrono::{Month, NaiveDate};
+use serde::{Deserialize, Serialize};
 
 use super::fault::shortened;
 use super::infer::Guess;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum DateOrder {
     Dmy,
     Mdy,
@@ -185,6 +187,9 @@ pub struct Spelled {
     /// A number, and a date, that the two ways read differently.
     pub doubts: [Option<Example>; 2],
     pub short_year: Option<Example>,
+    /// A number with a decimal comma, and whether any is unlike a list such as `4,10`.
+    pub comma: Option<Example>,
+    pub is_no_list: bool,
     /// How many values have no type, up to a few in each block, and the first.
     words: u64,
     first_word: Option<Example>,
@@ -248,9 +253,17 @@ impl Spelled {
             [None, _] if kind == NUMBERS && !text.contains(',') => {}
             [first, _] => self.votes[kind][usize::from(first.is_none())] += 1,
         }
+        if let (NUMBERS, [None, _], Some((whole, fraction))) = (kind, &read, text.split_once(',')) {
+            self.comma.get_or_insert_with(|| (line, shortened(text)));
+            let has_zero_in_front = fraction.starts_with('0') && fraction.len() > 1;
+            self.is_no_list |= !is_digits(whole) || !is_digits(fraction) || has_zero_in_front;
+        }
         self.is_spelled = true;
         for (guess, read) in self.ways.iter_mut().zip(read) {
             guess.see(read.as_deref().unwrap_or("text"));
+            if read.as_deref() != Some(text) {
+                guess.respelled();
+            }
         }
     }
 
@@ -258,10 +271,11 @@ impl Spelled {
         self.plain.merge(later.plain);
         self.ways.iter_mut().zip(later.ways).for_each(|(own, later)| own.merge(later));
         self.votes.iter_mut().flatten().zip(later.votes.as_flattened()).for_each(|(own, later)| *own += later);
-        let examples = self.doubts.iter_mut().chain([&mut self.short_year, &mut self.first_word]);
+        let examples = self.doubts.iter_mut().chain([&mut self.short_year, &mut self.comma, &mut self.first_word]);
         examples
-            .zip(later.doubts.into_iter().chain([later.short_year, later.first_word]))
+            .zip(later.doubts.into_iter().chain([later.short_year, later.comma, later.first_word]))
             .for_each(|(own, later)| *own = own.take().or(later));
+        self.is_no_list |= later.is_no_list;
         (self.is_spelled, self.words) = (self.is_spelled || later.is_spelled, self.words + later.words);
     }
 

@@ -1,35 +1,40 @@
 //! The first reading of a file: its format, its spellings, what its values allow, and its epochs.
 
+use std::cell::Cell;
 use std::fs::File;
+use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Fields};
+use encoding_rs::{Encoding, UTF_8};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ParquetRecordBatchReaderBuilder};
 use parquet::basic::LogicalType;
-use parquet::file::metadata::FileMetaData;
+use parquet::errors::ParquetError;
+use parquet::file::metadata::{FileMetaData, FooterTail};
+use parquet::file::reader::{ChunkReader, Length};
 use parquet::schema::types::Type;
 
-use super::blocks::{self, Block, Content, Framing, Text};
-use super::csv_columns::{CsvColumn, loose};
+use super::blocks::{self, Block, Content, Extent, Text};
+use super::conventions::Conventions;
+use super::csv_columns::CsvColumn;
 use super::csv_table::Header;
 use super::debezium::{self, Events};
 use super::fault::{Bad, Flaw, damaged};
-
 use super::options::FileOptions;
 use super::seen::{Members, Unseen, too_deep};
-
-use super::{DEEPEST, dialect, json};
+use super::{DEEPEST, flattened, json};
 use crate::DiffBatch;
 use crate::error::{Result, bail};
 use crate::row::declared;
 use crate::row::decoding::Decoding;
-use crate::row::schema::{map_fields, position};
+use crate::row::schema::{map_fields, position, same_name};
 
 const PARQUET_BATCH_ROWS: usize = 32_768;
 
 /// How to find a file's records.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub enum Format {
+    #[default]
     Parquet,
     Csv(Header),
     Json(json::Layout, Option<Events>),
@@ -42,43 +47,65 @@ pub enum Columns {
     Json(Members),
 }
 
+impl Default for Columns {
+    fn default() -> Self {
+        Self::Parquet(Fields::empty())
+    }
+}
+
+/// What is known before a file is read.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    pub options: &'a FileOptions,
+    pub conventions: &'a Conventions,
+    pub epoch_column: Option<&'a str>,
+    pub events: &'a Events,
+    /// The names that the columns of a file with no header may have, the likeliest first.
+    pub layouts: &'a [Vec<String>],
+    /// Whether a name that none of those has would become a column, and not be refused.
+    pub adds_columns: bool,
+}
+
+#[derive(Default)]
 pub struct Survey {
     pub format: Format,
-    /// Whether it is Windows-1252 and did not say so.
-    pub legacy: bool,
+    pub encoding: Option<&'static Encoding>,
     pub columns: Columns,
     /// The first and last value of the epoch column.
     pub epochs: Option<(i64, i64)>,
     pub has_rows: bool,
+    /// Whether its rows are change events.
+    pub is_of_events: bool,
+    pub has_truncate: bool,
     /// The columns in which an event keeps the old value.
     pub unchanged: Vec<String>,
-    /// The table that its events are of, if they say.
-    pub source_table: Option<String>,
+    /// The first two tables that its events are of, if they say.
+    pub source_tables: Vec<String>,
     /// What was decided for the user.
     pub notes: Vec<String>,
 }
 
-/// What is learnt from any text.
+/// What is learnt from any block of text.
 #[derive(Default)]
-struct Common {
+pub struct Common {
     /// Each change of epoch, and its line.
     epochs: Vec<(i64, u64)>,
-    bad: Option<Bad>,
-    is_legacy: bool,
-    is_utf8: bool,
-    has_rows: bool,
+    pub bad: Option<Bad>,
+    needs_encoding: bool,
+    pub has_rows: bool,
+    has_truncate: bool,
 }
 
 impl Common {
-    fn new(block: &Block) -> Self {
-        Self { is_legacy: block.is_legacy, is_utf8: block.is_utf8, ..Self::default() }
+    pub fn new(block: &Block) -> Self {
+        Self { needs_encoding: block.needs_encoding, ..Self::default() }
     }
 
     fn refuse(&mut self, bad: Bad) {
         self.bad = self.bad.take().into_iter().chain([bad]).min_by_key(|bad| bad.line);
     }
 
-    fn see_epoch(&mut self, column: &str, text: Option<&str>, line: u64) {
+    pub fn see_epoch(&mut self, column: &str, text: Option<&str>, line: u64) {
         match text.and_then(|text| text.trim().parse().ok()) {
             Some(epoch) if self.epochs.last().is_some_and(|(last, _)| *last == epoch) => {}
             Some(epoch) => self.epochs.push((epoch, line)),
@@ -88,50 +115,50 @@ impl Common {
     }
 }
 
-struct Surveyor<'a> {
-    options: &'a FileOptions,
-    epoch_column: Option<&'a str>,
+pub struct Surveyor<'a> {
+    file: Arc<File>,
+    extent: &'a Extent,
+    pub request: &'a Request<'a>,
     progress: &'a dyn Fn(u64),
-    epochs: Option<(i64, i64)>,
-    all: Common,
-    source_table: Option<String>,
-    notes: Vec<String>,
+    encoding: Option<&'static Encoding>,
+    /// Whether the survey stopped at bytes that are not UTF-8.
+    pub needs_encoding: Cell<bool>,
 }
 
 /// Reads a whole file before any of it is loaded. `progress` hears how many of its bytes are read.
-pub fn survey(
-    file: File,
-    options: &FileOptions,
-    epoch_column: Option<&str>,
-    events: &Events,
-    progress: &dyn Fn(u64),
-) -> Result<Survey> {
-    let mut surveyor = Surveyor {
-        options,
-        epoch_column,
-        progress,
-        epochs: None,
-        all: Common::default(),
-        source_table: None,
-        notes: Vec::new(),
+pub fn survey(file: File, extent: &Extent, request: &Request, progress: &dyn Fn(u64)) -> Result<Survey> {
+    let (file, encoding) = (Arc::new(file), request.options.encoding);
+    let mut surveyor = Surveyor { file, extent, request, progress, encoding, needs_encoding: Cell::new(false) };
+    let surveyed = surveyor.run();
+    if !surveyor.needs_encoding.take() {
+        return surveyed;
+    }
+    let usual = request.conventions.encoding.as_ref();
+    let usual = usual.and_then(|(name, is_given)| Some((Encoding::for_label(name.as_bytes())?, *is_given)));
+    let encoding = match usual {
+        Some((given, true)) => given,
+        _ => blocks::detect(&surveyor.file, extent.end, usual.map(|(usual, _)| usual))?,
     };
-    let mut unchanged = Vec::new();
-    let (format, columns) = match blocks::open(file, options.encoding)? {
-        Content::Parquet(file) => (Format::Parquet, surveyor.parquet(file)?),
-        Content::Text(text) => match json::Layout::of(text.start()).filter(|_| options.separator.is_none()) {
-            Some(layout) => surveyor.json(text, layout, events, &mut unchanged)?,
-            None => surveyor.csv(text)?,
-        },
+    surveyor.encoding = Some(encoding);
+    let mut survey = surveyor.run()?;
+    if encoding != UTF_8 {
+        survey.notes.push(format!("it is not UTF-8, and is read as {}; `--encoding` names another", encoding.name()));
+    }
+    Ok(survey)
+}
+
+fn read_footer(file: &File) -> Result<ArrowReaderMetadata, ParquetError> {
+    let before = |end: u64, length: usize| match end.checked_sub(length as u64) {
+        Some(start) => file.get_bytes(start, length),
+        None => Err(ParquetError::EOF("it is shorter than its footer".into())),
     };
-    let Surveyor { epochs, all, source_table, mut notes, .. } = surveyor;
-    let legacy = all.is_legacy && !all.is_utf8;
-    notes.extend(legacy.then(|| "it is not UTF-8, and is read as Windows-1252; `--encoding` names another".into()));
-    Ok(Survey { format, legacy, columns, epochs, has_rows: all.has_rows, unchanged, source_table, notes })
+    let tail = FooterTail::try_from(&before(file.len(), 8)?[..])?;
+    let footer = crate::row::footer::decode(&before(file.len() - 8, tail.metadata_length())?)?;
+    ArrowReaderMetadata::try_new(footer.into(), Default::default())
 }
 
 pub fn open_parquet(file: File) -> Result<(ParquetRecordBatchReaderBuilder<File>, Decoding)> {
-    let footer = ArrowReaderMetadata::load(&file, Default::default())
-        .and_then(|footer| Decoding::of(footer, PARQUET_BATCH_ROWS));
+    let footer = read_footer(&file).and_then(|footer| Decoding::of(footer, PARQUET_BATCH_ROWS));
     let (footer, decoding) = footer.map_err(|cause| damaged(&cause))?;
     Ok((
         ParquetRecordBatchReaderBuilder::new_with_metadata(file, footer).with_batch_size(decoding.batch_rows),
@@ -170,7 +197,7 @@ fn check_limits(fields: &Fields) -> Result<()> {
     if fields.iter().any(|field| depth(field.data_type()) > DEEPEST) { too_deep() } else { Ok(()) }
 }
 
-impl Surveyor<'_> {
+impl Survey {
     fn see_epoch(&mut self, epoch: i64, place: std::fmt::Arguments) -> Result<()> {
         let (first, last) = self.epochs.unwrap_or((epoch, epoch));
         if epoch < last {
@@ -182,98 +209,103 @@ impl Surveyor<'_> {
         Ok(())
     }
 
-    fn take(&mut self, block: Common, position: u64) -> Result<()> {
-        if let Some(bad) = block.bad.filter(|_| self.options.rejects.is_none()) {
+    pub fn csv_columns(&self) -> &[CsvColumn] {
+        if let Columns::Csv(columns) = &self.columns { columns } else { &[] }
+    }
+
+    pub fn has_column(&self, name: &str) -> bool {
+        match &self.columns {
+            Columns::Parquet(fields) => position(fields, name).is_some(),
+            Columns::Csv(columns) => columns.iter().any(|column| same_name(&column.name, name)),
+            Columns::Json(members) => members.get(name).is_some(),
+        }
+    }
+
+    /// Keeps its encoding and its quoting for the stream's later files.
+    pub fn teach(&self, conventions: &mut Conventions) {
+        if let Some(encoding) = self.encoding.filter(|own| *own != UTF_8 && own.is_ascii_compatible()) {
+            conventions.encoding.get_or_insert((encoding.name().into(), false));
+        }
+        if let Format::Csv(Header { dialect, .. }) = &self.format {
+            let own = conventions.by_separator.entry(dialect.separator.into()).or_default();
+            (own.unquoted, own.escape) = (!dialect.quotes, dialect.escape);
+        }
+    }
+}
+
+impl Surveyor<'_> {
+    fn run(&self) -> Result<Survey> {
+        let mut survey = match blocks::open(&self.file, self.extent, self.encoding)? {
+            Content::Parquet(file) => self.parquet(file)?,
+            Content::Text(text) => {
+                match json::Layout::of(text.start()).filter(|_| self.request.options.separator.is_none()) {
+                    Some(layout) => self.json(text, layout)?,
+                    None => self.csv()?,
+                }
+            }
+        };
+        survey.is_of_events |= self.request.events.is_upsert && survey.has_column(flattened::DELETED);
+        survey.is_of_events &= survey.has_rows || survey.has_truncate;
+        Ok(Survey { encoding: self.encoding, ..survey })
+    }
+
+    pub fn text(&self) -> Result<Text> {
+        match blocks::open(&self.file, self.extent, self.encoding)? {
+            Content::Text(text) => Ok(text),
+            Content::Parquet(_) => bail!(Data, "it changed while it was being loaded; load it once it is complete"),
+        }
+    }
+
+    pub fn take(&self, survey: &mut Survey, block: Common, position: u64) -> Result<()> {
+        if block.needs_encoding {
+            self.needs_encoding.set(true);
+            bail!(Data, "it is not UTF-8; name its encoding with `--encoding`");
+        } else if let Some(bad) = block.bad.filter(|_| self.request.options.rejects.is_none()) {
             return Err(bad.into());
         }
-        block.epochs.into_iter().try_for_each(|(epoch, line)| self.see_epoch(epoch, format_args!("line {line}")))?;
-        self.all.is_legacy |= block.is_legacy;
-        self.all.is_utf8 |= block.is_utf8;
-        self.all.has_rows |= block.has_rows;
+        block.epochs.into_iter().try_for_each(|(epoch, line)| survey.see_epoch(epoch, format_args!("line {line}")))?;
+        survey.has_rows |= block.has_rows;
+        survey.has_truncate |= block.has_truncate;
         (self.progress)(position);
         Ok(())
     }
 
-    fn parquet(&mut self, file: File) -> Result<Columns> {
+    fn parquet(&self, file: File) -> Result<Survey> {
         let (reader, _) = open_parquet(file)?;
         let fields = reader.schema().fields().clone();
         check_limits(&fields)?;
         if let Some(name) = variant_column(reader.metadata().file_metadata()) {
             bail!(Data, "column `{name}` holds a variant, which this library cannot store; save it as JSON text");
         }
-        self.all.has_rows = reader.metadata().file_metadata().num_rows() > 0;
-        if let Some((name, at)) = self.epoch_column.and_then(|name| Some((name, position(&fields, name)?))) {
+        let mut survey = Survey { has_rows: reader.metadata().file_metadata().num_rows() > 0, ..Survey::default() };
+        if let Some((name, at)) = self.request.epoch_column.and_then(|name| Some((name, position(&fields, name)?))) {
             let (mask, mut row) = (ProjectionMask::roots(reader.parquet_schema(), [at]), 0);
             for batch in reader.with_projection(mask).build().map_err(|cause| damaged(&cause))? {
                 for epoch in DiffBatch::take_epochs(&mut batch.map_err(|cause| damaged(&cause))?, name)? {
                     row += 1;
-                    self.see_epoch(epoch, format_args!("row {row}"))?;
+                    survey.see_epoch(epoch, format_args!("row {row}"))?;
                 }
             }
         }
-        Ok(Columns::Parquet(fields))
+        Ok(Survey { columns: Columns::Parquet(fields), ..survey })
     }
 
-    fn csv(&mut self, mut text: Text) -> Result<(Format, Columns)> {
-        let (options, lines) = (self.options, Framing::At(dialect::newline(text.start()), usize::MAX));
-        let header = dialect::header(&text.peek(lines)?.text, options)?;
-        let epoch_at = self.epoch_column.and_then(|name| header.names.iter().position(|own| loose(own) == loose(name)));
-        let (mut columns, mut left_out): (Vec<_>, _) =
-            (header.names.iter().map(|name| CsvColumn::named(name)).collect(), 0);
-        let work = |block: Block| {
-            let (table, mut common) = (header.table(&block)?, Common::new(&block));
-            (common.bad, common.has_rows) = (table.bad.first().cloned(), !table.records.is_empty());
-            if let Some(at) = epoch_at {
-                let epochs = table.column(at).zip(&table.records);
-                epochs.for_each(|(cell, (line, _))| {
-                    common.see_epoch(&header.names[at], Some(table.field(cell).raw), *line)
-                });
-            }
-            let columns: Vec<_> = (0..header.names.len()).map(|at| CsvColumn::of(&table, at, options)).collect();
-            Ok((common, columns, table.left_out))
-        };
-        text.each_block((Framing::Csv(header.dialect), None), work, |(common, later, empty), position| {
-            columns.iter_mut().zip(later).for_each(|(column, later)| column.merge(later));
-            left_out += empty;
-            self.take(common, position)
-        })?;
-        // As Spark names them. One that is empty throughout is no column.
-        for (at, column) in
-            columns.iter_mut().enumerate().filter(|(_, column)| column.name.is_empty() && column.is_used())
-        {
-            column.name = format!("_c{at}");
-        }
-        if header.title_lines > 0 {
-            self.notes.push(format!("its header is on line {}, and the text above is left out", header.line));
-        }
-        if left_out > 0 {
-            self.notes.push(format!("rows that are empty or repeat the header are left out: {left_out}"));
-        }
-        Ok((Format::Csv(header), Columns::Csv(columns)))
-    }
-
-    fn json(
-        &mut self,
-        text: Text,
-        layout: json::Layout,
-        events: &Events,
-        unchanged: &mut Vec<String>,
-    ) -> Result<(Format, Columns)> {
-        let (mut text, framing) = layout.frame(text, usize::MAX);
-        let first = text.peek(framing)?;
-        let events =
-            layout.records(&first).find_map(|(_, record)| debezium::is_event(record)).unwrap_or(true).then_some(events);
-        let (mut members, mut tables, epoch_column) = (Members::default(), Vec::new(), self.epoch_column);
+    fn json(&self, text: Text, layout: json::Layout) -> Result<Survey> {
+        let (mut text, framing) = layout.frame(text, usize::MAX)?;
+        let (first, Request { events, epoch_column, .. }) = (text.peek(framing)?, *self.request);
+        let events = events.are(layout.records(&first).map(|(_, record)| record)).then_some(events);
+        let (mut survey, mut members) = (Survey::default(), Members::default());
         let work = |block: Block| {
             let (mut common, mut members, mut count) = (Common::new(&block), Members::default(), 0);
             let (mut reader, mut unchanged) = (events.map(debezium::Reader::new), Vec::new());
             for (line, record) in layout.records(&block) {
                 let rows = match debezium::rows(&mut reader, record) {
-                    Err(flaw) if flaw.cause == debezium::TRUNCATE => return Err(flaw.at(line, "").into()),
+                    Err(flaw) if flaw.is_fatal => return Err(flaw.at(line, "").into()),
                     rows => rows.map_err(|flaw| common.refuse(flaw.at(line, ""))),
                 };
                 for mut row in rows.unwrap_or_default() {
                     match members.see(row.pairs(), 0, &mut count) {
+                        Ok(()) if row.is_truncate => common.has_truncate = true,
                         Ok(()) => common.has_rows = true,
                         Err(Unseen::Flawed(flaw)) => common.refuse(flaw.at(line, "")),
                         Err(Unseen::PastLimit(error)) => return Err(error.at(format_args!("line {line}"))),
@@ -287,30 +319,18 @@ impl Surveyor<'_> {
             declared.iter().flatten().for_each(|field| members.declare(field));
             Ok((common, members, unchanged, tables))
         };
-        text.each_block((framing, None), work, |(common, later, kept, named), position| {
-            add_new(unchanged, kept);
-            add_new(&mut tables, named);
-            if let [a, b, ..] = &tables[..] {
-                bail!(Data, "it has events of the tables {a} and {b}; give each table's events files of their own");
-            }
-            members.add(&later)?;
-            self.take(common, position)
+        text.each_block(framing, work, |(common, later, unchanged, tables), position| {
+            self.take(&mut survey, common, position)?;
+            add_new(&mut survey.unchanged, unchanged);
+            add_new(&mut survey.source_tables, tables);
+            survey.source_tables.truncate(2);
+            members.add(&later)
         })?;
-        self.source_table = tables.pop();
-        Ok((Format::Json(layout, events.cloned()), Columns::Json(members)))
+        let (format, columns) = (Format::Json(layout, events.cloned()), Columns::Json(members));
+        Ok(Survey { format, columns, is_of_events: events.is_some(), ..survey })
     }
 }
 
 fn add_new(all: &mut Vec<String>, names: Vec<String>) {
     names.into_iter().for_each(|name| all.extend((!all.contains(&name)).then_some(name)));
-}
-
-impl Survey {
-    pub fn csv_columns(&self) -> &[CsvColumn] {
-        if let Columns::Csv(columns) = &self.columns { columns } else { &[] }
-    }
-
-    pub fn is_of_events(&self) -> bool {
-        matches!(self.format, Format::Json(_, Some(_))) && self.has_rows
-    }
 }

@@ -97,8 +97,8 @@ impl Committer {
     pub fn on_reply(&mut self, reply: LogReply, now: Duration) -> Result<()> {
         match (reply, &mut self.attempt) {
             (LogReply::Closed, _) => {
-                let (skipped, version) = (self.intervals.skipped, self.own_version);
-                self.effects.push(CommitterEffect::ToAll(ToWriter::Finished { skipped, version }));
+                let (skipped, stale, version) = (self.intervals.skipped, self.tally.stale_updates, self.own_version);
+                self.effects.push(CommitterEffect::ToAll(ToWriter::Finished { skipped, stale, version }));
             }
             (LogReply::Read(entry), _) => return self.on_read(entry.map(|entry| *entry), now),
             (LogReply::Staged, Some(attempt)) => attempt.phase = Phase::Staged(now),
@@ -227,6 +227,7 @@ impl Committer {
             return tasks.filter(|(_, kept)| *kept).for_each(|(task, _)| self.follow(task));
         };
         let interval = self.intervals.queue.pop_front().expect("an attempt is of the first interval");
+        self.tally.stale_updates += interval.part.stale_updates;
         let stages = interval.stages(put_at.unwrap_or(now), now);
         if proposal.blueprint.is_some() {
             self.layout = Some(interval.layout);

@@ -197,6 +197,7 @@ impl Committer {
             }
             ToCommitter::Moved => self.moved[worker] += 1,
             ToCommitter::Closed { through, seen } => self.cutter.on_closed(worker, through, seen),
+            ToCommitter::Flush { before } => self.cutter.flush(before),
             ToCommitter::RestartTogether { epoch } => self.cutter.restart_together(epoch),
             ToCommitter::Snapshot { epoch } => self.cutter.on_snapshot(epoch),
             ToCommitter::Scanned(scanned) => self.on_scanned(scanned),

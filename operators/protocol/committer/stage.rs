@@ -42,6 +42,7 @@ impl Committer {
             }
             let mut empty = self.intervals.queue.pop_front().expect("it was just seen");
             take_offsets(&mut empty.part, &mut self.offsets);
+            self.tally.stale_updates += empty.part.stale_updates;
             (self.durable, self.losses) = (empty.upper, None);
         }
         if self.durable > before {

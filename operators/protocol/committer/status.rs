@@ -21,6 +21,7 @@ pub enum Activity {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Tally {
     pub conflicts: u64,
+    pub stale_updates: u64,
     pub commit_retries: u64,
     pub compactions: u64,
     pub compaction_failures: u64,

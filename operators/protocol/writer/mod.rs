@@ -125,7 +125,13 @@ impl Writer {
         let budget = (options.memory_share(run.workers) / 4).max(1);
         Self {
             worker,
-            rules: Rules { mode: options.write_mode, keyed, sequenced, last_wins: options.last_wins },
+            rules: Rules {
+                mode: options.write_mode,
+                keyed,
+                sequenced,
+                last_wins: options.last_wins,
+                deletes_must_match: options.deletes_must_match,
+            },
             budget,
             target_file_size: options.target_file_size as f64,
             tombstone_millis: options.tombstone_millis(),

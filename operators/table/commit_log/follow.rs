@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::CommitLog;
-use crate::error::{Result, bail};
+use crate::error::{Result, bail, error};
 use crate::options::AfterRestore;
 use crate::protocol::log::Entry;
 use crate::row::declared;
@@ -59,6 +59,11 @@ impl CommitLog {
         {
             let undo = Undo::of(&self.store, version, &commit)?.filter(|undo| undo.undoes(settled));
             entry.unfit = undo.map(|undo| undo.error(&self.options.app_id));
+        }
+        if self.options.follows_overwrites && commit.changes_data() && commit.operation() == "OVERWRITE" {
+            let stop =
+                error!(Conflict, "the table was overwritten in version {version}; start again to go on from there");
+            entry.unfit.get_or_insert(stop);
         }
         if entry.unfit.is_none() && commit.alters_table() {
             let place = format!("another program changed the table in version {version} ({})", entry.operation);

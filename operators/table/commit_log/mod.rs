@@ -16,7 +16,7 @@ use super::log::{commit_path, start_of, token_text};
 use super::shape::Shape;
 use super::side_files::{self, Chain, Extension};
 use super::store::Store;
-use super::stream::{Counter, Progress};
+use super::stream::{Counter, NOTE, Progress};
 use super::{data_file, runtime, turns, vectors};
 use crate::error::{Result, bail};
 use crate::metrics::Census;
@@ -144,7 +144,8 @@ impl CommitLog {
             files.extend(packed.file);
         }
         if !offsets.is_empty() || !tombstones.is_empty() || (self.chain.is_unsaved && has_epochs) {
-            staged.inputs = offsets.keys().cloned().collect();
+            staged.inputs =
+                offsets.iter().filter(|(_, own)| !own.starts_with(NOTE)).map(|(name, _)| name.clone()).collect();
             let tombstones: Vec<_> = tombstones.iter().map(|batch| RecordBatch::clone(batch)).collect();
             tombstones.first().map(|batch| self.chain.recast(batch.schema_ref())).transpose()?;
             let horizon = now.saturating_sub(self.options.tombstone_millis());

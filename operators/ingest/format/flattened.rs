@@ -1,0 +1,42 @@
+//! Change events that Debezium has flattened to their rows, as CSV and Parquet hold them.
+
+use arrow::array::{AsArray, StringArray};
+use arrow::compute::cast;
+use arrow::datatypes::DataType;
+
+use super::debezium::{Events, UNAVAILABLE};
+use super::fault::damaged;
+use super::rows::Rows;
+use crate::error::{Result, bail};
+use crate::row::schema::position;
+
+pub const DELETED: &str = "__deleted";
+pub const OPERATION: &str = "__op";
+
+/// Gives the rows their diffs.
+pub fn mark_deletes(rows: &mut Rows, events: &Events) -> Result<()> {
+    let (batch, fields) = (&rows.batch, rows.batch.schema_ref().fields());
+    let texts = |name: &str| -> Result<StringArray> {
+        let Some(at) = position(fields, name) else { return Ok(StringArray::new_null(batch.num_rows())) };
+        Ok(cast(batch.column(at), &DataType::Utf8).map_err(|cause| damaged(&cause))?.as_string().clone())
+    };
+    let diff = |(deleted, operation): (Option<&str>, Option<&str>)| match operation {
+        _ if deleted.is_some_and(|deleted| deleted.eq_ignore_ascii_case("true")) => -1,
+        Some("r") => events.snapshot_diff(|name| name.starts_with("__")),
+        _ => 1,
+    };
+    let diffs: Vec<_> = texts(DELETED)?.iter().zip(&texts(OPERATION)?).map(diff).collect();
+    for (field, column) in fields.iter().zip(batch.columns()) {
+        let mut values = column.as_string_opt::<i32>().into_iter().flatten().zip(&diffs);
+        if values.any(|(value, diff)| value == Some(UNAVAILABLE) && *diff > 0) {
+            bail!(
+                Data,
+                "an event leaves `{}` out as unchanged, which is filled in only for JSON; write the events as JSON, or set \
+                 REPLICA IDENTITY FULL at the source",
+                field.name()
+            );
+        }
+    }
+    rows.diffs = Some(diffs);
+    Ok(())
+}

@@ -1,0 +1,339 @@
+//! Chooses which of an input's files are to be read, and which bytes of each.
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::time::Instant;
+
+use super::arrivals::{Arrivals, SETTLE};
+use super::format::{Extent, OnChanged, OnDoubt};
+use super::input_file::{InputFile, Origin};
+use super::inputs::{self, Found};
+use super::job::{Observer, Settings, changed_query};
+use super::late::LoadedOrder;
+use super::ledger::{Ledger, Record};
+use super::left_out::{LeftOut, Reason};
+use super::matching::{Match, Matcher, Relation};
+use crate::error::{Result, bail};
+use crate::options::WriteMode;
+use crate::table::stream::NOTE;
+
+/// Some of a file's bytes.
+#[derive(Clone)]
+pub struct Part {
+    pub file: Rc<InputFile>,
+    pub extent: Extent,
+    /// The epoch of the epoch column up to which its rows are in the table already.
+    pub through: Option<u64>,
+    /// The name under which the file was first loaded, if it has moved since.
+    pub was: Option<String>,
+}
+
+impl Part {
+    pub fn whole(file: Rc<InputFile>) -> Self {
+        Self { extent: 0..file.length, file, through: None, was: None }
+    }
+}
+
+pub struct Selector {
+    pub paths: Vec<PathBuf>,
+    settings: Settings,
+    /// The input's name, and the hash of the query that reads it.
+    pub reader: (String, String),
+    pub ledger: Ledger,
+    /// If it follows.
+    pub arrivals: Option<Arrivals>,
+    pub left_out: LeftOut,
+    /// The loaded files that the first look saw.
+    pub loaded: Vec<Rc<InputFile>>,
+    /// The part that was loaded last, and its epoch, if that file is still seen.
+    pub latest: Option<(Part, u64)>,
+    /// The names of the files that were passed over only because they are being written.
+    unfinished: HashSet<String>,
+    /// Whether rows have been fed.
+    pub has_begun: bool,
+    has_looked: bool,
+}
+
+impl Selector {
+    pub fn new(
+        paths: Vec<PathBuf>,
+        settings: Settings,
+        reader: (String, String),
+        ledger: Ledger,
+        follow: bool,
+    ) -> Self {
+        let (left_out, loaded, latest, unfinished, has_begun, has_looked) = Default::default();
+        let arrivals = follow.then(Arrivals::default);
+        Self { paths, settings, reader, ledger, arrivals, left_out, loaded, latest, unfinished, has_begun, has_looked }
+    }
+
+    fn is_in_name_order(&self) -> bool {
+        self.settings.sink.write_mode == WriteMode::Upsert && self.settings.sink.sequence_column.is_none()
+    }
+
+    /// Whether the files of a look replace rows, so that a part of them would remove too much.
+    fn replaces_rows(&self) -> bool {
+        self.settings.replaces_partitions() || (self.settings.sink.anew && !self.has_begun)
+    }
+
+    fn matcher<'a>(&'a self, ledger: &'a Ledger, seen: &'a HashSet<&'a str>) -> Matcher<'a> {
+        let (replaced, found) = Default::default();
+        let (takes_growth, repeats_rows) =
+            (!self.settings.sink.replace_partitions, self.settings.sink.write_mode != WriteMode::Upsert);
+        Matcher {
+            ledger,
+            seen,
+            options: &self.settings.files,
+            input: &self.reader.0,
+            takes_growth,
+            repeats_rows,
+            replaced,
+            found,
+        }
+    }
+
+    /// Looks for files, and gives the parts that are not loaded, in order.
+    pub fn look(&mut self, observer: &dyn Observer) -> Result<Vec<Part>> {
+        let (now, settle) = (Instant::now(), self.settings.files.settle.unwrap_or(SETTLE));
+        let Found { mut files, roots, left_out } = inputs::find(&self.paths, &self.settings, self.arrivals.is_some())?;
+        self.left_out.keep_only(&left_out);
+        left_out.iter().for_each(|(shown, reason)| self.left_out.add(shown, *reason, observer));
+        // A pipe gives its bytes once.
+        let has_looked = std::mem::replace(&mut self.has_looked, true);
+        files.retain(|file| !has_looked || !matches!(file.origin, Origin::Pipe(_)));
+        let in_order = self.is_in_name_order();
+        let [mut files, others] = match &mut self.arrivals {
+            Some(arrivals) => arrivals.take(files, settle, in_order, now),
+            None => [files, Vec::new()],
+        };
+        if files.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut named = HashSet::new();
+        if self.settings.resumes() {
+            for repeated in files.extract_if(.., |file| file.name().is_some_and(|name| !named.insert(name.to_owned())))
+            {
+                observer.note(&format!("skipping {}: it is already loaded", repeated.shown));
+            }
+        }
+        for file in &mut files {
+            if !file.name().and_then(|name| self.ledger.get(name)).is_some_and(|record| record.is_untouched(file)) {
+                file.look_for_writer(&self.settings.files, settle, now)?;
+            }
+        }
+        let files: Vec<_> = files.into_iter().map(Rc::new).collect();
+        let all = || files.iter().map(|file| &**file).chain(&others);
+        let seen = all().filter_map(InputFile::name).collect();
+        let matches = self.matcher(&self.ledger, &seen).run(&files.iter().map(|file| &**file).collect::<Vec<_>>())?;
+        let is_unsettled = self.arrivals.as_ref().is_some_and(|arrivals| arrivals.is_waiting(false));
+        let matches = self.accept(&files, matches)?;
+        let mut parts = Vec::new();
+        for (file, matched) in files.iter().zip(matches) {
+            parts.extend(self.part(file, matched, is_unsettled, observer)?);
+        }
+        // The rest of a log that was rotated is older than the file in its place.
+        parts.sort_by_key(|part| part.was.is_none());
+        if in_order && !parts.is_empty() {
+            let order = LoadedOrder::new(&self.ledger, &roots, all());
+            let late = |part: &Part| {
+                Some((part.file.shown.clone(), order.overtaken_by(&part.file, part.was.as_deref())?.to_owned()))
+            };
+            for (shown, last) in parts.iter().filter_map(late).collect::<Vec<_>>() {
+                match self.settings.files.on_late {
+                    OnDoubt::Error => bail!(
+                        Data,
+                        "{shown} has new rows, but sorts before {last}, which is loaded, so its older rows could replace \
+                         newer ones; give `--on-late load` if its rows are the newest, or `--on-late skip`"
+                    ),
+                    OnDoubt::Skip => {
+                        parts.retain(|part| part.file.shown != shown);
+                        self.left_out.add(&shown, Reason::Late, observer);
+                    }
+                    OnDoubt::Load => {}
+                }
+            }
+        }
+        self.hold_back(parts, is_unsettled, observer)
+    }
+
+    /// Settles the doubtful matches, and notes in the ledger where files have moved and which have new stamps.
+    fn accept(&mut self, files: &[Rc<InputFile>], mut matches: Vec<Option<Match>>) -> Result<Vec<Option<Match>>> {
+        let mut notes = Vec::new();
+        for (file, matched) in files.iter().zip(&mut matches) {
+            let (Some(Match { name: old, record, relation, is_doubtful }), Some(name)) = (&*matched, file.name())
+            else {
+                continue;
+            };
+            match self.settings.files.on_duplicate {
+                OnDoubt::Error if *is_doubtful => bail!(
+                    Data,
+                    "{} {} the bytes of {old}, which is loaded, and may be a copy of it or a second delivery; give \
+                     `--on-duplicate skip` if it is a copy, or `--on-duplicate load`",
+                    file.shown,
+                    if *relation == Relation::Grown { "begins with" } else { "has" }
+                ),
+                OnDoubt::Load if *is_doubtful => {
+                    *matched = None;
+                    continue;
+                }
+                _ if record.reader.as_ref().is_some_and(|(_, query)| *query != self.reader.1) => {
+                    return Err(changed_query(&file.shown, &self.settings.sink));
+                }
+                _ => {}
+            }
+            let has_moved = old != name;
+            let mut new = Record { was: record.was.clone().or(has_moved.then(|| old.clone())), ..record.clone() };
+            match relation {
+                Relation::Compressed => {
+                    new = Record { size: file.length, xxh3: file.hash()?.into(), last_part: None, ..new }
+                        .stamped(&file.stamp)
+                }
+                Relation::Same if record.size == file.stamp.size => new = new.stamped(&file.stamp),
+                _ => {}
+            }
+            if has_moved {
+                self.ledger.note(old, Record { has_moved, ..record.clone() });
+            }
+            if has_moved || (*relation == Relation::Same && !record.is_untouched(file) && new.is_untouched(file)) {
+                notes.push((name, new));
+            }
+        }
+        notes.into_iter().for_each(|(name, record)| self.ledger.note(name, record));
+        Ok(matches)
+    }
+
+    /// What is to be read of a file.
+    fn part(
+        &mut self,
+        file: &Rc<InputFile>,
+        matched: Option<Match>,
+        is_unsettled: bool,
+        observer: &dyn Observer,
+    ) -> Result<Option<Part>> {
+        let (whole, shown) = (Part::whole(file.clone()), &file.shown);
+        let Some(Match { name, record, relation, .. }) = matched else { return Ok(Some(whole)) };
+        let has_moved = file.name() != Some(&name);
+        let (start, epoch) = record.last_part.unzip();
+        let (was, start) =
+            (record.was.or(has_moved.then_some(name)), start.filter(|_| relation != Relation::Compressed).unwrap_or(0));
+        if let Some(epoch) = epoch.filter(|epoch| self.latest.as_ref().is_none_or(|(_, latest)| latest < epoch))
+            && matches!(relation, Relation::Same | Relation::Grown)
+        {
+            self.latest = Some((Part { extent: start..record.size, ..whole.clone() }, epoch));
+        }
+        let reason = match (relation, record.through, self.settings.files.on_changed) {
+            (Relation::Grown, None, _) => {
+                self.loaded.push(file.clone());
+                return Ok(Some(Part { extent: record.size..file.length, was, ..whole }));
+            }
+            (Relation::Same | Relation::Compressed | Relation::Grown, through @ Some(_), _) => {
+                return Ok(Some(Part { extent: start..file.length, through, was, ..whole }));
+            }
+            (Relation::Same | Relation::Compressed, ..) if file.is_open && file.length < file.stamp.size => {
+                Reason::OpenLastLine
+            }
+            (Relation::Same | Relation::Compressed, ..) if has_moved => Reason::Moved,
+            (Relation::Same | Relation::Compressed, ..) => Reason::Loaded,
+            (Relation::Changed, ..) if file.length == 0 => Reason::Open,
+            // The file that was here may have been rotated to a name that has yet to settle.
+            (Relation::Changed, ..) if is_unsettled => Reason::Waiting,
+            (Relation::Changed, _, OnChanged::Skip) => Reason::Changed,
+            (Relation::Changed, _, OnChanged::Reload) if self.settings.sink.reconcile_is_implied => {
+                bail!(Data, "{shown} has changed since the query read it; start again, which reads it as it is now")
+            }
+            (Relation::Changed, through, OnChanged::Reload) => return Ok(Some(Part { through, ..whole })),
+            (Relation::Changed, Some(_), OnChanged::Error) => bail!(
+                Data,
+                "{shown} has changed since its first epochs were loaded; if only later rows changed, give `--on-changed \
+                 reload` to go on after those epochs"
+            ),
+            (Relation::Changed, None, OnChanged::Error) => {
+                bail!(
+                    Data,
+                    "{shown} has changed since it was loaded; give `--on-changed skip` or `--on-changed reload`"
+                )
+            }
+        };
+        if !self.has_begun && relation != Relation::Changed {
+            self.loaded.push(file.clone());
+        }
+        self.leave_out(file, reason, observer);
+        Ok(None)
+    }
+
+    /// A follower looks at the file again later, if the reason may pass.
+    pub fn leave_out(&mut self, file: &InputFile, reason: Reason, observer: &dyn Observer) {
+        self.left_out.add(&file.shown, reason, observer);
+        if matches!(reason, Reason::Open | Reason::OpenLastLine | Reason::Waiting) {
+            let is_needed = self.replaces_rows();
+            self.arrivals.iter_mut().for_each(|arrivals| arrivals.retry(&file.shown, is_needed, Instant::now()));
+            self.unfinished.extend(file.name().map(String::from));
+        }
+    }
+
+    /// Takes out the files that are being written and cannot be loaded in part, and those that must come after them.
+    fn hold_back(&mut self, parts: Vec<Part>, is_unsettled: bool, observer: &dyn Observer) -> Result<Vec<Part>> {
+        let open = parts.iter().find(|part| part.file.is_open).filter(|_| self.replaces_rows());
+        if let (Some(Part { file, .. }), None) = (open, &self.arrivals) {
+            bail!(
+                Data,
+                "{} is still being written, and a part of it would replace rows; load it once it is complete",
+                file.shown
+            );
+        }
+        let by_epochs = self.settings.files.epoch_column.is_some() && !self.settings.is_whole_view();
+        let (mut is_held, mut kept) =
+            (open.is_some() || (is_unsettled && self.settings.replaces_partitions()), Vec::new());
+        for part in parts {
+            let file = part.file.clone();
+            match () {
+                // The last epoch of a file that is being written may not be whole.
+                () if file.is_open && (is_held || by_epochs || part.extent.is_empty()) => {
+                    self.leave_out(&file, Reason::Open, observer)
+                }
+                () if is_held => self.leave_out(&file, Reason::Waiting, observer),
+                () => kept.push(part),
+            }
+            is_held |= file.is_open && (by_epochs || self.is_in_name_order());
+        }
+        Ok(kept)
+    }
+
+    /// Enters a part that is planned in the ledger, and gives the record that is to be committed with it.
+    pub fn enter(
+        &mut self,
+        Part { file, extent, was, .. }: &Part,
+        has_rows: bool,
+        observer: &dyn Observer,
+    ) -> Result<Option<Record>> {
+        self.left_out.read(&file.shown);
+        let Some(name) = file.name() else { return Ok(None) };
+        if file.length < file.stamp.size {
+            self.leave_out(file, Reason::OpenLastLine, observer);
+        }
+        let has_no_rows = !has_rows && (extent.start == 0 || self.ledger.get(name).is_some_and(|own| own.has_no_rows));
+        let (xxh3, reader, was) = (file.hash()?.into(), Some(self.reader.clone()), was.clone());
+        let record =
+            Record { size: file.length, xxh3, reader, was, has_no_rows, ..Record::default() }.stamped(&file.stamp);
+        self.ledger.add(name, record.clone());
+        Ok(Some(record))
+    }
+
+    /// The names in `earlier` of the files that are among `parts`, unchanged or grown.
+    pub fn present<'a>(&self, earlier: &Ledger, parts: impl Iterator<Item = &'a Part>) -> Result<HashSet<String>> {
+        let files: Vec<_> = parts.map(|part| &*part.file).collect();
+        let seen = files.iter().filter_map(|file| file.name()).collect();
+        let matches = self.matcher(earlier, &seen).run(&files)?.into_iter().flatten();
+        Ok(matches.filter(|matched| matched.relation != Relation::Changed).map(|matched| matched.name).collect())
+    }
+
+    pub fn is_unfinished(&self, name: &str) -> bool {
+        self.unfinished.contains(name)
+    }
+
+    /// Has the table forget a file whose rows a whole view no longer holds under that name.
+    pub fn forget(&mut self, name: &str) {
+        self.ledger.notes.insert(name.into(), format!("{NOTE}}}"));
+    }
+}

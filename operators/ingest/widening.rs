@@ -1,0 +1,42 @@
+//! The wider type that a column gets when later input does not fit the one that it has.
+
+use arrow::datatypes::DataType;
+
+use super::format::Guess;
+use crate::row::evolution::widens;
+
+/// What the input of a run says of a column.
+pub struct Wanted<'a> {
+    /// By the `schema` option.
+    pub given: Option<&'a DataType>,
+    /// By the files' own schemas.
+    pub declared: Option<&'a DataType>,
+    pub guess: Guess,
+    pub is_key: bool,
+    /// Whether values that are no numbers are set aside.
+    pub rejects: bool,
+}
+
+impl Wanted<'_> {
+    /// `None` if the column can stay as it `is`.
+    pub fn beside(&self, is: &DataType) -> Option<DataType> {
+        use DataType::*;
+        let wider = match (self.given, self.declared, is) {
+            (Some(given), ..) => given.clone(),
+            (_, Some(declared), _) if widens(is, declared) => declared.clone(),
+            (_, Some(Decimal128(_, new)), Decimal128(_, old)) if new > old => Decimal128(38, *new),
+            (_, Some(declared @ (Utf8 | Float64)), _) if is.is_numeric() => declared.clone(),
+            (_, Some(Decimal128(_, scale)), _) if is.is_integer() => Decimal128(38, *scale),
+            (_, Some(_), _) => return None,
+            _ if self.is_key && is.is_numeric() => Utf8,
+            _ if is.is_integer() => match self.guess.beside_integers() {
+                number if number.is_numeric() => number,
+                _ if self.rejects => Float64,
+                _ => Utf8,
+            },
+            (.., Decimal128(_, scale)) => Decimal128(38, self.guess.scale().clamp((*scale).max(0) as usize, 38) as i8),
+            _ => return None,
+        };
+        (wider != *is).then_some(wider)
+    }
+}
