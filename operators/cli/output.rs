@@ -51,7 +51,7 @@ fn csv_quoted(text: &str) -> String {
 /// Quoted where a reader could take it for something else, such as null, or a number if it `is_text`.
 fn csv_field(text: &str, is_text: bool) -> String {
     let is_special = |c: char| c.is_control() || [',', '"', ';', '|', '\\', '\u{feff}'].contains(&c);
-    let is_plain = !["", "NA"].contains(&text) && !text.contains(is_special) && text.trim() == text;
+    let is_plain = !text.is_empty() && !text.contains(is_special) && text.trim() == text;
     if is_plain && !(is_text && is_value(text)) { text.into() } else { csv_quoted(text) }
 }
 

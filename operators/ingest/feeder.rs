@@ -252,7 +252,9 @@ impl Feeder {
         if planned.epochs.is_some() || !self.by_column() {
             self.record(planned, None, line.sink)?;
         }
-        self.latest = Some((planned.part.clone(), self.epoch));
+        if planned.has_rows || planned.has_truncate {
+            self.latest = Some((planned.part.clone(), self.epoch));
+        }
         if !self.by_column() && !self.is_whole_view && !self.settings.replaces_partitions() {
             self.advance_to(self.epoch + 1);
         }
@@ -317,12 +319,13 @@ impl Feeder {
 
     fn record(
         &self,
-        PlannedFile { part, record, .. }: &PlannedFile,
+        PlannedFile { part, record, has_rows, has_truncate, .. }: &PlannedFile,
         through: Option<u64>,
         sink: &DeltaSink<u64>,
     ) -> Result<()> {
         let (Some(name), Some(record)) = (part.file.name(), record.clone()) else { return Ok(()) };
-        let last_part = Some((part.extent.start, self.epoch));
+        let last_part =
+            if *has_rows || *has_truncate { Some((part.extent.start, self.epoch)) } else { record.last_part };
         sink.record_offset(self.epoch, name, Record { through, last_part, ..record }.offset())
     }
 }

@@ -25,7 +25,7 @@ pub struct Record {
     /// While only its first epochs are committed, the last of them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub through: Option<u64>,
-    /// Where its latest part began, and the epoch in which that ended.
+    /// Where its latest part with rows began, and the epoch in which that ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_part: Option<(u64, u64)>,
     /// The input's name and the query's hash, both empty for a plain load. Format 1 has neither.

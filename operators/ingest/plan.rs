@@ -35,6 +35,7 @@ pub struct PlannedFile {
     pub reading: Reading,
     /// The first and last value of its epoch column.
     pub epochs: Option<(i64, i64)>,
+    pub has_rows: bool,
     pub is_of_events: bool,
     pub has_truncate: bool,
     /// The columns in which an event keeps the old value.
@@ -268,9 +269,18 @@ impl Planner {
                 }
                 _ => {}
             }
-            let record = self.selector.enter(&part, survey.has_rows, observer)?;
-            let Survey { epochs, is_of_events, has_truncate, unchanged, .. } = survey;
-            planned.push(PlannedFile { part, record, reading, epochs, is_of_events, has_truncate, unchanged });
+            let record = self.selector.enter(&part, survey.has_rows || survey.has_truncate, observer)?;
+            let Survey { epochs, has_rows, is_of_events, has_truncate, unchanged, .. } = survey;
+            planned.push(PlannedFile {
+                part,
+                record,
+                reading,
+                epochs,
+                has_rows,
+                is_of_events,
+                has_truncate,
+                unchanged,
+            });
         }
         self.schema.get_or_insert(Schema::new(if self.is_direct { first } else { agreed.clone() }));
         self.conventions.columns =

@@ -312,10 +312,12 @@ impl Selector {
         if file.length < file.stamp.size {
             self.leave_out(file, Reason::OpenLastLine, observer);
         }
-        let has_no_rows = !has_rows && (extent.start == 0 || self.ledger.get(name).is_some_and(|own| own.has_no_rows));
+        let before = self.ledger.get(name).filter(|_| extent.start > 0);
+        let (has_no_rows, last_part) =
+            (!has_rows && before.is_none_or(|own| own.has_no_rows), before.and_then(|own| own.last_part));
         let (xxh3, reader, was) = (file.hash()?.into(), Some(self.reader.clone()), was.clone());
-        let record =
-            Record { size: file.length, xxh3, reader, was, has_no_rows, ..Record::default() }.stamped(&file.stamp);
+        let record = Record { size: file.length, xxh3, reader, was, has_no_rows, last_part, ..Record::default() }
+            .stamped(&file.stamp);
         self.ledger.add(name, record.clone());
         Ok(Some(record))
     }

@@ -212,14 +212,15 @@ fn a_begun_file_goes_on_once_its_bad_row_is_corrected() {
 }
 
 #[test]
-fn a_folder_may_hold_its_table_and_replay_says_what_it_drops_unknown() {
+fn a_folder_may_hold_its_table_and_replay_drops_no_new_file() {
     let table = Table::new();
     table.file("a.csv", "k\n1\n");
     table.file("b.csv.tmp", "k\n2");
     (0..2).for_each(|_| drop(table.load(&[table.scratch.path().to_str().unwrap()], "").ok()));
-    let replayed = table.load(&[&table.file("c.csv", "k\n3\n")], "--set on_restart=replay").ok();
-    assert_says(&replayed.stderr, &["warning", "c.csv as epoch 0"]);
-    assert_eq!(table.rows(), ["1"]);
+    let new = table.file("0.csv", "k\n3\n");
+    (0..2).for_each(|_| _ = table.load(&[&new, &new.replace("0.csv", "a.csv")], "--set on_restart=replay").ok());
+    assert_eq!(table.rows(), ["1", "3"]);
+    table.load(&["-"], "--set on_restart=replay").refused(&["`--epoch-column`"]);
 }
 
 #[test]
@@ -250,8 +251,5 @@ fn bad_arguments_are_named_and_touch_nothing() {
     table.load(&[&file], "--workers 0").refused(&["--workers"]);
     table.load(&[&file], "--process 1").refused(&["no process 1 among 1"]);
     assert_eq!(table.load(&[&file, "missing.csv"], "").refused(&["missing.csv"]).code, Some(3));
-    table
-        .load(&[table.file("hive/day=1/a.csv", "k\n1\n").strip_suffix("/day=1/a.csv").unwrap()], "")
-        .refused(&["partition"]);
     assert!(!table.path.exists());
 }

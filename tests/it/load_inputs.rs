@@ -15,18 +15,122 @@ fn a_pattern_takes_files_of_any_format_in_natural_order() {
     table.file("in/day=9/a.x", zstd::encode_all(&b"k\tv\n1\tfirst\n2\tb\n"[..], 1).unwrap());
     _ = ["in/day=9/.b.x", "in/day=9/b.y", "in/_temporary/a.x"].map(|name| table.file(name, "not a table"));
     let pattern = table.file("in/day=9/empty.x", "").replace("day=9/empty", "*/*");
-    assert_says(&table.load(&[&pattern], "--set merge_keys=k").ok().stderr, &["3 rows of 2 files"]);
-    assert_eq!(table.rows(), ["1|last", "2|b"]);
+    assert_says(
+        &table.load(&[&pattern], "--set merge_keys=k").ok().stderr,
+        &["3 rows of 2 files", "left out 3 files: 2 hidden or temporary by name, 1 empty"],
+    );
+    assert_eq!(table.rows(), ["1|last|10", "2|b|9"]);
     table.load(&[&pattern.replace(".x", ".z")], "--set merge_keys=k").refused(&["no file is at"]);
 }
 
 #[test]
-fn a_file_in_a_moved_folder_is_loaded_again_with_a_warning() {
+fn the_names_of_hive_folders_are_columns_however_the_files_are_named() {
+    let lake = Table::new();
+    let first = lake.file("env=prod/in/month=07/city=S%C3%A3o Paulo/a.csv", "k\n1\n");
+    let second = lake.file("env=prod/in/month=10/city=__HIVE_DEFAULT_PARTITION__/a.csv", "k\n1\n");
+    let root = first.split("/month").next().unwrap();
+    let months = [format!("{root}/month=07"), format!("{root}/month=10")];
+    for inputs in [&[root][..], &[&format!("{root}/*/*/*.csv")], &[&months[0], &months[1]], &[&first, &second]] {
+        let table = Table::new();
+        table.load(inputs, "--set partition_columns=month").ok();
+        assert_eq!(table.columns(), ["k: long?", "month: long?", "city: string?"]);
+        assert_eq!(table.rows(), ["1|10|null", "1|7|São Paulo"]);
+        table.load(&[&lake.file("other/month=x/city=y/a.csv", "k\n2\n")], "").refused(&["its folder", "`month`"]);
+    }
+    lake.load(&[&lake.file("own/k=5/day=1/a.csv", "k\n1\n")], "--no-folder-columns").ok();
+    lake.load(&[&lake.file("own/k=5/day=2/a.csv", "k\n2\n")], "").ok();
+    assert_eq!(lake.rows(), ["1", "2"]);
+}
+
+#[test]
+fn the_files_of_a_run_replace_their_partitions_together() {
     let table = Table::new();
-    let warns = |name, content| table.load(&[&table.file(name, content)], "").ok().stderr.contains("another folder");
-    let files = [("a/1.csv", "k\n1\n"), ("b/1.csv", "k\n2\n"), ("b/2.csv", "k\n1\n"), ("c/1.csv", "k\n1\n")];
-    assert_eq!(files.map(|(name, content)| warns(name, content)), [false, false, false, true]);
-    assert_eq!(table.rows(), ["1", "1", "1", "2"]);
+    table.load(&[&table.file("all.csv", "k,day\n1,1\n9,2\n")], "--set partition_columns=day").ok();
+    table.file("fix/1.csv", "k,day\n2,1\n");
+    let folder = table.file("fix/2.csv", "k,day\n3,1\n").replace("/2.csv", "");
+    let open = std::fs::File::options().append(true).open(format!("{folder}/2.csv")).unwrap();
+    table.load(&[&folder], "--set replace_partitions=true").refused(&["2.csv is still being written"]);
+    drop(open);
+    (0..2).for_each(|_| _ = table.load(&[&folder], "--set replace_partitions=true").ok());
+    assert_eq!(table.rows(), ["2|1", "3|1", "9|2"]);
+}
+
+#[test]
+fn a_load_goes_on_from_the_last_overwrite() {
+    let table = Table::new();
+    let [a, b, c] = [1, 2, 3].map(|k| table.file(&format!("{k}.csv"), format!("k\n{k}\n")));
+    table.load(&[&a], "").ok();
+    table.load(&[&b], "--set write_mode=overwrite").ok();
+    (0..2).for_each(|_| _ = table.load(&[&a, &b], "").ok());
+    assert_eq!(table.rows(), ["1", "2"]);
+    table.load(&[&c], "--set write_mode=overwrite").ok();
+    table.load(&[&b, &c], "").ok();
+    assert_eq!(table.rows(), ["2", "3"]);
+}
+
+#[test]
+fn a_load_that_failed_or_had_no_rows_does_not_shape_the_next() {
+    let flags = "--set merge_keys=k --set sequence_column=s";
+    for (first, own) in [("k,x,s\n1,oops,1\n2,5,\n", flags), ("k,x,s\n1,oops,1\n2,5,\n", "--set schema=s date")] {
+        let table = Table::new();
+        let file = table.file("a.csv", first);
+        let mut command = table.load_command(&[&file], "");
+        let own = if own == flags {
+            own.split(' ').collect()
+        } else {
+            Vec::from(<[_; 2]>::from(own.split_once(' ').unwrap()))
+        };
+        Running::start(command.args(own)).wait().refused(&["line"]);
+        assert_eq!(table.version(), 0);
+        table.load(&[&table.file("a.csv", "k,x,s\n1,4,1\n")], flags).ok();
+        assert_eq!(table.columns(), ["k: long?", "x: long?", "s: long?"]);
+    }
+    let table = Table::new();
+    table.load(&[&table.file("a.csv", "k,x\n")], "").ok();
+    table.load(&[&table.file("b.csv", "k,x\n1,0.5\n")], "").ok();
+    assert_eq!(table.columns(), ["k: long?", "x: double?"]);
+    let theirs = Table::new();
+    theirs.python("write_deltalake(table, pa.table({'k': pa.array([], pa.string())}))");
+    theirs.load(&[&theirs.file("a.csv", "k\n1\n")], "").ok();
+    assert_eq!(theirs.columns(), ["k: string?"]);
+}
+
+#[test]
+fn an_error_and_a_signal_do_not_wait_for_a_timed_trigger() {
+    for ends_badly in [true, false] {
+        let table = Table::new();
+        let folder = table.file("in/1.csv", "k\n1\n").replace("/1.csv", "");
+        let running = Running::start(&mut table.load_command(&[&folder], "--follow --settle 0s --set trigger=1h"));
+        eventually("it has begun", || rows_if_any(&table).len() == 1);
+        table.file("in/2.csv", "k\nNA\n");
+        eventually("it is planned", || running.stderr().contains("2.csv: reading NA"));
+        if ends_badly {
+            table.file("in/3.csv", "k\nx\n");
+        } else {
+            running.signal("TERM");
+        }
+        assert_ne!(running.wait().code, None);
+        assert!(!ends_badly || table.rows() == ["1", "null"]);
+    }
+}
+
+#[test]
+fn a_parquet_footer_cannot_hide_rows_or_overflow_the_stack() {
+    let table = Table::new();
+    table.python(
+        r#"
+pq.write_table(pa.table({"k": list(range(37))}), table + ".zero")
+data = open(table + ".zero", "rb").read()
+at = data.index(b"\x16\x4a\x19", len(data) - 8 - int.from_bytes(data[-8:-4], "little"))
+open(table + ".zero", "wb").write(data[:at + 1] + b"\0" + data[at + 2:])
+deep = pa.array([1])
+for _ in range(3000):
+    deep = pa.StructArray.from_arrays([deep], ["a"])
+pq.write_table(pa.table({"a": deep}), table + ".deep", store_schema=False)"#,
+    );
+    table.load(&[&format!("{}.deep", table.name())], "").refused(&["nested more than"]);
+    table.load(&[&format!("{}.zero", table.name())], "").ok();
+    assert_eq!(table.rows().len(), 37);
 }
 
 #[test]

@@ -81,12 +81,6 @@ fn events_need_no_before_images_and_no_schema() {
         load(&table, &events, KEYED).ok();
         assert_eq!(table.rows(), ["2|2|a"]);
         load(&table, std::slice::from_ref(&moved), KEYED).ok();
-        load(
-            &table,
-            &[put("c", 7, 4, "x"), event("t", 8, Value::Null, Value::Null)],
-            &format!("{KEYED} --rejects /dev/null"),
-        )
-        .refused(&["line 2 is a truncate"]);
         assert_eq!(table.rows(), ["3|6|moved"]);
     }
 }
@@ -98,7 +92,7 @@ fn a_sequence_in_the_envelope_orders_events_across_files() {
     load(&table, &[put("u", 3, 1, "late"), put("c", 2, 2, "deleted")], SEQUENCED).ok();
     assert_eq!((table.columns().pop().unwrap(), table.rows()), ("source.lsn: long?".into(), vec!["1|5|new|5".into()]));
     let other = json!({"op": "c", "after": {"k": 3}, "source": {"lsn": 10, "table": "other"}});
-    load(&table, &[put("c", 11, 4, "x"), other], SEQUENCED).refused(&["tables \"t\" and \"other\""]);
+    load(&table, &[put("c", 11, 4, "x"), other], SEQUENCED).refused(&["the table other, after those of t"]);
     load(&table, &[json!({"op": "c", "after": {"k": 3}})], SEQUENCED)
         .refused(&["line 1, column `source.lsn` has no value"]);
 }
@@ -149,8 +143,8 @@ fn logical_types_land_as_such() {
             "struct",
             format!("{debezium}data.VariableScaleDecimal"),
             json!({"scale": 3, "value": "BQ=="}),
-            "decimal(38,18)",
-            "0.005000000000000000",
+            "string",
+            "0.005",
         ),
         ("day", "int32", format!("{debezium}time.Date"), json!(-1), "date", "1969-12-31"),
         (
@@ -198,5 +192,93 @@ fn the_files_of_two_tables_are_not_merged() {
     let other = json!({"op": "d", "before": {"k": 1}, "source": {"table": "other"}});
     table
         .load(&[&table.file("a", put("c", 1, 1, "x").to_string()), &table.file("b", other.to_string())], KEYED)
-        .refused(&["\"other\""]);
+        .refused(&["table other"]);
+    load(&table, &[put("c", 1, 1, "x")], KEYED).ok();
+    load(&table, std::slice::from_ref(&other), KEYED).refused(&["table other", "`--any-source-table`"]);
+    load(&table, &[other], &format!("{KEYED} --any-source-table")).ok();
+    assert_eq!(table.rows(), [""; 0]);
+}
+
+/// The keys and values of a table of [`put`].
+fn pairs(table: &Table) -> String {
+    let pair = |row: &String| row.split('|').step_by(2).take(2).collect::<Vec<_>>().join("=");
+    table.rows().iter().map(pair).collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn a_snapshots_row_yields_to_a_transaction_that_was_open_and_stale_updates_are_counted() {
+    let table = Table::new();
+    load(&table, &[put("r", 500, 1, "read"), put("r", 500, 2, "read")], SEQUENCED).ok();
+    let ran =
+        load(&table, &[put("u", 490, 1, "open"), put("u", 600, 2, "new"), put("u", 550, 2, "old")], SEQUENCED).ok();
+    assert_says(&ran.stderr, &["dropped 1 update for a lower sequence"]);
+    load(&table, &[put("r", 500, 2, "again")], SEQUENCED).ok();
+    assert_eq!(pairs(&table), "1=open 2=new");
+    let mut incremental = put("r", 0, 1, "incremental");
+    incremental["source"]["lsn"] = Value::Null;
+    load(&table, &[incremental.clone(), put("u", 480, 1, "stale")], SEQUENCED).ok();
+    assert_eq!(pairs(&table), "1=incremental 2=new");
+    load(&table, &[incremental, put("u", 700, 1, "later")], SEQUENCED).ok();
+    assert_eq!(pairs(&table), "1=later 2=new");
+}
+
+#[test]
+fn a_truncate_deletes_what_came_before_it_and_nothing_else_when_it_comes_again() {
+    let truncate = |lsn| event("t", lsn, Value::Null, Value::Null);
+    for flags in [KEYED, SEQUENCED] {
+        let table = Table::new();
+        load(&table, &[put("c", 1, 1, "a")], flags).ok();
+        load(&table, &[put("c", 2, 2, "b"), truncate(3), put("c", 4, 3, "c"), put("u", 5, 3, UNAVAILABLE)], flags).ok();
+        assert_eq!(pairs(&table), "3=c");
+        if flags == SEQUENCED {
+            load(&table, &[put("c", 2, 2, "b"), truncate(3), put("c", 1, 1, "a")], flags).ok();
+            assert_eq!(pairs(&table), "3=c");
+        }
+        load(&table, &[truncate(6)], flags).ok();
+        assert_eq!(pairs(&table), "");
+    }
+    let flags = "--set merge_keys=k --set sequence_column=n --rejects /dev/null";
+    load(&Table::new(), &[put("c", 1, 1, "a"), truncate(2)], flags).refused(&["line 2 is a truncate"]);
+}
+
+#[test]
+fn a_key_change_keeps_its_large_values_however_its_two_events_arrive() {
+    let (changed, gone, come) = (put("u", 2, 1, "new"), delete(3, 1), put("c", 3, 2, UNAVAILABLE));
+    let arrivals = [
+        vec![vec![changed.clone(), gone.clone(), Value::Null, come.clone()]],
+        vec![vec![changed.clone(), come.clone(), gone.clone()]],
+        vec![vec![changed.clone(), gone.clone()], vec![Value::Null], vec![come.clone()]],
+        vec![vec![changed, gone.clone(), come.clone()], vec![gone, come]],
+    ];
+    for files in arrivals {
+        let table = Table::new();
+        let folder = table.file("in/0.json", put("c", 1, 1, "old").to_string()).replace("/0.json", "");
+        for (nth, events) in files.iter().enumerate() {
+            table
+                .file(&format!("in/{}.json", nth + 1), events.iter().map(|own| format!("{own}\n")).collect::<String>());
+            table.load(&[&folder], SEQUENCED).ok();
+        }
+        assert_eq!(pairs(&table), "2=new", "{files:?}");
+    }
+}
+
+#[test]
+fn a_sequence_may_have_several_columns() {
+    let at = |file: &str, pos: i64, value: &str| json!({"op": "u", "after": {"k": 1, "n": 0, "v": value}, "source": {"file": format!("bin.{file}"), "pos": pos}});
+    let (table, flags) = (Table::new(), "--set merge_keys=k --set sequence_column=source.file,source.pos");
+    load(&table, &[at("999999", 900, "a"), at("1000000", 4, "b"), at("999999", 950, "c")], flags).ok();
+    load(&table, &[at("999999", 990, "d")], flags).ok();
+    assert_eq!(pairs(&table), "1=b");
+    load(&table, &[at("x", 1, "e")], flags).refused(&["cannot be part of a sequence"]);
+    let csv = "k,at,n\n1,2024-01-02,1\n1,2024-01-02,0\n1,2024-01-01,9\n";
+    assert!(loaded(&[csv], "--set merge_keys=k --set sequence_column=at,n").1.starts_with("1|2024-01-02|1|"));
+}
+
+#[test]
+fn flattened_events_delete_their_rows_in_an_upsert_and_stay_rows_elsewhere() {
+    let json = "{\"k\":1,\"__deleted\":\"false\"}\n{\"k\":2,\"__deleted\":\"false\"}\n{\"k\":1,\"__deleted\":\"true\"}";
+    for text in [json, "k,__deleted\n1,false\n2,false\n1,true\n"] {
+        assert_eq!(loaded(&[text], KEYED).1, "2|false");
+        assert_eq!(loaded(&[text], "").1, "1|false 1|true 2|false");
+    }
 }

@@ -275,7 +275,9 @@ fn change_events_are_an_input_unless_the_query_would_get_them_wrong() {
         let created = r#"{"op": "c", "after": {"k": 1, "v": "a"}} {"op": "c", "after": {"k": 2, "v": "a"}}"#;
         table.file("events", format!(r#"{created} {{"op": "d", "before": {before}}}"#))
     };
-    let counts = |events| insert(&table, "SELECT v, count(*) FROM e GROUP BY v", "").input("e", events).run();
+    let counts = |events| {
+        insert(&table, "SELECT v, count(*) FROM e GROUP BY v", ", file.on_changed = reload").input("e", events).run()
+    };
     counts(events(r#"{"k": 1, "v": "a"}"#)).unwrap();
     assert_refused(counts(events(r#"{"k": 1}"#)), ErrorKind::Data, &["no event inserted"]);
     let keyed = Table::new();

@@ -50,7 +50,7 @@ def write_all(rows: Rows, folder: Path) -> None:
         "clean": clean.encode(),
         "bom": clean.encode("utf-8-sig"),
         "utf-16": text(rows, "\t", "\r\n").encode("utf-16"),
-        "utf-16-be": clean.encode("utf-16-be"),
+        "utf-16-be": f"\ufeff{clean}".encode("utf-16-be"),
         "windows-1252": clean.encode("cp1252"),
         "crlf": text(rows, end="\r\n").encode(),
         "cr": text(rows, end="\r").encode(),

@@ -85,11 +85,18 @@ pub fn open(file: &Arc<File>, extent: &Extent, encoding: Option<&'static Encodin
     refuse_others(&first)?;
     let encoding = Encoding::for_bom(&first).map(|(encoding, _)| encoding).or(encoding);
     match encoding {
-        None if first.iter().take_while(|byte| **byte != b'\n').any(|byte| *byte == 0) => bail!(
-            Data,
-            "it is neither Parquet nor text; save it as CSV, JSON or Parquet, or give `--encoding utf-16le` or `--encoding \
+        // Past the header, a quoted value may hold anything.
+        None if first
+            .iter()
+            .position(|byte| *byte == 0)
+            .is_some_and(|at| !(first[..at].contains(&b'\n') && first[..at].contains(&b'"'))) =>
+        {
+            bail!(
+                Data,
+                "it is neither Parquet nor text; save it as CSV, JSON or Parquet, or give `--encoding utf-16le` or `--encoding \
              utf-16be` if it is UTF-16 with no byte order mark"
-        ),
+            )
+        }
         None => {}
         Some(_) => {
             let mut decoder = DecodeReaderBytesBuilder::new();
@@ -120,7 +127,8 @@ pub fn detect(file: &Arc<File>, length: u64, usual: Option<&'static Encoding>) -
     let guess = detector.guess(None, Utf8Detection::Deny);
     // The detector would take UTF-8 with one damaged byte for something else, and so alter every other line.
     let valid = sample.utf8_chunks().flat_map(|chunk| chunk.valid().chars()).filter(|c| !c.is_ascii()).count();
-    if valid >= sample.utf8_chunks().count() || (valid > 0 && guess == WINDOWS_1252) {
+    let invalid = sample.utf8_chunks().filter(|chunk| !chunk.invalid().is_empty()).count();
+    if valid >= invalid || (valid > 0 && guess == WINDOWS_1252) {
         return Ok(UTF_8);
     }
     Ok(usual.filter(|_| sample.iter().filter(|byte| !byte.is_ascii()).count() < FEW_BYTES).unwrap_or(guess))

@@ -8,7 +8,7 @@ use super::csv_table::Header;
 use super::fault::shortened;
 use super::spelling::Spelled;
 use super::survey::Request;
-use super::{MOST_COLUMNS, NA};
+use super::{MOST_COLUMNS, NA, NULL_MARK};
 use crate::error::{Result, bail};
 
 const SEPARATORS: [u8; 5] = [b',', b';', b'\t', b'|', 1];
@@ -123,14 +123,28 @@ impl<'a> Sample<'a> {
 
     /// A field of the row `at` that looks like those below it, and so may be no name. Years and dates often head numbers.
     fn value_among_names(&self, at: usize) -> Option<&str> {
-        let (row, below) = (&self.rows[at], &self.rows[at + 1..]);
+        let row = &self.rows[at];
+        let is_row = |other: &&Row| {
+            let first = other.fields[0].raw.trim_matches(['\u{feff}', '"']);
+            other.fields.len() == row.fields.len() && (first != row.fields[0].raw || other.has_value())
+        };
+        let rows: Vec<_> = self.rows[at + 1..].iter().filter(is_row).collect();
+        let below = |column: usize| rows.iter().map(move |row| &row.fields[column]).filter(|own| !own.is_blank());
+        let is_name =
+            |(column, field): (usize, &Field)| !is_value(field) && !field.is_blank() && below(column).any(is_value);
+        let has_name = row.fields.iter().enumerate().any(is_name);
         let is_like_row = |(column, field): &(usize, &Field)| {
-            let others = below.iter().filter(|other| other.fields.len() == row.fields.len());
-            let others =
-                others.filter(|other| other.fields[0].raw.trim_matches(['\u{feff}', '"']) != row.fields[0].raw);
-            let others: Vec<_> = others.map(|row| &row.fields[*column]).filter(|other| !other.is_blank()).collect();
-            if !is_value(field) {
-                return !field.is_blank() && others.iter().any(|other| *other == *field && !other.quoted);
+            let others: Vec<_> = below(*column).collect();
+            if !field.quoted && [NA, NULL_MARK].contains(&field.raw) {
+                return field.raw == NULL_MARK
+                    || (others.iter().any(|other| is_value(other))
+                        && row.fields.iter().enumerate().filter(|own| is_name(*own)).count() == 1);
+            } else if !is_value(field) {
+                return !has_name
+                    && row.fields.len() > 1
+                    && field.raw.len() > 1
+                    && !field.quoted
+                    && others.contains(field);
             } else if field.quoted && (others.is_empty() || others.iter().any(|other| !other.quoted)) {
                 return false;
             }
@@ -158,10 +172,14 @@ impl<'a> Sample<'a> {
                 return Ok(Some(fitting.cloned().unwrap_or_else(numbered)));
             }
             _ if options.header_line.is_some() => return Ok(None),
-            _ if fitting.is_some() && (lacked_before || (named == 0 && fields.iter().any(is_value))) => {
+            _ if fitting.is_some()
+                && (lacked_before
+                    || (named == 0
+                        && self.rows[at].fields.iter().any(|own| is_value(own) || own.raw == NULL_MARK))) =>
+            {
                 return Ok(fitting.cloned());
             }
-            _ if 2 * named > fields.len() => return Ok(None),
+            _ if named > 0 && !self.rows[at].begins_with_value() || 2 * named > fields.len() => return Ok(None),
             Some(value) => format!("{:?} looks like the values below it", shortened(value)),
             None if fitting.is_some() && named == 0 && request.adds_columns => "it has none of the known names".into(),
             None => return Ok(None),

@@ -1,0 +1,115 @@
+//! A statement never destroys rows, or mixes those of two queries, unasked.
+
+use crate::support::*;
+
+fn arguments(table: &Table, query: &str, flags: &str) -> Vec<String> {
+    let script = table.file("q.sql", format!("INSERT INTO t {query} WITH (table_path = '{}')", table.name()));
+    let input = format!("--input=s={}/in", table.scratch.path().display());
+    ["sql", &script, &input].into_iter().chain(flags.split_whitespace()).map(String::from).collect()
+}
+
+fn insert(table: &Table, query: &str, flags: &str) -> Ran {
+    ddlake(&arguments(table, query, flags))
+}
+
+const SUMS: &str = "SELECT k, sum(x) AS x FROM s GROUP BY k";
+
+#[test]
+fn a_view_replaces_other_programs_rows_only_when_it_is_told_to() {
+    let table = Table::new();
+    let write = || table.python("write_deltalake(table, pa.table({'k': [9], 'x': [9]}), mode='append')");
+    table.file("in/1.csv", "k,x\n1,5\n");
+    for _ in 0..2 {
+        write();
+        let before = table.rows();
+        insert(&table, SUMS, "").refused(&["`on_restart = reconcile`"]);
+        assert_eq!(table.rows(), before);
+        insert(&table, SUMS, "--set on_restart=reconcile").ok();
+        insert(&table, SUMS, "").ok();
+        assert_eq!(table.rows(), ["1|5"]);
+    }
+    write();
+    insert(&table, "SELECT k, x + 1 AS x FROM s", "--set app_id=beside").ok();
+    assert_eq!(table.rows(), ["1|5", "1|6", "9|9"]);
+}
+
+#[test]
+fn a_view_is_not_committed_without_its_earlier_files() {
+    let table = Table::new();
+    let first = table.file("in/1.csv", "k,x\n1,5\n");
+    insert(&table, SUMS, "").ok();
+    let moved = first.replace("1.csv", "0.csv");
+    std::fs::rename(&first, &moved).unwrap();
+    table.file("in/0.csv", "k,x\n1,5\n1,1\n");
+    table.file("in/2.csv", "k,x\n2,7\n");
+    insert(&table, SUMS, "").ok();
+    table.file("in/0.csv", "k,x\n1,4\n");
+    insert(&table, SUMS, "").refused(&["0.csv is gone or has changed", "`--on-changed reload`"]);
+    std::fs::remove_file(moved).unwrap();
+    insert(&table, SUMS, "--follow --settle 0s").refused(&["0.csv is gone"]);
+    assert_eq!(table.rows(), ["1|6", "2|7"]);
+    insert(&table, SUMS, "--on-changed reload").ok();
+    insert(&table, SUMS, "").ok();
+    assert_eq!(table.rows(), ["2|7"]);
+}
+
+#[test]
+fn a_changed_query_is_refused_in_every_mode_and_its_cure_works() {
+    let overwrite = "--set write_mode=overwrite --set overwrite_schema=true";
+    let cases = [
+        ("", "`write_mode = overwrite`", overwrite, "1|50 2|70"),
+        ("--set merge_keys=k", "`app_id`", "--set app_id=second", "1|50 2|70"),
+        ("--set write_mode=mirror --set on_restart=resume", "reconcile", "--set on_restart=reconcile", "1|50 2|70"),
+    ];
+    for (flags, advice, cure, rows) in cases {
+        let (table, new) = (Table::new(), "SELECT k, x * 10 AS x FROM s");
+        table.file("in/1.csv", "k,x\n1,5\n");
+        insert(&table, "SELECT k, x FROM s", flags).ok();
+        table.file("in/2.csv", "k,x\n2,7\n");
+        insert(&table, new, flags).refused(&["the statement at line 1", "another query", advice]);
+        insert(&table, new, &format!("{flags} {cure}")).ok();
+        insert(&table, new, &format!("{flags} {}", if cure.contains("app_id") { cure } else { "" })).ok();
+        assert_eq!(table.rows().join(" "), rows);
+    }
+    let (source, table) = (Table::new(), Table::new());
+    source.load(&[&source.file("a.csv", "k\n1\n")], "").ok();
+    std::os::unix::fs::symlink(&source.path, table.scratch.path().join("in")).unwrap();
+    insert(&table, "SELECT k FROM s", "--set write_mode=append").ok();
+    insert(&table, "SELECT -k AS k FROM s", "--set write_mode=append").refused(&["another query"]);
+}
+
+#[test]
+fn an_inputs_types_hold_for_later_runs_and_widen_with_its_results() {
+    let (table, query) = (Table::new(), "SELECT concat('v', code) AS code, price * 2 AS twice FROM s");
+    let first = table.file("in/1.csv", "code,price\nx,1\n");
+    insert(&table, query, "").ok();
+    std::fs::remove_file(first).unwrap();
+    table.file("in/2.csv", "code,price\n1.10,0.25\n");
+    insert(&table, query, "").refused(&["`--widen price`"]);
+    insert(&table, query, "--widen price").ok();
+    assert_eq!(table.rows(), ["v1.10|0.5", "vx|2.0"]);
+
+    let view = Table::new();
+    view.file("in/1.csv", "k,x\n1,5\n");
+    insert(&view, SUMS, "").ok();
+    view.file("in/2.csv", "k,x\n1,0.5\n");
+    insert(&view, SUMS, "").refused(&["`--widen x`"]);
+    insert(&view, SUMS, "--widen x").ok();
+    assert_eq!(view.rows(), ["1|5.5"]);
+}
+
+#[test]
+fn a_renamed_key_is_a_key_and_a_delete_must_find_a_computed_one() {
+    let table = Table::new();
+    table.file("in/1.csv", "sku\n1.1\n1.10\n");
+    insert(&table, "SELECT sku AS id FROM s", "--set merge_keys=id").ok();
+    assert_eq!(table.rows(), ["1.1", "1.10"]);
+    for (before, is_matched) in [("\"A\"", true), ("null", false)] {
+        let table = Table::new();
+        table.file("in/1.json", r#"{"op": "c", "after": {"id": 1, "email": "A"}}"#);
+        table.file("in/2.json", format!(r#"{{"op": "d", "before": {{"id": 1, "email": {before}}}}}"#));
+        let ran = insert(&table, "SELECT lower(email) AS email, id FROM s", "--set merge_keys=email");
+        _ = if is_matched { ran.ok() } else { ran.refused(&["a delete", "has no row"]) };
+        assert_eq!(table.rows().is_empty(), is_matched);
+    }
+}
