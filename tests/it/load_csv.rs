@@ -196,7 +196,7 @@ fn a_stray_byte_in_utf_8_is_a_bad_record_and_not_another_encoding() {
     let table = Table::new();
     let file = table.file("a.csv", [b"k,v\n1,\xc3\xa9\n", "2,x\n".repeat(400_000).as_bytes(), b"3,\xe9\n"].concat());
     table.load(&[&file], "").refused(&["line 400003", "`--encoding`"]);
-    assert_eq!(table.rows(), [""; 0]);
+    assert!(!table.path.exists());
 }
 
 #[test]

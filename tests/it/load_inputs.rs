@@ -17,7 +17,7 @@ fn a_pattern_takes_files_of_any_format_in_natural_order() {
     let pattern = table.file("in/day=9/empty.x", "").replace("day=9/empty", "*/*");
     assert_says(
         &table.load(&[&pattern], "--set merge_keys=k").ok().stderr,
-        &["3 rows of 2 files", "left out 3 files: 2 hidden or temporary by name, 1 empty"],
+        &["3 rows of 2 files", "left out 3 files: 1 empty, 2 hidden or temporary by name"],
     );
     assert_eq!(table.rows(), ["1|last|10", "2|b|9"]);
     table.load(&[&pattern.replace(".x", ".z")], "--set merge_keys=k").refused(&["no file is at"]);
