@@ -8,12 +8,12 @@ use timely::dataflow::InputHandleVec;
 use timely::worker::Worker;
 
 use super::format::Rows;
+use super::input_file::Part;
 use super::job::{Observer, Settings};
 use super::ledger::Record;
 use super::plan::PlannedFile;
 use super::prepare::{Files, Preparation};
 use super::rejects::Rejects;
-use super::selection::Part;
 use super::truncate::Truncater;
 use super::unchanged::Filler;
 use crate::error::{Error, ErrorKind, Result, bail, catching, error};
@@ -175,7 +175,7 @@ impl Feeder {
     }
 
     fn file(&mut self, nth: usize, planned: &PlannedFile, start: u64, line: &mut Line) -> Result<()> {
-        let (file, extent, reading) = (&planned.part.file, planned.part.extent.clone(), planned.reading.clone());
+        let (file, extent, reading) = (&planned.part.file, planned.part.extent, planned.reading.clone());
         let at = |error: Error| error.at(&file.shown);
         if let Some(clock) = self.clock.clone().filter(|_| !self.is_whole_view) {
             self.keep_up();
@@ -324,8 +324,11 @@ impl Feeder {
         sink: &DeltaSink<u64>,
     ) -> Result<()> {
         let (Some(name), Some(record)) = (part.file.name(), record.clone()) else { return Ok(()) };
-        let last_part =
-            if *has_rows || *has_truncate { Some((part.extent.start, self.epoch)) } else { record.last_part };
+        let last_part = if *has_rows || *has_truncate {
+            Some((if part.extent.starts_in_content { 0 } else { part.extent.start }, self.epoch))
+        } else {
+            record.last_part
+        };
         sink.record_offset(self.epoch, name, Record { through, last_part, ..record }.offset())
     }
 }

@@ -2,6 +2,8 @@
 
 use percent_encoding::percent_decode_str;
 
+use super::input_file::{InputFile, Origin, spelled};
+
 /// Names and values, of which `None` is null.
 pub type Values = Vec<(String, Option<String>)>;
 
@@ -11,9 +13,17 @@ fn parse(folder: &str) -> Option<(String, Option<String>)> {
     Some((decode(name), (!["", "__HIVE_DEFAULT_PARTITION__"].contains(&value)).then(|| decode(value))))
 }
 
-/// Those of the `depth` folders above a file, which lie within the input, and of any such folders just above these. So
-/// `sales`, `sales/*` and `sales/day=1/a.csv` give a file the same columns.
-pub fn values(path: &str, depth: usize) -> Values {
+/// Those of a file's folders within the input, and of any such folders just above these. So `sales`, `sales/*` and
+/// `sales/day=1/a.csv` give a file the same columns.
+pub fn of(file: &InputFile) -> Values {
+    match &file.origin {
+        Origin::Local(path) => values(&spelled(&std::path::absolute(path).unwrap_or(path.clone())), file.depth),
+        Origin::Remote(..) => values(&file.shown, file.depth),
+        Origin::Pipe(_) => Values::new(),
+    }
+}
+
+fn values(path: &str, depth: usize) -> Values {
     let mut folders = path.rsplit('/').skip(1).filter(|folder| !["", "."].contains(folder));
     let mut values: Values = folders.by_ref().take(depth).filter_map(parse).collect();
     values.extend(folders.map_while(parse));

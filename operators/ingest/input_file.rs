@@ -4,17 +4,21 @@ use std::cell::{OnceCell, RefCell};
 use std::fs::{self, File, Metadata};
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use tempfile::{NamedTempFile, TempPath};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::format::{self, FileOptions};
+use super::format::{self, Extent, FileOptions};
 use super::lease::{self, Writer};
 use super::remote;
 use crate::error::{Error, Result, error};
 use crate::table::store::Store;
+
+/// How many of its first bytes a file can be found by.
+const HEAD: u64 = 4096;
 
 /// What tells that a file has not changed, without reading it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -163,10 +167,19 @@ impl InputFile {
         digest(self.open()?.take(length)).map_err(|cause| unreadable(&self.shown, &cause))
     }
 
-    /// That of what it holds, if it is compressed and sound.
-    pub fn hash_of_content(&self) -> Result<Option<String>> {
-        let (bytes, is_compressed) = format::decompressed(&Arc::new(self.open()?), self.length)?;
-        Ok(is_compressed.then(|| digest(bytes).ok()).flatten())
+    /// That of the first `length` bytes that it holds, if it is sound, and whether more follow.
+    pub fn hash_of_content(&self, length: u64) -> Result<Option<(String, bool)>> {
+        let (mut bytes, _) = format::decompressed(&Arc::new(self.open()?), self.length)?;
+        Ok(digest((&mut bytes).take(length)).and_then(|hash| Ok((hash, bytes.read(&mut [0])? > 0))).ok())
+    }
+
+    /// The first bytes that it holds, and whether it is compressed.
+    pub fn head(&self) -> Result<(Vec<u8>, bool)> {
+        let ((bytes, is_compressed), mut head) =
+            (format::decompressed(&Arc::new(self.open()?), self.length)?, Vec::new());
+        // The survey tells of a file that is damaged.
+        _ = bytes.take(HEAD).read_to_end(&mut head);
+        Ok((head, is_compressed))
     }
 
     /// Refuses a file whose bytes are no longer those that were hashed. It may have grown.
@@ -179,6 +192,23 @@ impl InputFile {
 
     pub fn changed(&self) -> Error {
         error!(Data, "{} changed while it was being loaded; load it once it is complete", self.shown)
+    }
+}
+
+/// Some of a file's bytes.
+#[derive(Clone)]
+pub struct Part {
+    pub file: Rc<InputFile>,
+    pub extent: Extent,
+    /// The epoch of the epoch column up to which its rows are in the table already.
+    pub through: Option<u64>,
+    /// The name under which the file was first loaded, if it has moved since.
+    pub was: Option<String>,
+}
+
+impl Part {
+    pub fn whole(file: Rc<InputFile>) -> Self {
+        Self { extent: (0..file.length).into(), file, through: None, was: None }
     }
 }
 
@@ -195,6 +225,10 @@ fn whole_lines(mut file: &File, size: u64) -> io::Result<u64> {
         end = start;
     }
     Ok(0)
+}
+
+pub fn hash_bytes(bytes: &[u8]) -> String {
+    format!("{:032x}", xxhash_rust::xxh3::xxh3_128(bytes))
 }
 
 fn digest(bytes: impl Read) -> io::Result<String> {

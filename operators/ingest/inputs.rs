@@ -23,6 +23,8 @@ pub struct Found {
     /// One for each argument.
     pub roots: Vec<Root>,
     pub left_out: Vec<(String, Reason)>,
+    /// Those that are left out as empty.
+    pub empty: Vec<InputFile>,
 }
 
 /// Hidden files, markers such as `_SUCCESS`, backups, and files that are still being written.
@@ -166,7 +168,10 @@ impl Finder {
                 file.depth = depth;
                 self.found.files.push(file);
             }
-            Ok(metadata) if metadata.is_file() => self.found.left_out.push((spelled(&path), Reason::Empty)),
+            Ok(metadata) if metadata.is_file() => {
+                self.found.left_out.push((spelled(&path), Reason::Empty));
+                self.found.empty.push(InputFile::new(Origin::Local(path.clone()), spelled(&path), metadata.into()));
+            }
             Ok(_) => {}
         }
         Ok(())

@@ -11,10 +11,14 @@ use super::format::{Events, FileOptions};
 use crate::error::{Error, Result, bail, error};
 use crate::options::{DEFAULT_APP_ID, Restart, SinkOptions, SourceOptions, TableLocation, Trigger, WriteMode, list};
 use crate::row::schema::same_name;
+use crate::source::Position;
 use crate::{DiffBatch, Progress, SinkSummary};
 
 /// Overwrites are streams of their own, so that they and other loads can take turns on one table.
 const OVERWRITE_APP_ID: &str = "overwrite";
+
+/// An overwrite with the table's own rows must leave the state of the last real one alone.
+const REWRITE_APP_ID: &str = "rewrite";
 
 pub type Batches<'scope> = StreamVec<'scope, u64, DiffBatch>;
 
@@ -26,6 +30,9 @@ pub trait Query: Send + Sync + std::fmt::Display {
 
     /// The inputs' column that becomes the table's `column` as it is, if one does.
     fn source_of(&self, column: &str) -> Option<String>;
+
+    /// The inputs' columns whose text goes into the table's `column`.
+    fn texts_in(&self, column: &str) -> Vec<String>;
 
     /// The name that it knows an input by.
     fn input_name(&self, nth: usize) -> &str;
@@ -150,7 +157,9 @@ impl Job {
         sink.last_wins = sink.write_mode == WriteMode::Upsert && files.diff_column.is_none() && !reads_table;
         sink.anew = sink.write_mode == WriteMode::Overwrite;
         if sink.anew && sink.app_id == DEFAULT_APP_ID {
-            sink.app_id = OVERWRITE_APP_ID.into();
+            let place = |path: &str| Position::path(&SourceOptions::new(path));
+            let is_itself = |input: &Input| matches!(input, Input::Paths(paths) if place(&paths[0].to_string_lossy()) == place(&sink.location.path));
+            sink.app_id = if self.inputs.iter().any(is_itself) { REWRITE_APP_ID } else { OVERWRITE_APP_ID }.into();
         }
         sink.follows_overwrites = !sink.write_mode.mirrors() && !sink.anew;
         sink.reconcile_is_implied = self.holds_state() && !sink.anew && !self.is_set("on_restart");
@@ -189,6 +198,11 @@ impl Job {
     /// The input's column that becomes the table's `column` as it is, if one does.
     pub fn source_of(&self, column: &str) -> Option<String> {
         self.query.as_ref().map_or(Some(column.into()), |query| query.source_of(column))
+    }
+
+    /// The inputs' columns whose text goes into the table's `column`.
+    pub fn texts_in(&self, column: &str) -> Vec<String> {
+        self.query.as_ref().map_or(vec![column.into()], |query| query.texts_in(column))
     }
 
     fn sources_of(&self, columns: &[String]) -> Option<Vec<String>> {

@@ -15,6 +15,12 @@ pub struct Record {
     /// How many of the file's first bytes are loaded, and their hash.
     pub size: u64,
     pub xxh3: String,
+    /// Whether those two are of the bytes that the file holds, because it has been compressed since.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub is_of_content: bool,
+    /// The hash of the first 4 KiB that a local file holds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub head: Option<String>,
     pub modified: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub changed: Option<u64>,
@@ -39,6 +45,11 @@ pub struct Record {
     pub has_moved: bool,
     #[serde(default, skip_serializing_if = "Not::not")]
     pub has_no_rows: bool,
+}
+
+/// The offset that has the table forget a source.
+pub fn forgotten() -> String {
+    format!("{NOTE}}}")
 }
 
 /// A value as an offset that comes with no rows.
@@ -75,8 +86,9 @@ pub enum Key<'a> {
     Size(u64),
     Hash(&'a str),
     Id(&'a str),
+    Head(&'a str),
+    /// The time of a file with no hash of its head.
     Second(u64),
-    FileName(&'a str),
 }
 
 impl Key<'_> {
@@ -87,10 +99,6 @@ impl Key<'_> {
     fn number(&self) -> u64 {
         BuildHasherDefault::<DefaultHasher>::new().hash_one(self)
     }
-}
-
-pub fn file_name(name: &str) -> &str {
-    name.rsplit_once('/').map_or(name, |(_, file)| file)
 }
 
 #[derive(Default)]
@@ -115,12 +123,8 @@ impl Ledger {
 
     pub fn add(&mut self, name: &str, record: Record) {
         let name: Rc<str> = name.into();
-        let keys = [
-            Key::Size(record.size),
-            Key::Hash(&record.xxh3),
-            Key::second_of(record.modified),
-            Key::FileName(file_name(&name)),
-        ];
+        let head = record.head.as_deref().map_or(Key::second_of(record.modified), Key::Head);
+        let keys = [Key::Size(record.size), Key::Hash(&record.xxh3), head];
         for key in keys.into_iter().chain(record.id.as_deref().map(Key::Id)) {
             let names = self.index.entry(key.number()).or_default();
             names.extend((names.last() != Some(&name)).then(|| name.clone()));
@@ -138,8 +142,8 @@ impl Ledger {
         self.records.get(name)
     }
 
-    pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.records.keys().map(|name| &**name)
+    pub fn is_empty(&self) -> bool {
+        self.records.is_empty()
     }
 
     /// The records of the files that are where they were last seen.

@@ -2,27 +2,30 @@
 //!
 //! 1. At a loaded file's path, the same bytes are that file, and more bytes after them are that file grown.
 //! 2. At another path they are that file moved, if it is no longer seen at its own and the times agree to the second.
+//!    It may have been compressed, and if it has kept its inode or its name, it may have grown.
 //! 3. If only the times differ, it may be a copy or a second delivery, and the user must say.
 
 use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use super::format::{self, FileOptions};
+use super::format::{self, Extent, FileOptions};
 use super::hive;
-use super::input_file::InputFile;
-use super::ledger::{Key, Ledger, Record, file_name};
+use super::input_file::{InputFile, Origin, hash_bytes};
+use super::ledger::{Key, Ledger, Record};
 use crate::error::Result;
 
-/// A file is compared with at most this many replaced ones, to see whether it is one of them that has grown.
-const MOST_REPLACED: usize = 16;
+/// A file is compared with at most this many that begin as it does, to see whether it is one of them that has grown.
+const MOST_ALIKE: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Relation {
     Same,
-    /// It is the loaded file, compressed.
-    Compressed,
+    /// It is the loaded file, compressed or decompressed.
+    Repacked,
     Grown,
+    /// It is the loaded file, grown and then compressed.
+    GrownWithin,
     /// It only lies where the loaded file did.
     Changed,
 }
@@ -55,8 +58,8 @@ pub struct Matcher<'a> {
 type Entry<'a> = (&'a str, &'a Record);
 
 impl<'a> Matcher<'a> {
-    /// `None` for a new file.
-    pub fn run(mut self, files: &[&'a InputFile]) -> Result<Vec<Option<Match>>> {
+    /// `None` for a new file. The `others` are seen, but are not to be read now.
+    pub fn run(mut self, files: &[&'a InputFile], others: &'a [InputFile]) -> Result<Vec<Option<Match>>> {
         type Search<'a> = fn(&Matcher<'a>, &InputFile, &str) -> Result<Option<(Entry<'a>, Relation, bool)>>;
         let searches: [Search; 5] = [
             |own, file, name| own.twin(file, name, |record| record.modified == file.stamp.modified),
@@ -64,8 +67,11 @@ impl<'a> Matcher<'a> {
                 own.twin(file, name, |record| record.modified / 1_000_000_000 == file.stamp.modified / 1_000_000_000)
             },
             Self::renamed,
-            Self::compressed,
-            Self::copy,
+            |own, file, name| {
+                let copy = own.twin(file, name, |record| !record.has_no_rows)?;
+                Ok(copy.map(|(entry, relation, _)| (entry, relation, true)))
+            },
+            Self::by_head,
         ];
         let mut all = vec![None; files.len()];
         for (file, name, matched) in unmatched(files, &mut all) {
@@ -80,7 +86,17 @@ impl<'a> Matcher<'a> {
             self.replaced.extend(relation.is_none().then_some(name));
             file.release();
         }
-        for search in searches {
+        let has_unmatched = all.iter().any(Option::is_none);
+        for other in others.iter().filter(|_| has_unmatched) {
+            if let Some((name, record)) = other.name().and_then(|name| Some((name, self.ledger.get(name)?)))
+                && !record.is_untouched(other)
+                && matches!(other.origin, Origin::Local(_))
+                && other.hash_of(record.size).is_ok_and(|hash| hash != record.xxh3)
+            {
+                self.replaced.insert(name);
+            }
+        }
+        for search in searches.into_iter().filter(|_| !self.ledger.is_empty()) {
             for (file, name, matched) in unmatched(files, &mut all) {
                 if let Some(((name, record), relation, is_doubtful)) = search(&self, file, name)? {
                     self.found.insert(name);
@@ -111,16 +127,36 @@ impl<'a> Matcher<'a> {
 
     /// How a file stands to a loaded one, if it begins with that one's bytes.
     fn relation(&self, file: &InputFile, record: &Record) -> Result<Option<Relation>> {
-        if record.size == file.length {
+        if record.is_of_content {
+            return self.relation_within(file, record);
+        } else if record.size == file.length {
             return Ok((file.hash()? == record.xxh3).then_some(Relation::Same));
         } else if record.size > file.stamp.size || file.hash_of(record.size)? != record.xxh3 {
             return Ok(None);
         } else if record.size > file.length {
             return Ok(Some(Relation::Same));
         }
-        let continues =
-            || format::continues(&Arc::new(file.open()?), &(record.size..file.length), self.options.encoding);
-        Ok((self.takes_growth && continues().map_err(|error| error.at(&file.shown))?).then_some(Relation::Grown))
+        Ok(self.continues(file, (record.size..file.length).into())?.then_some(Relation::Grown))
+    }
+
+    /// How a compressed file stands to a loaded one, if it holds that one's bytes at its start.
+    fn relation_within(&self, file: &InputFile, record: &Record) -> Result<Option<Relation>> {
+        let extent = Extent { start: record.size, end: file.length, starts_in_content: true };
+        Ok(match file.hash_of_content(record.size)?.filter(|(hash, _)| *hash == record.xxh3) {
+            Some((_, false)) => Some(Relation::Repacked),
+            Some((_, true)) => self.continues(file, extent)?.then_some(Relation::GrownWithin),
+            None => None,
+        })
+    }
+
+    fn continues(&self, file: &InputFile, extent: Extent) -> Result<bool> {
+        let continues = || format::continues(&Arc::new(file.open()?), &extent, self.options.encoding);
+        Ok(self.takes_growth && continues().map_err(|error| error.at(&file.shown))?)
+    }
+
+    /// Whether a missing file still lies at its path, where this run does not look.
+    fn is_still_there(&self, name: &str, record: &Record) -> bool {
+        !self.replaced.contains(name) && Path::new(name).metadata().is_ok_and(|metadata| metadata.len() >= record.size)
     }
 
     /// The files with `key` that are no longer seen at their paths, and have not been found.
@@ -146,10 +182,9 @@ impl<'a> Matcher<'a> {
         let mut twins = self.missing(Key::Hash(hash));
         let twin = twins.find(|(old, record)| record.xxh3 == hash && is_wanted(record) && !hive::differ(name, old));
         Ok(twin.map(|(old, record)| {
-            // Two files of one second that both still exist differ in more than a copy's precision.
-            let is_fine = [record.modified, file.stamp.modified].iter().all(|time| time % 1_000_000_000 != 0);
-            let is_other = is_fine && record.modified / 1000 != file.stamp.modified / 1000;
-            ((old, record), Relation::Same, is_other && !self.replaced.contains(old) && Path::new(old).exists())
+            // A copy that is given the time of its original has its metadata changed later.
+            let is_original = record.id != file.stamp.id && file.stamp.changed == Some(file.stamp.modified);
+            ((old, record), Relation::Same, is_original && self.is_still_there(old, record))
         }))
     }
 
@@ -162,31 +197,40 @@ impl<'a> Matcher<'a> {
         Ok(self.relation(file, record)?.map(|relation| ((old, record), relation, hive::differ(name, old))))
     }
 
-    /// A missing file that it holds. `gzip` and `zstd` keep a file's time, and add to its name.
-    fn compressed(&self, file: &InputFile, name: &str) -> Result<Option<(Entry<'a>, Relation, bool)>> {
-        let Some((stem, "gz" | "zst" | "gzip" | "zstd")) = file_name(name).rsplit_once('.') else { return Ok(None) };
-        let candidates = || self.missing(Key::second_of(file.stamp.modified)).chain(self.missing(Key::FileName(stem)));
-        let Some(hash) = candidates().next().map(|_| file.hash_of_content()).transpose()?.flatten() else {
-            return Ok(None);
-        };
-        let found = candidates().find(|(old, record)| record.xxh3 == hash && !hive::differ(name, old));
-        Ok(found.map(|entry| {
-            (entry, Relation::Compressed, entry.1.modified / 1_000_000_000 != file.stamp.modified / 1_000_000_000)
-        }))
-    }
-
-    /// A missing file that it may be a later copy of, with or without more rows.
-    fn copy(&self, file: &InputFile, name: &str) -> Result<Option<(Entry<'a>, Relation, bool)>> {
-        if let Some((entry, ..)) = self.twin(file, name, |record| !record.has_no_rows)? {
-            return Ok(Some((entry, Relation::Same, true)));
-        }
-        let namesake = self.missing(Key::FileName(file_name(name))).next().filter(|_| self.repeats_rows);
-        let replaced =
-            self.replaced.iter().filter(|old| !self.found.contains(*old) && **old != name).take(MOST_REPLACED);
-        for (old, record) in replaced.filter_map(|old| Some((*old, self.ledger.get(old)?))).chain(namesake) {
-            if !record.has_no_rows && !hive::differ(name, old) && self.relation(file, record)? == Some(Relation::Grown)
-            {
-                return Ok(Some(((old, record), Relation::Grown, true)));
+    /// A missing file that begins as it does: it may be that file compressed or decompressed, or a copy that has grown.
+    fn by_head(&self, file: &InputFile, name: &str) -> Result<Option<(Entry<'a>, Relation, bool)>> {
+        let Origin::Local(_) = file.origin else { return Ok(None) };
+        let (head, is_compressed) = file.head()?;
+        // A short file has a shorter head than what it grows into, and ends at one of that one's line ends.
+        let ends = memchr::memchr2_iter(b'\n', b'\r', &head).flat_map(|at| [at, at + 1]).chain([head.len()]);
+        let short = ends.rev().filter(|end| self.ledger.with(Key::Size(*end as u64)).next().is_some());
+        let (own, short): (_, Vec<_>) = (hash_bytes(&head), short.map(|end| hash_bytes(&head[..end])).collect());
+        let keys =
+            short.iter().map(|hash| Key::Hash(hash)).chain([Key::Head(&own), Key::second_of(file.stamp.modified)]);
+        let replaced = self.replaced.iter().filter(|old| !self.found.contains(*old));
+        let alike = keys
+            .flat_map(|key| self.missing(key))
+            .chain(replaced.filter_map(|old| Some((*old, self.ledger.get(old)?))));
+        for (old, record) in alike.filter(|(old, record)| !record.has_no_rows && *old != name).take(MOST_ALIKE) {
+            let is_of_its_time = record.modified / 1_000_000_000 == file.stamp.modified / 1_000_000_000;
+            let is_named_after =
+                [Some(old), record.was.as_deref()].into_iter().flatten().any(|old| name.starts_with(old));
+            let relation = match old.strip_prefix(name) {
+                _ if hive::differ(name, old) => None,
+                Some(".gz" | ".zst") if record.head.as_ref() == Some(&own) && is_of_its_time => {
+                    Some(Relation::Repacked)
+                }
+                _ if is_compressed => self.relation_within(file, record)?,
+                _ => self.relation(file, record)?,
+            };
+            match relation {
+                Some(Relation::Repacked) => return Ok(Some(((old, record), Relation::Repacked, !is_of_its_time))),
+                Some(grown @ (Relation::Grown | Relation::GrownWithin))
+                    if (is_named_after || self.repeats_rows) && !self.is_still_there(old, record) =>
+                {
+                    return Ok(Some(((old, record), grown, !is_named_after)));
+                }
+                _ => {}
             }
         }
         Ok(None)

@@ -10,11 +10,11 @@ use super::format::{
     Added, Column, Columns, Conventions, Events, FileOptions, Reading, Request, Survey, is_cut_short, survey,
 };
 use super::hive;
-use super::input_file::InputFile;
+use super::input_file::{InputFile, Part};
 use super::job::{Observer, Settings};
 use super::ledger::Record;
 use super::left_out::Reason;
-use super::selection::{Part, Selector};
+use super::selection::Selector;
 use super::types::Types;
 use crate::Progress;
 use crate::error::{ErrorKind, Result, bail, catching};
@@ -89,8 +89,7 @@ impl Planner {
 
     /// The values in a file's folders' names, but for those that the stream has always loaded its files without.
     fn folders(&self, file: &InputFile, unwanted: &mut BTreeMap<String, bool>) -> hive::Values {
-        let mut values =
-            if self.settings.files.no_folder_columns { Vec::new() } else { hive::values(&file.shown, file.depth) };
+        let mut values = if self.settings.files.no_folder_columns { Vec::new() } else { hive::of(file) };
         values.retain(|(name, _)| {
             !*unwanted.entry(name.clone()).or_insert_with(|| {
                 let folder = format!("/{name}=");
@@ -126,7 +125,7 @@ impl Planner {
                 conventions: &self.conventions,
                 epoch_column: options.epoch_column.as_deref().filter(|_| !self.settings.is_whole_view()),
                 events: &self.events,
-                layouts: &self.layouts(all.surveys.last(), &hive::values(&file.shown, file.depth)),
+                layouts: &self.layouts(all.surveys.last(), &hive::of(file)),
                 adds_columns: self.evolution.adds || self.agreed.is_none(),
             };
             let progress = |read: u64| observer.progress(Progress { stage: "checking", done: done + read, total });
@@ -150,7 +149,7 @@ impl Planner {
                 }
                 surveyed => {
                     let survey = surveyed.map_err(|error| error.at(&file.shown))?;
-                    survey.teach(&mut self.conventions);
+                    survey.teach(options, &mut self.conventions);
                     self.check_source_tables(&survey, &file.shown)?;
                     all.surveys.push(survey);
                     all.parts.push((part, is_read));
@@ -173,8 +172,16 @@ impl Planner {
                     "{shown} has events of the table {table}, after those of {first}; load each into its own table, or give \
                      `--any-source-table` if it was renamed or the two share their keys"
                 ),
-                _ => known.insert(table.clone()),
-            };
+                _ if known.iter().any(is_it) => {}
+                _ => _ = known.insert(table.clone()),
+            }
+        }
+        if survey.has_truncate && known.len() > 1 {
+            bail!(
+                Data,
+                "{shown} has a truncate event, and the table has rows of several source tables; delete that one's rows with \
+                 another program, and take the event out of the file"
+            );
         }
         Ok(())
     }

@@ -8,13 +8,14 @@ use arrow::datatypes::{DataType, Fields, Schema, SchemaRef};
 use serde::{Deserialize, Serialize};
 
 use super::arrivals::Arrivals;
-use super::format::{Conventions, OnChanged};
+use super::format::Conventions;
 use super::inputs::is_table;
 use super::job::{Input, Job, Observer, Settings, View, changed_query};
 use super::ledger::{Ledger, as_note};
 use super::plan::{PlannedFile, Planner, widened};
 use super::selection::Selector;
-use crate::error::{Result, bail, error};
+use super::stream::{Stream, conventions_source};
+use crate::error::{Result, bail};
 use crate::maintenance::{inline_vectors, widen};
 use crate::options::{DEFAULT_APP_ID, SourceOptions, WriteMode};
 use crate::row::blueprint::Blueprint;
@@ -102,18 +103,6 @@ pub struct Files {
     stored: Option<String>,
 }
 
-/// The name of the offset that holds an input's conventions.
-fn conventions_source(input: &str) -> String {
-    format!("ddlake:input:{input}")
-}
-
-fn conventions(offsets: &BTreeMap<String, String>, input: &str) -> Result<Option<Conventions>> {
-    let stored = offsets.get(&conventions_source(input)).map(|offset| serde_json::from_str(offset)).transpose();
-    stored.map_err(|cause| {
-        error!(Table, "what the table stores of its input cannot be read ({cause}); use a newer library")
-    })
-}
-
 impl Files {
     /// The offsets that are to be stored with the next rows.
     pub fn take_notes(&mut self) -> BTreeMap<String, String> {
@@ -135,8 +124,9 @@ pub struct Preparation {
     evolution: Evolution,
     /// The offsets that it rests on, if it skips what is loaded.
     pub offsets: Option<BTreeMap<String, String>>,
-    /// For a whole view, the files that the last one was made of, until it is known that they are all there.
-    earlier: Option<Ledger>,
+    stream: Stream,
+    /// Whether a whole view is known to have the files that the last one was made of.
+    has_earlier_files: bool,
     is_blank: bool,
     /// The table's columns that are to be widened before the run, by their names in lower case.
     wider: BTreeMap<String, DataType>,
@@ -176,7 +166,7 @@ impl Preparation {
             Some((stored, _)) if !stored.is_of(sink) || (mode.mirrors() && sink.on_restart.is_none()) => None,
             stream => settings.resumes().then(|| stream.map(|(_, offsets)| offsets.clone()).unwrap_or_default()),
         };
-        let stored = stream.filter(|(stored, _)| stored.is_of(sink)).map(|(_, offsets)| offsets).unwrap_or_default();
+        let stream = Stream(stream.filter(|(stored, _)| stored.is_of(sink)).map(|(_, offsets)| offsets));
         if past == Some(Past::Cloned) && mode == WriteMode::Append && sink.app_id == DEFAULT_APP_ID {
             bail!(
                 Options,
@@ -186,12 +176,7 @@ impl Preparation {
             );
         }
         // A load that failed, or had no rows, has told nothing of the types.
-        let is_blank = past == Some(Past::Claimed)
-            || (past == Some(Past::Blank)
-                && conventions(&stored, &job.inputs.first().map(|_| job.reader(0).0).unwrap_or_default())
-                    .ok()
-                    .flatten()
-                    .is_some_and(|own| own.declared.is_empty()));
+        let is_blank = past == Some(Past::Claimed) || (past == Some(Past::Blank) && stream.has_read_no_row()?);
         let blueprint = blueprint.filter(|_| !sink.overwrite_schema && !is_blank);
         let is_inferred = blueprint.is_none() || job.query.is_some() || peek.as_ref().is_some_and(|peek| peek.is_ours);
         let is_own = |name: &str| mode != WriteMode::Changelog || ![EPOCH_COLUMN, DIFF_COLUMN].contains(&name);
@@ -201,11 +186,8 @@ impl Preparation {
         let evolution = Evolution::new(sink, blueprint.as_ref().unwrap_or(&Blueprint::of_new_table(sink)));
         let files = paths.into_iter().enumerate().map(|(nth, paths)| {
             let (Some(paths), reader) = (paths, job.reader(nth)) else { return Ok(None) };
-            let own = conventions(&stored, &reader.0)?.filter(|_| !settings.is_whole_view() && !is_blank);
-            if own.as_ref().is_some_and(|own| own.query != reader.1) {
-                return Err(changed_query(format_args!("`{}`", reader.0), sink));
-            }
-            let stored = own.as_ref().map(as_note);
+            let own = stream.conventions(&reader, &settings)?.filter(|_| !is_blank);
+            let stored = own.as_ref().map(as_note).filter(|_| !settings.is_whole_view());
             let (mut conventions, mut settings) =
                 (Conventions { query: reader.1.clone(), ..own.unwrap_or_default() }, settings.clone());
             conventions.exchange(&mut settings.files);
@@ -224,7 +206,7 @@ impl Preparation {
                 events: settings.events(job),
                 settings,
                 conventions,
-                keys: sink.merge_keys.iter().filter_map(|key| job.source_of(key)).collect(),
+                keys: sink.merge_keys.iter().flat_map(|key| job.texts_in(key)).collect(),
                 is_direct: job.query.is_none(),
                 is_inferred,
                 evolution,
@@ -236,9 +218,21 @@ impl Preparation {
             };
             Ok(Some(Files { planner, planned: Vec::new(), stored }))
         });
-        let (files, earlier) = (files.collect::<Result<_>>()?, settings.is_whole_view().then(|| Ledger::new(&stored)));
-        let (wider, rewrites) = Default::default();
-        Ok(Self { files, settings, peek, table, evolution, offsets, earlier, is_blank, wider, rewrites, follow })
+        let (files, (has_earlier_files, wider, rewrites)) = (files.collect::<Result<_>>()?, Default::default());
+        Ok(Self {
+            files,
+            settings,
+            peek,
+            table,
+            evolution,
+            offsets,
+            stream,
+            has_earlier_files,
+            is_blank,
+            wider,
+            rewrites,
+            follow,
+        })
     }
 
     /// Plans the files that have come.
@@ -269,14 +263,11 @@ impl Preparation {
         if before.keys().any(|source| !offsets.contains_key(source)) {
             bail!(Conflict, "the table was restored while this load was starting; run it again");
         }
+        let stream = Stream(Some(offsets.clone()));
         for Files { planner, planned, stored } in self.files.iter_mut().flatten() {
             let source = conventions_source(&planner.selector.reader.0);
-            if let Some(own) = conventions(offsets, &planner.selector.reader.0)?
-                .filter(|_| offsets.get(&source) != before.get(&source))
-            {
-                if own.query != planner.conventions.query {
-                    return Err(changed_query(format_args!("`{}`", planner.selector.reader.0), &self.settings.sink));
-                }
+            let own = stream.conventions(&planner.selector.reader, &self.settings)?;
+            if let Some(own) = own.filter(|_| offsets.get(&source) != before.get(&source)) {
                 (*stored, planner.conventions) = (Some(as_note(&own)), own);
             }
             planner.selector.ledger = Ledger::new(offsets);
@@ -326,41 +317,6 @@ impl Preparation {
         Ok(())
     }
 
-    /// Whether a whole view has every file that the last one was made of. Unless the user allows it, one that is gone or has
-    /// changed is an error.
-    fn has_earlier_files(&mut self, job: &Job) -> Result<bool> {
-        let Some(earlier) = &self.earlier else { return Ok(true) };
-        let (mut present, mut inputs) = (std::collections::HashSet::new(), Vec::new());
-        for Files { planner, planned, .. } in self.files.iter().flatten() {
-            present.extend(planner.selector.present(earlier, planned.iter().map(|planned| &planned.part))?);
-            inputs.push(&planner.selector);
-        }
-        let is_guarded = self.settings.sink.reconcile_is_implied && self.settings.files.on_changed != OnChanged::Reload;
-        for (name, record) in
-            earlier.current().filter(|(name, record)| is_guarded && !record.has_no_rows && !present.contains(*name))
-        {
-            let is_read = |(input, _): &(String, String)| (0..job.inputs.len()).any(|nth| job.reader(nth).0 == *input);
-            match inputs.iter().any(|input| input.is_unfinished(name)) {
-                _ if !record.reader.as_ref().is_none_or(is_read) => {}
-                true if self.follow => return Ok(false),
-                true => bail!(
-                    Data,
-                    "{name} is being written, and the result would lack its rows; run it once that is complete"
-                ),
-                false => bail!(
-                    Data,
-                    "{name} is gone or has changed, and the result would lose the rows that it gave; put it back, or give \
-                     `--on-changed reload` to compute the result from the files as they are now"
-                ),
-            }
-        }
-        if let Some(files) = self.files.iter_mut().flatten().next() {
-            earlier.names().for_each(|name| files.planner.selector.forget(name));
-        }
-        self.earlier = None;
-        Ok(true)
-    }
-
     /// For a job that has nothing to write, and so no sink. It replaces inline deletion vectors as a sink would, and
     /// stops a mirror once another program changes its rows.
     pub fn check_standing_by(&mut self) -> Result<()> {
@@ -373,10 +329,7 @@ impl Preparation {
 
     /// Whether a file that was there from the start has yet to settle.
     pub fn is_settling(&self) -> bool {
-        self.files
-            .iter()
-            .flatten()
-            .any(|files| files.planner.selector.arrivals.as_ref().is_some_and(|own| own.is_waiting(true)))
+        self.files.iter().flatten().any(|files| files.planner.selector.is_settling())
     }
 
     /// `upcoming` has the columns of the earlier jobs' tables that may not exist yet.
@@ -390,9 +343,12 @@ impl Preparation {
         let (job, is_whole) = (&jobs[nth], self.settings.is_whole_view());
         let has_new = self.files.iter().flatten().any(|files| !files.planned.is_empty());
         // A view of some of the files would take the others' rows out of the table.
-        if (is_whole && (self.is_settling() || !self.has_earlier_files(job)?))
-            || (!is_whole && !has_new && self.files.iter().all(Option::is_some))
-        {
+        if is_whole && !self.has_earlier_files && !self.is_settling() {
+            let (mut files, is_guarded): (Vec<_>, _) =
+                (self.files.iter_mut().flatten().collect(), self.settings.sink.reconcile_is_implied);
+            self.has_earlier_files = self.stream.has_earlier_files(&mut files, is_guarded, self.follow)?;
+        }
+        if (is_whole && !self.has_earlier_files) || (!is_whole && !has_new && self.files.iter().all(Option::is_some)) {
             return Ok(Readiness::NothingNew);
         }
         let table_id = self.peek.as_ref().map(|peek| peek.table_id.clone());
@@ -455,7 +411,11 @@ impl Preparation {
         self.plan_widening(jobs, nth, &setup)?;
         setup.table = self.table.clone().map(|table| schema::to_json(&Schema::new(table))).transpose()?;
         let mut is_behind = has_new || self.offsets.is_none();
-        for (from, opening) in setup.build(jobs, nth, self.follow)?.sources.iter().zip(openings) {
+        let sources = setup.build(jobs, nth, self.follow)?.sources;
+        if self.settings.sink.reconcile_is_implied {
+            self.stream.check_owner(job, sources.iter().zip(&openings))?;
+        }
+        for (from, opening) in sources.iter().zip(openings) {
             is_behind |= match (from, opening) {
                 (Some(from), Some(opening)) => {
                     self.is_behind(from, &opening).map_err(|error| error.at(&from.location))?

@@ -7,33 +7,16 @@ use std::time::Instant;
 
 use super::arrivals::{Arrivals, SETTLE};
 use super::format::{Extent, OnChanged, OnDoubt};
-use super::input_file::{InputFile, Origin};
+use super::input_file::{InputFile, Origin, Part, hash_bytes};
 use super::inputs::{self, Found};
-use super::job::{Observer, Settings, changed_query};
+use super::job::{Observer, Settings};
 use super::late::LoadedOrder;
 use super::ledger::{Ledger, Record};
 use super::left_out::{LeftOut, Reason};
 use super::matching::{Match, Matcher, Relation};
-use crate::error::{Result, bail};
+use super::moves;
+use crate::error::{Error, Result, bail, error};
 use crate::options::WriteMode;
-use crate::table::stream::NOTE;
-
-/// Some of a file's bytes.
-#[derive(Clone)]
-pub struct Part {
-    pub file: Rc<InputFile>,
-    pub extent: Extent,
-    /// The epoch of the epoch column up to which its rows are in the table already.
-    pub through: Option<u64>,
-    /// The name under which the file was first loaded, if it has moved since.
-    pub was: Option<String>,
-}
-
-impl Part {
-    pub fn whole(file: Rc<InputFile>) -> Self {
-        Self { extent: 0..file.length, file, through: None, was: None }
-    }
-}
 
 pub struct Selector {
     pub paths: Vec<PathBuf>,
@@ -50,6 +33,8 @@ pub struct Selector {
     pub latest: Option<(Part, u64)>,
     /// The names of the files that were passed over only because they are being written.
     unfinished: HashSet<String>,
+    /// Whether rows are to be replaced, and a file that a program has open is still empty.
+    awaits_empty_file: bool,
     /// Whether rows have been fed.
     pub has_begun: bool,
     has_looked: bool,
@@ -63,9 +48,22 @@ impl Selector {
         ledger: Ledger,
         follow: bool,
     ) -> Self {
-        let (left_out, loaded, latest, unfinished, has_begun, has_looked) = Default::default();
+        let (left_out, loaded, latest, unfinished, awaits_empty_file, has_begun, has_looked) = Default::default();
         let arrivals = follow.then(Arrivals::default);
-        Self { paths, settings, reader, ledger, arrivals, left_out, loaded, latest, unfinished, has_begun, has_looked }
+        Self {
+            paths,
+            settings,
+            reader,
+            ledger,
+            arrivals,
+            left_out,
+            loaded,
+            latest,
+            unfinished,
+            awaits_empty_file,
+            has_begun,
+            has_looked,
+        }
     }
 
     fn is_in_name_order(&self) -> bool {
@@ -96,7 +94,22 @@ impl Selector {
     /// Looks for files, and gives the parts that are not loaded, in order.
     pub fn look(&mut self, observer: &dyn Observer) -> Result<Vec<Part>> {
         let (now, settle) = (Instant::now(), self.settings.files.settle.unwrap_or(SETTLE));
-        let Found { mut files, roots, left_out } = inputs::find(&self.paths, &self.settings, self.arrivals.is_some())?;
+        let Found { mut files, roots, left_out, empty } =
+            inputs::find(&self.paths, &self.settings, self.arrivals.is_some())?;
+        self.awaits_empty_file = false;
+        for mut file in
+            empty.into_iter().filter(|_| self.settings.is_whole_view() || self.settings.replaces_partitions())
+        {
+            file.look_for_writer(&self.settings.files, settle, now)?;
+            // It may also have been written in this moment.
+            if file.is_open || file.stamp.size > 0 {
+                self.unfinished.extend(file.name().map(String::from));
+                self.awaits_empty_file |= self.replaces_rows();
+                if self.awaits_empty_file && self.arrivals.is_none() {
+                    return Err(still_written(&file));
+                }
+            }
+        }
         self.left_out.keep_only(&left_out);
         left_out.iter().for_each(|(shown, reason)| self.left_out.add(shown, *reason, observer));
         // A pipe gives its bytes once.
@@ -125,10 +138,13 @@ impl Selector {
         let files: Vec<_> = files.into_iter().map(Rc::new).collect();
         let all = || files.iter().map(|file| &**file).chain(&others);
         let seen = all().filter_map(InputFile::name).collect();
-        let matches = self.matcher(&self.ledger, &seen).run(&files.iter().map(|file| &**file).collect::<Vec<_>>())?;
-        let is_unsettled = self.arrivals.as_ref().is_some_and(|arrivals| arrivals.is_waiting(false));
-        let matches = self.accept(&files, matches)?;
+        let matches =
+            self.matcher(&self.ledger, &seen).run(&files.iter().map(|file| &**file).collect::<Vec<_>>(), &others)?;
+        let is_unsettled =
+            self.awaits_empty_file || self.arrivals.as_ref().is_some_and(|arrivals| arrivals.is_waiting(false));
+        let matches = moves::accept(&mut self.ledger, &files, matches, &self.reader.1, &self.settings)?;
         let mut parts = Vec::new();
+        let matches = self.with_siblings(&files, matches)?;
         for (file, matched) in files.iter().zip(matches) {
             parts.extend(self.part(file, matched, is_unsettled, observer)?);
         }
@@ -157,49 +173,29 @@ impl Selector {
         self.hold_back(parts, is_unsettled, observer)
     }
 
-    /// Settles the doubtful matches, and notes in the ledger where files have moved and which have new stamps.
-    fn accept(&mut self, files: &[Rc<InputFile>], mut matches: Vec<Option<Match>>) -> Result<Vec<Option<Match>>> {
-        let mut notes = Vec::new();
+    /// Files that replaced their partitions together must do so again when one of them is reloaded.
+    fn with_siblings(&self, files: &[Rc<InputFile>], mut matches: Vec<Option<Match>>) -> Result<Vec<Option<Match>>> {
+        if !self.settings.replaces_partitions() || self.settings.files.on_changed != OnChanged::Reload {
+            return Ok(matches);
+        }
+        let epoch = |record: &Record| record.last_part.map(|(_, epoch)| epoch);
+        let changed = matches.iter().flatten().filter(|matched| matched.relation == Relation::Changed);
+        let epochs: HashSet<_> = changed.filter_map(|matched| epoch(&matched.record)).collect();
+        let latest = self.ledger.current().filter_map(|(_, record)| epoch(record)).max();
         for (file, matched) in files.iter().zip(&mut matches) {
-            let (Some(Match { name: old, record, relation, is_doubtful }), Some(name)) = (&*matched, file.name())
-            else {
-                continue;
-            };
-            match self.settings.files.on_duplicate {
-                OnDoubt::Error if *is_doubtful => bail!(
+            let own =
+                matched.as_ref().filter(|own| own.relation != Relation::Changed).and_then(|own| epoch(&own.record));
+            match own.filter(|own| epochs.contains(own)) {
+                None => {}
+                own if own == latest => *matched = None,
+                _ => bail!(
                     Data,
-                    "{} {} the bytes of {old}, which is loaded, and may be a copy of it or a second delivery; give \
-                     `--on-duplicate skip` if it is a copy, or `--on-duplicate load`",
-                    file.shown,
-                    if *relation == Relation::Grown { "begins with" } else { "has" }
+                    "a changed file was loaded together with {}, which may have rows of the same partitions; name only the \
+                     changed file if it has all their rows, or else load copies of their files with `--on-duplicate load`",
+                    file.shown
                 ),
-                OnDoubt::Load if *is_doubtful => {
-                    *matched = None;
-                    continue;
-                }
-                _ if record.reader.as_ref().is_some_and(|(_, query)| *query != self.reader.1) => {
-                    return Err(changed_query(&file.shown, &self.settings.sink));
-                }
-                _ => {}
-            }
-            let has_moved = old != name;
-            let mut new = Record { was: record.was.clone().or(has_moved.then(|| old.clone())), ..record.clone() };
-            match relation {
-                Relation::Compressed => {
-                    new = Record { size: file.length, xxh3: file.hash()?.into(), last_part: None, ..new }
-                        .stamped(&file.stamp)
-                }
-                Relation::Same if record.size == file.stamp.size => new = new.stamped(&file.stamp),
-                _ => {}
-            }
-            if has_moved {
-                self.ledger.note(old, Record { has_moved, ..record.clone() });
-            }
-            if has_moved || (*relation == Relation::Same && !record.is_untouched(file) && new.is_untouched(file)) {
-                notes.push((name, new));
             }
         }
-        notes.into_iter().for_each(|(name, record)| self.ledger.note(name, record));
         Ok(matches)
     }
 
@@ -215,26 +211,33 @@ impl Selector {
         let Some(Match { name, record, relation, .. }) = matched else { return Ok(Some(whole)) };
         let has_moved = file.name() != Some(&name);
         let (start, epoch) = record.last_part.unzip();
-        let (was, start) =
-            (record.was.or(has_moved.then_some(name)), start.filter(|_| relation != Relation::Compressed).unwrap_or(0));
+        let (was, start) = (
+            record.was.or(has_moved.then_some(name)),
+            start.filter(|_| matches!(relation, Relation::Same | Relation::Grown)).unwrap_or(0),
+        );
         if let Some(epoch) = epoch.filter(|epoch| self.latest.as_ref().is_none_or(|(_, latest)| latest < epoch))
             && matches!(relation, Relation::Same | Relation::Grown)
         {
-            self.latest = Some((Part { extent: start..record.size, ..whole.clone() }, epoch));
+            self.latest = Some((Part { extent: (start..record.size).into(), ..whole.clone() }, epoch));
         }
         let reason = match (relation, record.through, self.settings.files.on_changed) {
-            (Relation::Grown, None, _) => {
+            (Relation::Grown | Relation::GrownWithin, None, _) => {
                 self.loaded.push(file.clone());
-                return Ok(Some(Part { extent: record.size..file.length, was, ..whole }));
+                let extent = Extent {
+                    start: record.size,
+                    end: file.length,
+                    starts_in_content: relation == Relation::GrownWithin,
+                };
+                return Ok(Some(Part { extent, was, ..whole }));
             }
-            (Relation::Same | Relation::Compressed | Relation::Grown, through @ Some(_), _) => {
-                return Ok(Some(Part { extent: start..file.length, through, was, ..whole }));
+            (Relation::Same | Relation::Repacked | Relation::Grown | Relation::GrownWithin, through @ Some(_), _) => {
+                return Ok(Some(Part { extent: (start..file.length).into(), through, was, ..whole }));
             }
-            (Relation::Same | Relation::Compressed, ..) if file.is_open && file.length < file.stamp.size => {
+            (Relation::Same | Relation::Repacked, ..) if file.is_open && file.length < file.stamp.size => {
                 Reason::OpenLastLine
             }
-            (Relation::Same | Relation::Compressed, ..) if has_moved => Reason::Moved,
-            (Relation::Same | Relation::Compressed, ..) => Reason::Loaded,
+            (Relation::Same | Relation::Repacked, ..) if has_moved => Reason::Moved,
+            (Relation::Same | Relation::Repacked, ..) => Reason::Loaded,
             (Relation::Changed, ..) if file.length == 0 => Reason::Open,
             // The file that was here may have been rotated to a name that has yet to settle.
             (Relation::Changed, ..) if is_unsettled => Reason::Waiting,
@@ -276,11 +279,7 @@ impl Selector {
     fn hold_back(&mut self, parts: Vec<Part>, is_unsettled: bool, observer: &dyn Observer) -> Result<Vec<Part>> {
         let open = parts.iter().find(|part| part.file.is_open).filter(|_| self.replaces_rows());
         if let (Some(Part { file, .. }), None) = (open, &self.arrivals) {
-            bail!(
-                Data,
-                "{} is still being written, and a part of it would replace rows; load it once it is complete",
-                file.shown
-            );
+            return Err(still_written(file));
         }
         let by_epochs = self.settings.files.epoch_column.is_some() && !self.settings.is_whole_view();
         let (mut is_held, mut kept) =
@@ -289,7 +288,7 @@ impl Selector {
             let file = part.file.clone();
             match () {
                 // The last epoch of a file that is being written may not be whole.
-                () if file.is_open && (is_held || by_epochs || part.extent.is_empty()) => {
+                () if file.is_open && (is_held || by_epochs || file.length == 0) => {
                     self.leave_out(&file, Reason::Open, observer)
                 }
                 () if is_held => self.leave_out(&file, Reason::Waiting, observer),
@@ -316,7 +315,11 @@ impl Selector {
         let (has_no_rows, last_part) =
             (!has_rows && before.is_none_or(|own| own.has_no_rows), before.and_then(|own| own.last_part));
         let (xxh3, reader, was) = (file.hash()?.into(), Some(self.reader.clone()), was.clone());
-        let record = Record { size: file.length, xxh3, reader, was, has_no_rows, last_part, ..Record::default() }
+        let head = matches!(file.origin, Origin::Local(_))
+            .then(|| file.head())
+            .transpose()?
+            .map(|(head, _)| hash_bytes(&head));
+        let record = Record { size: file.length, head, xxh3, reader, was, has_no_rows, last_part, ..Record::default() }
             .stamped(&file.stamp);
         self.ledger.add(name, record.clone());
         Ok(Some(record))
@@ -326,7 +329,7 @@ impl Selector {
     pub fn present<'a>(&self, earlier: &Ledger, parts: impl Iterator<Item = &'a Part>) -> Result<HashSet<String>> {
         let files: Vec<_> = parts.map(|part| &*part.file).collect();
         let seen = files.iter().filter_map(|file| file.name()).collect();
-        let matches = self.matcher(earlier, &seen).run(&files)?.into_iter().flatten();
+        let matches = self.matcher(earlier, &seen).run(&files, &[])?.into_iter().flatten();
         Ok(matches.filter(|matched| matched.relation != Relation::Changed).map(|matched| matched.name).collect())
     }
 
@@ -334,8 +337,15 @@ impl Selector {
         self.unfinished.contains(name)
     }
 
-    /// Has the table forget a file whose rows a whole view no longer holds under that name.
-    pub fn forget(&mut self, name: &str) {
-        self.ledger.notes.insert(name.into(), format!("{NOTE}}}"));
+    /// Whether a file that was there from the start has yet to settle.
+    pub fn is_settling(&self) -> bool {
+        self.awaits_empty_file || self.arrivals.as_ref().is_some_and(|arrivals| arrivals.is_waiting(true))
     }
+}
+
+fn still_written(file: &InputFile) -> Error {
+    error!(
+        Data,
+        "{} is still being written, and a part of it would replace rows; load it once it is complete", file.shown
+    )
 }

@@ -92,7 +92,7 @@ impl Types {
         let wanted = Wanted {
             given: planner.given().and_then(|given| Some(given.field(position(given.fields(), name)?).data_type())),
             declared: of_events.or(self.of_parquet.get(&name.to_lowercase())),
-            guess: seen.map(|seen| seen.guess).unwrap_or_default(),
+            seen,
             is_key: planner.is_key(name),
             rejects: options.rejects.is_some(),
         };

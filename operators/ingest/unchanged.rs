@@ -15,8 +15,8 @@ use arrow::compute::{interleave, take};
 use roaring::RoaringBitmap;
 
 use super::format::{Flaw, Reading, Rows};
+use super::input_file::Part;
 use super::plan::PlannedFile;
-use super::selection::Part;
 use crate::error::{Result, error};
 use crate::options::SinkOptions;
 use crate::protocol::rules::SNAPSHOT_DIFF;
@@ -34,7 +34,7 @@ use crate::table::stream::Counter;
 use crate::{EpochVersion, History};
 
 /// A key's last command.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Last {
     sequence: Option<i128>,
     /// One value for each column that is filled, unless there is no row.
@@ -43,6 +43,7 @@ struct Last {
     filled_from: Option<Option<i128>>,
 }
 
+#[derive(Clone)]
 pub struct Filler {
     layout: Arc<Layout>,
     /// Positions in the file's batches.
@@ -69,7 +70,7 @@ impl Filler {
     /// `previous` is the part that was loaded last, with its epoch.
     pub fn new(planned: &PlannedFile, previous: Option<&(Part, u64)>, options: &SinkOptions) -> Result<Self> {
         let (schema, mut reading) = (planned.reading.schema(), planned.reading.clone());
-        let (store, mut snapshot) = runtime::apart(|| {
+        let (store, snapshot) = runtime::apart(|| {
             let store = Store::open(&options.location)?;
             Snapshot::existing(&store).map(|snapshot| (store, snapshot))
         })?;
@@ -87,26 +88,38 @@ impl Filler {
         };
         let mut unlinked = HashSet::new();
         filler.find_keys(&reading, &planned.part, &mut unlinked)?;
-        let mut replayed = None;
         if let Some((part, epoch)) = previous.filter(|_| !unlinked.is_empty()) {
-            let before = unlinked.len();
             reading.rejects = true;
-            // If that file cannot be read any more, the create is refused for its missing value.
-            if filler.find_keys(&reading, part, &mut unlinked).is_ok()
-                && unlinked.len() < before
-                && part.file.check_unchanged().is_ok()
-            {
-                let history = runtime::apart(|| History::read_from(&store))?.app_id(&options.app_id);
-                if let EpochVersion::Exact(version) = history.version_at(*epoch as i64 - 1) {
-                    (snapshot, replayed) = (runtime::apart(|| Snapshot::at(&store, version))?, Some(part));
-                }
-            }
+            filler.replay(&reading, part, *epoch, unlinked, &store)?;
         }
         runtime::apart(|| filler.recall(&store, &snapshot, schema))?;
-        if let Some(Part { file, extent, .. }) = replayed {
-            reading.read(file.open()?, extent, &mut |rows, _| filler.fill(rows).map(drop))?;
-        }
         Ok(filler)
+    }
+
+    /// Finds the rows that the `part` before this one deleted at the `unlinked` positions.
+    fn replay(
+        &mut self,
+        reading: &Reading,
+        part: &Part,
+        epoch: u64,
+        mut unlinked: HashSet<u64>,
+        store: &Store,
+    ) -> Result<()> {
+        let (wanted, mut earlier) =
+            (unlinked.clone(), Self { last: HashMap::new(), replaced: HashMap::new(), ..self.clone() });
+        // If that file cannot be read any more, the creates are refused for their missing values.
+        let is_read =
+            part.file.check_unchanged().and_then(|()| earlier.find_keys(reading, part, &mut unlinked)).is_ok();
+        if !is_read || wanted.is_subset(&unlinked) {
+            return Ok(());
+        }
+        let history = runtime::apart(|| History::read_from(store))?.app_id(&self.layout.options.app_id);
+        if let EpochVersion::Exact(version) = history.version_at(epoch as i64 - 1) {
+            runtime::apart(|| earlier.recall(store, &Snapshot::at(store, version)?, reading.schema()))?;
+            reading.read(part.file.open()?, &part.extent, &mut |rows, _| earlier.fill(rows).map(drop))?;
+            self.replaced.extend(earlier.replaced.into_iter().filter(|(position, _)| wanted.contains(position)));
+        }
+        Ok(())
     }
 
     /// Notes the keys whose values are needed. `unlinked` are the positions of the creates whose deletes are not found.

@@ -9,7 +9,7 @@ use arrow::datatypes::{DataType, Field, Fields, Schema};
 
 use super::on_table;
 use super::rewrite::Rewriter;
-use crate::error::{ErrorKind, Result, bail, error};
+use crate::error::{Result, bail, error};
 use crate::options::SinkOptions;
 use crate::protocol::message::FileId;
 use crate::row::blueprint::Blueprint;
@@ -49,8 +49,13 @@ pub fn widen(options: &SinkOptions, types: &BTreeMap<String, DataType>) -> Resul
         };
         let mut rewriter = Rewriter { store, layout, owners: None, new_id, on_rows: &|_| Ok(()) };
         for live in store.block(LiveFiles::default().adopt(store, layout, replaced.clone()))? {
-            let rewritten = rewriter.rewrite(&vec![live], false).map_err(|error| match error.kind() {
-                ErrorKind::Data => error!(Data, "the table cannot be widened: {error}; name a wider type in `schema`"),
+            let rewritten = rewriter.rewrite(&vec![live], false).map_err(|error| match error.to_string().split_once("column `") {
+                Some((_, cause)) if cause.contains("does not fit") => error!(
+                    Data,
+                    "the table cannot be widened: column `{}; also give a type that holds it, such as `--set 'schema=COLUMN \
+                     decimal(38,6)'`",
+                    cause.split(';').next().unwrap_or_default()
+                ),
                 _ => error,
             });
             files.extend(rewritten?.files);

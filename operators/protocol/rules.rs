@@ -15,6 +15,10 @@ pub const MAX_COPIES: i128 = 100_000_000;
 /// and must still win.
 pub const SNAPSHOT_DIFF: i64 = 2;
 
+/// Where the last line wins, the diff of a delete whose key may be a filler for a missing value. It must find a row, or
+/// the tombstone of one.
+pub const DOUBTFUL_DELETE_DIFF: i64 = -2;
+
 #[derive(Clone, Copy, Debug)]
 pub struct Update {
     pub epoch: i64,
@@ -90,8 +94,8 @@ impl Breach {
             }
             Self::NullSequence => format!("{what} has a null sequence; give every update one, retractions too"),
             Self::Unmatched => format!(
-                "a delete comes to {what}, which has no row, so it may lack a column that the key is computed from; load \
-                 the events into a table with `merge_keys`, and use that as the input"
+                "a delete comes to {what}, which has no row, so the event may lack a column of that key; load the events with \
+                 the source table's primary key as `merge_keys`, and query that table"
             ),
             Self::TooMany => format!("{what} has a diff too large to store (at most {MAX_COPIES} copies); correct it"),
         }
@@ -163,7 +167,11 @@ impl Rules {
                 if self.sequenced && highest.is_some_and(|highest| own < highest) {
                     outcome.stale += 1;
                     continue;
-                } else if self.deletes_must_match && command.diff < 0 && !has_row {
+                } else if command.diff < 0
+                    && !has_row
+                    && (!self.sequenced || highest.is_none())
+                    && self.must_match(command)
+                {
                     return Err((Breach::Unmatched, command));
                 }
                 let is_resequenced = self.last_wins && self.sequenced && command.diff == SNAPSHOT_DIFF.into();
@@ -175,6 +183,10 @@ impl Rules {
             }
         }
         Ok(outcome)
+    }
+
+    fn must_match(self, delete: Update) -> bool {
+        self.deletes_must_match || (self.last_wins && delete.diff == DOUBTFUL_DELETE_DIFF.into())
     }
 
     /// Leaves in `scratch` the commands that an epoch's updates amount to: all in the order of their lines if the last

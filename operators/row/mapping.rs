@@ -144,10 +144,17 @@ pub fn carry_over(old: &str, new: &str, max_id: &mut Option<i64>) -> Result<Stri
 /// A schema without the record of its columns' changed types, for a table whose files all have the new ones.
 #[cfg(feature = "sql")]
 pub fn without_type_changes(schema: &str) -> Result<String> {
-    let mut schema = parse(schema)?;
-    for field in schema["fields"].as_array_mut().into_iter().flatten() {
-        field["metadata"].as_object_mut().and_then(|metadata| metadata.remove(TYPE_CHANGES));
+    fn strip(data_type: &mut Value) {
+        for key in ["elementType", "keyType", "valueType"] {
+            data_type.get_mut(key).into_iter().for_each(strip);
+        }
+        for field in data_type.get_mut("fields").and_then(Value::as_array_mut).into_iter().flatten() {
+            field["metadata"].as_object_mut().and_then(|metadata| metadata.remove(TYPE_CHANGES));
+            strip(&mut field["type"]);
+        }
     }
+    let mut schema = parse(schema)?;
+    strip(&mut schema);
     Ok(schema.to_string())
 }
 

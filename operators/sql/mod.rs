@@ -11,6 +11,7 @@ mod audit;
 mod compile;
 mod dataflow;
 mod join;
+mod lineage;
 mod rewrite;
 mod rows;
 mod script;

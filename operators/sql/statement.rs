@@ -20,6 +20,7 @@ use super::audit::{Facts, audit};
 use super::compile::{Node, compile, logical_plan};
 use super::dataflow::Plan;
 use super::deeply;
+use super::lineage::Lineage;
 use super::step::Step;
 use crate::error::{Error, Result, bail, error};
 use crate::ingest::{Query, View};
@@ -97,6 +98,7 @@ pub struct Statement {
     pub inputs: Vec<(String, Location)>,
     /// For each SELECT that gives rows, the input columns that it gives as they are. `None` for all.
     passed: Vec<Passed>,
+    lineage: Lineage,
 }
 
 /// Results, each with the column that it is.
@@ -195,7 +197,8 @@ impl Statement {
         if facts.has_using && facts.has_wildcard && !columns.is_empty() {
             bail!(Options, "{}: `*` over USING is not supported under a list of columns; name the results", place(at));
         }
-        let mut statement = Self { tokens, columns, at, facts, inputs: Vec::new(), passed: passing };
+        let lineage = Lineage::of(&query, &columns);
+        let mut statement = Self { tokens, columns, at, facts, inputs: Vec::new(), passed: passing, lineage };
         let query = Planned::Statement(ast::Statement::Query(statement.query(&[])?).into());
         let (tables, _) = resolve_table_references(&query, true).map_err(|cause| unparsed(&cause.message(), at))?;
         let first =
@@ -304,6 +307,10 @@ impl Query for Statement {
         };
         let first = source(self.passed.first()?)?;
         self.passed.iter().all(|passed| source(passed).is_some_and(|own| same_name(&own, &first))).then_some(first)
+    }
+
+    fn texts_in(&self, column: &str) -> Vec<String> {
+        self.lineage.texts_in(column)
     }
 
     fn input_name(&self, nth: usize) -> &str {

@@ -41,8 +41,9 @@ pub fn unfollowed(
         let chain = store.block(Chain::read(store, other, state))?;
         // One whose input was the table itself has kept its rows.
         let itself = format!("{DELTA_SOURCE}{}", snapshot.shape().metadata.id());
-        let is_rewrite = chain.offsets().contains_key(&itself);
-        return Ok((is_news(chain.overwrite.as_ref()) && !is_rewrite).then_some(chain));
+        if !chain.offsets().contains_key(&itself) {
+            return Ok(is_news(chain.overwrite.as_ref()).then_some(chain));
+        }
     }
     Ok(None)
 }

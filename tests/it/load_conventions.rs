@@ -52,6 +52,7 @@ fn a_later_file_is_spelled_as_the_earlier_ones_or_is_refused() {
     assert_eq!(loaded(&["k\tx\n2\t1.234\n", comma], "").1, "1|2500.75 2|1234.0");
     assert_eq!(in_turn(&[comma, "k,x\n2,1.234\n"], ""), "1|2500.75 2|1.234");
     assert_says(&in_turn(&["k\tx\n2\t1.234\n", comma], ""), &["earlier files", "`--decimal comma`"]);
+    assert_eq!(in_turn(&["k\tx\n1\t5\n", "k\tx\n2\t1.234\n"], "--decimal comma"), "1|5 2|1234");
     assert_eq!(in_turn(&[day_first, "k,d\n2,01/02/2024\n"], ""), "1|2024-02-13 2|2024-02-01");
     assert_says(&in_turn(&[day_first, "k,d\n2,01/02/2024\n3,02/13/2024\n"], ""), &["`--date-order dmy`"]);
     assert_says(&in_turn(&[day_first, "k,d\n3,02/13/2024\n", "k,d\n2,01/02/2024\n"], ""), &["`--date-order dmy`"]);
@@ -85,8 +86,22 @@ fn a_fraction_in_inferred_whole_numbers_is_never_rejected_and_one_flag_widens_th
 }
 
 #[test]
+fn a_nested_number_widens_and_a_widening_that_would_alter_a_value_changes_nothing() {
+    let table = Table::new();
+    table.load(&[&table.file("a.json", r#"{"o": {"p": 1, "q": 1, "l": [1]}, "n": 9007199254740993}"#)], "").ok();
+    let later = table.file("b.json", r#"{"o": {"p": 9.99, "l": [0.5]}}"#);
+    table.load(&[&later], "").refused(&["`--widen o`"]);
+    table.load(&[&later], "--widen o").ok();
+    let (rows, last) = (table.rows(), table.file("c.json", r#"{"n": 0.5}"#));
+    assert_eq!(rows, ["{p: 1.0, q: 1, l: [1.0]}|9007199254740993", "{p: 9.99, q: null, l: [0.5]}|null"]);
+    table.load(&[&last], "--widen n").refused(&["cannot be widened", "decimal(38,6)"]);
+    assert_eq!(table.ddlake("read", "--format jsonl").ok().stdout.lines().count(), 2);
+}
+
+#[test]
 fn a_file_with_no_header_keeps_its_first_row() {
     assert_eq!(loaded(&["1,Oslo\n2,Lima\n"], "--no-header"), ("_c0: long, _c1: string".into(), "1|Oslo 2|Lima".into()));
+    assert_eq!(loaded(&["# 1 hit,5\nother,6\n"], "--no-header").1, "# 1 hit|5 other|6");
     assert_eq!(in_turn(&["a,b\n", "c,d\n", "_c0,_c1\ne,f\n"], "--no-header"), "a|b c|d e|f");
     assert_eq!(in_turn(&["city,n\nOslo,1\n", "Lima,2\n"], ""), "Lima|2 Oslo|1");
     assert_eq!(loaded(&["city,n\nOslo,1\n", "Lima,2\n"], "").1, "Lima|2 Oslo|1");
@@ -102,12 +117,20 @@ fn unquoted_and_escaped_files_load_as_their_writers_meant_them() {
         ("k,v\n1,\"said \\\"hi\\\", \\\\\"\n2,C:\\new\n", "", "1|said \"hi\", \\ 2|C:\\new"),
         ("k\tv\n1\ta\\tb\\nc\\\\\n2\t\\N\n", "", "1|a\tb\nc\\ 2|null"),
         ("k,v\n1,a\\,b\\\nc\n", "", "1|a,b\nc"),
-        ("k\tv\n1\tC:\\new\n", "", "1|C:\\new"),
+        ("k\tv\n1\tC:\\new\\data\n", "", "1|C:\\new\\data"),
+        ("k\tv\n1\t\n2\t\\N\n", "", "1| 2|null"),
         ("k\tv\n1\tC:\\new\n", "--escape backslash", "1|C:\new"),
     ];
     for (text, flags, rows) in cases {
         assert_eq!(loaded(&[text], flags).1, rows, "{text:?}");
     }
+    let dump = "k\tv\n1\t\\N\n";
+    assert_eq!(in_turn(&[dump, "k\tv\n2\ta\\nb\n", "k\tv\n3\tC:\\new\\data\n"], ""), "1|null 2|a\nb 3|C:\\new\\data");
+    assert_eq!(in_turn(&["k\tv\n1\tx\n", "k\tv\n2\tC:\\new\n"], "--escape double"), "1|x 2|C:\\new");
+    for text in ["k\tv\n1\tC:\\new\n", "k,v\n1,\\N\n2,C:\\new\n"] {
+        assert_says(&in_turn(&[text], ""), &["`--escape double`", "`--escape backslash`"]);
+    }
+    assert_says(&in_turn(&[format!("{dump}2\t\"hello\"\n")], ""), &["`--quote none`"]);
     assert_eq!(in_turn(&["k\tv\n1\t\"a\" b\n", "k\tv\n2\t\"c\"\n"], ""), "1|\"a\" b 2|\"c\"");
 }
 
@@ -167,6 +190,8 @@ fn what_read_writes_loads_back_equal() {
             assert_eq!(loaded(&[&text], "").1, expected.rows().join(" "), "seed {seed}: {text:?}");
         }
     }
+    assert_eq!(loaded(&["a,b\n\"1.10\",\"true\"\n"], "").0, "a: string, b: string");
+    assert_eq!(loaded(&["a,b\n\"1.10\",\"Oslo\"\n"], "").0, "a: double, b: string");
     let table = Table::new();
     table.python(
         r#"pq.write_table(duck().sql("""SELECT 'nan'::DOUBLE AS x, '\\x00\\x12'::BLOB AS bytes, {'l': [1, NULL], 'b': 'a'::BLOB} AS s,

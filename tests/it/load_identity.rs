@@ -41,7 +41,7 @@ fn each_line_is_loaded_once_however_files_grow_move_and_rotate() {
         fs::create_dir_all(format!("{root}/done")).unwrap();
         for step in 0..40 {
             let (at, action) =
-                (rng.random_range(0..names.len().max(1)), if names.is_empty() { 0 } else { rng.random_range(0..9) });
+                (rng.random_range(0..names.len().max(1)), if names.is_empty() { 0 } else { rng.random_range(0..10) });
             let old = format!("{root}/{}", names.get(at).cloned().unwrap_or_default());
             let mut write = |path: &str, header: &str| {
                 lines += 1;
@@ -62,19 +62,26 @@ fn each_line_is_loaded_once_however_files_grow_move_and_rotate() {
                         names.push(name);
                     }
                 }
-                // These leave no trace of the file's identity, so what it has gained must be loaded before.
-                5 | 6 => {
+                // These give it another inode, and it is known by its name only once that is recorded.
+                5..=7 if !old.ends_with(".gz") => {
+                    write(&format!("{root}/{step}.csv"), "k\\n");
                     table.load(&[&root], "").ok();
                     if action == 5 {
                         let new = format!("{}{step}", folder(&table));
                         shell(&format!("cp -a {root} {new} && rm -r {root}"));
                         root = new;
-                    } else if !old.ends_with(".gz") {
+                        write(&format!("{root}/{step}b.csv"), "k\\n");
+                        table.load(&[&root], "").ok();
+                    } else if action == 6 {
+                        (0..rng.random_range(0..2)).for_each(|_| write(&old, ""));
                         shell(&format!("gzip {old}"));
                         names[at] += ".gz";
+                    } else {
+                        write(&old, "");
+                        shell(&format!("cp {old} {old}.{step} && : > {old}"));
+                        names[at] += &format!(".{step}");
+                        table.load(&[&root], "").ok();
                     }
-                    write(&format!("{root}/{step}.csv"), "k\\n");
-                    table.load(&[&root], "").ok();
                 }
                 _ => _ = table.load(&[&root], "").ok(),
             }
@@ -108,6 +115,55 @@ fn equal_bytes_are_a_move_a_second_delivery_or_a_question() {
     // The size and the time are those of the loaded file.
     set_time(&table.file("in/d.csv", "k\n2\n"), 200);
     table.load(&[&root], "").refused(&["d.csv has changed"]);
+}
+
+#[test]
+fn a_follower_loads_a_rotated_log_once_while_the_new_one_is_unsettled() {
+    let table = Table::new();
+    let log = table.file("in/app.log", "k\n1\n");
+    table.load(&[&folder(&table)], "").ok();
+    shell(&format!("echo 2 >> {log}; mv {log} {log}.1; printf 'k\\n3\\n' > {log}"));
+    let follower = Running::start(&mut table.load_command(&[&folder(&table)], "--follow --settle 400ms"));
+    eventually("the old one is loaded", || {
+        shell(&format!("touch {log}"));
+        table.rows().len() > 1
+    });
+    eventually("the new one is loaded", || table.rows().len() > 2);
+    follower.signal("INT");
+    follower.wait().ok();
+    assert_eq!(table.rows(), ["1", "2", "3"]);
+}
+
+#[test]
+fn a_long_file_is_known_when_it_is_decompressed_and_doubted_when_a_copy_has_grown() {
+    let (table, lines) = (Table::new(), (0..2000).map(|k| format!("{k}\n")).collect::<String>());
+    let (root, file) = (folder(&table), table.file("in/a.csv.gz", gzip(format!("k\n{lines}").as_bytes())));
+    table.load(&[&root], "").ok();
+    shell(&format!("gunzip {file}"));
+    table.file("in/b.csv", "k\n-1\n");
+    table.load(&[&root], "").ok();
+    shell(&format!("cd {root}; echo -2 >> a.csv; cp a.csv c.csv; rm a.csv"));
+    table.load(&[&root], "").refused(&["c.csv begins with the bytes of"]);
+    table.load(&[&root], "--on-duplicate skip").ok();
+    assert_eq!(table.rows().len(), 2002);
+    shell(&format!("cd {root}; printf 'k\\n-3\\n' | tee x.csv > y.csv"));
+    table.load(&[&format!("{root}/x.csv")], "").ok();
+    table.load(&[&format!("{root}/y.csv")], "").refused(&["`--on-duplicate load`"]);
+}
+
+#[test]
+fn no_rows_are_replaced_while_a_file_is_being_written_again() {
+    for flags in ["--set write_mode=overwrite", "--set write_mode=mirror --set on_restart=reconcile"] {
+        let table = Table::new();
+        let (file, _) = (table.file("in/a.csv", "k\n1\n2\n"), table.file("in/b.csv", "k\n3\n"));
+        table.load(&[&folder(&table)], flags).ok();
+        let mut open = File::create(file).unwrap();
+        for text in ["", "k\n1\n"] {
+            open.write_all(text.as_bytes()).unwrap();
+            table.load(&[&folder(&table)], flags).refused(&["a.csv is", "being written"]);
+        }
+        assert_eq!(table.rows().len(), 3);
+    }
 }
 
 #[test]

@@ -53,6 +53,13 @@ fn the_files_of_a_run_replace_their_partitions_together() {
     drop(open);
     (0..2).for_each(|_| _ = table.load(&[&folder], "--set replace_partitions=true").ok());
     assert_eq!(table.rows(), ["2|1", "3|1", "9|2"]);
+    let flags = "--set replace_partitions=true --on-changed reload";
+    table.file("fix/2.csv", "k,day\n3,1\n4,1\n");
+    table.load(&[&folder], flags).ok();
+    assert_eq!(table.rows(), ["2|1", "3|1", "4|1", "9|2"]);
+    table.load(&[&table.file("later.csv", "k,day\n8,2\n")], flags).ok();
+    table.file("fix/2.csv", "k,day\n5,1\n");
+    table.load(&[&folder], flags).refused(&["together with", "1.csv"]);
 }
 
 #[test]
@@ -64,6 +71,7 @@ fn a_load_goes_on_from_the_last_overwrite() {
     (0..2).for_each(|_| _ = table.load(&[&a, &b], "").ok());
     assert_eq!(table.rows(), ["1", "2"]);
     table.load(&[&c], "--set write_mode=overwrite").ok();
+    table.load(&[table.name()], "--set write_mode=overwrite --set overwrite_schema=true").ok();
     table.load(&[&b, &c], "").ok();
     assert_eq!(table.rows(), ["2", "3"]);
 }
@@ -89,6 +97,10 @@ fn a_load_that_failed_or_had_no_rows_does_not_shape_the_next() {
     table.load(&[&table.file("a.csv", "k,x\n")], "").ok();
     table.load(&[&table.file("b.csv", "k,x\n1,0.5\n")], "").ok();
     assert_eq!(table.columns(), ["k: long?", "x: double?"]);
+    let deletes = Table::new();
+    deletes.load(&[&deletes.file("a.csv", "k,s,__deleted\nx,5,true\n1,5,true\n")], flags).ok();
+    deletes.load(&[&deletes.file("b.csv", "k,s,__deleted\n1,4,false\n2,4,false\n")], flags).ok();
+    assert_eq!(deletes.rows(), ["2|4|false"]);
     let theirs = Table::new();
     theirs.python("write_deltalake(table, pa.table({'k': pa.array([], pa.string())}))");
     theirs.load(&[&theirs.file("a.csv", "k\n1\n")], "").ok();

@@ -197,6 +197,7 @@ fn the_files_of_two_tables_are_not_merged() {
     load(&table, std::slice::from_ref(&other), KEYED).refused(&["table other", "`--any-source-table`"]);
     load(&table, &[other], &format!("{KEYED} --any-source-table")).ok();
     assert_eq!(table.rows(), [""; 0]);
+    load(&table, &[event("t", 9, Value::Null, Value::Null)], KEYED).refused(&["several source tables"]);
 }
 
 /// The keys and values of a table of [`put`].
@@ -263,6 +264,28 @@ fn a_key_change_keeps_its_large_values_however_its_two_events_arrive() {
 }
 
 #[test]
+fn one_key_change_after_another_may_each_be_split_between_files() {
+    let table = Table::new();
+    let files = [
+        vec![put("c", 1, 1, "a"), put("c", 2, 2, "b"), delete(3, 2)],
+        vec![put("c", 3, 12, UNAVAILABLE), delete(4, 1)],
+        vec![put("c", 4, 11, UNAVAILABLE), put("u", 5, 12, UNAVAILABLE)],
+    ];
+    let files = [0, 1, 2].map(|nth| table.file(&nth.to_string(), json!(files[nth]).to_string()));
+    table.load(&files.each_ref().map(String::as_str), SEQUENCED).ok();
+    assert_eq!(pairs(&table), "11=a 12=b");
+}
+
+#[test]
+fn a_delete_whose_key_may_be_a_filler_must_find_its_row() {
+    let (table, flags) = (Table::new(), "--set merge_keys=n");
+    let delete = |key| event("d", 9, json!({"k": key, "n": 0, "v": ""}), Value::Null);
+    load(&table, &[put("c", 0, 1, "a"), put("c", 5, 2, "b"), delete(1)], flags).ok();
+    load(&table, &[delete(2)], flags).refused(&["(n = 0)", "primary key"]);
+    assert_eq!(pairs(&table), "2=b");
+}
+
+#[test]
 fn a_sequence_may_have_several_columns() {
     let at = |file: &str, pos: i64, value: &str| json!({"op": "u", "after": {"k": 1, "n": 0, "v": value}, "source": {"file": format!("bin.{file}"), "pos": pos}});
     let (table, flags) = (Table::new(), "--set merge_keys=k --set sequence_column=source.file,source.pos");
@@ -280,5 +303,8 @@ fn flattened_events_delete_their_rows_in_an_upsert_and_stay_rows_elsewhere() {
     for text in [json, "k,__deleted\n1,false\n2,false\n1,true\n"] {
         assert_eq!(loaded(&[text], KEYED).1, "2|false");
         assert_eq!(loaded(&[text], "").1, "1|false 1|true 2|false");
+    }
+    for text in ["{\"k\":1}\n{\"k\":1,\"__deleted\":true}", "k,__op\n1,c\n1,d\n"] {
+        assert_eq!(loaded(&[text], KEYED).1, "");
     }
 }

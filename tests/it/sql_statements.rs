@@ -34,6 +34,21 @@ fn a_view_replaces_other_programs_rows_only_when_it_is_told_to() {
 }
 
 #[test]
+fn a_view_does_not_replace_what_a_load_or_a_query_of_other_inputs_wrote() {
+    let (table, source) = (Table::new(), Table::new());
+    source.load(&[&source.file("a.csv", "k,x\n9,9\n")], "").ok();
+    table.load(&[source.name()], "").ok();
+    let (on_copy, on_files) = (SUMS.replace(" s ", " c "), table.file("in/1.csv", "k,x\n1,5\n"));
+    let inputs = format!("--input=c={} --input=f={on_files}", source.name());
+    insert(&table, SUMS, "").refused(&["`on_restart = reconcile`"]);
+    insert(&table, &on_copy, &inputs).refused(&["`on_restart = reconcile`"]);
+    insert(&table, &on_copy, &format!("{inputs} --set on_restart=reconcile")).ok();
+    insert(&table, &on_copy.replace("sum(x)", "sum(x + 1)"), &inputs).ok();
+    insert(&table, &SUMS.replace(" s ", " f "), &inputs).refused(&["other inputs"]);
+    assert_eq!(table.rows(), ["9|10"]);
+}
+
+#[test]
 fn a_view_is_not_committed_without_its_earlier_files() {
     let table = Table::new();
     let first = table.file("in/1.csv", "k,x\n1,5\n");
@@ -67,6 +82,8 @@ fn a_changed_query_is_refused_in_every_mode_and_its_cure_works() {
         insert(&table, "SELECT k, x FROM s", flags).ok();
         table.file("in/2.csv", "k,x\n2,7\n");
         insert(&table, new, flags).refused(&["the statement at line 1", "another query", advice]);
+        let renamed = format!("{flags} --input=r={}", table.file("other.csv", "k,x\n3,1\n"));
+        insert(&table, &new.replace("FROM s", "FROM r"), &renamed).refused(&["another query"]);
         insert(&table, new, &format!("{flags} {cure}")).ok();
         insert(&table, new, &format!("{flags} {}", if cure.contains("app_id") { cure } else { "" })).ok();
         assert_eq!(table.rows().join(" "), rows);
@@ -102,8 +119,16 @@ fn an_inputs_types_hold_for_later_runs_and_widen_with_its_results() {
 fn a_renamed_key_is_a_key_and_a_delete_must_find_a_computed_one() {
     let table = Table::new();
     table.file("in/1.csv", "sku\n1.1\n1.10\n");
-    insert(&table, "SELECT sku AS id FROM s", "--set merge_keys=id").ok();
-    assert_eq!(table.rows(), ["1.1", "1.10"]);
+    let queries = [
+        "SELECT sku AS id FROM s",
+        "SELECT upper(CAST(code AS string)) || '' AS id FROM (SELECT sku AS code FROM s) x",
+        "(id) SELECT sku FROM s GROUP BY sku",
+    ];
+    for query in queries {
+        insert(&table, query, "--set merge_keys=id").ok();
+        assert_eq!(table.rows(), ["1.1", "1.10"]);
+        std::fs::remove_dir_all(&table.path).unwrap();
+    }
     for (before, is_matched) in [("\"A\"", true), ("null", false)] {
         let table = Table::new();
         table.file("in/1.json", r#"{"op": "c", "after": {"id": 1, "email": "A"}}"#);

@@ -28,7 +28,19 @@ pub enum Content {
 }
 
 /// The bytes of a file whose records are wanted. Those before them were loaded before the file grew.
-pub type Extent = std::ops::Range<u64>;
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Extent {
+    pub start: u64,
+    pub end: u64,
+    /// Whether `start` counts decompressed bytes, because the file was compressed after those were loaded.
+    pub starts_in_content: bool,
+}
+
+impl From<std::ops::Range<u64>> for Extent {
+    fn from(range: std::ops::Range<u64>) -> Self {
+        Self { start: range.start, end: range.end, starts_in_content: false }
+    }
+}
 
 /// A file's first `length` bytes after any decompression, and whether there was any.
 pub fn decompressed(file: &Arc<File>, length: u64) -> Result<(Bytes, bool)> {
@@ -68,13 +80,24 @@ pub fn continues(file: &Arc<File>, extent: &Extent, encoding: Option<&'static En
 /// Goes by the first bytes, not by the name.
 pub fn open(file: &Arc<File>, extent: &Extent, encoding: Option<&'static Encoding>) -> Result<Content> {
     let mut unwanted = 0;
-    if extent.start > 0
-        && let Content::Text(mut before) = open(file, &(0..extent.start), encoding)?
-    {
-        let rest = io::copy(&mut before.input, &mut io::sink()).map_err(|cause| damaged(&cause))?;
-        unwanted = before.buffer.len() as u64 + rest;
+    if extent.start > 0 {
+        let (length, most) =
+            if extent.starts_in_content { (extent.end, extent.start) } else { (extent.start, u64::MAX) };
+        if let Content::Text(mut before) = open_start(file, length, most, encoding)? {
+            let rest = io::copy(&mut before.input, &mut io::sink()).map_err(|cause| damaged(&cause))?;
+            unwanted = before.buffer.len() as u64 + rest;
+        }
     }
-    let (mut input, is_compressed) = decompressed(file, extent.end)?;
+    Ok(match open_start(file, extent.end, u64::MAX, encoding)? {
+        Content::Text(text) => Content::Text(Text { unwanted, ..text }),
+        parquet => parquet,
+    })
+}
+
+/// A file's first `length` bytes, up to the `most` that those hold.
+fn open_start(file: &Arc<File>, length: u64, most: u64, encoding: Option<&'static Encoding>) -> Result<Content> {
+    let (input, is_compressed) = decompressed(file, length)?;
+    let mut input = input.take(most);
     let first = head(&mut input, 256).map_err(|cause| damaged(&cause))?;
     let mut input: Bytes = Box::new(Cursor::new(first.clone()).chain(input));
     if first.starts_with(b"PAR1") {
@@ -104,7 +127,7 @@ pub fn open(file: &Arc<File>, extent: &Extent, encoding: Option<&'static Encodin
             input = Box::new(decoder.build(input));
         }
     }
-    let mut text = Text { input, file: file.clone(), encoding, buffer: Vec::new(), ended: false, unwanted, line: 1 };
+    let mut text = Text { input, file: file.clone(), encoding, buffer: Vec::new(), ended: false, unwanted: 0, line: 1 };
     text.fill(BLOCK)?;
     Ok(Content::Text(text))
 }

@@ -27,7 +27,10 @@ pub enum Way {
 #[serde(default)]
 pub struct CsvConventions {
     pub unquoted: bool,
-    pub escape: Escape,
+    /// Once a flag or a file has told.
+    pub escape: Option<Escape>,
+    /// If a flag has told.
+    pub decimal_comma: Option<bool>,
     /// Of numbers, and of dates, by the columns' names in lower case.
     pub ways: [BTreeMap<String, Way>; 2],
 }

@@ -7,7 +7,7 @@ use super::infer::Guess;
 use super::options::FileOptions;
 use super::spelling::{Spelled, Spelling};
 use super::survey::{Columns, Survey};
-use super::{NA, NULL_MARK};
+use super::{NA, NULL_MARK, is_value};
 
 #[derive(Clone, Debug, Default)]
 pub struct CsvColumn {
@@ -19,6 +19,8 @@ pub struct CsvColumn {
     /// Whether any value has no quotes, and whether any has quotes that it does not need.
     pub has_bare: bool,
     pub has_needless_quotes: bool,
+    /// Whether a value that begins with a letter, and could only be text, has such quotes.
+    pub has_quoted_word: bool,
     /// How many values it has.
     pub values: u64,
     /// Both are set when the file's spellings are settled.
@@ -40,6 +42,11 @@ impl CsvColumn {
             if field.quoted && !column.has_needless_quotes {
                 let is_special = |byte: u8| [separator, b'"', b'\n', b'\r'].contains(&byte);
                 column.has_needless_quotes = !field.raw.is_empty() && !field.raw.bytes().any(is_special);
+            }
+            if field.quoted && !column.has_quoted_word && field.raw.starts_with(char::is_alphabetic) {
+                column.has_quoted_word = field.raw.chars().all(|c| c.is_alphanumeric() || " -_.@".contains(c))
+                    && field.raw.trim() == field.raw
+                    && !is_value(field.raw);
             }
             match field.raw {
                 NULL_MARK if !field.quoted && null.is_none() => column.has_null_mark = true,
@@ -66,6 +73,7 @@ impl CsvColumn {
         self.spelled.merge(later.spelled);
         self.has_null_mark |= later.has_null_mark;
         self.has_bare |= later.has_bare;
+        self.has_quoted_word |= later.has_quoted_word;
         self.has_needless_quotes |= later.has_needless_quotes;
         (self.has_na, self.values) = (self.has_na || later.has_na, self.values + later.values);
     }

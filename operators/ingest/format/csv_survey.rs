@@ -37,8 +37,10 @@ impl Signs {
                 signs.has_enclosed |= field.raw.len() > 1 && field.raw.starts_with('"') && field.raw.ends_with('"');
                 let mut rest = field.raw.chars();
                 while rest.any(|c| c == '\\') {
+                    // JSON in a value has backslashes before quotes, which need none where the quotes are bare.
                     let is_needed = |c: char| {
-                        ['\\', '"', '\n', '\r', dialect.separator.into()].contains(&c)
+                        (c == '"' && dialect.escape != Escape::Double)
+                            || ['\\', '\n', '\r', dialect.separator.into()].contains(&c)
                             || CONTROLS.iter().any(|own| own.0 == c)
                     };
                     let is_escape = rest.next().is_some_and(is_needed);
@@ -103,15 +105,17 @@ impl Surveyor<'_> {
             (false, Escape::Double),
             (false, Escape::Backslash),
         ];
-        let usual = stored.iter().filter(|(_, own)| own.unquoted || own.escape != Escape::Double).find_map(
-            |(separator, own)| {
-                let dialect = given((!own.unquoted, own.escape));
+        let usual =
+            stored.iter().filter(|(_, own)| own.unquoted || own.escape.is_some()).find_map(|(separator, own)| {
+                let dialect = given((!own.unquoted, own.escape.unwrap_or_default()));
                 let (_, header) = self.header(dialect).ok()?;
                 (char::from(header.dialect.separator) == *separator).then_some(dialect)
-            },
-        );
+            });
         let mut tried = vec![usual.unwrap_or(given(others[0]))];
         let mut best = self.attempt(tried[0]);
+        if let (Ok(best), None, Escape::Backslash) = (&mut best, options.escape, tried[0].escape) {
+            best.signs.has_bad |= best.signs.has_stray_backslash;
+        }
         for other in others.map(given) {
             if self.needs_encoding.get() || best.as_ref().is_ok_and(|best| !best.signs.has_bad) {
                 break;
@@ -123,20 +127,29 @@ impl Surveyor<'_> {
         let mut best = best?;
         let has_null_mark = best.survey.csv_columns().iter().any(|column| column.has_null_mark);
         let escaped = Dialect { escape: Escape::Backslash, ..best.dialect };
-        // Databases that write `\N` for null also escape line ends and backslashes.
-        if has_null_mark && options.escape.is_none() && best.dialect != escaped && best.signs.bear_out(escaped) {
-            best = self.attempt(escaped).ok().filter(|own| own.signs.bear_out(escaped)).unwrap_or(best);
+        let is_told = options.escape.or(stored.get(&escaped.separator.into()).and_then(|own| own.escape)).is_some();
+        if !is_told && best.dialect != escaped && !best.signs.has_stray_backslash {
+            // Databases write `\N` for null between tabs, and escape line ends and backslashes.
+            if has_null_mark && may_be_unquoted(escaped) {
+                best = self.attempt(escaped).ok().filter(|own| !own.signs.has_bad).unwrap_or(best);
+            } else if (has_null_mark || escaped.separator == b'\t')
+                && best.signs.has_escape
+                && best.dialect.escape == Escape::Double
+            {
+                bail!(
+                    Data,
+                    "its backslashes may be ordinary characters, or escapes such as `\\n` for a line end; give `--escape double` \
+                     to keep them, or `--escape backslash`"
+                );
+            }
         }
         let Attempt { mut survey, dialect, signs } = best;
         if options.quotes.is_none() {
             const FLAGS: &str = "give `--quote none` if quotes are ordinary characters, or else `--quote double`";
-            let is_odd =
-                |own: &&CsvColumn| has_null_mark && may_be_unquoted(dialect) && own.has_bare && own.has_needless_quotes;
+            let is_odd = |own: &&CsvColumn| has_null_mark && may_be_unquoted(dialect) && own.has_needless_quotes;
             if let Some(line) = signs.swallowing {
                 bail!(Data, "line {line} may be one row with line ends in a quoted value, or several rows; {FLAGS}");
-            } else if let Some(CsvColumn { name, .. }) =
-                survey.csv_columns().iter().filter(|own| !own.has_null_mark).find(is_odd)
-            {
+            } else if let Some(CsvColumn { name, .. }) = survey.csv_columns().iter().find(is_odd) {
                 bail!(
                     Data,
                     "some values of `{name}` are in quotes, which a database's export would mean as text; {FLAGS}"
@@ -186,6 +199,8 @@ impl Surveyor<'_> {
         }
         if header.quoted.is_empty() && !options.no_header {
             survey.notes.push(format!("it has no header, and its columns are read as {}", header.names.join(", ")));
+        } else if header.quoted.is_empty() && header.title_lines > 0 {
+            survey.notes.push(format!("the comments above line {} are left out", header.line + 1));
         } else if header.title_lines > 0 {
             survey.notes.push(format!("its header is on line {}, and the text above is left out", header.line));
         }

@@ -175,7 +175,7 @@ impl Header {
             _ if line <= self.line => None,
             Quoting::TextAfter => Some(Flaw::of_record(format!("has text after a closing quote; {OTHER_QUOTING}"))),
             _ if fields.iter().all(|field| field.is_blank() && !field.quoted) || self.is_repeated(fields) => {
-                table.left_out += u64::from(record.width > 1);
+                table.left_out += u64::from(record.width > 1 || width == 1);
                 None
             }
             _ if record.width != width => Some(Flaw::of_record(format!(

@@ -11,7 +11,7 @@ use super::connect::Schema;
 use super::fault::Flaw;
 use super::flattened::{DELETED, OPERATION};
 use super::json::{self, Object, Row, member};
-use crate::protocol::rules::SNAPSHOT_DIFF;
+use crate::protocol::rules::{DOUBTFUL_DELETE_DIFF, SNAPSHOT_DIFF};
 use crate::row::schema::same_name;
 
 /// What stands for a large value that an update left as it was.
@@ -319,14 +319,14 @@ impl<'a> Reader<'a> {
                 "is the filler of a delete that has only its key, and would lose; use a sequence such as `source.lsn`";
             return Err(Flaw::of_value(name, before.get(name), cause));
         }
-        // The connector writes an empty string for a column that the database did not log.
+        // The connector writes an empty string or a zero for a column that the database did not log.
         let is_other =
             |name: &str| !keys.iter().chain(sequence).any(|own| same_name(own, name)) && !name.starts_with("__");
-        let has_other = before.pairs().any(|(name, raw)| is_other(name) && !["null", "\"\"", "0"].contains(&raw));
-        if let Some(key) = keys.iter().find(|key| has_other && keys.len() == 1 && before.get(key) == Some("\"\"")) {
-            let cause = "may be the filler of a delete that lacks this column; use the source table's primary key as \
-                `merge_keys`, or set REPLICA IDENTITY FULL at the source";
-            return Err(Flaw::of_value(key, Some(""), cause));
+        let is_filler =
+            |raw: &str| ["null", "\"\"", "0", "0.0", "false"].contains(&raw) || raw.starts_with("\"1970-01-01");
+        let has_other = before.pairs().any(|(name, raw)| is_other(name) && !is_filler(raw));
+        if has_other && keys.iter().any(|key| before.get(key).is_some_and(is_filler)) {
+            before.diff = DOUBTFUL_DELETE_DIFF;
         }
         before.members.retain(|(name, _)| keys.iter().chain(sequence).any(|kept| same_name(kept, name)));
         Ok(before)

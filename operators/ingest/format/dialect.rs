@@ -95,6 +95,13 @@ impl<'a> Sample<'a> {
         Self { dialect, rows, width, fitting }
     }
 
+    /// The first of the rows before `end` that may be a row of a file with no header.
+    fn first_row(&self, end: usize) -> Option<usize> {
+        let is_row =
+            |row: &Row| !row.record.text.starts_with("sep=") && (!row.is_comment() || row.record.width == self.width);
+        self.rows[..end].iter().position(is_row)
+    }
+
     /// The row that is the header.
     fn header(&self) -> Result<usize> {
         let fits = |row: &Row| row.record.width == self.width;
@@ -115,7 +122,8 @@ impl<'a> Sample<'a> {
             let (first, line) = (above[0].record.line, header.record.line);
             bail!(
                 Data,
-                "either line {first} or line {line} may be the header; give `--header-line {first}` or `--header-line {line}`"
+                "either line {first} or line {line} may be the header; give `--header-line {first}` or `--header-line {line}`, \
+                 or `--no-header` if it has none, or `--separator` if it has one column"
             );
         }
         Ok(at)
@@ -240,7 +248,7 @@ pub fn header(text: &str, dialect: Dialect, request: &Request) -> Result<Header>
     let is_one_column = 2 * best.fitting < best.rows.len() && best.rows.last().is_some_and(|row| row.record.width == 1);
     let at = match options.header_line {
         Some(_) => 0,
-        None if options.no_header => best.rows.iter().position(|row| !row.is_comment()).unwrap_or(0),
+        None if options.no_header => best.first_row(best.rows.len()).unwrap_or(0),
         None if best.fitting == 0 || is_one_column => {
             let is_header = |at: &usize| best.rows[*at].after_gap && !best.rows[..=*at].iter().any(Row::has_value);
             let below_title = (1..best.rows.len().min(5))
@@ -267,8 +275,7 @@ pub fn header(text: &str, dialect: Dialect, request: &Request) -> Result<Header>
         );
     }
     // Without a header, nothing tells a title from a row that is too short.
-    let at =
-        if missing.is_some() { best.rows[..at].iter().position(|row| !row.is_comment()).unwrap_or(at) } else { at };
+    let at = if missing.is_some() { best.first_row(at).unwrap_or(at) } else { at };
     let (line, quoted) = match missing {
         Some(_) => (best.rows[at].record.line - 1, Vec::new()),
         None => (record.line, fields.iter().map(|field| field.quoted).collect()),

@@ -1,4 +1,4 @@
-//! Change events that Debezium has flattened to their rows, as CSV and Parquet hold them.
+//! Change events that Debezium has flattened to their rows, where no JSON record at the start of the file shows that.
 
 use arrow::array::{AsArray, StringArray};
 use arrow::compute::cast;
@@ -22,6 +22,7 @@ pub fn mark_deletes(rows: &mut Rows, events: &Events) -> Result<()> {
     };
     let diff = |(deleted, operation): (Option<&str>, Option<&str>)| match operation {
         _ if deleted.is_some_and(|deleted| deleted.eq_ignore_ascii_case("true")) => -1,
+        Some("d") => -1,
         Some("r") => events.snapshot_diff(|name| name.starts_with("__")),
         _ => 1,
     };
@@ -31,7 +32,7 @@ pub fn mark_deletes(rows: &mut Rows, events: &Events) -> Result<()> {
         if values.any(|(value, diff)| value == Some(UNAVAILABLE) && *diff > 0) {
             bail!(
                 Data,
-                "an event leaves `{}` out as unchanged, which is filled in only for JSON; write the events as JSON, or set \
+                "an event leaves `{}` out as unchanged, which is filled in only for JSON that has `__deleted` in each record; write the events so, or set \
                  REPLICA IDENTITY FULL at the source",
                 field.name()
             );

@@ -87,7 +87,7 @@ fn mutated(rng: &mut StdRng) -> Vec<u8> {
 fn read(bytes: &[u8], options: &FileOptions, events: &Events) -> Result<(usize, Vec<Bad>)> {
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(bytes).and_then(|()| file.rewind()).unwrap();
-    let (extent, conventions) = (0..bytes.len() as u64, &mut Conventions::default());
+    let (extent, conventions) = (Extent::from(0..bytes.len() as u64), &mut Conventions::default());
     let request = Request { options, conventions, epoch_column: None, events, layouts: &[], adds_columns: false };
     let mut survey = survey(file.try_clone().unwrap(), &extent, &request, &|_| {})?;
     let mut settler = Settler { options, conventions, typed: &|_| None, is_key: &|_| false };

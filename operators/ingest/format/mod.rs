@@ -40,7 +40,7 @@ pub use infer::Guess;
 pub use options::{FileOptions, OnChanged, OnDoubt};
 pub use reader::{Column, Reading};
 pub use rows::Rows;
-pub use seen::Members;
+pub use seen::{Members, Seen};
 pub use settle::Settler;
 pub use survey::{Columns, Request, Survey, survey};
 

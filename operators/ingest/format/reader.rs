@@ -12,6 +12,7 @@ use encoding_rs::Encoding;
 use super::added::Added;
 use super::blocks::{self, Block, Content, Extent, Framing};
 use super::conventions::Conventions;
+use super::csv::Escape;
 use super::csv_table::{Header, Table};
 use super::debezium::{self, Events};
 use super::fault::{Flaw, damaged};
@@ -68,13 +69,13 @@ impl Column {
             (Vec::new(), self.exact || is_strict, target.is_integer() && !is_strict);
         let texts = texts.enumerate().map(|(row, text)| {
             let mut text = text?;
+            // Programs that have no null for integers write 12.0.
+            if is_integer
+                && let Some((whole, _)) = text.split_once('.').filter(|(_, rest)| rest.bytes().all(|byte| byte == b'0'))
+            {
+                text = whole.to_owned().into();
+            }
             if checks {
-                // Programs that have no null for integers write 12.0.
-                if let Some((whole, _)) =
-                    text.split_once('.').filter(|(_, rest)| is_integer && rest.bytes().all(|byte| byte == b'0'))
-                {
-                    text = whole.to_owned().into();
-                }
                 inexact.extend(
                     (!Guess::of(&text).is_kept_by(target)
                         || (is_strict && text == "-0")
@@ -98,8 +99,13 @@ impl Column {
             report(row, Flaw::of_value(path, Some(text), cause));
         });
         for (row, text) in inexact {
+            let widening = if self.is_inferred && target.is_integer() {
+                format!("give `--widen {}`", self.name)
+            } else {
+                "correct it".into()
+            };
             let cause = format!(
-                "would not be stored as it is written in a {type_}; correct it, or accept that by naming the column in `--set schema=…`"
+                "would not be stored as it is written in a {type_}; {widening}, or accept that by naming the column in `--set schema=…`"
             );
             let outgrown = self.outgrown(&text, target, path).filter(|_| self.is_key);
             report(row, outgrown.unwrap_or(Flaw::of_value(path, Some(&text), cause)));
@@ -118,7 +124,9 @@ impl Column {
             let cause = format!(
                 "is not a {type_}, which is the type that earlier values gave the column; give `--widen {flag}`"
             );
-            Flaw::of_value(path, Some(text), cause).fatal()
+            let is_same_key = self.is_key && text::float::<f64>(text).is_some_and(|number| number.fract() == 0.0);
+            let other = format!(" to make it another key, or `--set 'schema={name} {type_}'` if it is that number");
+            Flaw::of_value(path, Some(text), if is_same_key { cause + &other } else { cause }).fatal()
         })
     }
 }
@@ -150,7 +158,7 @@ pub struct Reading {
     schema: SchemaRef,
     columns: Vec<Placed>,
     added: Vec<Added>,
-    /// How to apply rows of CSV or Parquet, if they are flattened change events.
+    /// How to apply its rows, if they are flattened change events that the reader of envelopes does not see.
     flattened: Option<Events>,
     /// Whether bad records are handed over, and are no error.
     pub rejects: bool,
@@ -196,7 +204,7 @@ impl Reading {
             let why = if is_among_values { "since it stands among numbers or dates" } else { "as in earlier files" };
             survey.notes.push(format!("reading {NA} as null, {why}; it is in {}", with_na.join(", ")));
         }
-        let is_flattened = survey.is_of_events && !matches!(survey.format, Format::Json(..));
+        let is_flattened = survey.is_of_events && !matches!(survey.format, Format::Json(_, Some(_)));
         Self {
             format: survey.format.clone(),
             encoding: survey.encoding,
@@ -291,12 +299,21 @@ impl Reading {
             let is_strict = column.is_key && column.is_inferred && target.is_integer();
             let texts = table.column(*at).map(|cell| {
                 let field = table.field(cell);
-                let is_empty = if is_text { field.raw.is_empty() && !field.quoted } else { field.is_blank() };
+                // Databases that write backslashes have `\N` for null, and nothing for the empty string.
+                let is_empty = if is_text {
+                    field.raw.is_empty() && !field.quoted && header.dialect.escape != Escape::Backslash
+                } else {
+                    field.is_blank()
+                };
                 if is_empty || (!field.quoted && nulls.iter().any(|null| null == field.raw)) {
                     return None;
                 }
                 Some(match spelling {
                     _ if is_strict => field.raw.trim().into(),
+                    // As PostgreSQL writes them.
+                    _ if *target == DataType::Boolean && ["t", "f"].contains(&field.raw) => {
+                        (field.raw == "t").to_string().into()
+                    }
                     Some(spelling) if !target.is_nested() => spelling
                         .respell(field.raw, target)
                         .unwrap_or_else(|| format!("{} (among decimal commas)", field.raw).into()),
@@ -357,16 +374,16 @@ impl Reading {
             .iter()
             .enumerate()
             .flat_map(|(at, row)| row.unchanged.iter().filter_map(move |name| Some((at, by_name.position(name)?))));
-        let diffs = events.map(|_| all.iter().map(|row| row.diff).collect());
+        let rows = self.rows(columns, all.len())?;
         self.sift(
             Rows {
-                diffs,
+                diffs: events.map(|_| all.iter().map(|row| row.diff).collect()).or(rows.diffs),
                 unchanged: unchanged.collect(),
                 moved: (0..all.len()).filter(|row| all[*row].is_moved).collect(),
                 positions: all.iter().enumerate().filter_map(|(at, row)| Some((at, row.position?))).collect(),
                 truncates: (0..all.len()).filter(|row| all[*row].is_truncate).collect(),
                 bad,
-                ..self.rows(columns, all.len())?
+                ..rows
             },
             &records,
             flaws,
@@ -425,7 +442,12 @@ fn unsuited(cause: arrow::error::ArrowError) -> crate::Error {
 fn binaries<'a>(texts: impl Iterator<Item = Option<Cow<'a, str>>>, name: &str, report: Report) -> ArrayRef {
     let decode = |(row, text): (usize, Option<Cow<str>>)| {
         let (text, digit) = (text?, |byte: u8| char::from(byte).to_digit(16));
-        let pairs = text.as_bytes().chunks(2).map(|pair| Some((digit(pair[0])? << 4 | digit(*pair.get(1)?)?) as u8));
+        let pairs = text
+            .strip_prefix("\\x")
+            .unwrap_or(&text)
+            .as_bytes()
+            .chunks(2)
+            .map(|pair| Some((digit(pair[0])? << 4 | digit(*pair.get(1)?)?) as u8));
         let bytes = pairs.collect::<Option<Vec<_>>>();
         if bytes.is_none() {
             report(

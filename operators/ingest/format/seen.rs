@@ -186,6 +186,14 @@ impl Seen {
         };
     }
 
+    pub fn member(&self, name: &str) -> Option<&Self> {
+        self.members.as_ref()?.get(name)
+    }
+
+    pub fn item(&self) -> Option<&Self> {
+        self.item.as_deref()
+    }
+
     pub fn declared(&self) -> Option<&DataType> {
         self.declared.as_ref()
     }

@@ -79,6 +79,15 @@ impl Settler<'_> {
         surveys.iter_mut().enumerate().try_for_each(|(nth, own)| self.file(own, &of_run).map_err(|error| (nth, error)))
     }
 
+    /// What `--decimal` says, in this run or an earlier one.
+    fn decimal_comma(&self, separator: u8) -> Option<bool> {
+        self.options.decimal_comma.or(self
+            .conventions
+            .by_separator
+            .get(&separator.into())
+            .and_then(|own| own.decimal_comma))
+    }
+
     /// Whether a column with no type yet is text, though its values look like something else.
     fn is_text(&self, column: &CsvColumn, quotes_text_only: bool) -> bool {
         let guesses = [0, 1].map(|way| column.spelled.guess(way));
@@ -90,8 +99,10 @@ impl Settler<'_> {
 
     /// For each column, whether it has numbers or dates. It sets the guess of one that has neither.
     fn kinds(&self, columns: &mut [CsvColumn], header: &Header) -> Vec<Option<usize>> {
-        // Programs that quote numbers too quote every value, or the header.
-        let quotes_text_only = header.quoted.contains(&false) && columns.iter().any(|column| column.has_bare);
+        // Programs that quote numbers too quote the header, or every value.
+        let quotes_words = columns.iter().any(|column| column.has_quoted_word);
+        let quotes_text_only =
+            header.quoted.contains(&false) && (columns.iter().any(|own| own.has_bare) || !quotes_words);
         let kind = |column: &mut CsvColumn| {
             let is_text = self.is_text(column, quotes_text_only);
             column.guess = if is_text { Guess::text() } else { column.spelled.guess(0) };
@@ -128,7 +139,7 @@ impl Settler<'_> {
                 column.guess = column.spelled.guess(way);
                 let is_typed = (self.typed)(&name).is_some() || column.guess.data_type() != DataType::Utf8;
                 if is_typed && (column.spelled.votes[kind][way] > 0 || column.spelled.doubts[kind].is_some()) {
-                    let is_given = kind == NUMBERS && self.options.decimal_comma.is_some();
+                    let is_given = kind == NUMBERS && self.decimal_comma(separator).is_some();
                     ways[kind].insert(name.clone(), joined(stored.filter(|_| !is_given), found));
                     second_way[kind].extend((way == 1).then(|| column.name.clone()));
                 }
@@ -160,7 +171,7 @@ impl Settler<'_> {
         };
         let differs = "may be written as in the stream's other files, or as other values of this file suggest";
         match (kind, &spelled.short_year, &spelled.comma) {
-            (NUMBERS, ..) if let Some(comma) = self.options.decimal_comma => return Ok(way_of(comma.into())),
+            (NUMBERS, ..) if let Some(comma) = self.decimal_comma(separator) => return Ok(way_of(comma.into())),
             // Beside decimal points, and between commas, "1,2" is a list.
             (NUMBERS, ..) if separator == b',' && of_file[0] && !(has_type && vote(column, kind) == Some(1)) => {
                 return Ok(Way::First);

@@ -16,6 +16,7 @@ use parquet::schema::types::Type;
 
 use super::blocks::{self, Block, Content, Extent, Text};
 use super::conventions::Conventions;
+use super::csv::Escape;
 use super::csv_columns::CsvColumn;
 use super::csv_table::Header;
 use super::debezium::{self, Events};
@@ -222,13 +223,15 @@ impl Survey {
     }
 
     /// Keeps its encoding and its quoting for the stream's later files.
-    pub fn teach(&self, conventions: &mut Conventions) {
+    pub fn teach(&self, options: &FileOptions, conventions: &mut Conventions) {
         if let Some(encoding) = self.encoding.filter(|own| *own != UTF_8 && own.is_ascii_compatible()) {
             conventions.encoding.get_or_insert((encoding.name().into(), false));
         }
         if let Format::Csv(Header { dialect, .. }) = &self.format {
             let own = conventions.by_separator.entry(dialect.separator.into()).or_default();
-            (own.unquoted, own.escape) = (!dialect.quotes, dialect.escape);
+            own.unquoted = !dialect.quotes || (own.unquoted && options.quotes.is_none());
+            own.escape = options.escape.or(Some(dialect.escape).filter(|own| *own != Escape::Double)).or(own.escape);
+            own.decimal_comma = options.decimal_comma.or(own.decimal_comma);
         }
     }
 }
@@ -244,7 +247,8 @@ impl Surveyor<'_> {
                 }
             }
         };
-        survey.is_of_events |= self.request.events.is_upsert && survey.has_column(flattened::DELETED);
+        survey.is_of_events |= self.request.events.is_upsert
+            && [flattened::DELETED, flattened::OPERATION].iter().any(|name| survey.has_column(name));
         survey.is_of_events &= survey.has_rows || survey.has_truncate;
         Ok(Survey { encoding: self.encoding, ..survey })
     }

@@ -147,9 +147,10 @@ impl Table {
         self.commit(&[serde_json::json!({"metaData": metadata})]);
     }
 
-    /// The columns of version 0, as `name: type`, with `?` after those that are nullable.
+    /// The latest columns, as `name: type`, with `?` after those that are nullable.
     pub fn columns(&self) -> Vec<String> {
-        let schema = self.actions(0, "metaData")[0]["schemaString"].as_str().unwrap().to_owned();
+        let metadata = (0..=self.version()).rev().find_map(|version| self.actions(version, "metaData").pop());
+        let schema = metadata.unwrap()["schemaString"].as_str().unwrap().to_owned();
         let column = |field: &Value| {
             let type_ = field["type"].as_str().or(field["type"]["type"].as_str()).unwrap();
             format!("{}: {type_}{}", field["name"].as_str().unwrap(), if field["nullable"] == true { "?" } else { "" })
