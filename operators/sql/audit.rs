@@ -2,12 +2,12 @@
 
 use std::ops::ControlFlow;
 
-use datafusion_expr::Volatility;
 use sqlparser::ast::*;
 use sqlparser::keywords::Keyword;
 use sqlparser::tokenizer::{Location, TokenWithSpan};
 
-use super::compile::FUNCTIONS;
+use super::functions::{FUNCTIONS, VOLATILE};
+use super::limits::check_size;
 use super::statement::{is_keyword, place};
 use crate::error::{Error, error, suggestion};
 
@@ -39,7 +39,8 @@ type Checked = ControlFlow<Error>;
 
 pub fn audit(query: &Query, tokens: &[TokenWithSpan]) -> crate::Result<Facts> {
     let mut audit = Audit { tokens, facts: Facts::default(), depth: 0, selects: 0 };
-    query.visit(&mut audit).break_value().map_or(Ok(audit.facts), Err)
+    query.visit(&mut audit).break_value().map_or(Ok(()), Err)?;
+    check_size(query, tokens[0].span.start).map(|()| audit.facts)
 }
 
 impl Audit<'_> {
@@ -159,17 +160,15 @@ impl Audit<'_> {
             if list.is_some_and(|list| list.args.len() > 1) {
                 self.refuse(&format!("{name} of several arguments"), here, &function.name, "give it one")?;
             }
-        } else if let Some(scalar) = FUNCTIONS.get(&name) {
-            if scalar.signature().volatility != Volatility::Immutable {
-                self.refuse(
-                    &format!("the function {name}"),
-                    here,
-                    &function.name,
-                    "a row must give the same result each time, so use a literal",
-                )?;
-            }
-        } else {
-            let near = suggestion(&name, FUNCTIONS.keys().map(String::as_str));
+        } else if VOLATILE.contains(&&*name) {
+            self.refuse(
+                &format!("the function {name}"),
+                here,
+                &function.name,
+                "a row must give the same result each time, so use a literal",
+            )?;
+        } else if !FUNCTIONS.contains_key(&*name) {
+            let near = suggestion(&name, FUNCTIONS.keys().copied());
             let is_aggregate = datafusion_functions_aggregate::all_default_aggregate_functions()
                 .iter()
                 .any(|other| other.name() == name || other.aliases().contains(&name));

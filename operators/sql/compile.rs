@@ -1,46 +1,38 @@
 //! DataFusion's logical plan of a query, and the nodes that it comes to.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, SchemaRef};
+use arrow::array::RecordBatch;
+use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
 use datafusion_common::config::ConfigOptions;
-use datafusion_common::tree_node::{Transformed, TreeNode};
-use datafusion_common::{DFSchema, DataFusionError, TableReference, plan_datafusion_err};
-use datafusion_expr::execution_props::ExecutionProps;
-
+use datafusion_common::{DFSchema, DataFusionError, ScalarValue, TableReference, plan_datafusion_err};
+use datafusion_expr::expr::AggregateFunction;
 use datafusion_expr::planner::{ContextProvider, ExprPlanner, TypePlanner};
-use datafusion_expr::{
-    AggregateUDF, Expr, HigherOrderUDF, JoinType, LogicalPlan, ScalarUDF, TableSource, WindowUDF, when,
-};
-
-use datafusion_physical_expr::create_physical_expr;
-use datafusion_physical_expr::expressions::BinaryExpr;
+use datafusion_expr::type_coercion::functions::fields_with_udf;
+use datafusion_expr::{AggregateUDF, Expr, HigherOrderUDF, JoinType, LogicalPlan, ScalarUDF, TableSource, WindowUDF};
 use datafusion_sql::planner::SqlToRel;
-use sqlparser::ast;
+use sqlparser::ast::{self, VisitMut};
 
 use super::aggregate::{Aggregate, Function};
 use super::audit::AGGREGATES;
+use super::bind::{bind, condition};
+use super::casts::cast;
+use super::comparison::comparable;
+use super::expression::Expression;
+use super::functions::{self, FUNCTIONS};
 use super::join::Join;
-use super::rewrite::{conditions, expand, rewrite};
-use super::step::{Expression, Step};
+use super::rewrite::{conditions, rewrite};
+use super::step::Step;
+use super::syntax::{Planner, Rewriter};
 use crate::error::{Error, Result, bail, error};
-use crate::row::schema::{TIMESTAMP_NTZ, timestamp};
-
-/// The scalar functions, by each of their names.
-pub static FUNCTIONS: LazyLock<BTreeMap<String, Arc<ScalarUDF>>> = LazyLock::new(|| {
-    let named = |function: Arc<ScalarUDF>| {
-        let names = [function.aliases(), &[function.name().into()]].concat();
-        names.into_iter().map(move |name| (name, function.clone()))
-    };
-    datafusion_functions::all_default_functions().into_iter().flat_map(named).collect()
-});
 
 pub enum Node {
     /// Some columns of an input.
     Scan(usize, SchemaRef),
     /// One row of no columns.
     Start,
+    /// Rows of literals.
+    Rows(RecordBatch),
     Step(Box<Node>, Step),
     Union(Vec<Node>),
     Join(Box<[Node; 2]>, Join),
@@ -53,23 +45,6 @@ struct Columns(SchemaRef);
 impl TableSource for Columns {
     fn schema(&self) -> SchemaRef {
         self.0.clone()
-    }
-}
-
-/// Gives SQL's timestamps Delta's microseconds.
-#[derive(Debug)]
-struct Types;
-
-impl TypePlanner for Types {
-    fn plan_type_field(&self, written: &ast::DataType) -> Result<Option<FieldRef>, DataFusionError> {
-        let data_type = match written {
-            ast::DataType::Timestamp(_, ast::TimezoneInfo::Tz | ast::TimezoneInfo::WithTimeZone) => timestamp(),
-            ast::DataType::Timestamp(None, _) | ast::DataType::Datetime(None) | ast::DataType::TimestampNtz(None) => {
-                TIMESTAMP_NTZ
-            }
-            _ => return Ok(None),
-        };
-        Ok(Some(Field::new("", data_type, true).into()))
     }
 }
 
@@ -99,11 +74,11 @@ impl ContextProvider for Catalog<'_> {
     }
 
     fn get_type_planner(&self) -> Option<Arc<dyn TypePlanner>> {
-        Some(Arc::new(Types))
+        Some(Arc::new(Planner))
     }
 
     fn get_function_meta(&self, name: &str) -> Option<Arc<ScalarUDF>> {
-        FUNCTIONS.get(name).cloned()
+        functions::find(name).map(|function| Arc::new(function.into()))
     }
 
     fn get_aggregate_meta(&self, name: &str) -> Option<Arc<AggregateUDF>> {
@@ -128,7 +103,7 @@ impl ContextProvider for Catalog<'_> {
     }
 
     fn udf_names(&self) -> Vec<String> {
-        FUNCTIONS.keys().cloned().collect()
+        FUNCTIONS.keys().map(ToString::to_string).collect()
     }
 
     fn udaf_names(&self) -> Vec<String> {
@@ -166,22 +141,18 @@ fn unplanned(cause: DataFusionError) -> Error {
     )
 }
 
-pub fn logical_plan(query: Box<ast::Query>, names: &[&str], inputs: &[SchemaRef]) -> Result<LogicalPlan> {
-    use datafusion_functions::{core, datetime, unicode};
+pub fn logical_plan(mut query: Box<ast::Query>, names: &[&str], inputs: &[SchemaRef]) -> Result<LogicalPlan> {
+    _ = VisitMut::visit(&mut query, &mut Rewriter);
     let mut options = ConfigOptions::default();
     let parser = &mut options.sql_parser;
     (parser.parse_float_as_decimal, parser.collect_spans, parser.map_string_types_to_utf8view) = (true, true, false);
     let planners: Vec<Arc<dyn ExprPlanner>> = vec![
-        Arc::new(core::planner::CoreFunctionPlanner::default()),
-        Arc::new(datetime::planner::DatetimeFunctionPlanner),
-        Arc::new(unicode::planner::UnicodeFunctionPlanner),
+        Arc::new(Planner),
+        Arc::new(datafusion_functions::core::planner::CoreFunctionPlanner::default()),
         Arc::new(datafusion_functions_aggregate::planner::AggregateFunctionPlanner),
     ];
     let catalog = Catalog { names, inputs, options, planners };
-    SqlToRel::new(&catalog)
-        .sql_statement_to_plan(ast::Statement::Query(query))
-        .and_then(|plan| rewrite(plan, &catalog.options))
-        .map_err(unplanned)
+    SqlToRel::new(&catalog).sql_statement_to_plan(ast::Statement::Query(query)).and_then(rewrite).map_err(unplanned)
 }
 
 /// All nullable, since only the planner needs to know better.
@@ -195,38 +166,61 @@ fn columns(schema: &DFSchema) -> SchemaRef {
     ))
 }
 
-fn expression(expr: &Expr, input: &DFSchema) -> Result<Expression> {
-    // Integers would wrap around.
-    let checked = |expr: Expression| {
-        Ok(match expr.downcast_ref::<BinaryExpr>() {
-            Some(binary) => Transformed::yes(Arc::new(binary.clone().with_fail_on_overflow(true)) as Expression),
-            None => Transformed::no(expr),
-        })
-    };
-    let physical = expand(expr.clone(), input)
-        .and_then(|expr| create_physical_expr(&expr, input, &ExecutionProps::new(), &Default::default()));
-    physical.and_then(|physical| physical.transform_up(checked)).map(|checked| checked.data).map_err(unplanned)
+fn expressions<'a>(exprs: impl IntoIterator<Item = &'a Expr>, input: &DFSchema) -> Result<Vec<Expression>> {
+    exprs.into_iter().map(|expr| bind(expr, input).map_err(unplanned)).collect()
 }
 
 /// Each sees only the rows that pass those before it.
-fn filters(condition: &Expr, input: &DFSchema) -> Result<Vec<Step>> {
-    conditions(condition.clone(), input).iter().map(|part| expression(part, input).map(Step::Filter)).collect()
+fn filters(predicate: &Expr, input: &DFSchema) -> Result<Vec<Step>> {
+    let parts = expressions(&conditions(predicate.clone(), input), input)?.into_iter();
+    let parts = parts.filter(|part| part.as_literal() != Some(&true.into()));
+    parts.map(|part| Ok(Step::Filter(condition(part).map_err(unplanned)?.into()))).collect()
 }
 
-/// A step that gives `exprs` as columns, and their schema.
-fn project<'a>(exprs: impl IntoIterator<Item = &'a Expr>, input: &DFSchema) -> Result<(Step, SchemaRef)> {
-    let exprs = exprs.into_iter().map(|expr| expression(expr, input)).collect::<Result<Vec<_>>>()?;
-    let fields = exprs.iter().map(|expr| Ok(Field::new("", expr.data_type(input.as_arrow())?, true)));
-    let schema = Arc::new(Schema::new(fields.collect::<Result<Fields, _>>().map_err(unplanned)?));
-    Ok((Step::Project(exprs, schema.clone()), schema))
+/// Each with the type of its column in `schema`. The planner does not compute literals, so its type may be the wider.
+fn columns_of(exprs: &[Expr], input: &DFSchema, schema: &Schema) -> Result<Vec<Expression>> {
+    let values = expressions(exprs, input)?.into_iter().zip(schema.fields());
+    values.map(|(value, field)| cast(value, field.data_type()).map_err(unplanned)).collect()
+}
+
+/// A step that gives `exprs` as the columns of `schema`.
+fn project_as(exprs: &[Expr], input: &DFSchema, schema: SchemaRef) -> Result<Step> {
+    Ok(Step::Project(columns_of(exprs, input, &schema)?.into_iter().map(Arc::new).collect(), schema))
+}
+
+/// A step that gives `values` as columns, and their schema.
+fn project(values: Vec<Expression>) -> (Step, SchemaRef) {
+    let fields = values.iter().map(|value| Field::new("", value.data_type().clone(), true));
+    let schema = Arc::new(Schema::new(fields.collect::<Fields>()));
+    (Step::Project(values.into_iter().map(Arc::new).collect(), schema.clone()), schema)
+}
+
+/// The value that an aggregate takes of each row, which is null if its FILTER drops the row.
+fn aggregated(call: &AggregateFunction, input: &DFSchema) -> Result<Expression, DataFusionError> {
+    let argument = call.params.args.first();
+    let value = bind(argument.ok_or_else(|| plan_datafusion_err!("{} has no argument", call.func.name()))?, input)?;
+    let taken = fields_with_udf(&[Field::new("", value.data_type().clone(), true).into()], &*call.func)?;
+    let taken = taken.first().map_or(value.data_type(), |field| field.data_type()).clone();
+    let value = cast(value, &taken)?;
+    let Some(filter) = &call.params.filter else { return Ok(value) };
+    let null = Expression::literal(ScalarValue::try_from(&taken)?);
+    Ok(Expression::case(false, vec![condition(bind(filter, input)?)?, value, null], taken))
+}
+
+fn literal_rows(rows: &[Vec<Expr>], schema: &SchemaRef) -> Option<RecordBatch> {
+    let column = |(at, field): (usize, &Arc<Field>)| {
+        let item = |row: &Vec<Expr>| {
+            cast(bind(&row[at], &DFSchema::empty()).ok()?, field.data_type()).ok()?.as_literal().cloned()
+        };
+        ScalarValue::iter_to_array(rows.iter().map(item).collect::<Option<Vec<_>>>()?).ok()
+    };
+    RecordBatch::try_new(schema.clone(), schema.fields().iter().enumerate().map(column).collect::<Option<_>>()?).ok()
 }
 
 /// `names` are the inputs'.
 pub fn compile(plan: &LogicalPlan, names: &[&str]) -> Result<Node> {
     let (schema, step) =
         (columns(plan.schema()), |input: &LogicalPlan, step| Ok(Node::Step(compile(input, names)?.into(), step)));
-    let all =
-        |exprs: &[Expr], input: &DFSchema| exprs.iter().map(|expr| expression(expr, input)).collect::<Result<Vec<_>>>();
     match plan {
         LogicalPlan::TableScan(scan)
             if let Some(nth) = names.iter().position(|name| *name == scan.table_name.table()) =>
@@ -237,9 +231,11 @@ pub fn compile(plan: &LogicalPlan, names: &[&str]) -> Result<Node> {
         LogicalPlan::EmptyRelation(empty) => {
             Ok(if empty.produce_one_row { Node::Start } else { Node::Union(Vec::new()) })
         }
+        LogicalPlan::Values(values) if let Some(rows) = literal_rows(&values.values, &schema) => Ok(Node::Rows(rows)),
+        // An item fails, and does so when the query runs.
         LogicalPlan::Values(values) => {
             let row = |row: &Vec<Expr>| {
-                Ok(Node::Step(Node::Start.into(), Step::Project(all(row, &DFSchema::empty())?, schema.clone())))
+                Ok(Node::Step(Node::Start.into(), project_as(row, &DFSchema::empty(), schema.clone())?))
             };
             values.values.iter().map(row).collect::<Result<_>>().map(Node::Union)
         }
@@ -248,7 +244,7 @@ pub fn compile(plan: &LogicalPlan, names: &[&str]) -> Result<Node> {
             Ok(steps.fold(compile(&filter.input, names)?, |node, step| Node::Step(node.into(), step)))
         }
         LogicalPlan::Projection(projection) => {
-            step(&projection.input, Step::Project(all(&projection.expr, projection.input.schema())?, schema))
+            step(&projection.input, project_as(&projection.expr, projection.input.schema(), schema)?)
         }
         LogicalPlan::Union(union) => {
             union.inputs.iter().map(|input| compile(input, names)).collect::<Result<_>>().map(Node::Union)
@@ -256,12 +252,20 @@ pub fn compile(plan: &LogicalPlan, names: &[&str]) -> Result<Node> {
         LogicalPlan::Join(join)
             if matches!(join.join_type, JoinType::Inner | JoinType::Left | JoinType::Right | JoinType::Full) =>
         {
-            let side = |input: &LogicalPlan, key: fn(&(Expr, Expr)) -> &Expr| {
-                let own: Vec<_> = input.schema().columns().into_iter().map(Expr::Column).collect();
-                let (keyed, schema) = project(join.on.iter().map(key).chain(&own), input.schema())?;
+            let mut keys = [Vec::new(), Vec::new()];
+            for (left, right) in &join.on {
+                let pair = [bind(left, join.left.schema()), bind(right, join.right.schema())];
+                let pair = pair.into_iter().collect::<Result<_, _>>().and_then(comparable).map_err(unplanned)?;
+                keys.iter_mut().zip(pair).for_each(|(keys, key)| keys.push(key));
+            }
+            let side = |input: &LogicalPlan, mut values: Vec<Expression>| {
+                let own = input.schema().fields().iter().enumerate();
+                values.extend(own.map(|(at, field)| Expression::column(at, field.data_type().clone())));
+                let (keyed, schema) = project(values);
                 Ok::<_, Error>((step(input, keyed)?, schema))
             };
-            let ((left, of_left), (right, of_right)) = (side(&join.left, |on| &on.0)?, side(&join.right, |on| &on.1)?);
+            let [left, right] = keys;
+            let ((left, of_left), (right, of_right)) = (side(&join.left, left)?, side(&join.right, right)?);
             let keeps =
                 [JoinType::Left, JoinType::Right].map(|outer| [outer, JoinType::Full].contains(&join.join_type));
             let filter = join.filter.as_ref().map_or(Ok(Vec::new()), |filter| filters(filter, &join.schema))?;
@@ -272,26 +276,16 @@ pub fn compile(plan: &LogicalPlan, names: &[&str]) -> Result<Node> {
             ))
         }
         LogicalPlan::Aggregate(aggregate) => {
-            let (mut exprs, mut functions) = (aggregate.group_expr.clone(), Vec::new());
+            let (mut values, mut functions) =
+                (columns_of(&aggregate.group_expr, aggregate.input.schema(), &schema)?, Vec::new());
             for expr in &aggregate.aggr_expr {
                 let Expr::AggregateFunction(call) = expr.clone().unalias_nested().data else {
                     bail!(Options, "the aggregate {expr} is not supported; use another")
                 };
-                let (params, name) = (call.params, call.func.name());
-                let argument = params
-                    .args
-                    .first()
-                    .cloned()
-                    .ok_or_else(|| error!(Options, "{name} has no argument; give it one"))?;
-                exprs.push(
-                    params
-                        .filter
-                        .map_or(Ok(argument.clone()), |filter| when(*filter, argument).end())
-                        .map_err(unplanned)?,
-                );
-                functions.push(Function::new(name, params.distinct));
+                values.push(aggregated(&call, aggregate.input.schema()).map_err(unplanned)?);
+                functions.push(Function::new(call.func.name(), call.params.distinct));
             }
-            let (arguments, input) = project(&exprs, aggregate.input.schema())?;
+            let (arguments, input) = project(values);
             Ok(Node::Aggregate(step(&aggregate.input, arguments)?.into(), Aggregate::new(&input, functions, schema)?))
         }
         other => bail!(

@@ -28,7 +28,7 @@ pub struct Plan {
 impl Node {
     fn children(&self) -> &[Node] {
         match self {
-            Self::Scan(..) | Self::Start => &[],
+            Self::Scan(..) | Self::Start | Self::Rows(_) => &[],
             Self::Step(input, _) | Self::Aggregate(input, _) => std::slice::from_ref(input),
             Self::Union(inputs) => inputs,
             Self::Join(inputs, _) => &inputs[..],
@@ -169,6 +169,13 @@ impl<'scope> Builder<'scope> {
                 })
             }
             Node::Start => self.start.clone(),
+            Node::Rows(rows) => {
+                let (circuit, rows) = (Circuit::of(self.start.scope()), rows.clone());
+                self.start.clone().flat_map(move |(epoch, start)| {
+                    let diffs = vec![start.diffs().iter().sum::<i64>(); rows.num_rows()];
+                    or_fail(&circuit, || Ok(vec![(epoch, DiffBatch::new(rows.clone(), diffs)?)]))
+                })
+            }
             Node::Step(_, step) => self.step(inputs[0].clone(), step.clone()),
             Node::Union(_) => {
                 inputs.into_iter().reduce(Concat::concat).unwrap_or_else(|| self.start.clone().filter(|_| false))

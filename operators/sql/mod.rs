@@ -4,20 +4,31 @@
 //! script ─► statements ─ audit ─► DataFusion's plan ─ compile ─► nodes ─► batches, through differential where there is state
 //! ```
 //!
-//! DataFusion parses, plans and evaluates expressions. None of its execution is used.
+//! DataFusion parses and plans. Expressions get their types and meaning in `bind` and `functions`, and are evaluated by
+//! Arrow's kernels, some of DataFusion's, and our own. None of its execution is used.
 
 mod aggregate;
 mod audit;
+mod bind;
+mod calendar;
+mod casts;
+mod comparison;
 mod compile;
 mod dataflow;
+mod expression;
+mod functions;
 mod join;
+mod limits;
 mod lineage;
+mod parse;
 mod rewrite;
 mod rows;
 mod script;
 mod statement;
 mod step;
 mod sums;
+mod syntax;
+mod types;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;

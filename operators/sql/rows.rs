@@ -3,8 +3,8 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray};
-use arrow::datatypes::{DataType, FieldRef, Float32Type, Float64Type, SchemaRef};
+use arrow::array::ArrayRef;
+use arrow::datatypes::{FieldRef, SchemaRef};
 use arrow::row::{RowConverter, SortField};
 use differential_dataflow::{AsCollection, VecCollection};
 use timely::dataflow::StreamVec;
@@ -13,6 +13,7 @@ use timely::dataflow::operators::Capability;
 use timely::dataflow::operators::generic::builder_rc::OperatorBuilder;
 use timely::dataflow::operators::vec::Map;
 
+use super::comparison::canonical;
 use super::step::{batch, failed};
 use crate::DiffBatch;
 use crate::error::{ErrorKind, Result, catching, error};
@@ -49,24 +50,9 @@ impl Codec {
         Ok(self.0.convert_columns(columns).map_err(failed)?.iter().map(|row| row.as_ref().into()).collect())
     }
 
-    /// As SQL compares them: the two zeros are one, and so are all NaNs.
+    /// As SQL compares them.
     pub fn encode_keys(&self, columns: &[ArrayRef], count: usize) -> Result<Vec<Row>> {
-        let canonical = |column: &ArrayRef| -> ArrayRef {
-            match column.data_type() {
-                DataType::Float32 => Arc::new(
-                    column
-                        .as_primitive::<Float32Type>()
-                        .unary::<_, Float32Type>(|x| if x.is_nan() { f32::NAN } else { x + 0.0 }),
-                ),
-                DataType::Float64 => Arc::new(
-                    column
-                        .as_primitive::<Float64Type>()
-                        .unary::<_, Float64Type>(|x| if x.is_nan() { f64::NAN } else { x + 0.0 }),
-                ),
-                _ => column.clone(),
-            }
-        };
-        self.encode(&columns.iter().map(canonical).collect::<Vec<_>>(), count)
+        self.encode(&columns.iter().map(canonical).collect::<Result<Vec<_>, _>>().map_err(failed)?, count)
     }
 
     pub fn decode<'a>(&self, rows: impl Iterator<Item = &'a Row>) -> Result<Vec<ArrayRef>> {

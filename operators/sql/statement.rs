@@ -11,9 +11,7 @@ use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
 use datafusion_sql::parser::Statement as Planned;
 use datafusion_sql::resolve::resolve_table_references;
 use sqlparser::ast::{self, Expr, Ident, SelectItem, SetExpr, TableFactor, VisitMut, VisitorMut};
-use sqlparser::dialect::{Dialect, GenericDialect, Precedence};
 use sqlparser::keywords::Keyword;
-use sqlparser::parser::Parser;
 use sqlparser::tokenizer::{Location, Token, TokenWithSpan};
 
 use super::audit::{Facts, audit};
@@ -21,6 +19,7 @@ use super::compile::{Node, compile, logical_plan};
 use super::dataflow::Plan;
 use super::deeply;
 use super::lineage::Lineage;
+use super::parse::parse;
 use super::step::Step;
 use crate::error::{Error, Result, bail, error};
 use crate::ingest::{Query, View};
@@ -45,47 +44,6 @@ pub fn unparsed(cause: &str, at: Location) -> Error {
         Some((cause, own)) => error!(Options, "line {}: {cause}; correct the SQL", own.to_lowercase().replace(':', "")),
         None => error!(Options, "{}: {cause}; correct the SQL", place(at)),
     }
-}
-
-/// Respells what the parser or the planner would get wrong.
-fn mended(mut tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
-    use Keyword::{DISTINCT, FROM, IS, NOT};
-    for at in (0..tokens.len()).rev() {
-        let (span, rest) = (tokens[at].span, &tokens[at..]);
-        let here = |new: Vec<Token>| new.into_iter().map(move |token| TokenWithSpan::new(token, span));
-        let begins = |words: &&[Keyword]| {
-            rest.len() > words.len() && rest.iter().zip(*words).all(|(token, word)| is_keyword(token, *word))
-        };
-        if let Token::Number(number, _) = &rest[0].token
-            && number.contains(['e', 'E'])
-        {
-            // SQL's exponents are approximate.
-            let double = vec![
-                Token::LParen,
-                Token::SingleQuotedString(number.clone()),
-                Token::DoubleColon,
-                Token::make_keyword("DOUBLE"),
-                Token::RParen,
-            ];
-            tokens.splice(at..=at, here(double));
-        } else if let Some(words) = [&[IS, DISTINCT, FROM][..], &[IS, NOT, DISTINCT, FROM]].into_iter().find(begins) {
-            // The parser would take a following AND or OR into the operand.
-            let mut parser = Parser::new(&GenericDialect).with_tokens_with_locations(rest[words.len()..].to_vec());
-            let Ok(_) = parser.parse_subexpr(GenericDialect.prec_value(Precedence::Eq)) else { continue };
-            let (end, negation) = (at + words.len() + parser.index(), ["IS", "FALSE"].map(Token::make_keyword));
-            tokens.splice(end..end, here(if words.contains(&NOT) { Vec::new() } else { negation.into() }));
-            tokens.splice(at..at + words.len(), here(vec![Token::Spaceship]));
-        }
-    }
-    tokens
-}
-
-fn parse(tokens: Vec<TokenWithSpan>, at: Location) -> Result<Box<ast::Query>> {
-    let mut parser = Parser::new(&GenericDialect).with_tokens_with_locations(mended(tokens));
-    let query = parser.parse_query().and_then(|query| parser.expect_token(&Token::EOF).map(|_| query));
-    query.map_err(|cause| {
-        unparsed(&cause.to_string().replace("Expected: EOF", "Expected: the end of the statement"), at)
-    })
 }
 
 pub struct Statement {

@@ -6,13 +6,12 @@ use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchOptions};
 use arrow::compute::{CastOptions, cast_with_options, filter_record_batch};
 use arrow::datatypes::{DataType, SchemaRef};
 use datafusion_common::DataFusionError;
-use datafusion_physical_expr::PhysicalExpr;
 
 use crate::DiffBatch;
 use crate::error::{Error, ErrorKind, Result, catching, error};
 use crate::row::conform::Conformer;
 
-pub type Expression = Arc<dyn PhysicalExpr>;
+pub type Expression = Arc<super::expression::Expression>;
 
 #[derive(Clone)]
 pub enum Step {
@@ -36,7 +35,7 @@ pub fn batch(schema: &SchemaRef, columns: Vec<ArrayRef>, rows: usize) -> Result<
 }
 
 fn evaluate(expression: &Expression, rows: &RecordBatch, target: &DataType) -> Result<ArrayRef> {
-    let values = expression.evaluate(rows).and_then(|values| values.into_array(rows.num_rows())).map_err(failed)?;
+    let values = expression.evaluate(rows).map_err(failed)?;
     if values.data_type() == target {
         return Ok(values);
     }
