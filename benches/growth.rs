@@ -9,11 +9,10 @@ use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
 use std::time::Instant;
 
+use common::{Failure, Row, median, row};
 use differential_dataflow::input::Input;
 use differential_deltalake::{Cluster, SinkDelta, SinkOptions, Verify, WriteMode};
 use rand::prelude::*;
-
-use common::{Failure, Row, median, row};
 
 /// Ten times the work may cost this many times as much.
 const MOST_GROWTH: f64 = 15.0;
@@ -96,7 +95,7 @@ fn columns(folder: &Path) -> Result<Growths, Failure> {
             let folder = tempfile::tempdir_in(folder)?;
             let files = ["a.csv", "b.csv", "c.csv"].map(|name| folder.path().join(name));
             files.iter().try_for_each(|file| std::fs::write(file, format!("{}\n{}\n", line("column_"), line(""))))?;
-            let (mut load, began) = (Command::new(env!("CARGO_BIN_EXE_ddlake")), Instant::now());
+            let (mut load, began) = (Command::new(common::ddlake_path()), Instant::now());
             load.arg("load").args(files).arg("--table").arg(folder.path().join("table")).stderr(Stdio::null());
             if load.status()?.success() { Ok(began.elapsed().as_secs_f64()) } else { Err("the load failed".into()) }
         };

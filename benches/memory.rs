@@ -8,9 +8,8 @@ mod common;
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
-use differential_deltalake::History;
-
 use common::{Failure, peak_of};
+use differential_deltalake::History;
 
 const ROWS: u64 = 20_000_000;
 const MOST_BYTES: u64 = 1_000_000_000;
@@ -20,7 +19,7 @@ const LEAST_INDEX_BYTES: u64 = 30;
 
 /// Runs a load that must add `rows` in one commit, and gives its peak resident bytes.
 fn load(file: &Path, table: &Path, flags: &str, rows: u64) -> Result<u64, Failure> {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_ddlake"));
+    let mut command = Command::new(common::ddlake_path());
     let peak = peak_of(command.arg("load").arg(file).arg("--table").arg(table).args(flags.split_whitespace()))?;
     let history = History::read(table)?;
     let added = history.versions().iter().rfind(|version| version.epochs.is_some()).and_then(|last| last.rows_added);
@@ -51,7 +50,7 @@ fn main() -> Result<ExitCode, Failure> {
         lines.push(format!("| {name} | {} | {} |", peak / 1_000_000, beside / 1_000_000));
         met &= beside < MOST_BYTES;
     }
-    let mut zorder = Command::new(env!("CARGO_BIN_EXE_ddlake"));
+    let mut zorder = Command::new(common::ddlake_path());
     let peak = peak_of(zorder.arg("optimize").arg(&table).args(["--zorder", "customer,cents"]))?;
     lines.push(format!("| `optimize --zorder` on two columns | {0} | {0} |", peak / 1_000_000));
     met &= peak < MOST_BYTES;

@@ -12,11 +12,10 @@ use std::process::{Command, ExitCode, Stdio};
 use std::sync::{Arc, Barrier, OnceLock};
 use std::time::{Duration, Instant};
 
+use common::{Failure, LOAD_BATCH, Row, median, row};
 use differential_dataflow::input::Input;
 use differential_deltalake::{Cluster, SinkDelta, SinkOptions, WriteMode, serve_metrics};
 use rand::prelude::*;
-
-use common::{Failure, LOAD_BATCH, Row, median, row};
 
 const ROWS: usize = 10_000_000;
 const UPDATES: usize = 10_000;
@@ -100,7 +99,7 @@ fn scrape(address: String) -> String {
 fn page(folder: &Path, epochs: usize) -> Result<(f64, f64, usize), Failure> {
     let (file, table) = (folder.join("epochs.csv"), folder.join(epochs.to_string()));
     std::fs::write(&file, (0..epochs).fold("id,t\n".to_owned(), |text, epoch| text + &format!("{epoch},{epoch}\n")))?;
-    let ddlake = || Command::new(env!("CARGO_BIN_EXE_ddlake"));
+    let ddlake = || Command::new(common::ddlake_path());
     common::peak_of(
         ddlake().arg("load").arg(&file).arg("--table").arg(&table).arg("--epoch-column=t").stderr(Stdio::null()),
     )?;

@@ -10,6 +10,7 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use common::{Failure, median, peak_of};
 use differential_deltalake::{Cluster, FileCache, History, SourceDelta, SourceOptions, TableLocation};
 use futures::TryStreamExt;
 use object_store::local::LocalFileSystem;
@@ -17,15 +18,13 @@ use object_store::memory::InMemory;
 use object_store::throttle::{ThrottleConfig, ThrottledStore};
 use object_store::{ObjectStore, ObjectStoreExt};
 
-use common::{Failure, median, peak_of};
-
 const ROWS: usize = 4_000_000;
 const FEW_ROWS: usize = 10_000;
 const EPOCHS: usize = 2000;
 const ROUNDS: usize = 3;
 
 fn ddlake(flags: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_ddlake"));
+    let mut command = Command::new(common::ddlake_path());
     command.args(flags.split_whitespace()).stderr(Stdio::null());
     command
 }

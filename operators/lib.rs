@@ -35,56 +35,25 @@
 //!
 //! Sinks report to the `metrics` facade and to `tracing`. [`Metrics`] is a snapshot, and [`Advise`] reviews a table.
 
-#![warn(missing_docs)]
-#![deny(unsafe_code)]
-
-#[macro_use]
-mod api;
-mod error;
-mod join;
-mod maintenance;
-mod metrics;
-mod options;
-mod protocol;
-mod row;
-mod sink;
-mod source;
-mod table;
-
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod cli;
 #[cfg(feature = "sql")]
-mod ingest;
-#[cfg(feature = "cli")]
-mod monitor;
+pub use differential_deltalake_connectors::Loaded;
+pub use differential_deltalake_core::diff_batch::DiffBatch;
+pub use differential_deltalake_core::options::{
+    AfterRestore, CacheCounts, Compression, FileCache, Restart, SinkOptions, TableLocation, Trigger, WriteMode,
+};
+pub use differential_deltalake_core::{Error, ErrorKind, Result};
+#[cfg(feature = "prometheus")]
+pub use differential_deltalake_dataflow::serve_metrics;
+pub use differential_deltalake_dataflow::{
+    Cluster, CommonEpoch, DeltaSink, DeltaSource, Epoch, Joins, Metrics, ResumePoint, ResumePoints, SharedTable,
+    SinkDelta, SinkDeltaArrow, SinkSummary, SourceDelta, common_epoch, resume_together,
+};
+pub use differential_deltalake_delta::{
+    Advise, EpochVersion, Finding, History, Optimize, Optimized, Progress, Restore, Restored, SourceOptions,
+    SourceSummary, Vacuum, Vacuumed, Verified, Verify, Version,
+};
+pub use differential_deltalake_engine::message::{Commit, Stages};
 #[cfg(feature = "sql")]
-mod sql;
-
+pub use differential_deltalake_sql::Sql;
 /// The crates whose types this library's functions take, at the versions that it uses.
 pub use {arrow, differential_dataflow, object_store, timely};
-
-pub use error::{Error, ErrorKind, Result};
-#[cfg(feature = "sql")]
-pub use ingest::Loaded;
-pub use join::Joins;
-pub use maintenance::{
-    Advise, Finding, Optimize, Optimized, Progress, Restore, Restored, Vacuum, Vacuumed, Verified, Verify,
-};
-pub use metrics::Metrics;
-#[cfg(feature = "prometheus")]
-pub use metrics::server::serve_metrics;
-pub use options::{
-    AfterRestore, CacheCounts, Compression, FileCache, Restart, SinkOptions, SourceOptions, TableLocation, Trigger,
-    WriteMode,
-};
-pub use protocol::message::{Commit, Stages};
-pub use sink::{
-    Cluster, CommonEpoch, DeltaSink, DiffBatch, Epoch, ResumePoint, ResumePoints, SinkDelta, SinkDeltaArrow,
-    SinkSummary, common_epoch, resume_together,
-};
-pub use source::{DeltaSource, SharedTable, SourceDelta};
-#[cfg(feature = "sql")]
-pub use sql::Sql;
-pub use table::feed::step::SourceSummary;
-pub use table::history::{EpochVersion, History, Version};

@@ -14,6 +14,12 @@ use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 pub type Failure = Box<dyn std::error::Error + Send + Sync>;
 
+/// The command, which `benches/run` builds into the folder above this benchmark's own.
+pub fn ddlake_path() -> std::path::PathBuf {
+    let benchmark = std::env::current_exe().expect("a process knows its program");
+    benchmark.with_file_name("../ddlake")
+}
+
 /// The first rows are made and handed over this many at a time.
 pub const LOAD_BATCH: usize = 50_000;
 

@@ -10,9 +10,8 @@ use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
 use std::time::Instant;
 
-use differential_deltalake::History;
-
 use common::{Failure, peak_of};
+use differential_deltalake::History;
 
 const ROUNDS: usize = 3;
 const SIZES: [u64; 2] = [100_000_000, 1_000_000_000];
@@ -24,14 +23,14 @@ const MOST_MEGABYTES: f64 = 1000.0;
 const MOST_GROWTH: f64 = 1.25;
 
 fn ddlake(input: &Path, table: &Path) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_ddlake"));
+    let mut command = Command::new(common::ddlake_path());
     command.arg("load").arg(input).arg("--table").arg(table).stderr(Stdio::null());
     command
 }
 
 fn peer(task: &str) -> Result<Command, Failure> {
     let mut command = Command::new(std::env::var("DDLAKE_PYTHON").map_err(|_| "run this through benches/run")?);
-    command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/files/csv_peer.py")).arg(task);
+    command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/files/csv_peer.py")).arg(task);
     Ok(command)
 }
 

@@ -15,12 +15,11 @@ use std::time::Instant;
 
 use arrow::array::AsArray;
 use arrow::datatypes::Int64Type;
+use common::{Failure, LOAD_BATCH, Row, row};
 use differential_dataflow::input::Input;
 use differential_deltalake::{Cluster, DiffBatch, SinkDelta, SinkOptions, SourceDelta, SourceOptions, WriteMode};
 use rand::prelude::*;
 use timely::dataflow::operators::Inspect;
-
-use common::{Failure, LOAD_BATCH, Row, row};
 
 const ROWS: usize = 10_000_000;
 const UPDATES: usize = 10_000;
@@ -111,11 +110,7 @@ fn main() -> Result<ExitCode, Failure> {
     Command::new("sync").status()?;
     let python = std::env::var("DDLAKE_PYTHON").map_err(|_| "run this through benches/run")?;
     let peer = |version| {
-        scan(
-            Command::new(&python).arg(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/source/scan_peer.py")),
-            &table,
-            version,
-        )
+        scan(Command::new(&python).arg(concat!(env!("CARGO_MANIFEST_DIR"), "/source/scan_peer.py")), &table, version)
     };
     let (theirs, ours) = (peer(versions[1])?, scan(&mut Command::new(std::env::current_exe()?), &table, versions[1])?);
     println!("| Full scan of {ROWS} rows | ms | Peak MB |\n|---|---|---|");

@@ -10,12 +10,11 @@ use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
 use std::time::Instant;
 
+use common::{Failure, LOAD_BATCH, Row, row};
 use differential_dataflow::input::Input;
 use differential_deltalake::{Cluster, SinkDelta, SinkOptions, Verify, WriteMode};
 use rand::prelude::*;
 use serde::Deserialize;
-
-use common::{Failure, LOAD_BATCH, Row, row};
 
 const ROWS: usize = 1_000_000;
 const EPOCHS: u64 = 2_000;
@@ -89,7 +88,7 @@ fn main() -> Result<ExitCode, Failure> {
     let model: Vec<_> = revisions.into_iter().enumerate().map(|(id, revision)| row(id, revision)).collect();
     common::export(&folder.join("model.parquet"), model.chunks(LOAD_BATCH).map(Vec::from))?;
     let mut python = Command::new(std::env::var("DDLAKE_PYTHON").map_err(|_| "run this through benches/run")?);
-    python.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/sustained/scan.py")).arg(folder);
+    python.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/sustained/scan.py")).arg(folder);
     let found: Examined = serde_json::from_slice(&python.stderr(Stdio::inherit()).output()?.stdout)?;
 
     let mean = |seconds: &[f64]| seconds.iter().sum::<f64>() / seconds.len() as f64 * 1e3;

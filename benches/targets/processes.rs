@@ -85,7 +85,7 @@ impl Task {
 pub fn python(script: &str) -> Result<Command, Failure> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let mut command = Command::new(std::env::var("DDLAKE_PYTHON").map_err(|_| "run this through benches/run")?);
-    command.arg(root.join("benches/targets").join(script)).env("PYTHONPATH", root.join("tests/python"));
+    command.arg(root.join("targets").join(script)).env("PYTHONPATH", root.join("../tests/python"));
     Ok(command)
 }
 

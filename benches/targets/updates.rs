@@ -88,7 +88,7 @@ pub fn sustained(report: &mut Report) -> Result<(), Failure> {
     // The same encoding, with no deletion vectors and no history.
     let fresh = table.with_file_name("fresh");
     peak_of(
-        Command::new(env!("CARGO_BIN_EXE_ddlake"))
+        Command::new(crate::common::ddlake_path())
             .arg("load")
             .arg(&table)
             .arg("--table")

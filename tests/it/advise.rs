@@ -30,7 +30,7 @@ fn assert_cured(table: &Table, flags: &str, kind: &str, evidence: &[&str]) {
     let command = found[0]["command"].as_str().unwrap();
     assert_says(&table.ddlake("advise", flags).ok().stdout, &[command]);
     let script = format!("ddlake() {{ \"$0\" \"$@\"; }}; {command}");
-    Running::start(Command::new("sh").args(["-c", &script, env!("CARGO_BIN_EXE_ddlake")])).wait().ok();
+    Running::start(Command::new("sh").args(["-c", &script, ddlake_path()])).wait().ok();
     assert_eq!(findings(table, flags), [Value::Null; 0]);
     assert!(table.rows() == rows);
 }

@@ -145,15 +145,14 @@ fn the_tables_of_every_format_resume() {
     let new = Table::new();
     run(&new.pairs(WriteMode::Append), 1, [put(1, "a", 0)]).unwrap();
     for format in 1..=new.actions(1, "commitInfo")[0]["ddlake"]["format"].as_u64().unwrap() {
-        assert_resumes(&Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/fixtures/format-{format}")));
+        assert_resumes(&Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("fixtures/format-{format}")));
     }
 }
 
 /// Trino's own checkpoint would keep the highest of the state's ids, which format 1 chose at random.
 #[test]
 fn a_stream_of_format_1_that_trino_could_write_gets_a_checkpoint_at_once() {
-    let (store, folder) =
-        (spy::Spy::new(), Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1/append"));
+    let (store, folder) = (spy::Spy::new(), Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/format-1/append"));
     for path in files_in(&folder) {
         let name = format!("t/{}", path.strip_prefix(&folder).unwrap().display()).into();
         futures::executor::block_on(store.inner.put(&name, std::fs::read(&path).unwrap().into())).unwrap();

@@ -7,10 +7,8 @@ use crate::support::*;
 fn every_golden_table_takes_inserts_deletes_and_maintenance() {
     let scratch = Table::new();
     for folders in unpack(&scratch, "golden", 44).chunks(11) {
-        let arguments: Vec<_> = [env!("CARGO_BIN_EXE_ddlake")]
-            .into_iter()
-            .chain(folders.iter().map(|folder| folder.to_str().unwrap()))
-            .collect();
+        let arguments: Vec<_> =
+            [ddlake_path()].into_iter().chain(folders.iter().map(|folder| folder.to_str().unwrap())).collect();
         python("import golden\nfor folder in sys.argv[2:]: golden.check(sys.argv[1], folder)", &arguments);
     }
 }
@@ -24,10 +22,7 @@ fn a_table_with_column_mapping_gains_columns_and_a_change_feed() {
             .iter()
             .any(|name| folder.ends_with(name))
     }) {
-        python(
-            "import golden; golden.evolve(*sys.argv[1:])",
-            &[env!("CARGO_BIN_EXE_ddlake"), folder.to_str().unwrap()],
-        );
+        python("import golden; golden.evolve(*sys.argv[1:])", &[ddlake_path(), folder.to_str().unwrap()]);
     }
 }
 
@@ -88,6 +83,6 @@ fn each_of_sparks_tables_is_read_and_rewritten_as_spark_reads_it_or_refused() {
     let folder = scratch.scratch.path().join("spark-tables");
     python(
         "import spark_tables; assert spark_tables.check_all(*sys.argv[1:]) == 21",
-        &[env!("CARGO_BIN_EXE_ddlake"), folder.to_str().unwrap()],
+        &[ddlake_path(), folder.to_str().unwrap()],
     );
 }

@@ -10,7 +10,7 @@ const MANY: i64 = 256;
 #[track_caller]
 fn with_few_files(arguments: &[&str]) -> Ran {
     let script = format!("ulimit -n {} && exec \"$0\" \"$@\"", MANY / 2);
-    Running::start(Command::new("sh").args(["-c", &script, env!("CARGO_BIN_EXE_ddlake")]).args(arguments)).wait().ok()
+    Running::start(Command::new("sh").args(["-c", &script, ddlake_path()]).args(arguments)).wait().ok()
 }
 
 #[test]

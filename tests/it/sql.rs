@@ -22,8 +22,7 @@ fn views_equal_duckdbs_answers_through_changes_and_restarts() {
     let lake = Table::new();
     let seeds = std::env::var("VIEW_SEEDS").map_or(1, |seeds| seeds.parse().unwrap());
     for seed in 0..seeds {
-        let arguments =
-            ["-m", "views", env!("CARGO_BIN_EXE_ddlake"), &format!("{}{seed}", lake.name()), &seed.to_string(), "5"];
+        let arguments = ["-m", "views", ddlake_path(), &format!("{}{seed}", lake.name()), &seed.to_string(), "5"];
         Running::start(python_command().args(arguments)).wait().ok();
     }
 }

@@ -1,6 +1,7 @@
 //! What the tests share.
 
 mod drive;
+#[path = "../../../operators/engine/src/simulation/model.rs"]
 pub mod model;
 mod programs;
 mod reading;

@@ -91,8 +91,18 @@ pub fn eventually(what: &str, mut happened: impl FnMut() -> bool) {
     }
 }
 
+/// The command, which `tests/run` builds into the folder above this test's own.
+pub fn ddlake_path() -> &'static str {
+    static PATH: std::sync::LazyLock<String> = std::sync::LazyLock::new(|| {
+        let path = std::env::current_exe().unwrap().parent().unwrap().with_file_name("ddlake");
+        assert!(path.exists(), "ddlake is not built; run the tests with tests/run");
+        path.to_str().unwrap().into()
+    });
+    &PATH
+}
+
 pub fn ddlake_command<S: AsRef<std::ffi::OsStr>>(arguments: &[S]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_ddlake"));
+    let mut command = Command::new(ddlake_path());
     command.args(arguments).env("AWS_EC2_METADATA_DISABLED", "true");
     command
 }
@@ -126,18 +136,16 @@ pub fn loaded(contents: &[impl AsRef<[u8]>], flags: &str) -> (String, String) {
     (table.columns().join(", ").replace('?', ""), table.rows().join(" "))
 }
 
-/// `cargo test` builds the examples beside the tests.
+/// `tests/run` builds the examples beside the command.
 pub fn example(name: &str) -> Command {
-    let path = Path::new(env!("CARGO_BIN_EXE_ddlake")).with_file_name("examples").join(name);
+    let path = Path::new(ddlake_path()).with_file_name("examples").join(name);
     assert!(path.exists(), "the example {name} is not built; run the tests with tests/run");
     Command::new(path)
 }
 
 pub fn python_command() -> Command {
     let mut command = Command::new(needed("DDLAKE_PYTHON"));
-    command
-        .env("PYTHONPATH", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/python"))
-        .env("AWS_EC2_METADATA_DISABLED", "true");
+    command.env("PYTHONPATH", concat!(env!("CARGO_MANIFEST_DIR"), "/python")).env("AWS_EC2_METADATA_DISABLED", "true");
     command
 }
 
@@ -212,6 +220,6 @@ pub fn http(address: &str, request: &str, host: &str) -> String {
 pub fn scenario(script: &str, variable: &str) {
     let program = needed(variable);
     let (scratch, mut command) = (tempfile::tempdir().unwrap(), python_command());
-    command.args(["-m", script, env!("CARGO_BIN_EXE_ddlake")]).arg(scratch.path()).arg(program);
+    command.args(["-m", script, ddlake_path()]).arg(scratch.path()).arg(program);
     Running::start(&mut command).wait().ok();
 }

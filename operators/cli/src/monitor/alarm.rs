@@ -1,0 +1,168 @@
+//! Says once when a run fails, stalls or is lost, and when its stream has recovered.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::time::Duration;
+
+use differential_deltalake_core::error::{Error, Result, bail, error};
+use differential_deltalake_delta::runtime;
+use serde::Serialize;
+
+use super::view::{RunView, Status, TableView};
+
+/// While the webhook is down, the oldest events past this many are dropped.
+const MAX_WAITING: usize = 1000;
+
+/// Its URL is a secret, and is in no message.
+pub struct Webhook {
+    url: reqwest::Url,
+    client: reqwest::Client,
+}
+
+impl Webhook {
+    pub fn new(url: &str) -> Result<Self> {
+        let Some(url) = reqwest::Url::parse(url).ok().filter(|url| ["http", "https"].contains(&url.scheme())) else {
+            bail!(Options, "the webhook is not an http or https URL; correct it")
+        };
+        let client =
+            reqwest::Client::builder().timeout(Duration::from_secs(10)).redirect(reqwest::redirect::Policy::none());
+        let client = client.build().map_err(|cause| {
+            error!(Options, "no HTTP client can be made ({cause}); check the proxy and certificates")
+        })?;
+        Ok(Self { url, client })
+    }
+
+    /// Gives the receiver's status.
+    fn post(&self, event: &AlarmEvent) -> Result<reqwest::StatusCode> {
+        let request = self.client.post(self.url.clone()).header("content-type", "application/json");
+        let request = request.body(serde_json::to_vec(event).unwrap_or_default());
+        let sent = runtime::handle()?.block_on(async { request.send().await });
+        sent.map(|response| response.status()).map_err(|cause| -> Error {
+            let how = if cause.is_timeout() { "does not answer" } else { "cannot be reached" };
+            error!(Storage, "it {how}")
+        })
+    }
+}
+
+#[derive(Serialize)]
+struct AlarmEvent {
+    /// A status, `unreadable` or `recovered`.
+    event: &'static str,
+    table: String,
+    path: String,
+    app_id: Option<String>,
+    /// The name of the run's record.
+    run: Option<String>,
+    version: Option<u64>,
+    epoch: Option<i64>,
+    error: Option<String>,
+    time: String,
+    /// For chat services.
+    text: String,
+}
+
+/// What has been said of one table.
+#[derive(Default)]
+struct Said {
+    /// Whether its runs have been judged before.
+    begun: bool,
+    unreadable: bool,
+    /// The runs whose trouble is known.
+    runs: HashMap<String, Status>,
+    /// The streams in trouble, with the time of the record that showed it.
+    streams: HashMap<String, i64>,
+}
+
+pub struct Alarm {
+    webhook: Option<Webhook>,
+    tables: HashMap<String, Said>,
+    waiting: VecDeque<AlarmEvent>,
+    is_down: bool,
+}
+
+impl AlarmEvent {
+    fn new(event: &'static str, view: &TableView, run: Option<(&str, &RunView)>, now: i64) -> Self {
+        let record = run.map(|(_, run)| &run.record);
+        let subject = record.map_or(view.title().into(), |record| format!("{} ({})", view.title(), record.app_id));
+        Self {
+            event,
+            table: view.title().into(),
+            path: view.path.clone(),
+            app_id: record.map(|record| record.app_id.clone()),
+            run: run.map(|(path, _)| super::words::run_name(path).into()),
+            version: record.and_then(|record| record.version),
+            epoch: record.and_then(|record| record.durable_frontier),
+            error: record.map_or_else(|| view.unreadable(now).map(String::from), |record| record.error.clone()),
+            time: super::words::instant(now, "%Y-%m-%dT%H:%M:%SZ"),
+            // These three are markup to chat services.
+            text: format!("{subject}: {event}").replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;"),
+        }
+    }
+}
+
+impl Alarm {
+    pub fn new(webhook: Option<Webhook>) -> Self {
+        Self { webhook, tables: HashMap::new(), waiting: VecDeque::new(), is_down: false }
+    }
+
+    pub fn judge(&mut self, view: &TableView, now: i64) {
+        let (said, mut events) = (self.tables.entry(view.path.clone()).or_default(), Vec::new());
+        if std::mem::replace(&mut said.unreadable, view.unreadable(now).is_some()) != said.unreadable {
+            events.push(AlarmEvent::new(if said.unreadable { "unreadable" } else { "recovered" }, view, None, now));
+        }
+        let streams = view.streams();
+        let speakers: HashSet<_> = streams.values().map(|(path, ..)| *path).collect();
+        said.runs.retain(|path, _| view.runs.get(path).is_some_and(|run| view.status(run).is_trouble()));
+        for (path, run) in &view.runs {
+            let status = view.status(run);
+            // Of what happened before the monitor began, only how each stream stands is news.
+            let is_news = said.begun || speakers.contains(path.as_str());
+            if status.is_trouble() && said.runs.insert(path.clone(), status) != Some(status) && is_news {
+                let since = said.streams.entry(run.record.app_id.clone()).or_default();
+                *since = run.record.updated.max(*since);
+                events.push(AlarmEvent::new(status.name(), view, Some((path, run)), now));
+            }
+        }
+        said.begun |= view.read_at.is_some();
+        for (app_id, (path, run, status)) in streams {
+            let record = &run.record;
+            // A run that has only just begun may be about to fail like the last.
+            let has_lasted =
+                record.ended || record.commits > 0 || record.updated.abs_diff(record.started) >= record.heartbeat_ms;
+            let is_well = has_lasted && matches!(status, Status::Running | Status::Finished);
+            if is_well && said.streams.get(app_id).is_some_and(|since| *since < record.updated) {
+                said.streams.remove(app_id);
+                events.push(AlarmEvent::new("recovered", view, Some((path, run)), now));
+            }
+        }
+        for event in events {
+            let AlarmEvent { table, app_id, epoch, version, error, .. } = &event;
+            tracing::warn!(table, app_id, epoch, version, error, "{}", event.event);
+            self.waiting.extend(self.webhook.is_some().then_some(event));
+        }
+        self.waiting.drain(..self.waiting.len().saturating_sub(MAX_WAITING));
+    }
+
+    /// Posts in order, and keeps what may yet be taken for the next time.
+    pub fn deliver(&mut self) {
+        while let Some((webhook, event)) = self.webhook.as_ref().zip(self.waiting.front()) {
+            let passing = match webhook.post(event) {
+                Ok(status) if status.is_success() => None,
+                Ok(status) if status.is_server_error() || [408, 429].contains(&status.as_u16()) => {
+                    Some(format!("it answers {status}"))
+                }
+                Ok(status) => {
+                    tracing::error!(table = event.table, %status, "the webhook refused an event; check its URL");
+                    None
+                }
+                Err(error) => Some(error.to_string()),
+            };
+            if !std::mem::replace(&mut self.is_down, passing.is_some()) && self.is_down {
+                tracing::warn!(table = event.table, cause = passing, "the webhook is down, and its events wait");
+            }
+            if self.is_down {
+                return;
+            }
+            self.waiting.pop_front();
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! `ddlake monitor`: a web page and a webhook, from nothing but the tables.
+//!
+//! ```text
+//! a thread for each table ─► View ─► the page, made on each request
+//!                             └────► the alarm ─► the webhook
+//! ```
+//!
+//! Nothing waits for a store but that table's own thread, so one that hangs is reported like any other trouble.
+
+pub(crate) mod alarm;
+mod charts;
+mod page;
+mod view;
+mod watcher;
+mod words;
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+pub use alarm::Webhook;
+use differential_deltalake_core::error::Result;
+use differential_deltalake_core::options::TableLocation;
+use differential_deltalake_dataflow::metrics::http::{self, TEXT, reply};
+use differential_deltalake_delta::runtime;
+use differential_deltalake_delta::store::Store;
+use hyper::http::request::Parts;
+use hyper::{Response, StatusCode, header};
+use view::TableView;
+use watcher::TableWatcher;
+
+pub struct Monitor {
+    pub tables: Vec<TableLocation>,
+    pub listen: String,
+    /// How often the tables are read.
+    pub every: Duration,
+    pub stall_after: Duration,
+    pub webhook: Option<Webhook>,
+}
+
+/// A table's latest view.
+#[derive(Default)]
+struct SharedView(Mutex<Arc<TableView>>);
+
+impl SharedView {
+    fn lock(&self) -> MutexGuard<'_, Arc<TableView>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn views(tables: &[Arc<SharedView>]) -> Vec<Arc<TableView>> {
+    tables.iter().map(|table| table.lock().clone()).collect()
+}
+
+impl Monitor {
+    /// Works in the background until the process ends, and gives the page's address.
+    pub fn start(self) -> Result<SocketAddr> {
+        let (every, stall_after, mut tables) = (self.every, self.stall_after, Vec::new());
+        let (listener, address) = http::bind(&self.listen)?;
+        for location in &self.tables {
+            let store = Store::open(location).map_err(|error| error.at(location))?;
+            let view = TableView::new(location.to_string(), every, stall_after);
+            let shared = Arc::new(SharedView(Mutex::new(Arc::new(view.clone()))));
+            tables.push(shared.clone());
+            let mut watcher = TableWatcher::new(store, view);
+            runtime::spawn("ddlake-watch", move || {
+                loop {
+                    let view = Arc::new(watcher.look());
+                    view.publish();
+                    *shared.lock() = view;
+                    std::thread::sleep(every);
+                }
+            })?;
+        }
+        let (watched, mut alarm) = (tables.clone(), alarm::Alarm::new(self.webhook));
+        runtime::spawn("ddlake-alarm", move || {
+            loop {
+                views(&watched).iter().for_each(|view| alarm.judge(view, runtime::now()));
+                alarm.deliver();
+                std::thread::sleep(every);
+            }
+        })?;
+        let is_private = address.ip().is_loopback();
+        http::serve(listener, move |request| answer(request, &tables, is_private), || {}).map(|()| address)
+    }
+}
+
+fn answer(request: &Parts, tables: &[Arc<SharedView>], is_private: bool) -> Response<String> {
+    let host = request
+        .headers
+        .get(header::HOST)
+        .and_then(|host| host.to_str().ok()?.parse::<hyper::http::uri::Authority>().ok());
+    let is_own =
+        |host: &str| host.eq_ignore_ascii_case("localhost") || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
+    // Another site's script can reach loopback under that site's name.
+    if is_private && host.is_some_and(|host| !is_own(host.host())) {
+        return reply(StatusCode::FORBIDDEN, TEXT, "Open this page as localhost, or by its address.\n");
+    }
+    match request.uri.path() {
+        "/" => {
+            let choice = page::Choice::parse(request.uri.query().unwrap_or_default());
+            reply(StatusCode::OK, "text/html; charset=utf-8", page::render(&views(tables), choice, runtime::now()))
+        }
+        "/page.css" => reply(StatusCode::OK, "text/css", include_str!("page.css")),
+        "/page.js" => reply(StatusCode::OK, "text/javascript", include_str!("page.js")),
+        _ => reply(StatusCode::NOT_FOUND, TEXT, "There is only the page at / here.\n"),
+    }
+}

@@ -1,0 +1,218 @@
+//! Rows as a table for people, CSV, JSON Lines or Parquet.
+
+use std::io::{self, Write};
+
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
+use arrow::datatypes::{DataType, SchemaRef};
+use arrow::util::display::{ArrayFormatter, FormatOptions};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use differential_deltalake_formats::{NULL_MARK, is_value};
+use parquet::arrow::ArrowWriter;
+use parquet::file::properties::WriterProperties;
+
+use crate::printable;
+
+/// The rows by which a table's columns get their widths. It is printed in blocks of this many.
+const BLOCK: usize = 1000;
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum OutputFormat {
+    Table,
+    Csv,
+    Jsonl,
+    Parquet,
+}
+
+pub type Out = Box<dyn Write + Send>;
+
+pub enum Printer {
+    /// With the lines that wait, after the header.
+    Table(Out, Vec<Vec<String>>, bool),
+    Csv(Out),
+    Jsonl(Out),
+    Parquet(Box<ArrowWriter<Out>>),
+}
+
+pub fn write_aligned(lines: &[Vec<String>], out: &mut dyn Write) -> io::Result<()> {
+    let width = |at: usize| lines.iter().map(|line| line[at].chars().count()).max().unwrap_or(0);
+    let widths: Vec<_> = (0..lines.first().map_or(0, Vec::len)).map(width).collect();
+    for line in lines {
+        let padded =
+            line.iter().zip(&widths).map(|(cell, width)| cell.clone() + &" ".repeat(width + 2 - cell.chars().count()));
+        writeln!(out, "{}", padded.collect::<String>().trim_end())?;
+    }
+    Ok(())
+}
+
+fn csv_quoted(text: &str) -> String {
+    format!("\"{}\"", text.replace('"', "\"\""))
+}
+
+/// Quoted where a reader could take it for something else, such as null, or a number if it `is_text`.
+fn csv_field(text: &str, is_text: bool) -> String {
+    let is_special = |c: char| c.is_control() || [',', '"', ';', '|', '\\', '\u{feff}'].contains(&c);
+    let is_plain = !text.is_empty() && !text.contains(is_special) && text.trim() == text;
+    if is_plain && !(is_text && is_value(text)) { text.into() } else { csv_quoted(text) }
+}
+
+fn csv_header(names: impl Iterator<Item = impl AsRef<str>>) -> String {
+    let field = |name: &str| match name.starts_with(['#', '<', '[', '{']) || name.starts_with("sep=") || name == "null"
+    {
+        true => csv_quoted(name),
+        false => csv_field(name, true),
+    };
+    names.map(|name| field(name.as_ref())).collect::<Vec<_>>().join(",")
+}
+
+/// A reader leaves out the rows that are empty or equal the `header`, so those are written in another way.
+fn csv_row<'a>(values: impl Iterator<Item = Option<&'a str>>, is_text: &[bool], header: &str) -> String {
+    let field =
+        |(value, is_text): (Option<&str>, &bool)| value.map(|text| csv_field(text, *is_text)).unwrap_or_default();
+    let mut fields: Vec<_> = values.zip(is_text).map(field).collect();
+    if fields.iter().all(String::is_empty) {
+        let typed = is_text.iter().position(|is_text| !is_text);
+        fields[typed.unwrap_or(0)] = if typed.is_some() { "\"\"" } else { NULL_MARK }.into();
+    }
+    let line = fields.join(",");
+    match line.rsplit_once(',').filter(|_| line == header && !line.ends_with('"')) {
+        Some((others, last)) => format!("{others},{}", csv_quoted(last)),
+        None if line == header && !line.ends_with('"') => csv_quoted(&line),
+        None => line,
+    }
+}
+
+/// A column's values as text, or as JSON. `None` is null.
+fn texts(column: &dyn Array, as_json: bool) -> io::Result<Vec<Option<String>>> {
+    let json = |column: &dyn Array| -> io::Result<Vec<String>> {
+        Ok(texts(column, true)?.into_iter().map(|text| text.unwrap_or("null".into())).collect())
+    };
+    let quoted = |text: &str| serde_json::Value::from(text).to_string();
+    let each = |text: &dyn Fn(usize) -> io::Result<String>| {
+        (0..column.len()).map(|row| column.is_valid(row).then(|| text(row)).transpose()).collect()
+    };
+    let part = |all: &[String], offsets: &[i32], row: usize| {
+        all[(offsets[row] - offsets[0]) as usize..(offsets[row + 1] - offsets[0]) as usize].join(",")
+    };
+    let used =
+        |all: &ArrayRef, offsets: &[i32]| all.slice(offsets[0] as usize, (offsets[column.len()] - offsets[0]) as usize);
+    match column.data_type() {
+        DataType::Null => Ok(vec![None; column.len()]),
+        DataType::Struct(fields) if as_json => {
+            let children =
+                column.as_struct().columns().iter().map(|child| json(child)).collect::<io::Result<Vec<_>>>()?;
+            each(&|row| {
+                let members = fields
+                    .iter()
+                    .zip(&children)
+                    .map(|(field, child)| format!("{}:{}", quoted(field.name()), child[row]));
+                Ok(format!("{{{}}}", members.collect::<Vec<_>>().join(",")))
+            })
+        }
+        DataType::List(_) if as_json => {
+            let list = column.as_list::<i32>();
+            let items = json(&used(list.values(), list.offsets()))?;
+            each(&|row| Ok(format!("[{}]", part(&items, list.offsets(), row))))
+        }
+        DataType::Map(..) if as_json => {
+            let map = column.as_map();
+            let (keys, values) =
+                (texts(&used(map.keys(), map.offsets()), false)?, json(&used(map.values(), map.offsets()))?);
+            let members = keys
+                .iter()
+                .zip(values)
+                .map(|(key, value)| format!("{}:{value}", quoted(key.as_deref().unwrap_or_default())));
+            let members: Vec<_> = members.collect();
+            each(&|row| Ok(format!("{{{}}}", part(&members, map.offsets(), row))))
+        }
+        DataType::Binary if as_json => {
+            each(&|row| Ok(quoted(&BASE64_STANDARD.encode(column.as_binary::<i32>().value(row)))))
+        }
+        data_type => {
+            let formatter =
+                ArrayFormatter::try_new(column, &FormatOptions::new().with_null("null")).map_err(io::Error::other)?;
+            each(&|row| {
+                let text = formatter.value(row).try_to_string().map_err(io::Error::other)?;
+                // JSON has no NaN or infinity, which must not pass for null.
+                let is_bare = *data_type == DataType::Boolean
+                    || (data_type.is_numeric() && text.ends_with(|c: char| c.is_ascii_digit()));
+                Ok(if as_json && !is_bare { quoted(&text) } else { text })
+            })
+        }
+    }
+}
+
+impl Printer {
+    pub fn new(format: OutputFormat, schema: SchemaRef, mut out: Out) -> io::Result<Self> {
+        let names = || schema.fields().iter().map(|field| field.name().as_str());
+        Ok(match format {
+            OutputFormat::Table => Self::Table(out, vec![names().map(printable).collect()], false),
+            OutputFormat::Csv => writeln!(out, "{}", csv_header(names())).map(|()| Self::Csv(out))?,
+            OutputFormat::Jsonl => Self::Jsonl(out),
+            OutputFormat::Parquet => {
+                let properties = WriterProperties::builder().set_compression(parquet::basic::Compression::SNAPPY);
+                let properties = properties.set_max_row_group_bytes(Some(64 << 20)).build();
+                Self::Parquet(ArrowWriter::try_new(out, schema.clone(), Some(properties))?.into())
+            }
+        })
+    }
+
+    pub fn print(&mut self, batch: &RecordBatch) -> io::Result<()> {
+        let (fields, rows) = (batch.schema_ref().fields(), 0..batch.num_rows());
+        let columns = |as_json: fn(&DataType) -> bool| {
+            let columns = fields.iter().zip(batch.columns());
+            columns.map(|(field, column)| texts(column, as_json(field.data_type()))).collect::<io::Result<Vec<_>>>()
+        };
+        match self {
+            Self::Table(out, lines, printed) => {
+                let columns = columns(|_| false)?;
+                for row in rows {
+                    lines.push(
+                        columns.iter().map(|column| printable(column[row].as_deref().unwrap_or("null"))).collect(),
+                    );
+                    if lines.len() > BLOCK {
+                        write_aligned(lines, out)?;
+                        lines.truncate(1);
+                        *printed = true;
+                    }
+                }
+            }
+            Self::Csv(out) => {
+                let columns = columns(DataType::is_nested)?;
+                let is_text: Vec<_> =
+                    fields.iter().map(|own| matches!(own.data_type(), DataType::Utf8 | DataType::Binary)).collect();
+                let header = csv_header(fields.iter().map(|field| field.name()));
+                for row in rows {
+                    writeln!(
+                        out,
+                        "{}",
+                        csv_row(columns.iter().map(|column| column[row].as_deref()), &is_text, &header)
+                    )?;
+                }
+            }
+            Self::Jsonl(out) => {
+                let names: Vec<_> = fields.iter().map(|field| serde_json::Value::from(field.name().as_str())).collect();
+                let columns = columns(|_| true)?;
+                for row in rows {
+                    let members = names
+                        .iter()
+                        .zip(&columns)
+                        .map(|(name, column)| format!("{name}:{}", column[row].as_deref().unwrap_or("null")));
+                    writeln!(out, "{{{}}}", members.collect::<Vec<_>>().join(","))?;
+                }
+            }
+            Self::Parquet(writer) => writer.write(batch)?,
+        }
+        Ok(())
+    }
+
+    pub fn finish(self) -> io::Result<()> {
+        match self {
+            Self::Table(mut out, lines, printed) => {
+                write_aligned(if printed && lines.len() == 1 { &[] } else { &lines }, &mut out)
+                    .and_then(|()| out.flush())
+            }
+            Self::Csv(mut out) | Self::Jsonl(mut out) => out.flush(),
+            Self::Parquet(writer) => writer.into_inner()?.flush(),
+        }
+    }
+}

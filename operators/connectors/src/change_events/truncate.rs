@@ -1,0 +1,87 @@
+//! Turns a truncate event into a delete of every key: those of the table, and those that the file has brought so far.
+//!
+//! The deletes have the event's sequence, so a truncate that is delivered again spares the rows that came after it.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, BooleanArray, RecordBatch, UInt32Array};
+use arrow::compute::{filter, take};
+use arrow::datatypes::Schema;
+use differential_deltalake_core::error::{Result, error};
+use differential_deltalake_core::options::SinkConfig;
+use differential_deltalake_core::row::conform::Conformer;
+use differential_deltalake_core::row::layout::{Layout, find_all};
+use differential_deltalake_delta::data_files::read::{DataFileReader, Pick};
+use differential_deltalake_delta::log::snapshot::Snapshot;
+use differential_deltalake_delta::runtime;
+use differential_deltalake_delta::source::fetch::live_files;
+use differential_deltalake_delta::store::Store;
+use differential_deltalake_formats::FileRows;
+
+pub struct Truncater {
+    /// The positions of the merge keys in the file's batches.
+    positions: Vec<usize>,
+    /// Batches of the keys that may have a row.
+    keys: Vec<Vec<ArrayRef>>,
+}
+
+fn failed(cause: arrow::error::ArrowError) -> differential_deltalake_core::error::Error {
+    error!(Data, "a truncate cannot be applied ({cause}); load the later events into a new table")
+}
+
+impl Truncater {
+    /// Reads the keys of the table, which must hold all that came before the file, whose batches have `schema`.
+    pub fn new(schema: &Schema, options: &SinkConfig) -> Result<Self> {
+        let (positions, mut keys) = (find_all(schema.fields(), "merge_keys", &options.merge_keys)?, Vec::new());
+        runtime::apart(|| {
+            let store = &Store::open(&options.location)?;
+            let snapshot = Snapshot::existing(store)?;
+            if snapshot.files()?.is_empty() {
+                return Ok(());
+            }
+            let layout = &Arc::new(Layout::new(snapshot.table_metadata().table_spec_for(options)?, options.clone())?);
+            let files = live_files(store, &snapshot, layout)?;
+            let all: Vec<_> = files.iter().map(|(file, dead)| (file, Pick::Except(dead))).collect();
+            let columns = &find_all(layout.table.fields(), "merge_keys", &options.merge_keys)?;
+            DataFileReader { store, layout, columns }.read(&all, &mut |rows| {
+                let columns = rows.batch.columns().iter().zip(positions.iter().map(|at| schema.field(*at)));
+                let conform = |(column, field): (_, &arrow::datatypes::Field)| {
+                    Conformer { column: field.name(), truncate: false }.conform(column, field.data_type())
+                };
+                keys.push(columns.map(conform).collect::<Result<_>>()?);
+                Ok(())
+            })
+        })?;
+        Ok(Self { positions, keys })
+    }
+
+    /// The file's next rows, in order, with deletes in the place of each truncate.
+    pub fn expand(&mut self, mut rows: FileRows) -> Result<Vec<FileRows>> {
+        let (count, mut start, mut all) = (rows.batch.num_rows(), 0, Vec::new());
+        for end in rows.truncates.clone().into_iter().chain([count]) {
+            let before = rows.only(&(0..count).map(|row| (start..end).contains(&row)).collect::<Vec<_>>())?;
+            let inserts: BooleanArray = (0..before.batch.num_rows()).map(|row| Some(before.diff(row) > 0)).collect();
+            let keys = self.positions.iter().map(|at| filter(before.batch.column(*at), &inserts));
+            self.keys.push(keys.collect::<Result<_, _>>().map_err(failed)?);
+            all.push(before);
+            for keys in self.keys.extract_if(.., |_| end < count) {
+                let length = keys[0].len();
+                let copies = UInt32Array::from_value(end as u32, length);
+                let column = |(at, column): (usize, &ArrayRef)| match self.positions.iter().position(|own| *own == at) {
+                    Some(nth) => Ok(keys[nth].clone()),
+                    None => take(column, &copies, None),
+                };
+                let columns = rows.batch.columns().iter().enumerate().map(column).collect::<Result<_, _>>();
+                let batch =
+                    columns.and_then(|columns| RecordBatch::try_new(rows.batch.schema(), columns)).map_err(failed)?;
+                all.push(FileRows {
+                    diffs: Some(vec![-1; length]),
+                    lines: vec![rows.lines[end]; length],
+                    ..batch.into()
+                });
+            }
+            start = end + 1;
+        }
+        Ok(all)
+    }
+}

@@ -1,0 +1,301 @@
+//! Fills in the values that change events leave out because they did not change.
+//!
+//! The sink writes whole rows, so the old value is fetched here: from an earlier event of the file, or else from the
+//! table. Only the keys that need it are remembered, and only the pages that hold their rows are read.
+//!
+//! A change of the key may come as a delete and a create with one position in the database's log, in either order. The
+//! create then takes the values of the deleted row. If the delete came with the file before, that file is applied once
+//! more to the version before it.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, RecordBatch, UInt32Array};
+use arrow::compute::{interleave, take};
+use differential_deltalake_core::diff_batch::SNAPSHOT_DIFF;
+use differential_deltalake_core::error::{Result, error};
+use differential_deltalake_core::options::SinkConfig;
+use differential_deltalake_core::row::conform::Conformer;
+use differential_deltalake_core::row::fingerprint::{Fingerprint, Fingerprinter};
+use differential_deltalake_core::row::layout::{Layout, find_all, sequence_at};
+use differential_deltalake_core::row::schema::position;
+use differential_deltalake_delta::data_files::read::{DataFileReader, Pick};
+use differential_deltalake_delta::history::{EpochVersion, History};
+use differential_deltalake_delta::log::snapshot::Snapshot;
+use differential_deltalake_delta::runtime;
+use differential_deltalake_delta::source::fetch::live_files;
+use differential_deltalake_delta::store::Store;
+use differential_deltalake_delta::stream::progress::Counter;
+use differential_deltalake_delta::stream::side_files::StateManifest;
+use differential_deltalake_formats::{FileRows, ParseError, Reading};
+use roaring::RoaringBitmap;
+
+use crate::files::input_file::FileRange;
+use crate::files::plan::PlannedFile;
+
+/// A key's last command.
+#[derive(Clone, Default)]
+struct Last {
+    sequence: Option<i128>,
+    /// One value for each column that is filled, unless there is no row.
+    values: Option<Vec<ArrayRef>>,
+    /// If any was filled in, the sequence of the last command that left none out.
+    filled_from: Option<Option<i128>>,
+}
+
+#[derive(Clone)]
+pub struct Filler {
+    layout: Arc<Layout>,
+    /// Positions in the file's batches.
+    keys: Vec<usize>,
+    sequence: Option<usize>,
+    columns: Vec<usize>,
+    seed: u64,
+    last: HashMap<Fingerprint, Last>,
+    /// By position in the log: the key that a create replaces, and once that is deleted, the values that it had.
+    replaced: HashMap<u64, (Fingerprint, Option<Vec<ArrayRef>>)>,
+}
+
+fn failed(cause: arrow::error::ArrowError) -> differential_deltalake_core::error::Error {
+    error!(Data, "unchanged values cannot be filled in ({cause}); use smaller files")
+}
+
+/// A copy of one value, which keeps no batch alive.
+fn copy(array: &dyn Array, row: usize) -> Result<ArrayRef> {
+    take(array, &UInt32Array::from(vec![row as u32]), None).map_err(failed)
+}
+
+impl Filler {
+    /// Reads the file once more for the keys, and then the table, which must hold all that came before the file.
+    /// `previous` is the part that was loaded last, with its epoch.
+    pub fn new(planned: &PlannedFile, previous: Option<&(FileRange, u64)>, options: &SinkConfig) -> Result<Self> {
+        let (schema, mut reading) = (planned.reading.schema(), planned.reading.clone());
+        let (store, snapshot) = runtime::apart(|| {
+            let store = Store::open(&options.location)?;
+            Snapshot::existing(&store).map(|snapshot| (store, snapshot))
+        })?;
+        // A table that has no rows yet may not have its columns either.
+        let table_spec = snapshot.table_metadata().table_spec_for(options)?;
+        let table_spec =
+            if options.replaces_blank { snapshot.table_metadata().replacement(schema, options)? } else { table_spec };
+        let mut filler = Self {
+            layout: Arc::new(Layout::new(table_spec, options.clone())?),
+            keys: find_all(schema.fields(), "merge_keys", &options.merge_keys)?,
+            sequence: find_all(schema.fields(), "sequence_column", options.sequence_column.as_slice())?.pop(),
+            columns: planned.unchanged.iter().filter_map(|name| position(schema.fields(), name)).collect(),
+            seed: uuid::Uuid::new_v4().as_u64_pair().1,
+            last: HashMap::new(),
+            replaced: HashMap::new(),
+        };
+        let mut unlinked = HashSet::new();
+        filler.find_keys(&reading, &planned.part, &mut unlinked)?;
+        if let Some((part, epoch)) = previous.filter(|_| !unlinked.is_empty()) {
+            reading.rejects = true;
+            filler.replay(&reading, part, *epoch, unlinked, &store)?;
+        }
+        runtime::apart(|| filler.recall(&store, &snapshot, schema))?;
+        Ok(filler)
+    }
+
+    /// Finds the rows that the `part` before this one deleted at the `unlinked` positions.
+    fn replay(
+        &mut self,
+        reading: &Reading,
+        part: &FileRange,
+        epoch: u64,
+        mut unlinked: HashSet<u64>,
+        store: &Store,
+    ) -> Result<()> {
+        let (wanted, mut earlier) =
+            (unlinked.clone(), Self { last: HashMap::new(), replaced: HashMap::new(), ..self.clone() });
+        // If that file cannot be read any more, the creates are refused for their missing values.
+        let is_read =
+            part.file.check_unchanged().and_then(|()| earlier.find_keys(reading, part, &mut unlinked)).is_ok();
+        if !is_read || wanted.is_subset(&unlinked) {
+            return Ok(());
+        }
+        let history = runtime::apart(|| History::read_from(store))?.app_id(&self.layout.options.app_id);
+        if let EpochVersion::Exact(version) = history.version_at(epoch as i64 - 1) {
+            runtime::apart(|| earlier.recall(store, &Snapshot::at(store, version)?, reading.schema()))?;
+            reading.read(part.file.open()?, &part.extent, &mut |rows, _| earlier.fill(rows).map(drop))?;
+            self.replaced.extend(earlier.replaced.into_iter().filter(|(position, _)| wanted.contains(position)));
+        }
+        Ok(())
+    }
+
+    /// Notes the keys whose values are needed. `unlinked` are the positions of the creates whose deletes are not found.
+    fn find_keys(&mut self, reading: &Reading, part: &FileRange, unlinked: &mut HashSet<u64>) -> Result<()> {
+        let mut deletes = HashMap::new();
+        reading.read(part.file.open()?, &part.extent, &mut |rows, _| {
+            let mut keys = self.keys_of(&rows.batch);
+            for &(row, _) in &rows.unchanged {
+                let old = rows.moved.binary_search(&row).is_ok().then(|| row - 1);
+                self.last.extend(old.into_iter().chain([row]).map(|row| (keys.row(row), Last::default())));
+            }
+            for &(row, position) in &rows.positions {
+                if rows.diff(row) < 0 {
+                    deletes.insert(position, keys.row(row));
+                } else {
+                    unlinked.insert(position);
+                }
+                if let Some(old) = deletes.get(&position).filter(|_| unlinked.remove(&position)) {
+                    self.last.entry(*old).or_default();
+                    self.replaced.insert(position, (*old, None));
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn keys_of(&self, batch: &RecordBatch) -> Fingerprinter {
+        self.layout.keys(self.keys.iter().map(|at| batch.column(*at)), self.seed)
+    }
+
+    fn recall(&mut self, store: &Store, snapshot: &Snapshot, schema: &arrow::datatypes::Schema) -> Result<()> {
+        let layout = &*self.layout.clone();
+        let options = &layout.options;
+        let (known_by, width) = (layout.tombstone_columns(), layout.identity.len());
+        let mut note = |batch: &RecordBatch, found: &mut dyn FnMut(usize, Fingerprint)| {
+            let keys = layout.keys(batch.columns(), self.seed).all(batch.num_rows());
+            for (row, key) in keys.into_iter().enumerate() {
+                if let Some(last) = self.last.get_mut(&key) {
+                    last.sequence =
+                        layout.sequence.and_then(|_| sequence_at(batch.column(width), row)).max(last.sequence);
+                    found(row, key);
+                }
+            }
+        };
+        if let Some(id) =
+            Counter::State.get(&options.app_id, &snapshot.transactions()?).filter(|_| layout.sequence.is_some())
+        {
+            let mut manifest = store.block(StateManifest::read(store, &options.app_id, id))?;
+            let horizon = runtime::now().saturating_sub(options.tombstone_millis());
+            store.block(manifest.read_tombstones(store, &layout.tombstone_schema(), horizon))?;
+            manifest.tombstones().for_each(|batch| note(batch, &mut |_, _| {}));
+        }
+        let files = live_files(store, snapshot, layout)?;
+        let (mut wanted, mut keys) = (vec![RoaringBitmap::new(); files.len()], HashMap::new());
+        let all: Vec<_> = files.iter().map(|(file, dead)| (file, Pick::Except(dead))).collect();
+        DataFileReader { store, layout, columns: &known_by }.read(&all, &mut |rows| {
+            note(&rows.batch, &mut |row, key| {
+                wanted[rows.nth].insert(rows.positions[row]);
+                keys.insert((&files[rows.nth].0.path, rows.positions[row]), key);
+            });
+            Ok(())
+        })?;
+        let in_table: Vec<_> =
+            self.columns.iter().map(|at| position(layout.table.fields(), schema.field(*at).name())).collect();
+        let columns: Vec<_> = in_table.iter().flatten().copied().collect();
+        let picked: Vec<_> = files
+            .iter()
+            .zip(&wanted)
+            .filter(|(_, rows)| !rows.is_empty())
+            .map(|((file, _), rows)| (file, Pick::Only(rows)))
+            .collect();
+        DataFileReader { store, layout, columns: &columns }.read(&picked, &mut |rows| {
+            let mut read = rows.batch.columns().iter();
+            let arrays = self.columns.iter().zip(&in_table).map(|(at, stored)| {
+                match (schema.field(*at), stored.and_then(|_| read.next())) {
+                    (field, Some(array)) => {
+                        Conformer { column: field.name(), truncate: false }.conform(array, field.data_type())
+                    }
+                    (field, None) => Ok(arrow::array::new_null_array(field.data_type(), rows.positions.len())),
+                }
+            });
+            let arrays = arrays.collect::<Result<Vec<_>>>()?;
+            for (row, place) in rows.positions.iter().enumerate() {
+                let values = arrays.iter().map(|array| copy(array, row)).collect::<Result<_>>()?;
+                self.last.entry(keys[&(&picked[rows.nth].0.path, *place)]).or_default().values = Some(values);
+            }
+            Ok(())
+        })
+    }
+
+    /// Fills in the file's next rows. One whose key has no row becomes a bad record.
+    pub fn fill(&mut self, mut rows: FileRows) -> Result<FileRows> {
+        let (batch, count) = (rows.batch.clone(), rows.batch.num_rows());
+        // For each column that is filled: the old values, and where each row's is.
+        let mut sources: Vec<_> = self
+            .columns
+            .iter()
+            .map(|at| (vec![batch.column(*at).clone()], (0..count).map(|row| (0, row)).collect::<Vec<_>>()))
+            .collect();
+        let (mut kept, mut gaps) = (vec![true; count], rows.unchanged.iter().peekable());
+        let mut deleted = None;
+        for (row, key) in self.keys_of(&batch).all(count).into_iter().enumerate() {
+            let (is_moved, of_old_key) = (rows.moved.binary_search(&row).is_ok(), deleted.take());
+            let gaps: Vec<_> =
+                std::iter::from_fn(|| gaps.next_if(|(own, _)| *own == row)).map(|(_, column)| *column).collect();
+            let replaced = rows.position(row).and_then(|position| self.replaced.get_mut(&position));
+            let of_replaced = replaced
+                .as_ref()
+                .and_then(|(old, values)| values.clone().or_else(|| self.last.get(old)?.values.clone()));
+            let Some(last) = self.last.get_mut(&key) else { continue };
+            let sequence = self.sequence.and_then(|at| sequence_at(batch.column(at), row));
+            let (is_late, is_insert) = (sequence < last.sequence, rows.diff(row) > 0);
+            let sequence =
+                if rows.diff(row) == SNAPSHOT_DIFF { last.sequence.or(sequence.min(Some(0))) } else { sequence };
+            let old = match replaced {
+                _ if is_moved => of_old_key,
+                // Where the two are delivered again, the old key has no row and the new one has.
+                Some(_) if is_insert => of_replaced.or(last.values.clone()),
+                Some(replaced) if !is_late => {
+                    *replaced = (key, last.values.clone());
+                    last.values.clone()
+                }
+                _ => last.values.clone(),
+            };
+            let parse_error = match gaps.first() {
+                None if is_late && is_insert && last.filled_from.is_some_and(|from| sequence > from) => {
+                    Some(ParseError::of_record(
+                        "comes after a later event of its key, which left a value out as unchanged; sort the events by their sequence",
+                    ))
+                }
+                Some(column) if !is_late && old.is_none() => Some(ParseError::of_value(
+                    batch.schema_ref().field(*column).name(),
+                    None,
+                    "is left out as unchanged, and the table has no earlier row of that key; load the earlier events first",
+                )),
+                _ => None,
+            };
+            if let Some(parse_error) = parse_error {
+                rows.bad.push(parse_error.at(rows.lines[row], &as_json(&batch.slice(row, 1))));
+                kept[row - usize::from(is_moved)..=row].fill(false);
+                continue;
+            } else if is_late {
+                // It would lose anyway.
+                kept[row] = gaps.is_empty();
+                continue;
+            }
+            let values =
+                self.columns.iter().zip(&mut sources).enumerate().map(|(nth, (at, (arrays, places)))| {
+                    match old.as_ref().filter(|_| gaps.contains(at)) {
+                        Some(old) => {
+                            places[row] = (arrays.len(), 0);
+                            arrays.push(old[nth].clone());
+                            Ok(old[nth].clone())
+                        }
+                        None => copy(batch.column(*at), row),
+                    }
+                });
+            let values = values.collect::<Result<_>>()?;
+            let filled_from = (!gaps.is_empty() && !is_moved).then(|| last.filled_from.unwrap_or(last.sequence));
+            deleted = old.filter(|_| !is_insert);
+            *last = Last { sequence, values: is_insert.then_some(values), filled_from };
+        }
+        let mut columns = batch.columns().to_vec();
+        for (at, (arrays, places)) in self.columns.iter().zip(sources) {
+            columns[*at] =
+                interleave(&arrays.iter().map(|array| &**array).collect::<Vec<_>>(), &places).map_err(failed)?;
+        }
+        rows.batch = RecordBatch::try_new(batch.schema(), columns).map_err(failed)?;
+        rows.only(&kept)
+    }
+}
+
+/// What an event has of its row, for the rejects file.
+fn as_json(row: &RecordBatch) -> String {
+    let mut writer = arrow::json::writer::LineDelimitedWriter::new(Vec::new());
+    writer.write(row).unwrap_or_default();
+    String::from_utf8_lossy(&writer.into_inner()).trim_end().into()
+}

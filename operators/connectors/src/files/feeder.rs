@@ -1,0 +1,336 @@
+//! Feeds planned files to a job's dataflow, epoch by epoch, and records how far each has got.
+
+use std::collections::{HashMap, VecDeque};
+use std::rc::Rc;
+
+use arrow::array::{RecordBatch, RecordBatchOptions};
+use differential_deltalake_core::diff_batch::DiffBatch;
+use differential_deltalake_core::error::{Error, ErrorKind, Result, bail, catching, error};
+use differential_deltalake_core::options::Restart;
+use differential_deltalake_core::row::fingerprint::{Fingerprint, Fingerprinter};
+use differential_deltalake_dataflow::context::DataflowContext;
+use differential_deltalake_dataflow::sink::handle::DeltaSink;
+use differential_deltalake_delta::maintenance::progress::Progress;
+use differential_deltalake_delta::runtime;
+use differential_deltalake_formats::FileRows;
+use timely::dataflow::InputHandleVec;
+use timely::worker::Worker;
+
+use super::file_log::LoadedFile;
+use super::input_file::FileRange;
+use super::plan::PlannedFile;
+use super::rejects::Rejects;
+use crate::change_events::truncate::Truncater;
+use crate::change_events::unchanged_values::Filler;
+use crate::job::{Observer, Settings};
+use crate::prepare::{FileInput, Preparation};
+
+/// One batch of a file may hold very many epochs. The sink is asked for room after this many.
+const EPOCHS_AT_ONCE: usize = 256;
+
+type Handle = InputHandleVec<u64, DiffBatch>;
+
+/// The ways into a dataflow that was just built.
+pub struct Inlets {
+    pub settings: Settings,
+    pub holds_state: bool,
+    pub inputs: Vec<Handle>,
+    pub start: Handle,
+    pub clock: Option<Rc<DataflowContext>>,
+}
+
+/// What a feeder works with.
+pub struct FeederContext<'a> {
+    pub worker: &'a mut Worker,
+    pub sink: &'a DeltaSink<u64>,
+    pub observer: &'a dyn Observer,
+}
+
+pub struct Feeder {
+    settings: Settings,
+    /// One for each of the job's inputs, though a Delta table's is unused. All are at `epoch`.
+    inputs: Vec<Handle>,
+    epoch: u64,
+    /// What it takes epochs from, if Delta sources take some too.
+    clock: Option<Rc<DataflowContext>>,
+    /// Whether the first files, which are all in one epoch, are still to come.
+    is_whole_view: bool,
+    /// For each input of a query with state, how often each row is there, once an input has change events.
+    counts: Option<HashMap<(usize, Fingerprint), i64>>,
+    holds_state: bool,
+    /// The part that was fed last, and its epoch.
+    latest: Option<(FileRange, u64)>,
+    pub rejects: Rejects,
+    pub files: u64,
+    pub rows: u64,
+    /// The bytes of the files that are being fed: those done, and all.
+    bytes: (u64, u64),
+}
+
+impl Feeder {
+    /// Waits for the claim, and gives `start` its row.
+    pub fn new(
+        inlets: Inlets,
+        preparation: &mut Preparation,
+        FeederContext { worker, sink, observer }: &mut FeederContext,
+    ) -> Result<Self> {
+        let Inlets { settings, holds_state, inputs, mut start, clock } = inlets;
+        let resumed = sink.resume_point(worker)?;
+        preparation.replan(&resumed.offsets, *observer)?;
+        let is_whole_view = settings.is_whole_view();
+        let replays = settings.sink.on_restart == Some(Restart::Replay) && !is_whole_view;
+        if replays && clock.is_some() {
+            bail!(Options, "`replay` cannot give files and Delta tables their epochs again; use resume or reconcile");
+        }
+        let epoch = if replays { 0 } else { resumed.epoch };
+        clock.iter().for_each(|clock| _ = clock.base(epoch as i64));
+        let one_row = RecordBatch::try_new_with_options(
+            arrow::datatypes::Schema::empty().into(),
+            Vec::new(),
+            &RecordBatchOptions::new().with_row_count(Some(1)),
+        );
+        start.advance_to(epoch);
+        start.send(DiffBatch::inserts(one_row.map_err(|cause| error!(Data, "{cause}"))?));
+        let rejects = Rejects::new(settings.files.rejects.clone());
+        let mut feeder = Self {
+            settings,
+            inputs,
+            epoch,
+            clock,
+            is_whole_view,
+            counts: None,
+            holds_state,
+            latest: preparation.files.iter_mut().flatten().find_map(|files| files.planner.selector.latest.take()),
+            rejects,
+            files: 0,
+            rows: 0,
+            bytes: (0, 0),
+        };
+        feeder.advance_to(epoch);
+        Ok(feeder)
+    }
+
+    fn advance_to(&mut self, epoch: u64) {
+        self.epoch = epoch;
+        self.inputs.iter_mut().for_each(|input| input.advance_to(epoch));
+    }
+
+    pub fn last_closed(&self) -> Option<u64> {
+        self.epoch.checked_sub(1)
+    }
+
+    /// Does not hold the Delta sources back.
+    pub fn keep_up(&mut self) {
+        let next = self.clock.as_ref().filter(|_| !self.is_whole_view).map_or(0, |clock| clock.next_epoch().max(0));
+        self.advance_to(self.epoch.max(next as u64));
+    }
+
+    /// Feeds all that is planned. With `close`, its last epoch is closed too. On a failure the epochs that were closed
+    /// are still committed.
+    pub fn feed(&mut self, preparation: &mut Preparation, close: bool, line: &mut FeederContext) -> Result<()> {
+        let (start, all) = (self.epoch, || preparation.files.iter().flatten().flat_map(|files| &files.planned));
+        for PlannedFile { part: FileRange { file, .. }, epochs, .. } in
+            all().filter(|planned| planned.part.through.is_none())
+        {
+            if let Some((first, _)) = epochs.filter(|(first, _)| (*first as u64) < start) {
+                bail!(
+                    Data,
+                    "{} is new and has rows of epoch {first}, but the table already holds the epochs before {start}; \
+                     give its rows later epochs",
+                    file.shown
+                );
+            }
+        }
+        self.bytes = (0, all().map(|planned| planned.part.file.stamp.size).sum());
+        let has_epochs = self.by_column() && all().any(|planned| planned.epochs.is_some());
+        let is_open =
+            self.is_whole_view || has_epochs || (self.settings.replaces_partitions() && all().next().is_some());
+        if self.holds_state && self.is_whole_view && all().any(|planned| planned.is_of_events) {
+            self.counts = Some(HashMap::new());
+        }
+        // Notes come first, since a file's own record replaces any note under its name.
+        if all().next().is_some() && (has_epochs || !self.by_column()) {
+            self.keep_up();
+            for (source, offset) in preparation.files.iter_mut().flatten().flat_map(FileInput::take_notes) {
+                line.sink.record_offset(self.epoch, source, offset)?;
+            }
+        }
+        let mut inputs =
+            preparation.files.iter_mut().enumerate().filter_map(|(nth, files)| Some((nth, files.as_mut()?)));
+        let fed = inputs.try_for_each(|(nth, FileInput { planner, planned, .. })| {
+            planner.selector.has_begun = true;
+            planned.drain(..).try_for_each(|planned| {
+                self.file(nth, &planned, start, line)?;
+                planned.part.file.release();
+                Ok(())
+            })
+        });
+        if let (Err(_), Some(closed)) = (&fed, self.last_closed()) {
+            line.sink.flush_through(line.worker, closed)?;
+        }
+        self.is_whole_view = false;
+        fed.map(|()| self.advance_to(self.epoch + u64::from(is_open && close)))
+    }
+
+    fn by_column(&self) -> bool {
+        self.settings.files.epoch_column.is_some() && !self.settings.is_whole_view()
+    }
+
+    fn file(&mut self, nth: usize, planned: &PlannedFile, start: u64, line: &mut FeederContext) -> Result<()> {
+        let (file, extent, reading) = (&planned.part.file, planned.part.extent, planned.reading.clone());
+        let at = |error: Error| error.at(&file.shown);
+        if let Some(clock) = self.clock.clone().filter(|_| !self.is_whole_view) {
+            self.keep_up();
+            clock.advance_clock(self.epoch as i64 + 1);
+        }
+        if planned.has_truncate || !planned.unchanged.is_empty() {
+            if self.by_column() {
+                bail!(
+                    Options,
+                    "{} has a truncate or events with unchanged values, and needs an epoch of its own; leave `--epoch-column` out",
+                    file.shown
+                );
+            }
+            self.last_closed().into_iter().try_for_each(|closed| line.sink.flush_through(line.worker, closed))?;
+        }
+        let sink = &self.settings.sink;
+        let filler = (!planned.unchanged.is_empty())
+            .then(|| catching(ErrorKind::Data, || Filler::new(planned, self.latest.as_ref(), sink)));
+        let truncater = planned.has_truncate.then(|| Truncater::new(reading.schema(), sink));
+        let (mut filler, mut truncater) = (filler.transpose().map_err(at)?, truncater.transpose().map_err(at)?);
+        // Decoding runs ahead on its own thread.
+        let ((sender, batches), opened) = (crossbeam_channel::bounded(2), file.open()?);
+        runtime::spawn("ddlake-read", move || {
+            let mut deliver = |rows, read| sender.send(Ok(Some((rows, read)))).map_err(|_| error!(Aborted, "enough"));
+            let read = catching(ErrorKind::Data, || reading.read(opened, &extent, &mut deliver));
+            sender.send(read.map(|()| None)).unwrap_or_default();
+        })?;
+        let mut begun = None;
+        let next = || batches.recv().unwrap_or_else(|_| Err(error!(Aborted, "its reader stopped; load it again")));
+        let mut waiting = VecDeque::new();
+        let mut next = || {
+            if waiting.is_empty()
+                && let Some((rows, read)) = next()?
+            {
+                let all = if let Some(truncater) = &mut truncater { truncater.expand(rows)? } else { vec![rows] };
+                waiting.extend(all.into_iter().map(|rows| (rows, read)));
+            }
+            Ok(waiting.pop_front())
+        };
+        while let Some((mut rows, read)) = next().map_err(at)? {
+            if let Some(filler) = &mut filler {
+                rows = filler.fill(rows).map_err(at)?;
+            }
+            self.rejects.add(&file.shown, std::mem::take(&mut rows.bad))?;
+            self.check_images(nth, &rows).map_err(at)?;
+            let progress = Progress::new("loading", self.bytes.0 + read, self.bytes.1);
+            for (count, (epoch, updates)) in (1..).zip(self.split(rows).map_err(at)?) {
+                if planned.part.through.is_some_and(|through| self.by_column() && epoch <= through) {
+                    continue;
+                } else if epoch < start {
+                    bail!(
+                        Data,
+                        "{} has rows of epoch {epoch} that are not loaded, but the table has gone on to epoch {start} since; give those rows later epochs, in a new file",
+                        file.shown
+                    );
+                } else if epoch < self.epoch {
+                    return Err(file.changed());
+                }
+                self.advance_to(epoch);
+                if self.by_column() && begun.replace(epoch) != Some(epoch) {
+                    self.record(planned, Some(epoch), line.sink)?;
+                }
+                let rows = updates.diffs().len() as u64;
+                self.inputs[nth].send(updates.at_line(self.rows));
+                self.rows += rows;
+                if count % EPOCHS_AT_ONCE == 0 {
+                    self.pause(nth, progress, line)?;
+                }
+            }
+            self.pause(nth, progress, line)?;
+        }
+        file.check_unchanged()?;
+        // A file with no rows must not use up an epoch of the epoch column.
+        if planned.epochs.is_some() || !self.by_column() {
+            self.record(planned, None, line.sink)?;
+        }
+        if planned.has_rows || planned.has_truncate {
+            self.latest = Some((planned.part.clone(), self.epoch));
+        }
+        if !self.by_column() && !self.is_whole_view && !self.settings.replaces_partitions() {
+            self.advance_to(self.epoch + 1);
+        }
+        (self.files, self.bytes.0) = (self.files + 1, self.bytes.0 + file.stamp.size);
+        Ok(())
+    }
+
+    /// Waits for room, and heeds Ctrl-C.
+    fn pause(&mut self, nth: usize, progress: Progress, line: &mut FeederContext) -> Result<()> {
+        self.inputs[nth].flush();
+        line.sink.wait_for_room(line.worker)?;
+        line.observer.progress(progress);
+        if line.observer.interrupted() {
+            bail!(Aborted, "interrupted; the epochs that were complete are committed, and the same command goes on");
+        }
+        Ok(())
+    }
+
+    /// A query's state takes a retraction on trust, and a before-image may hold only the key.
+    fn check_images(&mut self, nth: usize, rows: &FileRows) -> Result<()> {
+        const REMEDY: &str = "a query with state needs every event and whole before-images; load the events into a table with `merge_keys`, and use that as the input";
+        let Some(counts) = &mut self.counts else {
+            return match rows.diffs.iter().flatten().any(|diff| *diff < 0) && self.holds_state {
+                true => bail!(Data, "it retracts rows of other files, and {REMEDY}"),
+                false => Ok(()),
+            };
+        };
+        for (row, print) in Fingerprinter::whole(&rows.batch, 0).all(rows.batch.num_rows()).into_iter().enumerate() {
+            let count = counts.entry((nth, print)).or_default();
+            *count += rows.diffs.as_ref().map_or(1, |diffs| diffs[row]);
+            match *count {
+                ..0 => bail!(Data, "line {} retracts a row that no event inserted, and {REMEDY}", rows.lines[row]),
+                0 => _ = counts.remove(&(nth, print)),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Some rows' updates, for each of their epochs.
+    fn split(&self, FileRows { mut batch, diffs, .. }: FileRows) -> Result<Vec<(u64, DiffBatch)>> {
+        let options = &self.settings.files;
+        let epochs =
+            options.epoch_column.as_ref().map(|column| DiffBatch::take_epochs(&mut batch, column)).transpose()?;
+        let runs: Vec<_> = match epochs.filter(|_| self.by_column()) {
+            Some(epochs) => epochs.chunk_by(|a, b| a == b).map(|run| (run[0] as u64, run.len())).collect(),
+            None => vec![(self.epoch, batch.num_rows())],
+        };
+        let mut end = 0;
+        let updates = runs.into_iter().map(|(epoch, count)| {
+            end += count;
+            let rows = batch.slice(end - count, count);
+            let updates = match (&options.diff_column, &diffs) {
+                (Some(column), _) => DiffBatch::from_column(rows, column)?,
+                (_, Some(diffs)) => DiffBatch::new(rows, &diffs[end - count..end])?,
+                _ => DiffBatch::inserts(rows),
+            };
+            Ok((epoch, updates))
+        });
+        updates.collect()
+    }
+
+    fn record(
+        &self,
+        PlannedFile { part, record, has_rows, has_truncate, .. }: &PlannedFile,
+        through: Option<u64>,
+        sink: &DeltaSink<u64>,
+    ) -> Result<()> {
+        let (Some(name), Some(record)) = (part.file.name(), record.clone()) else { return Ok(()) };
+        let last_part = if *has_rows || *has_truncate {
+            Some((if part.extent.starts_in_content { 0 } else { part.extent.start }, self.epoch))
+        } else {
+            record.last_part
+        };
+        sink.record_offset(self.epoch, name, LoadedFile { through, last_part, ..record }.offset())
+    }
+}

@@ -1,0 +1,56 @@
+//! Finds the new files that come too late for an `upsert` with no sequence, where the names of files give their order.
+
+use std::collections::HashMap;
+
+use super::file_log::FileLog;
+use super::input_file::InputFile;
+use super::listing::{Root, natural};
+
+pub struct LoadedOrder<'a> {
+    /// For each folder of an argument, the last argument that takes in its own files, and the folders below it.
+    roots: HashMap<&'a str, [Option<usize>; 2]>,
+    /// For each argument, the last name that is loaded of it or a later one. Files of earlier arguments are meant as older.
+    last: Vec<Option<&'a str>>,
+}
+
+impl<'a> LoadedOrder<'a> {
+    pub fn new<'f>(file_log: &'a FileLog, roots: &'a [Root], seen: impl Iterator<Item = &'f InputFile>) -> Self {
+        let mut order = Self { roots: HashMap::new(), last: vec![None; roots.len()] };
+        for (argument, Root { folder, is_deep }) in roots.iter().enumerate() {
+            let [own, below] = order.roots.entry(folder.trim_end_matches('/')).or_default();
+            (*own, *below) = (Some(argument), is_deep.then_some(argument).or(*below));
+        }
+        let mut arguments = HashMap::new();
+        seen.for_each(|file| _ = arguments.entry(file.name()).or_insert(file.argument));
+        for (name, record) in file_log.current().filter(|(_, record)| !record.has_no_rows) {
+            if let Some(argument) = arguments.get(&Some(name)).copied().or_else(|| order.argument(name)) {
+                order.last[argument] = later(order.last[argument], Some(order.place(name, record.was.as_deref())));
+            }
+        }
+        for argument in (1..roots.len()).rev() {
+            order.last[argument - 1] = later(order.last[argument - 1], order.last[argument]);
+        }
+        order
+    }
+
+    /// The last argument in whose folder a path lies.
+    fn argument(&self, name: &str) -> Option<usize> {
+        let folders = name.rmatch_indices('/').map(|(at, _)| &name[..at]).enumerate();
+        folders.filter_map(|(height, folder)| self.roots.get(folder)?[height.min(1)]).max()
+    }
+
+    /// A file that was moved within the input keeps its place in the order.
+    fn place<'n>(&self, name: &'n str, was: Option<&'n str>) -> &'n str {
+        was.filter(|was| self.argument(was).is_some()).unwrap_or(name)
+    }
+
+    /// The loaded file that should have come after `file`, which `was` first loaded under another name.
+    pub fn overtaken_by(&self, file: &InputFile, was: Option<&str>) -> Option<&'a str> {
+        let name = self.place(file.name()?, was);
+        self.last[file.argument].filter(|last| natural(name, last).is_lt())
+    }
+}
+
+fn later<'a>(a: Option<&'a str>, b: Option<&'a str>) -> Option<&'a str> {
+    a.into_iter().chain(b).max_by(|a, b| natural(a, b))
+}

@@ -1,0 +1,78 @@
+//! The files of an input that a run does not load, and why.
+
+use std::collections::{BTreeMap, HashMap};
+
+use crate::job::Observer;
+
+/// After this many files, a reason is only counted.
+const NOTED_FILES: usize = 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Reason {
+    Loaded,
+    Moved,
+    Changed,
+    Late,
+    Hidden,
+    Empty,
+    Open,
+    OpenLastLine,
+    Waiting,
+}
+
+impl Reason {
+    /// Goes on from "it is".
+    fn text(self) -> &'static str {
+        match self {
+            Self::Loaded => "already loaded",
+            Self::Moved => "already loaded under another name",
+            Self::Changed => "changed since it was loaded",
+            Self::Late => "older by name than a loaded file",
+            Self::Hidden => "hidden or temporary by name",
+            Self::Empty => "empty",
+            Self::Open => "still being written",
+            Self::OpenLastLine => "still being written, and loaded up to its last whole line",
+            Self::Waiting => "waiting for a file that is still being written",
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct LeftOut {
+    /// `None` for a file that this run reads.
+    files: HashMap<String, Option<Reason>>,
+    noted: HashMap<Reason, usize>,
+}
+
+impl LeftOut {
+    pub fn add(&mut self, shown: &str, reason: Reason, observer: &dyn Observer) {
+        let before = self.files.get(shown).copied();
+        if before == Some(Some(reason)) || (before == Some(None) && reason == Reason::Loaded) {
+            return;
+        }
+        self.files.insert(shown.into(), Some(reason));
+        let noted = self.noted.entry(reason).or_default();
+        *noted += 1;
+        match reason {
+            _ if *noted > NOTED_FILES => {}
+            Reason::Changed => observer.note(&format!("skipping {shown}: it has changed since it was loaded")),
+            Reason::OpenLastLine => observer.note(&format!("{shown} is {}", reason.text())),
+            _ => observer.note(&format!("skipping {shown}: it is {}", reason.text())),
+        }
+    }
+
+    pub fn read(&mut self, shown: &str) {
+        self.files.insert(shown.into(), None);
+    }
+
+    /// Forgets the temporary and empty files that are no longer `found`.
+    pub fn keep_only(&mut self, found: &[(String, Reason)]) {
+        let found: std::collections::HashSet<_> = found.iter().map(|(shown, _)| shown).collect();
+        self.files
+            .retain(|shown, reason| !matches!(reason, Some(Reason::Hidden | Reason::Empty)) || found.contains(shown));
+    }
+
+    pub fn count_into(&self, counts: &mut BTreeMap<String, u64>) {
+        self.files.values().flatten().for_each(|reason| *counts.entry(reason.text().into()).or_default() += 1);
+    }
+}

@@ -1,0 +1,19 @@
+//! Files as an input: which exist, which are new, and feeding their rows to a dataflow.
+
+mod column_types;
+pub(crate) mod feeder;
+pub(crate) mod file_log;
+mod hive_folders;
+pub(crate) mod input_file;
+mod late;
+mod lease;
+mod left_out;
+pub(crate) mod listing;
+mod matching;
+mod moved_files;
+pub(crate) mod plan;
+mod rejects;
+mod remote;
+pub(crate) mod selection;
+pub(crate) mod watcher;
+mod widening;

@@ -1,0 +1,55 @@
+//! The file that bad records go to, as JSON Lines.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use differential_deltalake_core::error::{Error, Result, error};
+use differential_deltalake_formats::BadRecord;
+use serde::Serialize;
+
+#[derive(Serialize)]
+struct RejectLine<'a> {
+    file: &'a str,
+    #[serde(flatten)]
+    bad: &'a BadRecord,
+}
+
+pub struct Rejects {
+    path: Option<PathBuf>,
+    file: Option<File>,
+    pub count: u64,
+}
+
+impl Rejects {
+    pub fn new(path: Option<PathBuf>) -> Self {
+        Self { path, file: None, count: 0 }
+    }
+
+    /// Stores bad records, which are then safe from a crash. With no file to go to, the first is an error.
+    pub fn add(&mut self, input: &str, mut all: Vec<BadRecord>) -> Result<()> {
+        let Some(path) = self.path.as_ref().filter(|_| !all.is_empty()) else {
+            return all.drain(..).next().map_or(Ok(()), |bad| Err(Error::from(bad).at(input)));
+        };
+        let lines: String =
+            all.iter().map(|bad| format!("{}\n", serde_json::json!(RejectLine { file: input, bad }))).collect();
+        let mut write = || -> io::Result<()> {
+            let file = match self.file.take() {
+                Some(file) => file,
+                None => {
+                    let file = File::options().append(true).create(true).open(path)?;
+                    let folder = path.canonicalize().ok().and_then(|path| File::open(path.parent()?).ok());
+                    folder.filter(|_| path.is_file()).map_or(Ok(()), |folder| folder.sync_all()).map(|()| file)?
+                }
+            };
+            let file = self.file.insert(file);
+            file.write_all(lines.as_bytes())?;
+            if file.metadata()?.is_file() { file.sync_data() } else { Ok(()) }
+        };
+        write().map_err(|cause| {
+            error!(Storage, "cannot write the rejects file {} ({cause}); check the path", path.display())
+        })?;
+        self.count += all.len() as u64;
+        Ok(())
+    }
+}

@@ -1,0 +1,123 @@
+//! Where a table is.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use object_store::ObjectStore;
+
+use super::FileCache;
+
+/// Where a table is, and how to reach it.
+///
+/// Any path or URL converts into one. Its `Debug` form hides the storage options' values.
+#[derive(Clone)]
+pub struct TableLocation {
+    pub(crate) path: String,
+    pub(crate) storage: BTreeMap<String, String>,
+    pub(crate) store: Option<Arc<dyn ObjectStore>>,
+    pub(crate) cache: Option<FileCache>,
+}
+
+impl TableLocation {
+    /// The table at a local path, or at an `s3://`, `az://`, `abfss://` or `gs://` URL.
+    pub fn new(path: impl AsRef<Path>) -> Self {
+        Self { path: path.as_ref().to_string_lossy().into_owned(), storage: BTreeMap::new(), store: None, cache: None }
+    }
+
+    /// The table in the folder `path` of a store that the program built itself.
+    ///
+    /// The store must honour `PutMode::Create`, and a put must be durable once it returns.
+    pub fn in_store(store: Arc<dyn ObjectStore>, path: impl Into<String>) -> Self {
+        Self { path: path.into(), storage: BTreeMap::new(), store: Some(store), cache: None }
+    }
+
+    /// Sets an option of the object store, such as `aws_region`. Property: `storage.KEY`.
+    #[must_use]
+    pub fn storage_option(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.storage.insert(key.into(), value.into());
+        self
+    }
+
+    /// Reads the table's files through `cache`. The property `cache_size` makes one.
+    #[must_use]
+    pub fn cache(self, cache: &FileCache) -> Self {
+        Self { cache: Some(cache.clone()), ..self }
+    }
+
+    /// The cache that its files are read through, if any.
+    pub fn file_cache(&self) -> Option<&FileCache> {
+        self.cache.as_ref()
+    }
+
+    /// The path or URL as it was given, which may hold a secret.
+    #[doc(hidden)]
+    pub fn path(&self) -> &str {
+        &self.path
+    }
+
+    #[doc(hidden)]
+    pub fn storage_options(&self) -> &BTreeMap<String, String> {
+        &self.storage
+    }
+
+    /// The store that the program built, if any.
+    #[doc(hidden)]
+    pub fn store(&self) -> Option<&Arc<dyn ObjectStore>> {
+        self.store.as_ref()
+    }
+
+    /// Another place, with its own storage options and this one's store and cache.
+    #[doc(hidden)]
+    pub fn with_path(&self, path: &str, storage: BTreeMap<String, String>) -> Self {
+        Self { path: path.into(), storage, ..self.clone() }
+    }
+
+    /// Takes in a property, and says whether it is one of a location.
+    #[doc(hidden)]
+    pub fn set(&mut self, key: &str, value: &str) -> crate::error::Result<bool> {
+        match (key, key.strip_prefix("storage.")) {
+            (_, Some(option)) => drop(self.storage.insert(option.into(), value.into())),
+            ("table_path", _) => self.path = value.into(),
+            ("cache_size", _) => self.cache = Some(FileCache::new(super::properties::size(key, value)?)),
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+}
+
+impl<P: AsRef<Path>> From<P> for TableLocation {
+    fn from(path: P) -> Self {
+        Self::new(path)
+    }
+}
+
+impl From<&TableLocation> for TableLocation {
+    fn from(location: &TableLocation) -> Self {
+        location.clone()
+    }
+}
+
+/// A URL without its password and query, which may be secrets. Other text is unchanged.
+pub fn without_login(text: &str) -> String {
+    let Some((scheme, rest)) = text.split_once("://") else { return text.into() };
+    let rest = rest.split('?').next().unwrap_or_default();
+    match rest.rsplit_once('@').and_then(|(login, host)| Some((login.split_once(':')?.0, host))) {
+        Some((user, host)) => format!("{scheme}://{user}@{host}"),
+        None => format!("{scheme}://{rest}"),
+    }
+}
+
+impl fmt::Display for TableLocation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&without_login(&self.path))
+    }
+}
+
+impl fmt::Debug for TableLocation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let storage: Vec<_> = self.storage.keys().collect();
+        f.debug_struct("TableLocation").field("path", &self.to_string()).field("storage", &storage).finish()
+    }
+}

@@ -1,0 +1,253 @@
+//! 128-bit fingerprints of keys and rows.
+//!
+//! A fingerprint is taken of canonical values: every NaN is one value, the two zeros are one, a map's
+//! order does not count, and nothing under a null does. It also outlasts the table's evolution: the width of
+//! a number does not count, and nor do null fields or the order of fields. Seeds are fresh for each run, and
+//! fingerprints are never stored. Buckets are, so the bytes of flat values are part of the stored format.
+
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
+use arrow::buffer::{BooleanBuffer, Buffer, NullBuffer, OffsetBuffer, ScalarBuffer};
+use arrow::datatypes::{DataType, Fields, Float32Type, Float64Type, Int8Type, Int16Type};
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
+
+/// Stands for a key or a row. Never all zeros, which marks an empty slot of the index.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Fingerprint(pub u64, pub u64);
+
+impl Fingerprint {
+    /// The worker that owns it. Uses other bits than the index and [`Self::share`] do.
+    pub fn owner(self, workers: usize) -> usize {
+        scaled(self.1 >> 32, workers)
+    }
+
+    /// Which of `shares` equal parts of one worker's fingerprints it falls in.
+    pub fn share(self, shares: usize) -> usize {
+        scaled(self.1 & 0xffff_ffff, shares)
+    }
+}
+
+/// Maps 32 random bits to `0..range`.
+pub fn scaled(bits: u64, range: usize) -> usize {
+    ((bits * range as u64) >> 32) as usize
+}
+
+/// Fingerprints rows of some columns, which must have stored types.
+pub struct Fingerprinter {
+    columns: Vec<HashedColumn>,
+    seed: u64,
+    scratch: Vec<u8>,
+}
+
+impl Fingerprinter {
+    pub fn new<'a>(columns: impl IntoIterator<Item = &'a ArrayRef>, seed: u64) -> Self {
+        Self { columns: columns.into_iter().map(|array| HashedColumn::new(array)).collect(), seed, scratch: Vec::new() }
+    }
+
+    /// Of all the columns of `batch`, by name.
+    pub fn whole(batch: &RecordBatch, seed: u64) -> Self {
+        let values = HashedValues::named(batch.schema_ref().fields(), batch.columns());
+        Self { columns: vec![HashedColumn { nulls: None, values }], seed, scratch: Vec::new() }
+    }
+
+    #[inline]
+    fn encode(&mut self, row: usize) {
+        self.scratch.clear();
+        for column in &self.columns {
+            column.encode(row, self.seed, &mut self.scratch);
+        }
+    }
+
+    pub fn row(&mut self, row: usize) -> Fingerprint {
+        self.encode(row);
+        let hash = xxh3_128_with_seed(&self.scratch, self.seed);
+        Fingerprint(((hash >> 64) as u64).max(1), hash as u64)
+    }
+
+    /// Which of `count` buckets a row of flat columns is in. The seed plays no part.
+    pub fn bucket(&mut self, row: usize, count: u32) -> u32 {
+        self.encode(row);
+        (xxh3_64(&self.scratch) % u64::from(count)) as u32
+    }
+
+    /// The fingerprints of the first `rows` rows.
+    pub fn all(mut self, rows: usize) -> Vec<Fingerprint> {
+        (0..rows).map(|row| self.row(row)).collect()
+    }
+}
+
+struct HashedColumn {
+    nulls: Option<NullBuffer>,
+    values: HashedValues,
+}
+
+enum HashedValues {
+    Boolean(BooleanBuffer),
+    Float(ScalarBuffer<f32>),
+    Double(ScalarBuffer<f64>),
+    Byte(ScalarBuffer<i8>),
+    Short(ScalarBuffer<i16>),
+    Integer(ScalarBuffer<i32>),
+    Fixed(Buffer, usize),
+    Bytes(OffsetBuffer<i32>, Buffer),
+    /// In the order of their names' hashes.
+    Struct(Vec<(u64, HashedColumn)>),
+    List(OffsetBuffer<i32>, Box<HashedColumn>),
+    Map(OffsetBuffer<i32>, Box<HashedColumn>),
+}
+
+impl HashedValues {
+    fn named(fields: &Fields, arrays: &[ArrayRef]) -> Self {
+        let tags = fields.iter().map(|field| xxh3_64(field.name().to_lowercase().as_bytes()));
+        let mut columns: Vec<_> = tags.zip(arrays.iter().map(|array| HashedColumn::new(array))).collect();
+        columns.sort_by_key(|(tag, _)| *tag);
+        Self::Struct(columns)
+    }
+}
+
+impl HashedColumn {
+    fn new(array: &dyn Array) -> Self {
+        let values = match array.data_type() {
+            DataType::Null => return Self { nulls: array.logical_nulls(), values: HashedValues::Struct(Vec::new()) },
+            DataType::Boolean => HashedValues::Boolean(array.as_boolean().values().clone()),
+            DataType::Float32 => HashedValues::Float(array.as_primitive::<Float32Type>().values().clone()),
+            DataType::Float64 => HashedValues::Double(array.as_primitive::<Float64Type>().values().clone()),
+            DataType::Utf8 => {
+                let strings = array.as_string::<i32>();
+                HashedValues::Bytes(strings.offsets().clone(), strings.values().clone())
+            }
+            DataType::Binary => {
+                let bytes = array.as_binary::<i32>();
+                HashedValues::Bytes(bytes.offsets().clone(), bytes.values().clone())
+            }
+            DataType::Int8 => HashedValues::Byte(array.as_primitive::<Int8Type>().values().clone()),
+            DataType::Int16 => HashedValues::Short(array.as_primitive::<Int16Type>().values().clone()),
+            DataType::Int32 | DataType::Date32 => {
+                let data = array.to_data();
+                HashedValues::Integer(ScalarBuffer::new(data.buffers()[0].clone(), data.offset(), data.len()))
+            }
+            DataType::Struct(fields) => HashedValues::named(fields, array.as_struct().columns()),
+            DataType::List(_) => {
+                let list = array.as_list::<i32>();
+                HashedValues::List(list.offsets().clone(), Box::new(Self::new(list.values())))
+            }
+            DataType::Map(..) => {
+                let map = array.as_map();
+                HashedValues::Map(map.offsets().clone(), Box::new(Self::new(map.entries())))
+            }
+            other => {
+                let width = other.primitive_width().expect("every other stored type has a fixed width");
+                let data = array.to_data();
+                HashedValues::Fixed(data.buffers()[0].slice(data.offset() * width), width)
+            }
+        };
+        Self { nulls: array.nulls().filter(|nulls| nulls.null_count() > 0).cloned(), values }
+    }
+
+    #[inline]
+    fn is_null(&self, row: usize) -> bool {
+        self.nulls.as_ref().is_some_and(|nulls| nulls.is_null(row))
+    }
+
+    /// Appends bytes that no other value's bytes begin with.
+    #[inline]
+    fn encode(&self, row: usize, seed: u64, out: &mut Vec<u8>) {
+        if self.is_null(row) {
+            return out.push(0);
+        }
+        out.push(1);
+        let range = |offsets: &OffsetBuffer<i32>| offsets[row] as usize..offsets[row + 1] as usize;
+        match &self.values {
+            HashedValues::Boolean(values) => out.push(values.value(row).into()),
+            HashedValues::Float(values) => out.extend_from_slice(&canonical(values[row].into())),
+            HashedValues::Double(values) => out.extend_from_slice(&canonical(values[row])),
+            HashedValues::Byte(values) => out.extend_from_slice(&i64::from(values[row]).to_le_bytes()),
+            HashedValues::Short(values) => out.extend_from_slice(&i64::from(values[row]).to_le_bytes()),
+            HashedValues::Integer(values) => out.extend_from_slice(&i64::from(values[row]).to_le_bytes()),
+            // Copies of a constant size compile to one move.
+            HashedValues::Fixed(values, 8) => out.extend_from_slice(&values[row * 8..][..8]),
+
+            HashedValues::Fixed(values, width) => out.extend_from_slice(&values[row * width..][..*width]),
+            HashedValues::Bytes(offsets, values) => {
+                out.extend_from_slice(&(range(offsets).len() as u32).to_le_bytes());
+                out.extend_from_slice(&values[range(offsets)]);
+            }
+            HashedValues::Struct(fields) => {
+                for (tag, field) in fields.iter().filter(|(_, field)| !field.is_null(row)) {
+                    out.extend_from_slice(&(tag | 1).to_le_bytes());
+                    field.encode(row, seed, out);
+                }
+                out.push(0);
+            }
+            HashedValues::List(offsets, items) => {
+                out.extend_from_slice(&(range(offsets).len() as u32).to_le_bytes());
+                range(offsets).for_each(|item| items.encode(item, seed, out));
+            }
+            HashedValues::Map(offsets, entries) => {
+                let start = out.len();
+                let sum = range(offsets).fold(0u128, |sum, entry| {
+                    entries.encode(entry, seed, out);
+                    let hash = xxh3_128_with_seed(&out[start..], seed);
+                    out.truncate(start);
+                    sum.wrapping_add(hash)
+                });
+                out.extend_from_slice(&sum.to_le_bytes());
+            }
+        }
+    }
+}
+
+fn canonical(value: f64) -> [u8; 8] {
+    // Adding zero turns negative zero into zero.
+    if value.is_nan() { f64::NAN } else { value + 0.0 }.to_le_bytes()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use arrow::array::{Float64Array, Int32Array, Int64Array, StringArray};
+
+    use super::*;
+
+    fn of(columns: &[ArrayRef]) -> Vec<Fingerprint> {
+        Fingerprinter::new(columns, 7).all(columns[0].len())
+    }
+
+    #[test]
+    fn equal_floats_agree_whatever_their_bits() {
+        let prints = of(&[Arc::new(Float64Array::from(vec![0.0, -0.0, f64::NAN, -f64::NAN, 1.0]))]);
+        assert_eq!((prints[0], prints[2]), (prints[1], prints[3]));
+        assert!(prints[0] != prints[2] && prints[0] != prints[4]);
+    }
+
+    #[test]
+    fn values_do_not_run_into_each_other() {
+        let left = StringArray::from(vec![Some("ab"), Some("a"), Some(""), None]);
+        let right = StringArray::from(vec![Some(""), Some("b"), None, Some("")]);
+        let mut prints = of(&[Arc::new(left), Arc::new(right)]);
+        prints.sort();
+        prints.dedup();
+        assert_eq!(prints.len(), 4);
+    }
+
+    #[test]
+    fn a_row_outlasts_new_columns_wider_types_and_another_order() {
+        let (one, name): (ArrayRef, ArrayRef) =
+            (Arc::new(Int32Array::from(vec![1])), Arc::new(StringArray::from(vec!["a"])));
+        let (wide, null): (ArrayRef, ArrayRef) =
+            (Arc::new(Int64Array::from(vec![1])), Arc::new(Int32Array::from(vec![None])));
+        let print = |columns: &[(&str, &ArrayRef)]| {
+            let batch = RecordBatch::try_from_iter(columns.iter().map(|(name, array)| (name, (*array).clone())));
+            Fingerprinter::whole(&batch.unwrap(), 7).row(0)
+        };
+        assert_eq!(print(&[("n", &one), ("s", &name)]), print(&[("x", &null), ("S", &name), ("n", &wide)]));
+        assert_ne!(print(&[("a", &one), ("b", &null)]), print(&[("a", &null), ("b", &one)]));
+    }
+
+    #[test]
+    fn a_slice_agrees_with_its_source() {
+        let whole: ArrayRef = Arc::new(Int32Array::from(vec![Some(1), None, Some(3)]));
+        assert_eq!(of(&[whole.slice(1, 2)]), of(&[whole])[1..]);
+    }
+}

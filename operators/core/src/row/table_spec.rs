@@ -1,0 +1,57 @@
+//! What a table's metadata says of its rows and files, in a form that can cross processes.
+
+use std::collections::BTreeSet;
+
+use arrow::datatypes::Schema;
+use serde::{Deserialize, Serialize};
+
+use super::column_mapping::{self, Mapping};
+use super::schema;
+use crate::error::Result;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Buckets {
+    pub columns: Vec<String>,
+    pub count: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TableSpec {
+    /// The table's `schemaString`.
+    pub schema: String,
+    pub partition_columns: Vec<String>,
+    pub buckets: Option<Buckets>,
+    pub mapping: Mapping,
+    /// The highest id that column mapping has given out.
+    pub max_column_id: i64,
+    /// How many leaves get statistics in the log.
+    pub stats_columns: usize,
+    pub change_feed: bool,
+    /// Whether the protocol lets a column be widened.
+    pub widening: bool,
+    /// Whether the protocol has `timestamp_ntz`.
+    pub local_times: bool,
+    /// The fields that other programs added since the stream began, as [`schema::paths`]. Its input need not have them.
+    pub others_columns: BTreeSet<String>,
+}
+
+impl TableSpec {
+    /// What `options` say of a table that does not exist yet, apart from its columns.
+    pub fn of_new_table(options: &crate::options::SinkConfig) -> Self {
+        let widening =
+            options.table_properties.get(crate::options::ENABLE_WIDENING).is_some_and(|value| value == "true");
+        Self { widening, local_times: true, ..Self::default() }
+    }
+
+    /// The stored schema.
+    pub fn columns(&self) -> Result<Schema> {
+        schema::from_json(&self.schema)
+    }
+
+    /// The same table with `columns`. Those that it has already keep their comments, ids and physical names.
+    pub fn with_columns(&self, columns: &Schema) -> Result<Self> {
+        let mut max_column_id = (self.mapping != Mapping::None).then_some(self.max_column_id);
+        let schema = column_mapping::carry_over(&self.schema, &schema::to_json(columns)?, &mut max_column_id)?;
+        Ok(Self { schema, max_column_id: max_column_id.unwrap_or(self.max_column_id), ..self.clone() })
+    }
+}

@@ -1,0 +1,75 @@
+//! Control messages between the workers of a sink or source, outside timely's progress tracking.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::rc::Rc;
+
+use differential_deltalake_core::error::Error;
+use differential_deltalake_delta::stream::fencing::ResumeState;
+use differential_deltalake_engine::backpressure::Flow;
+use differential_deltalake_engine::message::{ToCommitter, ToWriter};
+use serde::{Deserialize, Serialize};
+use timely::Bincode;
+use timely::communication::{Pull, Push};
+use timely::worker::Worker;
+
+use crate::metrics::{Load, Totals};
+
+/// The worker that claims the table and commits.
+pub const COORDINATOR: usize = 0;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum SinkMessage {
+    /// What the sender was built with, by name. The table is claimed only if all workers agree.
+    Hello(Vec<(String, String)>),
+    Start(Box<ResumeState>),
+    Writer(ToWriter),
+    Committer(ToCommitter),
+    Flow(Flow),
+    Load(Load),
+    Totals(Totals),
+    Failed(Error),
+    /// The sender's handle is gone, after this error. If it `died`, the sender will not step again.
+    Left {
+        error: Error,
+        died: bool,
+    },
+}
+
+type Envelope<M> = Bincode<(usize, M)>;
+
+/// A message's arrival activates the operator that the mail was made for.
+pub struct ControlChannel<M = SinkMessage> {
+    worker: usize,
+    to: Vec<Box<dyn Push<Envelope<M>>>>,
+    from: Box<dyn Pull<Envelope<M>>>,
+}
+
+impl<M: timely::ExchangeData + Clone> ControlChannel<M> {
+    pub fn new(worker: &Worker, operator: Rc<[usize]>) -> Self {
+        let (to, from) = worker.allocate(worker.new_identifier(), operator);
+        Self { worker: worker.index(), to, from }
+    }
+
+    pub fn send(&mut self, to: usize, message: M) {
+        self.to[to].send((self.worker, message).into());
+        self.to[to].done();
+    }
+
+    /// Sends to every worker, this one too.
+    pub fn broadcast(&mut self, message: &M) {
+        (0..self.to.len()).for_each(|to| self.send(to, message.clone()));
+    }
+
+    /// As [`Self::broadcast`], from a destructor. Under timely's own networking, a send to a dead process
+    /// panics, which would abort a worker that is already unwinding for that reason.
+    pub fn broadcast_shutdown(&mut self, message: &M) {
+        for to in 0..self.to.len() {
+            catch_unwind(AssertUnwindSafe(|| self.send(to, message.clone()))).unwrap_or_default();
+        }
+    }
+
+    /// A message and its sender.
+    pub fn receive(&mut self) -> Option<(usize, M)> {
+        self.from.recv().map(|letter| letter.payload)
+    }
+}

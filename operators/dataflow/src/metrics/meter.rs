@@ -1,0 +1,300 @@
+//! One worker's measurements of a sink.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use differential_deltalake_core::error::{Error, ErrorKind};
+use differential_deltalake_core::options::{SinkConfig, Trigger};
+use differential_deltalake_delta::log_context::{FAILURES, LogContext, log};
+use differential_deltalake_engine::committer::Activity;
+use differential_deltalake_engine::message::Commit;
+
+use super::series::Series;
+use super::{Load, Metrics, Totals};
+
+/// Past this many, frontiers that wait are timed together with the last.
+const MAX_PENDING: usize = 4096;
+
+pub struct Meter {
+    pub log_context: Arc<LogContext>,
+    /// Whether it speaks for the whole sink.
+    leads: bool,
+    period: Duration,
+    state: Mutex<MeterState>,
+}
+
+/// How a run is going.
+#[derive(Clone)]
+pub struct Course {
+    /// The current one, or that in which the run failed.
+    pub activity: Activity,
+    pub spent: BTreeMap<Activity, Duration>,
+    pub load: Load,
+    /// The last commit's version and time.
+    pub latency: Option<(u64, Duration)>,
+    pub outcome: Option<Result<(), Error>>,
+}
+
+struct MeterState {
+    metrics: Metrics,
+    course: Course,
+    series: Series,
+    /// Input frontiers that are not durable, and when each was reached.
+    pending: VecDeque<(i64, Instant)>,
+    /// Set while the run starts or finishes.
+    busy_since: Option<Instant>,
+    full_since: Option<Instant>,
+    progressed: Instant,
+    active_since: Instant,
+    /// When the cut that is being applied came.
+    barrier_at: Option<Instant>,
+}
+
+impl Meter {
+    pub fn new(options: &SinkConfig, worker: usize) -> Arc<Self> {
+        let table = options.table_name.clone().unwrap_or_else(|| options.location.to_string());
+        let period = if let Trigger::Every(period) = options.trigger { period } else { Duration::ZERO };
+        let (log_context, now) = (Arc::new(LogContext::new(table, Some(options.app_id.clone()))), Instant::now());
+        let course = Course {
+            activity: Activity::Start,
+            spent: BTreeMap::new(),
+            load: Load::default(),
+            latency: None,
+            outcome: None,
+        };
+        let state = MeterState {
+            metrics: Metrics { skew: 1.0, ..Metrics::default() },
+            course,
+            series: Series::new(&log_context, worker, period),
+            pending: VecDeque::new(),
+            busy_since: Some(now),
+            full_since: None,
+            progressed: now,
+            active_since: now,
+            barrier_at: None,
+        };
+        let meter = Arc::new(Self { log_context, leads: worker == 0, period, state: Mutex::new(state) });
+        #[cfg(feature = "prometheus")]
+        super::server::watch(&meter, worker);
+        meter
+    }
+
+    fn state(&self) -> MutexGuard<'_, MeterState> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn snapshot(&self) -> Metrics {
+        let (state, now) = (self.state(), Instant::now());
+        let since = |time: Option<Instant>| time.map_or(Duration::ZERO, |time| now.saturating_duration_since(time));
+        let (metrics, oldest) = (&state.metrics, state.pending.front().map(|(_, closed)| *closed));
+        let waiting = [oldest, state.busy_since, state.full_since].into_iter().flatten().min();
+        let behind = metrics.input_frontier.zip(metrics.durable_frontier).filter(|(input, durable)| input > durable);
+        Metrics {
+            backpressure: metrics.backpressure + since(state.full_since),
+            store_retries: self.log_context.retries.load(Ordering::Relaxed),
+            lag_epochs: behind.map_or(0, |(input, durable)| input.abs_diff(durable)),
+            lag: since(oldest),
+            stalled: since(waiting.map(|waiting| waiting.max(state.progressed))).saturating_sub(self.period),
+            ..metrics.clone()
+        }
+    }
+
+    pub fn course(&self) -> Course {
+        let state = self.state();
+        let mut course = state.course.clone();
+        if course.outcome.is_none() {
+            *course.spent.entry(course.activity).or_default() += state.active_since.elapsed();
+        }
+        course.load.fed = course.load.fed.max(state.metrics.updates_in);
+        course
+    }
+
+    /// Hands the numbers to the facade, and says whether the run goes on.
+    pub fn publish(&self) -> bool {
+        let metrics = self.snapshot();
+        let mut state = self.state();
+        let running = state.course.outcome.is_none();
+        if running {
+            state.series.publish(&metrics, None);
+        }
+        running
+    }
+
+    pub fn on_fed(&self, updates: u64) {
+        self.state().metrics.updates_in += updates;
+    }
+
+    pub fn on_given(&self, updates: u64) {
+        self.state().metrics.worker_updates += updates;
+    }
+
+    pub fn on_room(&self, has_room: bool) {
+        let mut state = self.state();
+        if !has_room {
+            state.full_since.get_or_insert_with(Instant::now);
+        } else if let Some(since) = state.full_since.take() {
+            state.metrics.backpressure += since.elapsed();
+        }
+    }
+
+    pub fn on_frontier(&self, frontier: i64) {
+        let MeterState { metrics, pending, .. } = &mut *self.state();
+        if metrics.input_frontier.replace(frontier) < Some(frontier) && metrics.durable_frontier < Some(frontier) {
+            match pending.len() {
+                MAX_PENDING => pending[MAX_PENDING - 1].0 = frontier,
+                _ => pending.push_back((frontier, Instant::now())),
+            }
+        }
+    }
+
+    pub fn on_barrier(&self) {
+        self.state().barrier_at = Some(Instant::now());
+    }
+
+    /// The writer has applied a cut or ended a scan, and has an index of so many keys and bytes.
+    pub fn on_report(&self, index: (u64, u64)) -> Load {
+        let MeterState { metrics, barrier_at, series, .. } = &mut *self.state();
+        (metrics.index_rows, metrics.index_bytes) = index;
+        barrier_at.take().into_iter().for_each(|barrier_at| series.on_applied(barrier_at.elapsed()));
+        Load { fed: metrics.updates_in, given: metrics.worker_updates }
+    }
+
+    pub fn on_activity(&self, activity: Activity) {
+        let mut state = self.state();
+        if state.course.activity != activity {
+            state.turn_to(activity);
+        }
+    }
+
+    pub fn on_claim(&self, frontier: i64, version: u64) {
+        let mut state = self.state();
+        (state.metrics.version, state.busy_since) = (Some(version), None);
+        drop(state);
+        self.on_durable(frontier);
+        if self.leads {
+            log!(INFO, self.log_context, "claimed the table");
+        }
+    }
+
+    /// The job waits for input, and has no sink yet.
+    pub fn on_idle(&self) {
+        self.state().busy_since = None;
+        self.on_activity(Activity::Input);
+    }
+
+    pub fn on_finishing(&self) {
+        self.state().busy_since.get_or_insert_with(Instant::now);
+    }
+
+    pub fn on_commit(&self, commit: &Commit) {
+        let mut state = self.state();
+        let Commit { version, rows_added, rows_removed, bytes_written: bytes, stages, .. } = *commit;
+        let metrics = &mut state.metrics;
+        metrics.version = Some(version);
+        metrics.commit_count += 1;
+        metrics.rows_added += rows_added;
+        metrics.rows_removed += rows_removed;
+        metrics.files_added += commit.files_added;
+        metrics.bytes_written += bytes;
+        metrics.stages.apply += stages.apply;
+        metrics.stages.queue += stages.queue;
+        metrics.stages.write += stages.write;
+        metrics.stages.commit += stages.commit;
+        state.course.latency = Some((version, commit.elapsed));
+        state.series.on_commit(commit);
+        drop(state);
+        self.log_context.move_to(Some(commit.epochs.end.saturating_sub(1)), Some(version));
+        if self.leads {
+            log!(
+                INFO,
+                self.log_context,
+                rows_added,
+                rows_removed,
+                bytes,
+                seconds = commit.elapsed.as_secs_f64(),
+                "committed"
+            );
+        }
+    }
+
+    pub fn on_durable(&self, frontier: i64) {
+        let mut state = self.state();
+        (state.metrics.durable_frontier, state.progressed) = (Some(frontier), Instant::now());
+        while state.pending.pop_front_if(|(closed, _)| *closed <= frontier).is_some() {}
+        self.log_context.move_to(Some(frontier), state.metrics.version);
+    }
+
+    pub fn on_totals(&self, Totals { counters, table_statistics, load, skew }: Totals) {
+        let mut state = self.state();
+        let before = state.metrics.clone();
+        state.course.load = load;
+        state.metrics = Metrics {
+            skew,
+            commit_retries: counters.commit_retries,
+            conflicts: counters.conflicts,
+            stale_updates: counters.stale_updates,
+            compactions: counters.compactions,
+            compaction_failures: counters.compaction_failures,
+            compaction_bytes: counters.compaction_bytes,
+            files: table_statistics.files.max(0) as u64,
+            small_files: table_statistics.small_files.max(0) as u64,
+            table_bytes: table_statistics.bytes.max(0) as u64,
+            dead_rows: table_statistics.dead_rows.max(0) as u64,
+            ..before
+        };
+        drop(state);
+        if self.leads && counters.compactions > before.compactions {
+            log!(
+                INFO,
+                self.log_context,
+                bytes = counters.compaction_bytes - before.compaction_bytes,
+                files = table_statistics.files,
+                "compacted"
+            );
+        }
+        if self.leads && counters.conflicts > before.conflicts {
+            log!(INFO, self.log_context, "another writer took a version first");
+        }
+    }
+
+    /// `in_input` says that the program failed, and not the sink. Only the first call counts.
+    pub fn end(&self, outcome: Result<(), Error>, in_input: bool) {
+        self.on_room(true);
+        let mut state = self.state();
+        if state.course.outcome.is_some() {
+            return;
+        }
+        let activity = match outcome.as_ref().map_err(Error::kind) {
+            Ok(()) => Activity::Finish,
+            Err(kind) if in_input || kind == ErrorKind::Aborted => Activity::Input,
+            Err(_) => state.course.activity,
+        };
+        state.turn_to(activity);
+        (state.course.outcome, state.busy_since) = (Some(outcome.clone()), None);
+        state.pending.clear();
+        if outcome.is_ok() {
+            state.metrics.input_frontier = state.metrics.durable_frontier;
+        }
+        drop(state);
+        let metrics = self.snapshot();
+        self.state().series.publish(&metrics, Some(outcome.is_ok()));
+        let Metrics { commit_count: commits, rows_added, rows_removed, .. } = metrics;
+        match outcome {
+            _ if !self.leads => {}
+            Ok(()) => log!(INFO, self.log_context, commits, rows_added, rows_removed, "finished"),
+            Err(error) => {
+                log!(target: FAILURES, ERROR, self.log_context, kind = ?error.kind(), error = error.to_string(), "the run failed")
+            }
+        }
+    }
+}
+
+impl MeterState {
+    fn turn_to(&mut self, activity: Activity) {
+        let now = Instant::now();
+        let spent = now.saturating_duration_since(std::mem::replace(&mut self.active_since, now));
+        *self.course.spent.entry(std::mem::replace(&mut self.course.activity, activity)).or_default() += spent;
+    }
+}

@@ -1,0 +1,238 @@
+//! The public operators, and the two timely operators behind them.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use arrow::datatypes::SchemaRef;
+use differential_dataflow::VecCollection;
+use differential_deltalake_core::diff_batch::DiffBatch;
+use differential_deltalake_core::error::{Result, error};
+use differential_deltalake_core::options::{SinkConfig, SinkOptions};
+use differential_deltalake_core::row::schema;
+use differential_deltalake_core::row::serde_rows::RowEncoder;
+use differential_deltalake_delta::stream::fencing::SinkInput;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use timely::dataflow::StreamVec;
+use timely::dataflow::channels::pact::{Exchange, Pipeline};
+use timely::dataflow::operators::Capability;
+use timely::dataflow::operators::generic::builder_rc::OperatorBuilder;
+use timely::progress::frontier::MutableAntichain;
+
+use super::handle::DeltaSink;
+use super::io::IoEventSender;
+use super::node::{SinkNode, Wires};
+use super::routing::{ArrowFeed, DataMessage, Feed, SerdeFeed};
+use crate::cluster::failure_watch::FailureWatcher;
+use crate::context::DataflowContext;
+use crate::control_channel::ControlChannel;
+use crate::epoch::{Epoch, number};
+use crate::sealed::Sealed;
+use crate::teardown::Installed;
+
+/// Fewer serde rows than this wait for more, until their epoch closes.
+const WORTH_A_CHUNK: usize = 1024;
+
+/// Sinks a collection of serde rows into a Delta table.
+pub trait SinkDelta<T: Epoch>: Sealed {
+    /// Keeps the table of `options` in step with the collection. Call it on every worker.
+    ///
+    /// The table's columns follow from the row type. Nothing fails here: any error comes from the handle.
+    ///
+    /// ```
+    /// use differential_dataflow::input::Input;
+    /// use differential_deltalake::{SinkDelta, SinkOptions, WriteMode};
+    ///
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// # let path = folder.path().join("stock");
+    /// let options = SinkOptions::new(path).column_names(["item", "left"]).write_mode(WriteMode::Upsert).merge_keys(["item"]);
+    /// let summary = timely::execute_directly(move |worker| {
+    ///     let (mut stock, sink) = worker.dataflow::<u64, _, _>(|scope| {
+    ///         let (input, stock) = scope.new_collection::<(String, i32), isize>();
+    ///         (input, stock.sink_delta(&options))
+    ///     });
+    ///     for (epoch, left) in [(0, 10), (1, 9)] {
+    ///         stock.insert(("nail".into(), left));
+    ///         stock.advance_to(epoch + 1);
+    ///         stock.flush();
+    ///         sink.wait_for(worker, epoch)?;
+    ///     }
+    ///     drop(stock);
+    ///     sink.finish(worker)
+    /// })?;
+    /// assert_eq!((summary.rows_added, summary.rows_removed, summary.frontier), (2, 1, 2));
+    /// # Ok::<(), differential_deltalake::Error>(())
+    /// ```
+    fn sink_delta(self, options: &SinkOptions) -> DeltaSink<T>;
+}
+
+impl<T, D, R> SinkDelta<T> for VecCollection<'_, T, D, R>
+where
+    T: Epoch,
+    D: Serialize + DeserializeOwned + 'static,
+    R: TryInto<i64> + 'static,
+{
+    fn sink_delta(self, options: &SinkOptions) -> DeltaSink<T> {
+        let options = &SinkConfig::from(options.clone());
+        let feed =
+            RowEncoder::new::<D>(options).map(|encoder| (encoder.schema.clone(), SerdeFeed::<D, R>::new(encoder)));
+        build(self.inner, options, feed, true)
+    }
+}
+
+/// Sinks a stream of Arrow batches into a Delta table, without leaving columns.
+pub trait SinkDeltaArrow<T: Epoch>: Sealed {
+    /// As [`SinkDelta::sink_delta`], for batches whose columns are those of `schema`.
+    ///
+    /// With [`SinkOptions::schema_evolution`] and [`SinkOptions::merge_schema`], later batches may have others.
+    ///
+    /// ```
+    /// use differential_deltalake::arrow::array::{Int64Array, RecordBatch};
+    /// use differential_deltalake::{DiffBatch, SinkDeltaArrow, SinkOptions};
+    /// use timely::dataflow::operators::vec::Input;
+    ///
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// # let path = folder.path().join("ids");
+    /// let ids = RecordBatch::try_from_iter([("id", std::sync::Arc::new(Int64Array::from(vec![1, 2, 1])) as _)])?;
+    /// let summary = timely::execute_directly(move |worker| {
+    ///     let (mut input, sink) = worker.dataflow::<u64, _, _>(|scope| {
+    ///         let (input, batches) = scope.new_input();
+    ///         (input, batches.sink_delta_arrow(ids.schema(), &SinkOptions::new(path)))
+    ///     });
+    ///     input.send(DiffBatch::new(ids, [1, 1, -1])?);
+    ///     drop(input);
+    ///     sink.finish(worker)
+    /// })?;
+    /// assert_eq!(summary.rows_added, 1);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    fn sink_delta_arrow(self, schema: SchemaRef, options: &SinkOptions) -> DeltaSink<T>;
+}
+
+impl<T: Epoch> SinkDeltaArrow<T> for StreamVec<'_, T, DiffBatch> {
+    fn sink_delta_arrow(self, schema: SchemaRef, options: &SinkOptions) -> DeltaSink<T> {
+        let options = &SinkConfig::from(options.clone());
+        let feed = schema::stored(schema.fields()).and_then(|declared| {
+            if !options.column_names.is_empty() {
+                return Err(error!(Options, "`column_names` is for tuples; name the columns in the batches' schema"));
+            }
+            let fields = options.schema.as_ref().map(|explicit| schema::overridden(declared.fields(), explicit));
+            let stored = schema::stored(&fields.transpose()?.unwrap_or_else(|| declared.fields().clone()))?;
+            Ok((Arc::new(stored), ArrowFeed::new(Arc::new(declared))))
+        });
+        build(self, options, feed, false)
+    }
+}
+
+fn build<T: Epoch, F: Feed<T>>(
+    stream: StreamVec<'_, T, F::Item>,
+    options: &SinkConfig,
+    feed: Result<(SchemaRef, F)>,
+    is_serde: bool,
+) -> DeltaSink<T> {
+    let scope = stream.scope();
+    let worker = scope.worker();
+    let mut route = OperatorBuilder::new("DeltaRoute".into(), scope);
+    let mut updates = route.new_input(stream, Pipeline);
+    let (mut output, data_messages) = route.new_output::<Vec<DataMessage>>();
+    let mut write = OperatorBuilder::new("DeltaWrite".into(), scope);
+    let mut data_messages =
+        write.new_input(data_messages, Exchange::new(|data_message: &DataMessage| data_message.to as u64));
+
+    let address = write.operator_info().address;
+    let wires = Wires {
+        worker: worker.index(),
+        workers: worker.peers(),
+        control: ControlChannel::new(worker, address.clone()),
+        events: IoEventSender::channel(worker.sync_activator_for(address.to_vec())),
+        route: scope.activator_for(route.operator_info().address),
+        write: scope.activator_for(address.clone()),
+        watcher: FailureWatcher::new(worker, &address),
+        context: DataflowContext::of(scope),
+    };
+    let input = feed.as_ref().map_err(Clone::clone).and_then(|(schema, _)| {
+        Ok(SinkInput { schema: schema.clone(), is_serde, first_epoch: number(&T::minimum())? })
+    });
+    let node = Rc::new(RefCell::new(SinkNode::new(wires, options, input)));
+    DataflowContext::of(scope).add_sink(&node);
+
+    let mut routing = Routing { feed: feed.ok().map(|(_, feed)| feed), node: node.clone(), capability: None };
+    route.build(|_| {
+        move |frontiers| {
+            if routing.node.borrow().starting() {
+                return;
+            }
+            let mut output = output.activate();
+            updates.for_each(|time, items| {
+                routing.accept(time.retain_least(0), items);
+                routing.send(|capability, data_messages| output.give(capability, data_messages));
+            });
+            routing.flush(&frontiers[0]);
+            routing.send(|capability, data_messages| output.give(capability, data_messages));
+            routing.release();
+        }
+    });
+
+    let installed = Installed(node.clone());
+    write.build_reschedule(|_| {
+        move |frontiers| {
+            let mut node = installed.0.borrow_mut();
+            node.receive();
+            if !node.starting() {
+                data_messages.for_each(|_, data_messages| {
+                    data_messages.drain(..).for_each(|data_message| node.on_data_message(data_message))
+                });
+            }
+            node.work(frontiers[0].frontier().first().map(number).transpose());
+            // A failed sink stays, to hear when the other workers have left.
+            !matches!(node.outcome, Some(Ok(_)))
+        }
+    });
+    DeltaSink::new(node, worker.clone(), address[0])
+}
+
+/// The state of the operator that turns input into parcels.
+struct Routing<T: Epoch, F> {
+    feed: Option<F>,
+    node: Rc<RefCell<SinkNode>>,
+    /// For the earliest update that has been accepted and not sent.
+    capability: Option<Capability<T>>,
+}
+
+impl<T: Epoch, F: Feed<T>> Routing<T, F> {
+    fn accept(&mut self, capability: Option<Capability<T>>, items: &mut Vec<F::Item>) {
+        let mut node = self.node.borrow_mut();
+        let (Some(feed), Some(router)) = (&mut self.feed, &mut node.router) else { return items.clear() };
+        let Some(capability) = capability else {
+            return node
+                .fail(error!(Data, "updates came with no capability, so their epoch may have closed; give them one"));
+        };
+        feed.accept(capability.time(), items, router).unwrap_or_else(|error| node.fail(error));
+        if self.capability.as_ref().is_none_or(|held| capability.time() < held.time()) {
+            self.capability = Some(capability);
+        }
+    }
+
+    fn flush(&mut self, frontier: &MutableAntichain<T>) {
+        let closed = self.capability.as_ref().is_some_and(|held| !frontier.less_equal(held.time()));
+        match (&mut self.feed, &mut self.node.borrow_mut().router) {
+            (Some(feed), Some(router)) if closed || feed.held() >= WORTH_A_CHUNK => feed.flush(router),
+            (feed, None) => *feed = None,
+            _ => {}
+        }
+    }
+
+    fn send(&mut self, give: impl FnOnce(&Capability<T>, &mut Vec<DataMessage>)) {
+        let mut data_messages = self.node.borrow_mut().routed();
+        if let Some(capability) = self.capability.as_ref().filter(|_| !data_messages.is_empty()) {
+            give(capability, &mut data_messages);
+        }
+    }
+
+    fn release(&mut self) {
+        if self.feed.as_ref().is_none_or(|feed| feed.held() == 0) {
+            self.capability = None;
+        }
+    }
+}

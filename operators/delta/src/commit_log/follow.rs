@@ -1,0 +1,147 @@
+//! Reads other writers' commits for the committer.
+
+use std::collections::BTreeMap;
+
+use differential_deltalake_core::error::{Result, bail, error};
+use differential_deltalake_core::options::AfterRestore;
+use differential_deltalake_core::row::field_rules;
+use differential_deltalake_engine::log_requests::LogEntry;
+
+use super::CommitLog;
+use crate::log::actions::{Add, decode_path};
+use crate::log::live_files::is_tracked;
+use crate::log::{CommitFile, commit_path};
+use crate::stream::foreign_restores::Undo;
+use crate::stream::progress::Counter;
+
+/// The action that some commits leave each file with that they name, by its name in the store.
+type LastActions = BTreeMap<String, Option<Add>>;
+
+impl CommitLog {
+    /// Reads the commits from `first` to the log's head.
+    pub(super) fn read(&mut self, first: u64) -> Result<Option<LogEntry>> {
+        let (store, mut before) = (self.store.clone(), self.anchor.clone());
+        assert_eq!(first, before.version + 1, "the committer and its log are at one version");
+        let (mut entry, mut changes) = (None::<LogEntry>, LastActions::new());
+        loop {
+            while let Some(commit) = store.block(CommitFile::read(&store, self.anchor.version + 1))? {
+                let entry = entry.get_or_insert_default();
+                (entry.version, entry.token) = (self.anchor.version + 1, commit.token());
+                if self.staged.as_ref().is_some_and(|staged| entry.token == Some(staged.token)) {
+                    return self.anchor.check_after_put(&store).map(|()| Some(std::mem::take(entry)));
+                }
+                if !self.take_in(commit, entry, &mut changes)? {
+                    return before.check(&store).map(|()| Some(std::mem::take(entry)));
+                }
+            }
+            // Only now does the absence of the next version show that it never existed.
+            before.check(&store)?;
+            let Some(found) = &mut entry else { return Ok(None) };
+            match self.apply(&changes, found) {
+                // A later commit may have replaced a deletion vector, and a vacuum removed it.
+                Err(_) if store.block(store.exists(&commit_path(self.anchor.version + 1)))? => {}
+                applied => return applied.map(|()| entry),
+            }
+        }
+    }
+
+    /// Adds another writer's commit to `entry` and `changes`, and says whether the sink can go on after it.
+    fn take_in(&mut self, commit: CommitFile, entry: &mut LogEntry, changes: &mut LastActions) -> Result<bool> {
+        let (version, mode) = (entry.version, self.options.write_mode);
+        self.anchor.advance(commit.start.clone());
+        entry.operation = commit.operation().into();
+        entry.claims = commit.sets_txn(&Counter::Generation.name(&self.options.app_id));
+        entry.changes_data |= commit.changes_data();
+        if entry.claims {
+            return Ok(false);
+        }
+        if let Some(settled) =
+            self.settled.filter(|_| !mode.mirrors() && self.options.after_restore != Some(AfterRestore::Skip))
+        {
+            let undo = Undo::of(&self.store, version, &commit)?.filter(|undo| undo.undoes(settled));
+            entry.unfit = undo.map(|undo| undo.error(&self.options.app_id));
+        }
+        if self.options.follows_overwrites && commit.changes_data() && commit.operation() == "OVERWRITE" {
+            let stop =
+                error!(Conflict, "the table was overwritten in version {version}; start again to go on from there");
+            entry.unfit.get_or_insert(stop);
+        }
+        if entry.unfit.is_none() && commit.alters_table() {
+            let place = format!("another program changed the table in version {version} ({})", entry.operation);
+            entry.unfit = self.adapt(&commit, entry).err().map(|error| error.at(place));
+        }
+        self.timestamp = commit.timestamp();
+        self.table_statistics = self.table_statistics.after_commit(&commit, self.options.target_file_size);
+        changes.extend(commit.lines.iter().filter_map(|line| Some((decode_path(&line.remove.as_ref()?.path), None))));
+        changes.extend(
+            commit.lines.into_iter().filter_map(|line| line.add).map(|add| (decode_path(&add.path), Some(add))),
+        );
+        Ok(entry.unfit.is_none() && !(entry.changes_data && mode.mirrors()))
+    }
+
+    /// Brings the live files up to date, and says in `entry` which have changed. After an error it can be called again.
+    fn apply(&mut self, changes: &LastActions, entry: &mut LogEntry) -> Result<()> {
+        let mut adds = Vec::new();
+        for (path, add) in changes {
+            let add = add.as_ref().filter(|add| is_tracked(&self.options, add));
+            let dead = |add: &Add| add.deletion_vector.as_ref().map_or(0, |vector| vector.cardinality);
+            let Some(id) = self.files.id_of(path) else {
+                adds.extend(add.cloned());
+                continue;
+            };
+            let old = self.files.add(id);
+            match add {
+                // Only its statistics or tags are new, or where its deletion vector is stored.
+                Some(add)
+                    if add.deletion_vector == old.deletion_vector
+                        || (!entry.changes_data && dead(add) == dead(old)) =>
+                {
+                    self.files.update(id, add.clone(), false);
+                }
+                Some(add) if entry.changes_data => adds.push(add.clone()),
+                _ => {
+                    entry.removed.push(id);
+                    self.files.remove(id);
+                    adds.extend(add.cloned());
+                }
+            }
+        }
+        entry.added = self.store.block(self.files.adopt(&self.store, &self.layout, adds))?;
+        Ok(())
+    }
+
+    /// Goes on under another writer's metadata and protocol, if the sink still can.
+    fn adapt(&mut self, commit: &CommitFile, entry: &mut LogEntry) -> Result<()> {
+        let table_metadata = commit.apply_to(self.table_metadata.clone());
+        table_metadata.check_for(&self.options)?;
+        let (layout, schemas) = (
+            table_metadata.layout()?,
+            [&self.table_metadata, &table_metadata].map(|table_metadata| table_metadata.metadata.schema_string()),
+        );
+        // A mirror's rows are its view's, so it has no value for a new column.
+        let suits =
+            layout.extends(&self.layout) && (!self.options.write_mode.mirrors() || layout.table == self.layout.table);
+        if !suits {
+            bail!(Conflict, "its columns or partitions are now different; start again with rows that have its columns");
+        }
+        // The workers check their input by the rules that the run began with.
+        let [before, after] = schemas.map(|schema| {
+            let mut lengths = field_rules::with_metadata(schema, field_rules::LENGTHS);
+            lengths.retain(|(path, _)| {
+                self.options.schema_evolution || self.layout.table.fields().find(&path[0]).is_some()
+            });
+            (field_rules::defaults(schema), lengths)
+        });
+        if before != after {
+            bail!(Conflict, "a column has another default or length now; start again, which takes that in");
+        }
+        if schemas[0] != schemas[1] {
+            self.manifest.note_columns(&self.layout.table, &layout.table);
+            let table_spec = entry.table_spec.insert(table_metadata.table_spec_for(&self.options)?);
+            table_spec.others_columns.clone_from(self.manifest.others_columns());
+        }
+        entry.deleting = Some(table_metadata.deleting(&self.options));
+        (self.table_metadata, self.layout) = (table_metadata, layout);
+        Ok(())
+    }
+}

@@ -1,0 +1,293 @@
+//! Carries out the committer's requests on the table's log.
+
+mod follow;
+
+use std::collections::BTreeMap;
+
+use arrow::array::RecordBatch;
+use bytes::Bytes;
+use differential_deltalake_core::error::{Result, bail};
+use differential_deltalake_core::options::SinkConfig;
+use differential_deltalake_core::row::layout::Layout;
+use differential_deltalake_engine::log_requests::*;
+use differential_deltalake_engine::message::FileId;
+use futures::future::{try_join_all, try_join4};
+
+use crate::data_files::encode;
+use crate::log::actions::{self, Action, Add, Cdc, CommitInfo, Provenance, encode_path};
+use crate::log::checkpoint::Checkpointer;
+use crate::log::continuity::Anchor;
+use crate::log::live_files::LiveFiles;
+use crate::log::{commit_path, commit_turns, start_of, token_text};
+use crate::log_context::log;
+use crate::store::Store;
+use crate::stream::progress::{Counter, NOTE, StreamProgress};
+use crate::stream::side_files::{self, Extension, StateManifest};
+use crate::table_metadata::TableMetadata;
+use crate::table_statistics::TableStatistics;
+use crate::{deletion_vectors, runtime};
+
+/// Vacuum takes a file that no commit names for a leftover once it is a day old. So a commit makes sure of those
+/// that may be older than this many milliseconds.
+pub const LONG_STAGED: i64 = 3_600_000;
+
+/// What was stored for the attempt under way.
+struct Staged {
+    token: Token,
+    now: i64,
+    vectors: BTreeMap<FileId, actions::Vector>,
+    side: Option<Extension>,
+    inputs: Vec<String>,
+    paths: Vec<String>,
+    bytes: u64,
+    proposed: Option<Proposed>,
+}
+
+/// What was last put.
+struct Proposed {
+    proposal: Proposal,
+    /// The first bytes of its commit.
+    start: Bytes,
+    /// The actions of the live files that got a vector.
+    kept: Vec<(FileId, Add)>,
+    /// Those of the new files.
+    new: Vec<Add>,
+    altered: Option<(TableMetadata, Layout)>,
+    timestamp: Option<i64>,
+    table_statistics: TableStatistics,
+}
+
+/// The table as a claim has left it. The fields are those of [`CommitLog`].
+pub(super) struct ClaimedTable {
+    pub anchor: Anchor,
+    pub table_metadata: TableMetadata,
+    pub files: LiveFiles,
+    pub manifest: StateManifest,
+    pub table_statistics: TableStatistics,
+    pub timestamp: i64,
+    pub settled: Option<u64>,
+    pub last_checkpoint: Option<u64>,
+}
+
+pub struct CommitLog {
+    store: Store,
+    options: SinkConfig,
+    table_metadata: TableMetadata,
+    /// Of `table_metadata`.
+    layout: Layout,
+    files: LiveFiles,
+    manifest: StateManifest,
+    pub checkpointer: Checkpointer,
+    /// Of all live files, as of the last version that was read or stored.
+    pub table_statistics: TableStatistics,
+    /// The last version's in-commit timestamp.
+    timestamp: i64,
+    staged: Option<Staged>,
+    anchor: Anchor,
+    /// The last version in which the stream's state changed. A restore to an earlier one undoes its input.
+    settled: Option<u64>,
+    requests: commit_turns::Requests,
+    /// Whether the log may hold deletion vectors of format 1.
+    pub may_have_inline_vectors: bool,
+}
+
+impl CommitLog {
+    pub(super) fn new(store: Store, options: SinkConfig, opened: ClaimedTable) -> Result<Self> {
+        let ClaimedTable {
+            anchor,
+            table_metadata,
+            files,
+            manifest,
+            table_statistics,
+            timestamp,
+            settled,
+            last_checkpoint,
+        } = opened;
+        let of_table = table_metadata.property("delta.checkpointInterval").and_then(|interval| interval.parse().ok());
+        Ok(Self {
+            checkpointer: Checkpointer::new(options.checkpoint_interval.or(of_table), last_checkpoint),
+            layout: table_metadata.layout()?,
+            staged: None,
+            requests: commit_turns::Requests::new(),
+            store,
+            options,
+            table_metadata,
+            files,
+            manifest,
+            table_statistics,
+            timestamp,
+            anchor,
+            settled,
+            may_have_inline_vectors: false,
+        })
+    }
+
+    pub fn handle(&mut self, request: LogRequest) -> Result<Option<LogReply>> {
+        Ok(Some(match request {
+            LogRequest::Stage(staging) => self.stage(staging)?,
+            LogRequest::Put(proposal) => self.put(proposal)?,
+            LogRequest::Read(version) => LogReply::Read(self.read(version)?.map(Box::new)),
+            LogRequest::Confirm => return self.confirm().map(|()| None),
+            LogRequest::Close => {
+                self.checkpointer.finish();
+                LogReply::Closed
+            }
+        }))
+    }
+
+    fn stage(&mut self, staging: Staging) -> Result<LogReply> {
+        let Staging { token, has_epochs, vectors, offsets, tombstones, now } = staging;
+        let mut staged = Staged {
+            token,
+            now,
+            vectors: BTreeMap::new(),
+            side: None,
+            inputs: Vec::new(),
+            paths: Vec::new(),
+            bytes: 0,
+            proposed: None,
+        };
+        let mut files = Vec::new();
+        if !vectors.is_empty() {
+            let packed = deletion_vectors::pack(vectors.values().map(|bitmap| &**bitmap))?;
+            staged.vectors = vectors.into_keys().zip(packed.vectors).collect();
+            files.extend(packed.file);
+        }
+        if !offsets.is_empty() || !tombstones.is_empty() || (self.manifest.is_unsaved && has_epochs) {
+            staged.inputs =
+                offsets.iter().filter(|(_, own)| !own.starts_with(NOTE)).map(|(name, _)| name.clone()).collect();
+            let tombstones: Vec<_> = tombstones.iter().map(|batch| RecordBatch::clone(batch)).collect();
+            tombstones.first().map(|batch| self.manifest.recast(batch.schema_ref())).transpose()?;
+            let horizon = now.saturating_sub(self.options.tombstone_millis());
+            let side = staged.side.insert(self.manifest.extension(offsets, &tombstones, horizon)?);
+            let spares = side_files::is_open_to_trino(&self.store, &self.table_metadata);
+            files.extend(side_files::with_spares(std::mem::take(&mut side.files), spares));
+        }
+        staged.bytes = files.iter().map(|(_, bytes)| bytes.len() as u64).sum();
+        staged.paths = files.iter().map(|(path, _)| path.clone()).collect();
+        // The last put may block this thread, so the other requests are begun before it.
+        let (last, store) = (files.pop(), &self.store);
+        let puts = files.iter().map(|(path, bytes)| store.put_fresh(path, bytes.clone()));
+        let last = last.iter().map(|(path, bytes)| store.put_fresh_here(path, bytes.clone()));
+        let (is_same, ..) = store.block(try_join4(
+            self.anchor.look(store),
+            self.requests.look(store),
+            try_join_all(puts),
+            try_join_all(last),
+        ))?;
+        self.anchor.conclude(store, is_same)?;
+        self.staged = Some(staged);
+        Ok(LogReply::Staged)
+    }
+
+    fn put(&mut self, proposal: Proposal) -> Result<LogReply> {
+        let staged = self.staged.as_mut().expect("a put follows a staging");
+        let (app_id, version, now) = (&self.options.app_id, proposal.version, staged.now);
+        let altered = proposal.table_spec.as_ref().map(|table_spec| {
+            let mut table_metadata = self.table_metadata.clone();
+            table_metadata.follow(table_spec).and_then(|()| Ok((table_metadata.clone(), table_metadata.layout()?)))
+        });
+        let altered = altered.transpose()?;
+        let (layout, data_change) =
+            (altered.as_ref().map_or(&self.layout, |(_, layout)| layout), proposal.epochs.is_some());
+        let mut vectors = staged.vectors.clone();
+        let new = proposal.added.iter().map(|file| {
+            let add = encode::add(layout, file, now, data_change);
+            vectors.remove(&file.id).into_iter().fold(add, |add, vector| add.with_vector(vector, file.rows))
+        });
+        let new: Vec<_> = new.collect();
+        let kept: Vec<_> = vectors.into_iter().map(|(id, vector)| (id, self.files.with_vector(id, vector))).collect();
+        let mut actions = Vec::new();
+        if let Some((table_metadata, _)) = &altered {
+            actions.extend(
+                (table_metadata.protocol != self.table_metadata.protocol)
+                    .then_some(Action::Protocol(&table_metadata.protocol)),
+            );
+            actions.push(Action::MetaData(&table_metadata.metadata));
+        }
+        let epochs = proposal.epochs.as_ref().map(|epochs| (epochs.start, epochs.end));
+        actions.extend(
+            epochs.into_iter().flat_map(|(lower, upper)| StreamProgress { lower, upper, version }.actions(app_id)),
+        );
+        if data_change && proposal.rows_added + proposal.rows_removed > 0 {
+            actions.push(Counter::Written.set(app_id, now));
+        }
+        actions.extend(staged.side.as_ref().map(|side| Counter::State.set(app_id, side.id())));
+        let removed = proposal.removed.iter().chain(kept.iter().map(|(id, _)| id));
+        actions.extend(removed.map(|id| Action::Remove(self.files.add(*id).remove(now, data_change))));
+        actions.extend(kept.iter().map(|(_, add)| add).chain(&new).map(Action::Add));
+        actions.extend(proposal.change_files.iter().map(|file| {
+            let (path, partition_values) = (encode_path(&file.path), encode::partition_values(layout, file));
+            Action::Cdc(Cdc { path, partition_values, size: file.size as i64, data_change: false })
+        }));
+        let provenance = Provenance {
+            app_id: app_id.clone(),
+            token: token_text(staged.token),
+            epochs,
+            changed: proposal.changed,
+            rows_added: proposal.rows_added,
+            rows_removed: proposal.rows_removed,
+            inputs: staged.inputs.clone(),
+            latency: proposal.earlier.map(|(version, took)| (version, took.as_micros() as u64)),
+            ..Provenance::default()
+        };
+        let operation = match proposal.rows_added + proposal.rows_removed {
+            _ if !data_change => OPTIMIZE.into(),
+            0 if altered.is_none() => PROGRESS.into(),
+            _ => self.options.write_mode.to_string().to_uppercase(),
+        };
+        let info = CommitInfo::new(&operation, now, data_change && !self.options.removes_rows(), provenance);
+        let info = info.after(self.table_metadata.has_timestamps().then_some(self.timestamp));
+        let timestamp = info.in_commit_timestamp.as_i64();
+        let bytes = actions::encode(info, &actions);
+        let table_statistics = self.table_statistics.after(&actions, self.options.target_file_size);
+        let size = staged.bytes + bytes.len() as u64;
+        if runtime::now().saturating_sub(proposal.begun) > LONG_STAGED {
+            let files = proposal.added.iter().chain(&proposal.change_files).map(|file| &file.path);
+            self.store.block(check_staged(&self.store, files.chain(&staged.paths).map(String::as_str)))?;
+        }
+        staged.proposed =
+            Some(Proposed { proposal, start: start_of(&bytes), kept, new, altered, timestamp, table_statistics });
+        self.store.block(self.requests.grant(&self.store, version))?;
+        self.anchor.check_before_put(&self.store)?;
+        let outcome = self.store.block(self.store.put_if_absent(&commit_path(version), bytes))?;
+        match &outcome {
+            PutOutcome::Stored => {
+                self.anchor.check_after_put(&self.store)?;
+                self.table_statistics = table_statistics;
+            }
+            PutOutcome::Exists => {}
+            PutOutcome::Unclear(error) => {
+                log!(WARN, self.store.log_context, error = error.to_string(), "a commit got no clear reply")
+            }
+        }
+        Ok(LogReply::Put(outcome, size))
+    }
+
+    fn confirm(&mut self) -> Result<()> {
+        let staged = self.staged.take().expect("only what was staged is confirmed");
+        let Proposed { proposal, start, kept, new, altered, timestamp, table_statistics } =
+            staged.proposed.expect("only what was put is confirmed");
+        staged.side.into_iter().for_each(|side| self.manifest.extend(side));
+        proposal.removed.iter().for_each(|id| self.files.remove(*id));
+        kept.into_iter().for_each(|(id, add)| self.files.update(id, add, true));
+        let tracked = proposal.added.iter().zip(new).filter(|(file, _)| self.options.tracks(file.size));
+        tracked.for_each(|(file, add)| self.files.insert(file.id, add, file.rows));
+        self.anchor.advance(start);
+        self.settled = proposal.epochs.as_ref().map(|_| proposal.version).or(self.settled);
+        if let Some(altered) = altered {
+            altered.0.warn_of_names(&self.store, Some(&self.table_metadata));
+            (self.table_metadata, self.layout) = altered;
+        }
+        (self.timestamp, self.table_statistics) = (timestamp.unwrap_or_default(), table_statistics);
+        self.checkpointer.committed(&self.store, proposal.version)
+    }
+}
+
+/// Makes sure that vacuum has not removed what a commit is about to name.
+pub async fn check_staged(store: &Store, paths: impl IntoIterator<Item = &str>) -> Result<()> {
+    match store.missing(paths).await?.first() {
+        Some(path) => bail!(Conflict, "{path} waited so long for its commit that it was vacuumed; start again"),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,34 @@
+//! Carries out the committer's jobs.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use differential_deltalake_core::error::{Result, bail};
+use differential_deltalake_engine::compaction::job::{BackgroundJob, JobResult};
+use differential_deltalake_engine::message::FileId;
+
+use super::rewrite::Rewriter;
+use crate::store::Store;
+
+/// Stores a job's files, unless it is `stopped` first.
+pub fn run(store: &Store, job: &BackgroundJob, stopped: &AtomicBool) -> Result<JobResult> {
+    let mut number = 0;
+    let mut rewriter = Rewriter {
+        store,
+        layout: &job.layout,
+        owners: job.owners,
+        new_id: &mut || {
+            number += 1;
+            FileId::Rewritten { job: job.id, number }
+        },
+        on_rows: &|_| if stopped.load(Ordering::Relaxed) { bail!(Aborted, "the sink has stopped") } else { Ok(()) },
+    };
+    Ok(JobResult {
+        tasks: job.tasks.iter().map(|task| rewriter.rewrite(task, job.compacts)).collect::<Result<_>>()?,
+        change_files: job
+            .changes
+            .as_ref()
+            .map(|changes| rewriter.change_files(changes))
+            .transpose()?
+            .unwrap_or_default(),
+    })
+}

@@ -1,0 +1,185 @@
+//! Writes the live rows of some files again: as they come, in Z-order, or dealt into buckets.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
+use arrow::datatypes::{DataType, Field, Schema, UInt32Type};
+use differential_deltalake_core::error::{Result, error};
+use differential_deltalake_core::row::layout::Layout;
+use differential_deltalake_engine::compaction::job::{Owners, RewriteTask, Rewritten};
+use differential_deltalake_engine::compaction::row_remap::RowRemap;
+use differential_deltalake_engine::message::{FileGroup, FileId, LiveFile};
+
+use super::external_sort::{Sorter, keys_of};
+use super::zorder::Curve;
+use crate::data_files::encode::NewFile;
+use crate::data_files::read::{DataFileReader, Extras, Pick, ReadRows};
+use crate::store::Store;
+
+/// The most files that one task's Z-order plans. Cells that are then too large are cut by size.
+const MAX_CELLS: u64 = 4096;
+
+pub struct Rewriter<'a> {
+    pub store: &'a Store,
+    /// Its options give the size of files, the codec, the memory and the Z-order.
+    pub layout: &'a Layout,
+    pub owners: Option<Owners>,
+    pub new_id: &'a mut dyn FnMut() -> FileId,
+    /// Told of rows as they are read and as they are written. An error stops the rewrite.
+    pub on_rows: &'a dyn Fn(u64) -> Result<()>,
+}
+
+enum Arrangement {
+    Curve(Curve),
+    Buckets(u32),
+}
+
+impl Rewriter<'_> {
+    /// With `arrange`, rows that have no bucket yet get theirs, and others are put in Z-order if there is one.
+    pub fn rewrite(&mut self, task: &RewriteTask, arrange: bool) -> Result<Rewritten> {
+        let Self { store, layout, on_rows, .. } = *self;
+        let (options, group) = (&layout.options, &task[0].file.group);
+        let (rows, bytes) = task.iter().fold((0, 0), |sum, live| (sum.0 + live.live_rows(), sum.1 + live.live_bytes()));
+        let arrangement = match &layout.table_spec.buckets {
+            _ if !arrange || rows == 0 => None,
+            Some(buckets) if group.bucket.is_none() => Some(Arrangement::Buckets(buckets.count)),
+            _ if layout.zorder.is_empty() => None,
+            _ => {
+                let files = bytes.div_ceil(options.target_file_size).clamp(1, MAX_CELLS.min(rows)) as u32;
+                Some(Arrangement::Curve(Curve::sample(
+                    &DataFileReader { store, layout, columns: &layout.zorder },
+                    task,
+                    files,
+                )?))
+            }
+        };
+        let remap = RowRemap::new(task, self.owners);
+        let firsts: Vec<_> = (0..task.len()).map(|nth| remap.first_of(nth)).collect();
+        let slack = if matches!(arrangement, Some(Arrangement::Curve(_))) { 2 } else { 1 };
+        let full_size = options.target_file_size.saturating_mul(slack);
+        let full_rows =
+            (u128::from(full_size) * u128::from(rows) / u128::from(bytes.max(1))).min(i32::MAX as u128) as u64;
+        let rewritten = Rewritten { files: Vec::new(), remap };
+        let has_cells = matches!(&arrangement, Some(Arrangement::Curve(curve)) if curve.leaves > curve.leaves_a_file);
+        let is_cell = has_cells || (task.len() == 1 && task[0].file.is_cell());
+        let mut output =
+            RewriteOutput { rewriter: self, is_cell, rewritten, open: None, full_size, full_rows, left: rows };
+        let files: Vec<_> = task.iter().map(|LiveFile { file, dead }| (file, Pick::Except(dead))).collect();
+        let read = |deliver: &mut dyn FnMut(RecordBatch, Vec<u32>) -> Result<()>| {
+            let extras = Extras { exact: true, ..Extras::default() };
+            DataFileReader { store, layout, columns: &layout.all() }.read_with(
+                &files,
+                &extras,
+                &mut |ReadRows { nth, mut positions, batch }| {
+                    on_rows(positions.len() as u64)?;
+                    positions.iter_mut().for_each(|position| *position += firsts[nth]);
+                    deliver(batch, positions)
+                },
+            )
+        };
+        match arrangement {
+            None => read(&mut |batch, from| output.write(group, 0, &batch, &from))?,
+            Some(arrangement) => {
+                let mut sorter = Sorter::new(arrangement.keys(), rows, options.memory_share(1) / 8);
+                read(&mut |batch, from| {
+                    sorter.push(with_numbers(&batch, [from, arrangement.place(layout, &batch)?])?)
+                })?;
+                sorter.finish(&mut |batch| arrangement.write(&batch, group, &mut output))?;
+            }
+        }
+        output.end_file()?;
+        Ok(output.rewritten)
+    }
+}
+
+/// `batch` with two more columns: where each row came from, and its key.
+fn with_numbers(batch: &RecordBatch, numbers: [Vec<u32>; 2]) -> Result<RecordBatch> {
+    let fields = batch
+        .schema_ref()
+        .fields()
+        .iter()
+        .cloned()
+        .chain([(); 2].map(|()| Field::new("", DataType::UInt32, false).into()));
+    let columns =
+        batch.columns().iter().cloned().chain(numbers.map(|numbers| Arc::new(UInt32Array::from(numbers)) as ArrayRef));
+    RecordBatch::try_new(Arc::new(Schema::new(fields.collect::<Vec<_>>())), columns.collect())
+        .map_err(|cause| error!(Table, "rows cannot be ordered: {cause}"))
+}
+
+impl Arrangement {
+    fn keys(&self) -> u32 {
+        match self {
+            Self::Curve(curve) => curve.leaves,
+            Self::Buckets(count) => *count,
+        }
+    }
+
+    fn place(&self, layout: &Layout, batch: &RecordBatch) -> Result<Vec<u32>> {
+        match self {
+            Self::Curve(curve) => {
+                curve.place(&layout.zorder.iter().map(|at| batch.column(*at).clone()).collect::<Vec<_>>())
+            }
+            Self::Buckets(_) => {
+                Ok(layout.bucketer(batch).into_iter().flat_map(|bucket| (0..batch.num_rows()).map(bucket)).collect())
+            }
+        }
+    }
+
+    /// Writes sorted rows, each cell or bucket into files of its own.
+    fn write(&self, sorted: &RecordBatch, group: &FileGroup, output: &mut RewriteOutput) -> Result<()> {
+        let (columns, mut first) = (sorted.num_columns() - 2, 0);
+        let from = sorted.column(columns).as_primitive::<UInt32Type>().values();
+        let rows = sorted.project(&(0..columns).collect::<Vec<_>>()).expect("the columns are there");
+        let cell = |key: &u32| if let Self::Curve(curve) = self { key / curve.leaves_a_file } else { *key };
+        for run in keys_of(sorted).chunk_by(|a, b| cell(a) == cell(b)) {
+            let bucket = if let Self::Buckets(_) = self { Some(run[0]) } else { group.bucket };
+            let group = FileGroup { bucket, ..group.clone() };
+            output.write(&group, cell(&run[0]), &rows.slice(first, run.len()), &from[first..][..run.len()])?;
+            first += run.len();
+        }
+        Ok(())
+    }
+}
+
+struct RewriteOutput<'a, 'b> {
+    rewriter: &'a mut Rewriter<'b>,
+    rewritten: Rewritten,
+    /// With its cell.
+    open: Option<(NewFile<&'b Layout>, FileId, u32)>,
+    is_cell: bool,
+    full_size: u64,
+    /// The rows that make that size in the inputs. The encoder's own guess is too high until it compresses.
+    full_rows: u64,
+    left: u64,
+}
+
+impl RewriteOutput<'_, '_> {
+    fn write(&mut self, group: &FileGroup, cell: u32, batch: &RecordBatch, from: &[u32]) -> Result<()> {
+        let (layout, step) = (self.rewriter.layout, (self.full_rows as usize / 8).max(64));
+        for (from, first) in from.chunks(step).zip((0..).step_by(step)) {
+            // A short tail stays with the file before it.
+            let is_full = |file: &NewFile<_>| {
+                file.size() >= self.full_size && (self.full_rows..=2 * self.left).contains(&file.rows())
+            };
+            if self.open.as_ref().is_some_and(|(file, _, open)| *open != cell || is_full(file)) {
+                self.end_file()?;
+            }
+            let (file, id, _) = self.open.get_or_insert_with(|| {
+                (NewFile::data(layout, group.clone(), self.is_cell), (self.rewriter.new_id)(), cell)
+            });
+            let batch = batch.slice(first, from.len());
+            file.write(batch.columns())?;
+            self.rewritten.remap.wrote(*id, layout, &batch, from);
+            self.left -= from.len() as u64;
+            (self.rewriter.on_rows)(from.len() as u64)?;
+        }
+        Ok(())
+    }
+
+    fn end_file(&mut self) -> Result<()> {
+        if let Some((file, id, _)) = self.open.take() {
+            self.rewritten.files.push(file.store(self.rewriter.store, id)?);
+        }
+        Ok(())
+    }
+}

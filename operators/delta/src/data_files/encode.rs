@@ -1,0 +1,179 @@
+//! New data and change files: their columns, their names, and how the log describes them.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use bytes::Bytes;
+use differential_deltalake_core::error::{Error, Result, error};
+use differential_deltalake_core::row::column_mapping::relabel;
+use differential_deltalake_core::row::layout::{CHANGE_TYPE_COLUMN, Layout};
+use differential_deltalake_core::row::partition::NULL_FOLDER;
+use differential_deltalake_engine::message::{CELL_MARK, DataFile, FileGroup, FileId};
+use differential_deltalake_engine::writer::row_placement::FilePlan;
+use percent_encoding::utf8_percent_encode;
+use uuid::Uuid;
+
+use super::parquet_file::{PAGE_ROWS, ParquetFile};
+use super::statistics;
+use crate::log::actions::{Add, Strings, UNRESERVED, encode_path};
+use crate::store::Store;
+
+pub const CHANGE_FOLDER: &str = "_change_data";
+
+/// A folder's name is cut to this many bytes. Readers take partition values from the log, not from it.
+const LONGEST_FOLDER: usize = 160;
+
+/// With a change feed, a deleted row costs the pages that hold it.
+const FEED_PAGE_ROWS: usize = 1024;
+
+/// A file that is being encoded.
+pub struct NewFile<L> {
+    layout: L,
+    group: FileGroup,
+    schema: SchemaRef,
+    is_change_file: bool,
+    is_cell: bool,
+    parquet: ParquetFile,
+}
+
+fn refuse(cause: impl std::fmt::Display) -> Error {
+    error!(Data, "rows cannot be written as Parquet ({cause}); correct them")
+}
+
+impl<L: Deref<Target = Layout>> NewFile<L> {
+    pub fn data(layout: L, group: FileGroup, is_cell: bool) -> Self {
+        Self { is_cell, ..Self::new(layout, group, false) }
+    }
+
+    /// Its batches have the type of change as a last column.
+    pub fn changes(layout: L, group: FileGroup) -> Self {
+        Self::new(layout, FileGroup { bucket: None, ..group }, true)
+    }
+
+    fn new(layout: L, group: FileGroup, is_change_file: bool) -> Self {
+        let change_type = is_change_file.then(|| Arc::new(Field::new(CHANGE_TYPE_COLUMN, DataType::Utf8, true)));
+        let fields = layout.data.iter().map(|at| layout.physical[*at].clone()).chain(change_type);
+        let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
+        let page_rows = if layout.table_spec.change_feed && !is_change_file { FEED_PAGE_ROWS } else { PAGE_ROWS };
+        let parquet = ParquetFile::new(schema.clone(), layout.options.compression, page_rows);
+        Self { layout, group, schema, is_change_file, is_cell: false, parquet }
+    }
+
+    pub fn rows(&self) -> u64 {
+        self.parquet.rows as u64
+    }
+
+    pub fn size(&self) -> u64 {
+        self.parquet.size() as u64
+    }
+
+    /// `columns` are all the table's.
+    pub fn write(&mut self, columns: &[ArrayRef]) -> Result<()> {
+        let stored =
+            self.layout.data.iter().map(|at| &columns[*at]).chain(columns.last().filter(|_| self.is_change_file));
+        let stored = stored.zip(self.schema.fields()).map(|(array, field)| relabel(array, field.data_type()));
+        let batch =
+            stored.collect::<Result<_, _>>().and_then(|stored| RecordBatch::try_new(self.schema.clone(), stored));
+        self.parquet.write(batch.map_err(refuse)?).map_err(refuse)
+    }
+
+    /// Ends the file, and waits until it is stored.
+    pub fn store(self, store: &Store, id: FileId) -> Result<DataFile> {
+        let (file, bytes) = self.finish(id)?;
+        store.put_fresh_now(&file.path, bytes).map(|()| file)
+    }
+
+    fn finish(self, id: FileId) -> Result<(DataFile, Bytes)> {
+        let (rows, layout, group) = (self.rows(), self.layout, self.group);
+        let (bytes, footer) = self.parquet.finish().map_err(refuse)?;
+        let names = layout.partitions.iter().map(|at| layout.physical[*at].name());
+        let folders: String =
+            names.zip(group.logged_partition()).map(|(name, value)| folder(name, value.as_deref())).collect();
+        let (uuid, bucket) =
+            (Uuid::new_v4(), group.bucket.map(|bucket| format!(".bucket-{bucket:05}")).unwrap_or_default());
+        let (path, stats) = match self.is_change_file {
+            true => (format!("{CHANGE_FOLDER}/{folders}cdc-{uuid}.parquet"), None),
+            false => {
+                let stats = statistics::collect(self.schema.fields(), &footer, layout.table_spec.stats_columns);
+                let mark = if self.is_cell { CELL_MARK } else { "" };
+                (format!("{folders}part-{uuid}{bucket}{mark}.parquet"), Some(stats))
+            }
+        };
+        Ok((DataFile { id, path, size: bytes.len() as u64, rows, group, stats }, bytes))
+    }
+}
+
+/// Encodes one writer's plans, in their order.
+#[derive(Default)]
+pub struct Encoder {
+    /// A writer leaves one file unended at a time.
+    unended: Option<NewFile<Arc<Layout>>>,
+}
+
+pub enum Encoded {
+    Whole(DataFile, Bytes),
+    /// With about its size so far.
+    Unended(u64),
+}
+
+impl Encoder {
+    pub fn encode(&mut self, layout: &Arc<Layout>, plan: &FilePlan) -> Result<Encoded> {
+        let mut file = match plan.first {
+            0 => NewFile::data(layout.clone(), plan.group.clone(), false),
+            _ => self.unended.take().expect("a plan goes on with a file that was left unended"),
+        };
+        plan.batches(layout)?.iter().try_for_each(|batch| file.write(batch.columns()))?;
+        match plan.ends {
+            true => file.finish(plan.id).map(|(file, bytes)| Encoded::Whole(file, bytes)),
+            false => Ok(Encoded::Unended(self.unended.insert(file).size())),
+        }
+    }
+}
+
+/// `Some` if the name at the end of `path` is one that this library gives, with the bucket that it holds.
+pub fn parse_name(path: &str) -> Option<Option<u32>> {
+    let name = path.rsplit('/').next()?.strip_suffix(".parquet")?;
+    let name = name.strip_prefix("part-").or_else(|| name.strip_prefix("cdc-"))?;
+    let name = name.strip_suffix(CELL_MARK).unwrap_or(name);
+    let (uuid, bucket) = name.split_once(".bucket-").map_or((name, None), |(uuid, bucket)| (uuid, Some(bucket)));
+    Uuid::try_parse(uuid).ok().filter(|_| uuid.len() == 36)?;
+    bucket.map(str::parse).transpose().ok()
+}
+
+pub fn partition_values(layout: &Layout, file: &DataFile) -> Strings {
+    layout
+        .partitions
+        .iter()
+        .map(|at| layout.physical[*at].name().clone())
+        .zip(file.group.logged_partition().to_vec())
+        .collect()
+}
+
+/// The action that adds a new file.
+pub fn add(layout: &Layout, file: &DataFile, now: i64, data_change: bool) -> Add {
+    Add {
+        path: encode_path(&file.path),
+        partition_values: partition_values(layout, file),
+        size: file.size as i64,
+        modification_time: now,
+        data_change,
+        stats: file.stats.clone(),
+        tags: None,
+        deletion_vector: None,
+    }
+}
+
+/// A Hive-style folder, in which no value can name another place.
+fn folder(column: &str, value: Option<&str>) -> String {
+    let escape = |text, longest: usize| {
+        let mut escaped = utf8_percent_encode(text, UNRESERVED).to_string();
+        let whole = |end: &usize| percent_encoding::percent_decode_str(&escaped[..*end]).decode_utf8().is_ok();
+        let at_escape = |end: &usize| escaped[end.saturating_sub(2)..*end].contains('%');
+        let end = (0..=escaped.len().min(longest)).rev().find(|end| !at_escape(end) && whole(end));
+        escaped.truncate(end.unwrap_or(0));
+        escaped
+    };
+    format!("{}={}/", escape(column, LONGEST_FOLDER / 2), escape(value.unwrap_or(NULL_FOLDER), LONGEST_FOLDER))
+}

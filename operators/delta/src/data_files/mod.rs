@@ -1,0 +1,8 @@
+//! Writes and reads a table's Parquet files.
+
+pub mod encode;
+pub mod index_scan;
+pub(crate) mod open_file;
+pub(crate) mod parquet_file;
+pub mod read;
+pub(crate) mod statistics;

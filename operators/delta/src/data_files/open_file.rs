@@ -1,0 +1,171 @@
+//! A Parquet file in a store, whose parts are checked against their checksums as they are fetched.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use differential_deltalake_core::error::{Error, Result, error};
+use differential_deltalake_core::row::parquet_decoding::Decoding;
+use futures::future::BoxFuture;
+use parquet::arrow::ParquetRecordBatchStreamBuilder;
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
+use parquet::arrow::async_reader::AsyncFileReader;
+use parquet::errors::ParquetError;
+use parquet::file::metadata::{PageIndexPolicy, ParquetMetaData, ParquetMetaDataReader};
+
+use crate::checksum::{self, Checksums};
+use crate::store::Store;
+
+const BATCH_ROWS: usize = 16_384;
+
+/// A file up to this size is fetched whole, in one request.
+const SMALL_FILE: u64 = 256 << 10;
+
+/// Enough for most footers.
+const TAIL: u64 = 16 << 10;
+
+/// A whole file is checked this many parts at a time.
+const PARTS_AT_ONCE: usize = 32;
+
+/// Reads the rows of an [`OpenFile`].
+pub type RowReader = ParquetRecordBatchStreamBuilder<OpenFile>;
+
+pub struct OpenFile {
+    parts: CheckedRanges,
+    pub footer: Arc<ParquetMetaData>,
+}
+
+struct CheckedRanges {
+    store: Store,
+    path: String,
+    size: u64,
+    whole: Option<Bytes>,
+    checksums: Checksums,
+}
+
+pub fn missing(path: &str) -> Error {
+    error!(
+        Table,
+        "the data file {path} is missing, and may have been vacuumed; restore it from a copy, or if only old versions \
+         need it read a later one, as `on_restart = reconcile` does"
+    )
+}
+
+pub fn unreadable(path: &str, cause: ParquetError) -> Error {
+    let ours = if let ParquetError::External(cause) = &cause { cause.downcast_ref::<Error>() } else { None };
+    ours.cloned().unwrap_or_else(|| error!(Table, "the file {path} cannot be read ({cause}); restore it from a copy"))
+}
+
+impl CheckedRanges {
+    fn cut_short(&self) -> Error {
+        error!(Table, "the file {} is cut short or damaged; restore it from a copy", self.path)
+    }
+
+    fn mismatch(&self) -> Error {
+        error!(Table, "the file {} is damaged: it does not match its checksum; restore it from a copy", self.path)
+    }
+
+    async fn fetch(&mut self, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        let (store, path) = (&self.store, &self.path);
+        if self.whole.is_none() && self.size <= SMALL_FILE {
+            self.whole = Some(store.get_whole(path).await?.ok_or_else(|| missing(path))?);
+        }
+        let fetched = match &self.whole {
+            Some(whole) => {
+                let part =
+                    |range: &Range<u64>| Some(whole.slice_ref(whole.get(range.start as usize..range.end as usize)?));
+                ranges.iter().map(part).collect::<Option<_>>().ok_or_else(|| self.cut_short())?
+            }
+            None => store.get_fixed(path, ranges).await?.ok_or_else(|| missing(path))?,
+        };
+        match ranges.iter().zip(&fetched).all(|(range, bytes)| self.checksums.accept(range, bytes)) {
+            true => Ok(fetched),
+            false => Err(self.mismatch()),
+        }
+    }
+
+    async fn last(&mut self, length: u64) -> Result<Bytes> {
+        let start = self.size.checked_sub(length).ok_or_else(|| self.cut_short())?;
+        let tail = self.fetch(std::slice::from_ref(&(start..self.size))).await?.pop();
+        tail.filter(|tail| tail.len() as u64 == length).ok_or_else(|| self.cut_short())
+    }
+
+    async fn open(mut self) -> Result<OpenFile> {
+        let tail = self.last(TAIL.min(self.size)).await?;
+        let length =
+            checksum::footer_length(&tail).filter(|_| tail.ends_with(b"PAR1")).ok_or_else(|| self.cut_short())?;
+        let tail = match tail.len().checked_sub(length as usize) {
+            Some(start) => tail.slice(start..),
+            None => self.last(length).await?,
+        };
+        let footer = differential_deltalake_core::row::parquet_footer::decode(&tail[..tail.len() - 8]);
+        let footer = footer.map_err(|cause| unreadable(&self.path, cause))?;
+        self.checksums = Checksums::read(&tail, self.size, &footer).ok_or_else(|| self.mismatch())?;
+        Ok(OpenFile { parts: self, footer: footer.into() })
+    }
+}
+
+impl OpenFile {
+    /// Reads the footer of a file that never changes.
+    pub async fn open(store: &Store, path: &str, size: u64) -> Result<Self> {
+        CheckedRanges { store: store.clone(), path: path.into(), size, whole: None, checksums: Checksums::default() }
+            .open()
+            .await
+    }
+
+    /// For a file that has been fetched whole.
+    pub async fn of_bytes(store: &Store, path: &str, bytes: Bytes) -> Result<Self> {
+        let (size, checksums) = (bytes.len() as u64, Checksums::default());
+        CheckedRanges { store: store.clone(), path: path.into(), size, whole: Some(bytes), checksums }.open().await
+    }
+
+    /// Checks the parts that no read of rows fetches.
+    pub async fn check_unread_parts(&mut self) -> Result<()> {
+        self.parts.fetch(&self.parts.checksums.unread_parts.clone()).await.map(drop)
+    }
+
+    /// Checks every part.
+    pub async fn check(&mut self) -> Result<()> {
+        let mut parts: Vec<_> = self.parts.checksums.parts().cloned().collect();
+        parts.sort_by_key(|part| part.start);
+        for parts in parts.chunks(PARTS_AT_ONCE) {
+            self.parts.fetch(parts).await?;
+        }
+        Ok(())
+    }
+
+    /// With `by_page`, a selection of rows fetches only the pages that hold them.
+    pub async fn rows(mut self, by_page: bool) -> Result<(RowReader, Decoding)> {
+        let path = self.parts.path.clone();
+        if by_page && self.parts.whole.is_none() {
+            let reader = ParquetMetaDataReader::new_with_metadata(ParquetMetaData::clone(&self.footer));
+            let mut reader = reader.with_offset_index_policy(PageIndexPolicy::Optional);
+            let footer = reader.load_page_index(&mut self).await.and_then(|()| reader.finish());
+            self.footer = footer.map_err(|cause| unreadable(&path, cause))?.into();
+            self.parts.checksums.add_pages(&self.footer);
+        }
+        // The Arrow types that another writer noted in it are not Delta's.
+        let file =
+            ArrowReaderMetadata::try_new(self.footer.clone(), ArrowReaderOptions::new().with_skip_arrow_metadata(true));
+        let (file, decoding) =
+            file.and_then(|file| Decoding::of(file, BATCH_ROWS)).map_err(|cause| unreadable(&path, cause))?;
+        Ok((RowReader::new_with_metadata(self, file).with_batch_size(decoding.batch_rows), decoding))
+    }
+}
+
+impl AsyncFileReader for OpenFile {
+    fn get_bytes(&mut self, range: Range<u64>) -> BoxFuture<'_, Result<Bytes, ParquetError>> {
+        Box::pin(async move { Ok(self.get_byte_ranges(vec![range]).await?.pop().unwrap_or_default()) })
+    }
+
+    fn get_byte_ranges(&mut self, ranges: Vec<Range<u64>>) -> BoxFuture<'_, Result<Vec<Bytes>, ParquetError>> {
+        Box::pin(async move { self.parts.fetch(&ranges).await.map_err(|error| ParquetError::External(error.into())) })
+    }
+
+    fn get_metadata<'a>(
+        &'a mut self,
+        _: Option<&'a ArrowReaderOptions>,
+    ) -> BoxFuture<'a, Result<Arc<ParquetMetaData>, ParquetError>> {
+        Box::pin(std::future::ready(Ok(self.footer.clone())))
+    }
+}

@@ -1,0 +1,197 @@
+//! Reads rows of a data file as the table's columns, whatever the table was like when it was written.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, new_null_array};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use differential_deltalake_core::error::{Result, bail, error};
+use differential_deltalake_core::row::column_mapping::{Mapping, relabel};
+use differential_deltalake_core::row::conform::Conformer;
+use differential_deltalake_core::row::layout::{CHANGE_TYPE_COLUMN, Layout};
+use differential_deltalake_core::row::parquet_decoding::Decoding;
+use differential_deltalake_core::row::schema::position;
+use differential_deltalake_core::row::{partition, text_lengths};
+use differential_deltalake_engine::message::{DataFile, every};
+use futures::TryStreamExt;
+use parquet::arrow::ProjectionMask;
+use parquet::arrow::arrow_reader::RowSelection;
+use parquet::arrow::async_reader::ParquetRecordBatchStream;
+use roaring::RoaringBitmap;
+
+use super::open_file::{OpenFile, RowReader, unreadable};
+use crate::store::{PARALLEL, Store};
+
+/// Which rows of a file to read.
+#[derive(Clone, Copy)]
+pub enum Pick<'a> {
+    All,
+    Except(&'a RoaringBitmap),
+    /// Only the pages that hold them are fetched.
+    Only(&'a RoaringBitmap),
+}
+
+/// Some rows of the `nth` file.
+pub struct ReadRows {
+    pub nth: usize,
+    pub positions: Vec<u32>,
+    /// Its columns are all nullable.
+    pub batch: RecordBatch,
+}
+
+pub struct DataFileReader<'a> {
+    pub store: &'a Store,
+    pub layout: &'a Layout,
+    /// Positions in the table.
+    pub columns: &'a [usize],
+}
+
+/// A file that is ready to be read.
+struct OpenedFile {
+    batches: ParquetRecordBatchStream<OpenFile>,
+    decoding: Decoding,
+    /// The rows that will come, unless that is all.
+    picked: Option<RoaringBitmap>,
+}
+
+/// The count of rows of a file for which the log gives none.
+pub const UNCOUNTED: u64 = u64::MAX;
+
+/// What only some reads need.
+#[derive(Default)]
+pub struct Extras<'a> {
+    /// Whether the files are change files, whose type of change then comes as a last column.
+    pub change_type: bool,
+    /// Gives the rows of a file that need not be read.
+    pub skip: Option<Skip<'a>>,
+    /// Whether the rows will be stored again, so that no value may depend on the zone of its reader.
+    pub exact: bool,
+    /// Whether a `char(n)` comes without its padding.
+    pub unpads: bool,
+    /// Whether the parts of a file that hold no rows are checked too, as they are in a rewrite.
+    pub checks_all: bool,
+}
+
+type Skip<'a> = &'a dyn Fn(&RowReader, &Decoding) -> RoaringBitmap;
+
+impl DataFileReader<'_> {
+    /// Hands over the picked rows of `files` in order, until `deliver` fails.
+    pub fn read(&self, files: &[(&DataFile, Pick)], deliver: &mut dyn FnMut(ReadRows) -> Result<()>) -> Result<()> {
+        self.read_with(files, &Extras::default(), deliver)
+    }
+
+    pub fn read_with(
+        &self,
+        files: &[(&DataFile, Pick)],
+        extras: &Extras,
+        deliver: &mut dyn FnMut(ReadRows) -> Result<()>,
+    ) -> Result<()> {
+        let change_type = extras.change_type.then(|| Arc::new(Field::new(CHANGE_TYPE_COLUMN, DataType::Utf8, true)));
+        let fields = self.columns.iter().map(|at| self.layout.updates.fields()[*at].clone()).chain(change_type);
+        let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
+        for (files, first) in files.chunks(PARALLEL).zip((0..).step_by(PARALLEL)) {
+            let opened = files.iter().map(|(file, pick)| self.open(file, *pick, extras));
+            let opened = self.store.block(futures::future::try_join_all(opened))?;
+            for ((OpenedFile { mut batches, decoding, picked }, (file, _)), nth) in
+                opened.into_iter().zip(files).zip(first..)
+            {
+                let mut positions: Box<dyn Iterator<Item = u32>> = match picked {
+                    Some(rows) => Box::new(rows.into_iter()),
+                    None => Box::new(0..u32::MAX),
+                };
+                while let Some(batch) = self.store.block(batches.try_next()).map_err(|e| unreadable(&file.path, e))? {
+                    let batches = decoding.finish(batch, extras.exact).map_err(|cause| {
+                        error!(
+                            Table,
+                            "the data file {} cannot be rewritten ({cause}); have Spark's OPTIMIZE do so", file.path
+                        )
+                    })?;
+                    for batch in batches {
+                        let positions = positions.by_ref().take(batch.num_rows()).collect();
+                        let batch = self.conform(file, &batch, &schema, extras).map_err(|cause| {
+                            error!(Table, "the data file {} does not suit the table: {cause}", file.path)
+                        })?;
+                        deliver(ReadRows { nth, positions, batch })?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn open(&self, file: &DataFile, pick: Pick<'_>, extras: &Extras<'_>) -> Result<OpenedFile> {
+        let layout = self.layout;
+        let mut opened = OpenFile::open(self.store, &file.path, file.size).await?;
+        if extras.checks_all || extras.exact {
+            opened.check_unread_parts().await?;
+        }
+        let (mut reader, decoding) = opened.rows(matches!(pick, Pick::Only(_))).await?;
+        let rows = reader.metadata().file_metadata().num_rows() as u64;
+        let named = if let Pick::Except(named) | Pick::Only(named) = pick { named.max() } else { None };
+        if ![rows, UNCOUNTED].contains(&file.rows)
+            || rows >= u32::MAX.into()
+            || named.is_some_and(|last| u64::from(last) >= rows)
+        {
+            bail!(Table, "{} holds {rows} rows, which the log contradicts; restore it from a copy", file.path);
+        }
+        let in_file = self.columns.iter().filter(|at| !layout.partitions.contains(at));
+        let find = layout.table_spec.mapping.finder(reader.schema().fields());
+        let roots: Vec<_> = in_file.filter_map(|at| find(&layout.physical[*at])).collect();
+        drop(find);
+        let change_type = position(reader.schema().fields(), CHANGE_TYPE_COLUMN).filter(|_| extras.change_type);
+        let mask = ProjectionMask::roots(reader.parquet_schema(), roots.into_iter().chain(change_type));
+        let skipped = extras.skip.map(|skip| skip(&reader, &decoding)).unwrap_or_default();
+        let picked = match pick {
+            Pick::Only(picked) => Some(picked - skipped),
+            Pick::Except(dead) if !dead.is_empty() => Some(every(rows) - dead - skipped),
+            _ => (!skipped.is_empty()).then(|| every(rows) - skipped),
+        };
+        if let Some(mut picked) = picked.as_ref().map(RoaringBitmap::iter) {
+            let runs =
+                std::iter::from_fn(|| picked.next_range()).map(|run| *run.start() as usize..*run.end() as usize + 1);
+            reader = reader.with_row_selection(RowSelection::from_consecutive_ranges(runs, rows as usize));
+        }
+        let batches = reader.with_projection(mask).build().map_err(|cause| unreadable(&file.path, cause))?;
+        Ok(OpenedFile { batches, decoding, picked })
+    }
+
+    fn conform(
+        &self,
+        file: &DataFile,
+        batch: &RecordBatch,
+        schema: &SchemaRef,
+        extras: &Extras,
+    ) -> Result<RecordBatch> {
+        let (layout, rows, mapping) = (self.layout, batch.num_rows(), self.layout.table_spec.mapping);
+        let refuse = |cause: arrow::error::ArrowError| error!(Table, "{cause}");
+        let find = mapping.finder(batch.schema_ref().fields());
+        let column = |at: &usize| -> Result<ArrayRef> {
+            let (field, physical) = (layout.table.field(*at), &layout.physical[*at]);
+            let array = match layout.partitions.iter().position(|partition| partition == at) {
+                Some(nth) => partition::from_text(field, file.group.partition[nth].as_deref(), rows)?,
+                None => match find(physical).map(|at| batch.column(at)) {
+                    // A column that was added after the file was written is null.
+                    None => new_null_array(field.data_type(), rows),
+                    Some(array) if mapping == Mapping::None => array.clone(),
+                    Some(array) => {
+                        relabel(array, &mapping.logical(array.data_type(), physical.data_type(), field.data_type()))
+                            .map_err(refuse)?
+                    }
+                },
+            };
+            let array = Conformer { column: field.name(), truncate: true }.conform(&array, field.data_type())?;
+            Ok(if extras.unpads && layout.is_char(*at) { text_lengths::unpadded(&array) } else { array })
+        };
+        let change_type = batch
+            .column_by_name(CHANGE_TYPE_COLUMN)
+            .filter(|_| schema.fields().len() > self.columns.len())
+            .cloned()
+            .map(Ok);
+        let options = RecordBatchOptions::new().with_row_count(Some(rows));
+        RecordBatch::try_new_with_options(
+            schema.clone(),
+            self.columns.iter().map(column).chain(change_type).collect::<Result<_>>()?,
+            &options,
+        )
+        .map_err(refuse)
+    }
+}

@@ -1,0 +1,273 @@
+//! The log's actions, as JSON.
+//!
+//! A path stays exactly as the log spells it. `deltalake`'s own types decode and encode it again, and
+//! a `remove` that is spelled otherwise than its `add` removes nothing.
+
+use std::collections::{BTreeMap, HashSet};
+
+use delta_kernel::actions::{Metadata, Protocol};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::checksum;
+
+/// The version of what this library stores: its `txn` names, its `commitInfo` and its side files.
+pub const FORMAT: u32 = 2;
+
+pub type Strings = BTreeMap<String, Option<String>>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Vector {
+    pub storage_type: String,
+    pub path_or_inline_dv: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub offset: Option<i32>,
+    pub size_in_bytes: i32,
+    pub cardinality: i64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Add {
+    pub path: String,
+    #[serde(default)]
+    pub partition_values: Strings,
+    pub size: i64,
+    pub modification_time: i64,
+    pub data_change: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stats: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tags: Option<Strings>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deletion_vector: Option<Vector>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Remove {
+    pub path: String,
+    pub deletion_timestamp: Option<i64>,
+    pub data_change: bool,
+    pub extended_file_metadata: Option<bool>,
+    pub partition_values: Option<Strings>,
+    pub size: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deletion_vector: Option<Vector>,
+}
+
+/// A file of the change data feed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Cdc {
+    pub path: String,
+    #[serde(default)]
+    pub partition_values: Strings,
+    pub size: i64,
+    #[serde(default)]
+    pub data_change: bool,
+}
+
+impl Add {
+    /// The action that removes this file, with exactly its deletion vector.
+    pub fn remove(&self, now: i64, data_change: bool) -> Remove {
+        Remove {
+            path: self.path.clone(),
+            deletion_timestamp: Some(now),
+            data_change,
+            extended_file_metadata: Some(true),
+            partition_values: Some(self.partition_values.clone()),
+            size: Some(self.size),
+            deletion_vector: self.deletion_vector.clone(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Txn {
+    pub app_id: String,
+    pub version: i64,
+    pub last_updated: Option<i64>,
+}
+
+/// Our part of a `commitInfo`, under its key `ddlake`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Provenance {
+    pub format: u32,
+    /// Of the whole commit. Absent from format 1.
+    pub crc32: Option<String>,
+    /// Empty in a commit that belongs to no stream.
+    pub app_id: String,
+    /// Unique to one attempt, so that a writer knows its own commit.
+    pub token: String,
+    /// How many actions follow, so that a file that is cut short is known.
+    pub actions: usize,
+    /// `[lower, upper)`. Absent from a claim.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub epochs: Option<(i64, i64)>,
+    /// The first and last epoch at which the rows may have changed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub changed: Option<(i64, i64)>,
+    pub rows_added: u64,
+    pub rows_removed: u64,
+    /// The sources whose offsets moved.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub inputs: Vec<String>,
+    /// The version of the run's last commit of epochs, and the microseconds that this took.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub latency: Option<(u64, u64)>,
+}
+
+/// The protocol lets a `commitInfo` hold any JSON, so others' fields are read leniently.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct CommitInfo {
+    #[serde(skip_serializing_if = "Value::is_null")]
+    pub in_commit_timestamp: Value,
+    pub timestamp: Value,
+    pub operation: Value,
+    pub operation_parameters: Value,
+    pub operation_metrics: Value,
+    pub is_blind_append: Value,
+    pub engine_info: Value,
+    pub ddlake: Option<Provenance>,
+}
+
+impl CommitInfo {
+    pub fn new(operation: &str, now: i64, blind_append: bool, provenance: Provenance) -> Self {
+        Self {
+            in_commit_timestamp: Value::Null,
+            timestamp: now.into(),
+            operation: operation.into(),
+            operation_parameters: serde_json::json!({}),
+            operation_metrics: Value::Null,
+            is_blind_append: blind_append.into(),
+            engine_info: concat!("differential-deltalake/", env!("CARGO_PKG_VERSION")).into(),
+            ddlake: Some(Provenance { format: FORMAT, crc32: Some(checksum::BLANK.into()), ..provenance }),
+        }
+    }
+
+    /// With `previous`, the table has in-commit timestamps, and that is the last.
+    pub fn after(mut self, previous: Option<i64>) -> Self {
+        let own = previous.map(|previous| previous.saturating_add(1).max(self.timestamp.as_i64().unwrap_or_default()));
+        self.in_commit_timestamp = own.into();
+        self
+    }
+}
+
+/// An action to write.
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Action<'a> {
+    CommitInfo(&'a CommitInfo),
+    Protocol(&'a Protocol),
+    MetaData(&'a Metadata),
+    Txn(Txn),
+    Remove(Remove),
+    Add(&'a Add),
+    Cdc(Cdc),
+}
+
+/// A line of a commit. Actions that mean nothing to a sink leave it empty.
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct CommitLine {
+    pub commit_info: Option<CommitInfo>,
+    pub protocol: Option<Protocol>,
+    pub meta_data: Option<Metadata>,
+    pub txn: Option<Txn>,
+    pub remove: Option<Remove>,
+    pub add: Option<Add>,
+    pub cdc: Option<Cdc>,
+}
+
+/// The bytes of a commit, with `info` first.
+pub fn encode(mut info: CommitInfo, actions: &[Action]) -> bytes::Bytes {
+    if let Some(provenance) = &mut info.ddlake {
+        provenance.actions = actions.len();
+        info.operation_metrics = metrics(provenance, actions);
+    }
+    let mut bytes = Vec::with_capacity(512 * (actions.len() + 1));
+    for action in [&Action::CommitInfo(&info)].into_iter().chain(actions) {
+        serde_json::to_writer(&mut bytes, action).expect("actions have string keys, and a vector takes any bytes");
+        bytes.push(b'\n');
+    }
+    checksum::seal_json(bytes)
+}
+
+/// What a commit does, under the names that Spark's DESCRIBE HISTORY shows for its own.
+fn metrics(provenance: &Provenance, actions: &[Action]) -> Value {
+    let (mut added, mut removed, mut change_files) = (Vec::new(), Vec::new(), 0);
+    for action in actions {
+        match action {
+            Action::Add(add) => added.push((&add.path, add.size)),
+            Action::Remove(remove) => removed.push((&remove.path, remove.size.unwrap_or(0))),
+            Action::Cdc(_) => change_files += 1,
+            _ => {}
+        }
+    }
+    // A file that only gets another deletion vector is both removed and added.
+    let removed_paths: HashSet<_> = removed.iter().map(|(path, _)| *path).collect();
+    let kept: HashSet<_> =
+        added.extract_if(.., |(path, _)| removed_paths.contains(path)).map(|(path, _)| path).collect();
+    removed.retain(|(path, _)| !kept.contains(path));
+    let bytes =
+        |files: &[(&String, i64)]| files.iter().map(|(_, size)| size.unsigned_abs()).fold(0, u64::saturating_add);
+    let vectors = actions.iter().filter(|action| matches!(action, Action::Add(add) if add.deletion_vector.is_some()));
+    let all = [
+        ("numOutputRows", provenance.rows_added),
+        ("numDeletedRows", provenance.rows_removed),
+        ("numAddedFiles", added.len() as u64),
+        ("numAddedBytes", bytes(&added)),
+        ("numRemovedFiles", removed.len() as u64),
+        ("numRemovedBytes", bytes(&removed)),
+        ("numDeletionVectorsAdded", vectors.count() as u64),
+        ("numAddedChangeFiles", change_files),
+    ];
+    all.into_iter().map(|(name, count)| (name, count.to_string())).collect()
+}
+
+/// What needs no escape in a folder's name, or in a URI.
+pub const UNRESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+
+/// A name in the store, as the log spells it.
+pub fn encode_path(name: &str) -> String {
+    const PATH: &AsciiSet = &UNRESERVED.remove(b'/').remove(b'=');
+    utf8_percent_encode(name, PATH).to_string()
+}
+
+pub fn decode_path(uri: &str) -> String {
+    percent_decode_str(uri).decode_utf8_lossy().into_owned()
+}
+
+/// Whether a path from the log is a whole URL, or starts at a root.
+pub fn is_absolute(uri: &str) -> bool {
+    let is_scheme = |text: &str| text.chars().all(|letter| letter.is_ascii_alphanumeric() || "+-.".contains(letter));
+    uri.starts_with('/') || uri.split_once(":/").is_some_and(|(scheme, _)| is_scheme(scheme))
+}
+
+impl Add {
+    /// Whether its deletion vector is written into the log, as format 1 wrote small ones.
+    pub fn has_inline_vector(&self) -> bool {
+        self.deletion_vector.as_ref().is_some_and(Vector::is_inline)
+    }
+
+    /// The action with a deletion vector, for a file of so many `rows`.
+    pub fn with_vector(self, vector: Vector, rows: u64) -> Self {
+        Self {
+            stats: Some(crate::data_files::statistics::widened(self.stats.as_deref(), rows)),
+            deletion_vector: Some(vector),
+            ..self
+        }
+    }
+}
+
+impl Vector {
+    pub fn is_inline(&self) -> bool {
+        self.storage_type == crate::deletion_vectors::INLINE
+    }
+}

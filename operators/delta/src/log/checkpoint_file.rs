@@ -1,0 +1,152 @@
+//! Writes a checkpoint, without the `remove` actions that protect no file.
+//!
+//! A checkpoint keeps a `remove` so that any program's vacuum spares the data file and the deletion-vector file that
+//! it names. Every new vector of a file leaves one, so a sink makes them by the million. The latest for each file
+//! protects it for longest, and so only those are kept.
+//!
+//! Spark's VACUUM fails on a `remove` whose vector is inline, as those of format 1 can be. Such a vector needs no
+//! protection, so it is left out.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, StringArray, StructArray, new_null_array};
+use arrow::compute::filter_record_batch;
+use arrow::datatypes::{DataType, FieldRef, Fields, Int64Type, Schema};
+use arrow::error::ArrowError;
+use delta_kernel::DeltaResult;
+use differential_deltalake_core::error::{Result, error};
+use differential_deltalake_core::options::Compression;
+use differential_deltalake_core::row::column_mapping::{relabel, retyped};
+use differential_deltalake_core::row::schema::{list_of, map_fields, map_of};
+use serde_json::json;
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::snapshot::Snapshot;
+use super::{FOLDER, HINT, hinted_checkpoint};
+use crate::data_files::parquet_file::{PAGE_ROWS, ParquetFile};
+use crate::deletion_vectors::INLINE;
+use crate::store::Store;
+
+#[derive(Default)]
+struct Checkpoint {
+    file: Option<ParquetFile>,
+    /// The hashes of the live files' names.
+    live: HashSet<u128>,
+    /// By the hash of a file's name, the time of the latest `remove` that was kept for it.
+    protected: HashMap<u128, i64>,
+    /// The `remove` actions with an inline vector that protect a data file, unless that turns out to be live.
+    inline: Vec<RecordBatch>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Fate {
+    Kept,
+    Inline,
+    Dropped,
+}
+
+fn member<'a>(action: &'a ArrayRef, name: &str) -> Option<&'a ArrayRef> {
+    action.as_struct_opt()?.column_by_name(name)
+}
+
+fn text<'a>(action: &'a ArrayRef, name: &str) -> Option<&'a StringArray> {
+    member(action, name)?.as_string_opt()
+}
+
+fn hash(name: &str) -> u128 {
+    xxh3_128(name.as_bytes())
+}
+
+/// A field with the usual names inside its lists and maps. Those of Spark's legacy Parquet layout are others.
+fn with_usual_names(field: &FieldRef) -> FieldRef {
+    let inner = |field: &FieldRef| with_usual_names(field).data_type().clone();
+    let data_type = match field.data_type() {
+        DataType::Struct(fields) => DataType::Struct(fields.iter().map(with_usual_names).collect()),
+        DataType::List(item) => list_of(inner(item), item.is_nullable()),
+        DataType::Map(entries, _) if let Some((key, value)) = map_fields(entries) => {
+            map_of(inner(key), inner(value), value.is_nullable())
+        }
+        flat => flat.clone(),
+    };
+    retyped(field, data_type)
+}
+
+impl Checkpoint {
+    /// What becomes of each row. `None` if they have no `remove` of the form that is known here.
+    fn fates(&mut self, batch: &RecordBatch) -> Option<Vec<Fate>> {
+        let remove = batch.column_by_name("remove")?;
+        let (times, vector) =
+            (member(remove, "deletionTimestamp")?.as_primitive_opt::<Int64Type>()?, member(remove, "deletionVector")?);
+        let (paths, kinds, vectors) =
+            (text(remove, "path")?, text(vector, "storageType")?, text(vector, "pathOrInlineDv")?);
+        let fate = |row: usize| {
+            if remove.is_null(row) || times.is_null(row) {
+                return Fate::Kept;
+            }
+            let (time, is_inline) = (times.value(row), vector.is_valid(row) && kinds.value(row) == INLINE);
+            let mut protects = |name: &str| {
+                let until = self.protected.entry(hash(name)).or_insert(i64::MIN);
+                std::mem::replace(until, time.max(*until)) < time
+            };
+            match protects(paths.value(row)) | (vector.is_valid(row) && !is_inline && protects(vectors.value(row))) {
+                true if is_inline => Fate::Inline,
+                true => Fate::Kept,
+                false => Fate::Dropped,
+            }
+        };
+        Some((0..batch.num_rows()).map(fate).collect())
+    }
+
+    fn take(&mut self, batch: RecordBatch) -> DeltaResult<()> {
+        let fields: Fields = batch.schema_ref().fields().iter().map(with_usual_names).collect();
+        let columns = batch.columns().iter().zip(&fields).map(|(column, field)| relabel(column, field.data_type()));
+        let columns = columns.collect::<Result<_, _>>()?;
+        let mut batch = RecordBatch::try_new(Arc::new(Schema::new(fields)), columns)?;
+        if let Some(fates) = self.fates(&batch) {
+            let with = |wanted| filter_record_batch(&batch, &fates.iter().map(|fate| *fate == wanted).collect());
+            self.inline.extend(fates.contains(&Fate::Inline).then(|| with(Fate::Inline)).transpose()?);
+            batch = with(Fate::Kept)?;
+        }
+        if let Some((adds, paths)) = batch.column_by_name("add").and_then(|adds| Some((adds, text(adds, "path")?))) {
+            self.live.extend((0..adds.len()).filter(|row| adds.is_valid(*row)).map(|row| hash(paths.value(row))));
+        }
+        let new = || ParquetFile::new(batch.schema(), Some(Compression::Snappy), PAGE_ROWS);
+        Ok(self.file.get_or_insert_with(new).write(batch)?)
+    }
+
+    /// A batch of `remove` actions without their vectors, and without those of live files.
+    fn without_vectors(&self, batch: &RecordBatch) -> Result<RecordBatch, ArrowError> {
+        let (schema, mut columns, rows) = batch.clone().into_parts();
+        let remove = &mut columns[schema.index_of("remove")?];
+        let paths = text(remove, "path").into_iter().flatten();
+        let is_gone: BooleanArray = paths.map(|path| path.map(|path| !self.live.contains(&hash(path)))).collect();
+        let (fields, mut members, nulls) = remove.as_struct().clone().into_parts();
+        if let Some((at, vector)) = fields.find("deletionVector") {
+            members[at] = new_null_array(vector.data_type(), rows);
+        }
+        *remove = Arc::new(StructArray::try_new(fields, members, nulls)?);
+        filter_record_batch(&RecordBatch::try_new(schema, columns)?, &is_gone)
+    }
+}
+
+/// Writes the checkpoint of a version, in the place of any that it has.
+pub fn write(store: &Store, snapshot: &Snapshot) -> Result<()> {
+    snapshot.check()?;
+    let (version, mut checkpoint) = (snapshot.version(), snapshot.reconciled(Checkpoint::take)?);
+    let Some(mut file) = checkpoint.file.take() else { return Ok(()) };
+    let inline = checkpoint.inline.iter().try_for_each(|batch| file.write(checkpoint.without_vectors(batch)?));
+    let (actions, adds) = (file.rows, checkpoint.live.len());
+    let (bytes, _) = inline
+        .and_then(|()| file.finish())
+        .map_err(|cause| error!(Table, "a checkpoint cannot be encoded: {cause}"))?;
+    let hint = json!({ "version": version, "size": actions, "sizeInBytes": bytes.len(), "numOfAddFiles": adds });
+    store.block(async {
+        store.put_whole(&format!("{FOLDER}/{version:020}.checkpoint.parquet"), bytes).await?;
+        if hinted_checkpoint(store).await? > Some(version) {
+            Ok(())
+        } else {
+            store.put_whole(HINT, hint.to_string().into()).await
+        }
+    })
+}

@@ -1,0 +1,104 @@
+//! Which files of the log no version inside its retention needs.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
+use differential_deltalake_core::error::Result;
+
+use crate::log::actions::decode_path;
+use crate::log::snapshot::Snapshot;
+use crate::log::{FOLDER, hinted_checkpoint, parse_name};
+use crate::store::{ListedFile, Store};
+use crate::table_metadata::DAY;
+
+/// The log, as a listing shows it.
+pub struct LogFiles<'a> {
+    all: &'a [ListedFile],
+    /// When each was written.
+    pub commits: BTreeMap<u64, i64>,
+    checkpoints: BTreeSet<u64>,
+}
+
+impl<'a> LogFiles<'a> {
+    pub fn among(all: &'a [ListedFile]) -> Self {
+        let mut log = Self { all, commits: BTreeMap::new(), checkpoints: BTreeSet::new() };
+        for file in all {
+            match parse_name(&file.path) {
+                Some((version, "json")) => drop(log.commits.insert(version, file.modified)),
+                Some((version, kind)) if kind.starts_with("checkpoint.") => drop(log.checkpoints.insert(version)),
+                _ => {}
+            }
+        }
+        log
+    }
+
+    /// The version that was the latest at `time`. A commit's time that is out of order errs towards an older one.
+    pub fn version_at(&self, time: i64) -> Option<u64> {
+        self.commits.iter().take_while(|(_, written)| **written <= time).last().map(|(version, _)| *version)
+    }
+
+    /// The oldest version that can be loaded, if that is not version 0.
+    pub fn cleaned_up_to(&self) -> Option<u64> {
+        self.checkpoints.first().copied().filter(|_| !self.commits.contains_key(&0))
+    }
+
+    /// Of the checkpoints from version `start` on, those from before `cutoff` that are not the first of their day.
+    /// The commits stand in for them.
+    pub fn surplus(&self, store: &Store, start: u64, cutoff: i64) -> Result<Vec<ListedFile>> {
+        let newest = store.block(hinted_checkpoint(store))?.min(self.checkpoints.last().copied());
+        let whole = self.all.iter().filter_map(|file| {
+            parse_name(&file.path).filter(|(_, kind)| *kind == "checkpoint.parquet").map(|(version, _)| (version, file))
+        });
+        let (mut last, mut surplus) = (None::<(u64, i64)>, Vec::new());
+        for (version, file) in whole.collect::<BTreeMap<_, _>>().split_off(&start) {
+            let day = file.modified.div_euclid(DAY.as_millis() as i64);
+            let follows = |(earlier, its_day): (u64, i64)| {
+                its_day == day && self.commits.range(earlier + 1..=version).count() as u64 == version - earlier
+            };
+            if file.modified <= cutoff && Some(version) < newest && last.is_some_and(follows) {
+                surplus.push(file.clone());
+            }
+            last = Some((version, day));
+        }
+        Ok(surplus)
+    }
+
+    /// The files before the checkpoint that the version at `cutoff` rests on, oldest first, and the sidecars from
+    /// before `long_ago` that only such checkpoints name.
+    pub fn expired(&self, store: &Store, cutoff: i64, long_ago: i64) -> Result<Vec<ListedFile>> {
+        let Some(version) = self.version_at(cutoff) else { return Ok(Vec::new()) };
+        // Some readers fail if the checkpoint that this names is gone.
+        let hint = store.block(hinted_checkpoint(store))?;
+        let Some(&checkpoint) = self.checkpoints.range(..=version.min(hint.unwrap_or(u64::MAX))).next_back() else {
+            return Ok(Vec::new());
+        };
+        // A checkpoint that lacks parts is passed over by the kernel.
+        let snapshot = Snapshot::at(store, checkpoint)?;
+        let kept = snapshot.checkpoint_version().unwrap_or(0);
+        let mut expired: Vec<_> = self
+            .all
+            .iter()
+            .filter(|file| parse_name(&file.path).is_some_and(|(version, _)| version < kept))
+            .cloned()
+            .collect();
+        if expired.is_empty() {
+            return Ok(expired);
+        }
+        // It is about to be the only record of these.
+        snapshot.check()?;
+        snapshot.files()?;
+        expired.sort_by(|a, b| a.path.cmp(&b.path));
+        let folder = format!("{FOLDER}/_sidecars/");
+        let old: Vec<_> = self
+            .all
+            .iter()
+            .filter(|file| file.path.starts_with(&folder) && file.modified < cutoff.min(long_ago))
+            .collect();
+        let mut named = HashSet::new();
+        for checkpoint in self.checkpoints.range(kept..).filter(|_| !old.is_empty()) {
+            let sidecars = Snapshot::at(store, *checkpoint)?.sidecars()?;
+            named.extend(sidecars.iter().map(|path| decode_path(path.rsplit('/').next().unwrap_or(path))));
+        }
+        expired.extend(old.into_iter().filter(|file| !named.contains(&file.path[folder.len()..])).cloned());
+        Ok(expired)
+    }
+}

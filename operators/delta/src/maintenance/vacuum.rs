@@ -1,0 +1,213 @@
+//! Vacuum and log cleanup, on demand and in a sink's background.
+
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use differential_deltalake_core::error::{Error, ErrorKind, Result, bail, catching};
+use differential_deltalake_core::options::TableLocation;
+use futures::{StreamExt, TryStreamExt};
+use humantime::format_duration;
+
+use super::log_cleanup::LogFiles;
+use super::progress::{Listener, Progress};
+use super::unreferenced_files::LONGEST_WAIT;
+use super::{on_table, unreferenced_files};
+use crate::log::checkpoint::MaintenanceTask;
+use crate::log::parse_name;
+use crate::log::snapshot::Snapshot;
+use crate::log_context::log;
+use crate::runtime;
+use crate::store::{PARALLEL, Store};
+use crate::table_metadata::DAY;
+
+/// A reader may go back to the checkpoint that it began from for this long.
+const CHECKPOINT_RETENTION: Duration = Duration::from_secs(2 * 24 * 3600);
+
+/// Removes the files and the log that no version inside the table's retention needs.
+///
+/// It is safe beside a live sink: a file that no commit names yet stays for at least a day.
+///
+/// ```
+#[doc = crate::sample_lake!()]
+/// use differential_deltalake::Vacuum;
+///
+/// let vacuumed = Vacuum::new("lake/orders").dry_run(true).run()?;
+/// println!("{} bytes can go", vacuumed.bytes);
+/// # Ok::<(), differential_deltalake::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Vacuum {
+    location: TableLocation,
+    retain: Option<Duration>,
+    retain_log: Option<Duration>,
+    force: bool,
+    dry_run: bool,
+    listener: Listener,
+}
+
+/// What [`Vacuum`] removed, or in a dry run would remove. Paths are below the table's folder.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Vacuumed {
+    /// Data, deletion-vector, change and side files.
+    pub paths: Vec<String>,
+    /// Commits and checkpoints.
+    pub log_paths: Vec<String>,
+    /// The size of both.
+    pub bytes: u64,
+    /// Every version that was the latest within this time is still readable.
+    pub retention: Duration,
+}
+
+impl Vacuum {
+    /// For a table that exists.
+    pub fn new(table: impl Into<TableLocation>) -> Self {
+        Self {
+            location: table.into(),
+            retain: None,
+            retain_log: None,
+            force: false,
+            dry_run: false,
+            listener: Listener::default(),
+        }
+    }
+
+    /// How far back versions stay readable. Default: the table's `delta.deletedFileRetentionDuration`, else 7 days.
+    pub fn retain(self, retention: Duration) -> Self {
+        Self { retain: Some(retention), ..self }
+    }
+
+    /// How far back the log goes, and never less than [`retain`](Self::retain).
+    ///
+    /// Default: the table's `delta.logRetentionDuration`, else 30 days.
+    pub fn retain_log(self, retention: Duration) -> Self {
+        Self { retain_log: Some(retention), ..self }
+    }
+
+    /// Allows a retention below the table's own, which can break readers of older versions.
+    pub fn force(self, force: bool) -> Self {
+        Self { force, ..self }
+    }
+
+    /// Only finds out what would be removed.
+    pub fn dry_run(self, dry_run: bool) -> Self {
+        Self { dry_run, ..self }
+    }
+
+    /// Calls `listener` as the work goes on.
+    pub fn on_progress(self, listener: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        Self { listener: Listener::new(listener), ..self }
+    }
+
+    /// Does it. It commits nothing, and can be stopped at any point.
+    pub fn run(&self) -> Result<Vacuumed> {
+        on_table(&self.location, |store| self.run_in(store))
+    }
+
+    /// The retention of files, and of the log if that is cleaned.
+    fn retention(&self, snapshot: &Snapshot) -> Result<(Duration, Option<Duration>)> {
+        let table_metadata = snapshot.table_metadata();
+        table_metadata.check()?;
+        let (files, log) = table_metadata.retention()?;
+        for (what, asked, own) in [("retention", self.retain, Some(files)), ("log retention", self.retain_log, log)] {
+            if let Some(asked) = asked.filter(|asked| !self.force && own.is_none_or(|own| *asked < own)) {
+                bail!(
+                    Options,
+                    "a {what} of {} is below the table's own ({}), and readers of older versions would fail; raise \
+                     it, or override that with `--force`",
+                    format_duration(asked),
+                    own.map_or("for ever".into(), |own| format_duration(own).to_string())
+                );
+            }
+        }
+        let files = self.retain.unwrap_or(files);
+        Ok((files, self.retain_log.or(log).map(|log| log.max(files))))
+    }
+
+    pub(super) fn run_in(&self, store: &Store) -> Result<Vacuumed> {
+        // Before a listing that may be long, and is of any folder at all.
+        self.retention(&Snapshot::existing(store)?)?;
+        let stage = self.listener.stage("listing files", 1);
+        let now = runtime::now();
+        let all = store.block(store.inventory(""))?;
+        let (latest, log) = (Snapshot::existing(store)?, LogFiles::among(&all));
+        let (retention, log_retention) = self.retention(&latest)?;
+        let cutoff = |retention: Duration| now.saturating_sub(retention.as_millis().try_into().unwrap_or(i64::MAX));
+        let files = unreferenced_files::find(store, &all, &log, &latest, cutoff(retention), now)?;
+        let log_files = log_retention.map(|retention| log.expired(store, cutoff(retention), now - LONGEST_WAIT));
+        let mut log_files = log_files.transpose()?.unwrap_or_default();
+        if log_retention.is_some() {
+            let start =
+                log_files.iter().filter_map(|file| parse_name(&file.path)).map(|(version, _)| version + 1).max();
+            log_files.extend(log.surplus(store, start.unwrap_or(0), cutoff(CHECKPOINT_RETENTION))?);
+        }
+        stage.advance(1);
+        if !self.dry_run {
+            let stage = self.listener.stage("removing files", (files.len() + log_files.len()) as u64);
+            // The log goes last and oldest first, which a writer that stalled relies on.
+            for (files, at_once) in [(&files, PARALLEL), (&log_files, 1)] {
+                let deletes =
+                    futures::stream::iter(files).map(|file| store.delete(&file.path)).buffer_unordered(at_once);
+                store.block(deletes.map_ok(|()| stage.advance(1)).try_collect::<()>())?;
+            }
+        }
+        let bytes = files.iter().chain(&log_files).map(|file| file.size).sum();
+        let [paths, log_paths] = [files, log_files].map(|files| files.into_iter().map(|file| file.path).collect());
+        Ok(Vacuumed { paths, log_paths, bytes, retention })
+    }
+}
+
+/// A sink's last vacuum, which the end of its run waits for.
+#[derive(Default)]
+struct Background(Option<(Instant, JoinHandle<()>)>);
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(|(_, thread)| thread.join().unwrap_or_default());
+    }
+}
+
+/// Vacuums after a run's first checkpoint, and then about four times in each day or retention period.
+pub fn automatic(asked: Option<bool>) -> MaintenanceTask {
+    let mut background = Background::default();
+    Box::new(move |store, snapshot| {
+        let table_metadata = snapshot.table_metadata();
+        let retention = table_metadata.retention().map_or(DAY, |(files, _)| files);
+        let age = runtime::now().saturating_sub(table_metadata.metadata.created_time().unwrap_or(0));
+        let is_due = |(began, thread): &(Instant, JoinHandle<()>)| {
+            thread.is_finished() && began.elapsed() >= retention.min(DAY) / 4
+        };
+        if !asked.unwrap_or(table_metadata.is_ours())
+            || i128::from(age) < retention.min(CHECKPOINT_RETENTION).as_millis() as i128
+            || !background.0.as_ref().is_none_or(is_due)
+        {
+            return;
+        }
+        let warn = |store: &Store, error: Error| {
+            log!(
+                WARN,
+                store.log_context,
+                error = error.to_string(),
+                "the table could not be vacuumed, which is tried again later"
+            )
+        };
+        let own = store.clone();
+        let vacuum = move || match catching(ErrorKind::Table, || Vacuum::new("").run_in(&own)) {
+            Ok(done) => {
+                log!(
+                    INFO,
+                    own.log_context,
+                    files = done.paths.len() + done.log_paths.len(),
+                    bytes = done.bytes,
+                    "vacuumed"
+                )
+            }
+            Err(error) => warn(&own, error),
+        };
+        background.0 = runtime::spawn("ddlake-vacuum", vacuum)
+            .map_err(|error| warn(store, error))
+            .ok()
+            .map(|thread| (Instant::now(), thread));
+    })
+}

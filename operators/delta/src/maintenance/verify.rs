@@ -1,0 +1,284 @@
+//! Reads a whole table, and reports what is damaged.
+
+use std::collections::HashSet;
+
+use differential_deltalake_core::error::{ErrorKind, Result, bail, catching, error};
+use differential_deltalake_core::options::{SinkConfig, TableLocation, strings};
+use differential_deltalake_core::row::fingerprint::{Fingerprint, Fingerprinter};
+use differential_deltalake_core::row::layout::Layout;
+use differential_deltalake_engine::message::LiveFile;
+use futures::StreamExt;
+
+use super::on_table;
+use super::progress::{Listener, Progress, Stage};
+use super::verify_statistics::Claims;
+use crate::data_files::open_file::OpenFile;
+use crate::data_files::read::{DataFileReader, Extras, Pick, ReadRows};
+use crate::data_files::statistics;
+use crate::log::actions::{Add, Cdc, decode_path};
+use crate::log::live_files::LiveFiles;
+use crate::log::snapshot::Snapshot;
+use crate::log::{AddsByPath, CommitFile, LogListing, by_path, commit_path};
+use crate::store::{PARALLEL, Store};
+use crate::stream::progress::Counter;
+use crate::stream::side_files::StateManifest;
+
+/// Checks a table's log and side files, and every row, statistic and deletion vector of its latest version.
+///
+/// It writes nothing, and is safe beside a live sink.
+///
+/// ```
+#[doc = crate::sample_lake!()]
+/// use differential_deltalake::Verify;
+///
+/// let verified = Verify::new("lake/orders").run()?;
+/// assert!(verified.problems.is_empty(), "{:#?}", verified.problems);
+/// # Ok::<(), differential_deltalake::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Verify {
+    location: TableLocation,
+    keys: Option<Vec<String>>,
+    listener: Listener,
+}
+
+/// What [`Verify`] found.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Verified {
+    /// The version that it checked.
+    pub version: u64,
+    /// The commits that it read.
+    pub commit_count: u64,
+    /// The live files.
+    pub files: u64,
+    /// The live rows that it read.
+    pub rows: u64,
+    /// The columns that it checked for uniqueness.
+    pub keys: Vec<String>,
+    /// Each damage, in words. Empty if the table is sound.
+    pub problems: Vec<String>,
+}
+
+impl Verified {
+    /// Damage becomes a problem. Other errors, such as a store's, say nothing about the table.
+    fn note<T>(&mut self, checked: Result<T>) -> Result<Option<T>> {
+        match checked {
+            Err(error) if matches!(error.kind(), ErrorKind::Table | ErrorKind::Data | ErrorKind::Schema) => {
+                let problem = error.to_string();
+                self.problems.extend((self.problems.last() != Some(&problem)).then_some(problem));
+                Ok(None)
+            }
+            other => other.map(Some),
+        }
+    }
+}
+
+impl Verify {
+    /// For a table that exists.
+    pub fn new(table: impl Into<TableLocation>) -> Self {
+        Self { location: table.into(), keys: None, listener: Listener::default() }
+    }
+
+    /// The columns that must be unique, which costs 16 bytes a row.
+    ///
+    /// Default: the `merge_keys` of the stream that committed last.
+    pub fn keys(self, columns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { keys: Some(strings(columns)), ..self }
+    }
+
+    /// Calls `listener` as the work goes on.
+    pub fn on_progress(self, listener: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        Self { listener: Listener::new(listener), ..self }
+    }
+
+    /// Does it. Damage is no error: it is in [`Verified::problems`].
+    pub fn run(&self) -> Result<Verified> {
+        on_table(&self.location, |store| {
+            let mut verified = Verified::default();
+            let replayed = self.log(store, &mut verified)?;
+            let checked = catching(ErrorKind::Table, || self.latest(store, replayed, &mut verified));
+            verified.note(checked)?;
+            Ok(verified)
+        })
+    }
+
+    /// Gives the live files that the commits add up to, if they can tell.
+    fn log(&self, store: &Store, verified: &mut Verified) -> Result<Option<AddsByPath>> {
+        let listing = store.block(LogListing::read(store))?;
+        let Some(latest) = listing.latest() else { bail!(Table, "there is no Delta table here; check the path") };
+        verified.version = latest;
+        let stage = self.listener.stage("reading the log", listing.commits.len() as u64);
+        let oldest = listing.checkpoints.first().copied().filter(|_| !listing.commits.contains(&0));
+        let first = oldest.map(|oldest| Snapshot::at(store, oldest)?.files()).transpose();
+        let mut files = first.ok().map(|adds| by_path(adds.unwrap_or_default()));
+        let read = async |version: &u64| (*version, CommitFile::read(store, *version).await);
+        let mut commits = futures::stream::iter(&listing.commits).map(read).buffered(PARALLEL);
+        let mut next = oldest.map_or(0, |oldest| oldest + 1);
+        while let Some((version, commit)) = store.block(commits.next()) {
+            // One that is gone by now was cleaned up.
+            let commit = verified.note(commit)?.flatten();
+            verified.commit_count += u64::from(commit.is_some());
+            for cdc in commit.iter().flat_map(|commit| &commit.lines).filter_map(|line| line.cdc.as_ref()) {
+                verified.note(store.block(check_change_file(store, cdc)))?;
+            }
+            if let Some((commit, files)) = commit.filter(|_| version == next).zip(files.as_mut()) {
+                commit.apply_to_files(files);
+                next += 1;
+            }
+            stage.advance(1);
+        }
+        // No reader needs a commit before the oldest checkpoint, such as one that a stalled writer has left there.
+        let needed = listing.commits.range(oldest.unwrap_or(0)..);
+        for (before, after) in needed.clone().zip(needed.skip(1)).filter(|(a, b)| **b > **a + 1) {
+            // A listing may miss what is committed or cleaned up while it runs.
+            let exists = |version| store.block(store.exists(&commit_path(version)));
+            if !exists(before + 1)? && exists(*before)? {
+                verified
+                    .problems
+                    .push(format!("the log lacks the versions between {before} and {after}; restore them from a copy"));
+            }
+        }
+        Ok(files.filter(|_| next > latest))
+    }
+
+    fn latest(&self, store: &Store, replayed: Option<AddsByPath>, verified: &mut Verified) -> Result<()> {
+        let snapshot = Snapshot::at(store, verified.version)?;
+        let (transactions, adds, table_metadata) =
+            (snapshot.transactions()?, snapshot.files()?, snapshot.table_metadata());
+        verified.files = adds.len() as u64;
+        verified.note(snapshot.check_checkpoint())?;
+        if let Some((replayed, checkpoint)) = replayed.zip(snapshot.checkpoint_version()) {
+            let agrees = |add: &Add| {
+                replayed.get(&decode_path(&add.path)).is_some_and(|other| other.deletion_vector == add.deletion_vector)
+            };
+            if replayed.len() != adds.len() || !adds.iter().all(agrees) {
+                verified.problems.push(format!("the checkpoint of version {checkpoint} has other files than the commits; remove it and `_last_checkpoint` before any vacuum"));
+            }
+        }
+        let mut streams = Vec::new();
+        for (app_id, id) in Counter::State.all(&transactions) {
+            let manifest = verified.note(store.block(StateManifest::read(store, app_id, id)))?;
+            streams.extend(manifest.map(|manifest| (Counter::Version.get(app_id, &transactions), manifest)));
+        }
+        let last = streams.iter().filter(|(version, _)| version.is_some()).max_by_key(|(version, _)| *version);
+        let own_keys = last.map(|(_, manifest)| manifest.definition.merge_keys.clone()).unwrap_or_default();
+        let with_keys = |keys: &[String]| {
+            Layout::new(table_metadata.table_spec()?, SinkConfig { merge_keys: keys.to_vec(), ..SinkConfig::new("") })
+        };
+        // A stream's keys may have left the table since, in a restore or a new schema.
+        let layout = self
+            .keys
+            .as_ref()
+            .map_or_else(|| with_keys(&own_keys).or_else(|_| with_keys(&[])), |keys| with_keys(keys))?;
+        verified.keys = if layout.keyed { layout.names(&layout.identity) } else { Vec::new() };
+        for (_, manifest) in &streams {
+            verified.note(store.block(manifest.check_tombstones(store)))?;
+        }
+
+        let stage = self
+            .listener
+            .stage("reading rows", adds.iter().filter_map(|add| statistics::rows(add.stats.as_deref())).sum());
+        let (mut paths, mut keys, mut sound) = (HashSet::new(), Vec::new(), Vec::new());
+        // One damaged deletion vector fails them all, and then each is read by itself.
+        let adopt = |adds: &[Add]| store.block(LiveFiles::default().adopt(store, &layout, adds.to_vec()));
+        let mut all = adopt(&adds).unwrap_or_default().into_iter();
+        for add in &adds {
+            let checked = catching(ErrorKind::Table, || {
+                let live =
+                    all.next().map_or_else(|| adopt(std::slice::from_ref(add)).map(|mut one| one.remove(0)), Ok)?;
+                if !paths.insert(decode_path(&add.path)) {
+                    bail!(Table, "{} is live twice, with two deletion vectors; repair the log", live.file.path);
+                }
+                // A table may have its checkpoints leave the statistics out.
+                if add.deletion_vector.is_some()
+                    && table_metadata.has_json_statistics()
+                    && statistics::rows(add.stats.as_deref()).is_none()
+                {
+                    bail!(
+                        Table,
+                        "{} has a deletion vector and no count of rows in the log; repair the log",
+                        live.file.path
+                    );
+                }
+                check_file(store, &layout, add, &live, &mut keys, &stage).map(|()| live)
+            });
+            sound.extend(verified.note(checked)?);
+        }
+        verified.rows = sound.iter().map(LiveFile::live_rows).sum();
+        check_keys(store, &layout, &sound, keys)
+    }
+}
+
+/// One that is gone may have been vacuumed.
+async fn check_change_file(store: &Store, cdc: &Cdc) -> Result<()> {
+    let path = decode_path(&cdc.path);
+    if store.exists(&path).await? { OpenFile::open(store, &path, cdc.size as u64).await?.check().await } else { Ok(()) }
+}
+
+fn check_file(
+    store: &Store,
+    layout: &Layout,
+    add: &Add,
+    live: &LiveFile,
+    keys: &mut Vec<Fingerprint>,
+    stage: &Stage,
+) -> Result<()> {
+    let LiveFile { file, dead } = live;
+    let wrong = |what: String| {
+        error!(Table, "the data file {} {what}; restore it from a copy, or an earlier version", file.path)
+    };
+    match store.block(store.size(&file.path))? {
+        None => return Err(wrong("is missing".into())),
+        Some(size) if size != file.size => {
+            return Err(wrong(format!("has {size} bytes, and the log says {}", file.size)));
+        }
+        Some(_) => {}
+    }
+    let has_vector = add.deletion_vector.is_some();
+    let stats = add.stats.as_deref().filter(|stats| !stats.is_empty()).unwrap_or("{}");
+    let claims = Claims::parse(stats, layout.table.fields(), &layout.physical, has_vector);
+    let mut claims = claims.ok_or_else(|| wrong("has statistics that are not JSON".into()))?;
+    let bad_statistics = |what| wrong(format!("has wrong statistics: {what}"));
+    DataFileReader { store, layout, columns: &layout.all() }.read_with(
+        &[(file, Pick::Except(dead))],
+        &Extras { checks_all: true, ..Extras::default() },
+        &mut |ReadRows { batch, .. }| {
+            let rows = batch.num_rows();
+            claims.see(batch.columns()).map_or(Ok(()), |what| Err(bad_statistics(what)))?;
+            let mut columns = layout.table.fields().iter().zip(batch.columns());
+            if let Some((field, _)) = columns.find(|(field, column)| !field.is_nullable() && column.null_count() > 0) {
+                return Err(wrong(format!("has a null in the NOT NULL column `{}`", field.name())));
+            }
+            if file
+                .group
+                .bucket
+                .zip(layout.bucketer(&batch))
+                .is_some_and(|(own, bucket)| (0..rows).map(bucket).any(|other| other != own))
+            {
+                return Err(wrong("holds rows of another bucket than its name says".into()));
+            }
+            keys.extend(layout.keyed.then(|| layout.identities(&batch, 0).all(rows)).into_iter().flatten());
+            stage.advance(rows as u64);
+            Ok(())
+        },
+    )?;
+    stage.advance(dead.len());
+    claims.wrong_count(file.rows).map_or(Ok(()), |what| Err(bad_statistics(what)))
+}
+
+fn check_keys(store: &Store, layout: &Layout, files: &[LiveFile], mut keys: Vec<Fingerprint>) -> Result<()> {
+    keys.sort_unstable();
+    let repeated: HashSet<_> = keys.chunk_by(|a, b| a == b).filter(|same| same.len() > 1).map(|same| same[0]).collect();
+    if repeated.is_empty() {
+        return Ok(());
+    }
+    let files: Vec<_> = files.iter().map(|live| (&live.file, Pick::Except(&live.dead))).collect();
+    DataFileReader { store, layout, columns: &layout.all() }.read(&files, &mut |ReadRows { batch, .. }| {
+        let mut keys: Fingerprinter = layout.identities(&batch, 0);
+        let Some(row) = (0..batch.num_rows()).find(|row| repeated.contains(&keys.row(*row))) else { return Ok(()) };
+        let (count, key) = (repeated.len(), layout.describe(&batch, row));
+        bail!(Table, "{count} of the keys have more than one row, such as {key}; upsert each of them again")
+    })
+}

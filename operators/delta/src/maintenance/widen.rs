@@ -1,0 +1,83 @@
+//! Gives columns wider types by writing every file again, in one commit.
+//!
+//! Delta's own type widening would lock out some readers, and cannot make a long a double or a string. Every value is
+//! converted without loss, so the commit changes no row and the table's streams go on.
+
+use std::collections::BTreeMap;
+
+use arrow::datatypes::{DataType, Field, Fields, Schema};
+use differential_deltalake_core::error::{Result, bail, error};
+use differential_deltalake_core::options::SinkConfig;
+use differential_deltalake_core::row::column_mapping;
+use differential_deltalake_core::row::layout::Layout;
+use differential_deltalake_core::row::table_spec::TableSpec;
+use differential_deltalake_engine::message::FileId;
+
+use super::on_table;
+use crate::compaction::rewrite::Rewriter;
+use crate::data_files::encode;
+use crate::log::actions::{Action, Provenance};
+use crate::log::head::Head;
+use crate::log::live_files::LiveFiles;
+use crate::log::snapshot::Snapshot;
+use crate::runtime;
+
+const OPERATION: &str = "CHANGE COLUMN";
+
+/// `types` are the new ones, by their columns' names in lower case.
+pub fn widen(options: &SinkConfig, types: &BTreeMap<String, DataType>) -> Result<()> {
+    on_table(&options.location, |store| {
+        let mut head = Head::of(store, &Snapshot::existing(store)?)?;
+        head.table_metadata.check_for(options)?;
+        let (before, old) = (head.table_metadata.clone(), head.table_metadata.table_spec_for(options)?);
+        let placing = old.partition_columns.iter().chain(old.buckets.iter().flat_map(|buckets| &buckets.columns));
+        if let Some(name) = placing.into_iter().find(|name| types.contains_key(&name.to_lowercase())) {
+            bail!(Options, "`{name}` is a partition or bucket column, and is never widened; load into a new table");
+        }
+        let widened = |field: &Field| {
+            field.clone().with_data_type(types.get(&field.name().to_lowercase()).unwrap_or(field.data_type()).clone())
+        };
+        let columns: Fields = old.columns()?.fields().iter().map(|field| widened(field)).collect();
+        let new = old.with_columns(&Schema::new(columns))?;
+        let new = TableSpec { schema: column_mapping::without_type_changes(&new.schema)?, ..new };
+        let (mut table_metadata, layout) = (before.clone(), &Layout::new(new.clone(), options.clone())?);
+        table_metadata.follow(&new)?;
+        let replaced: Vec<_> = head.files.values().cloned().collect();
+        let (mut number, mut files) = (0, Vec::new());
+        let new_id = &mut || {
+            number += 1;
+            FileId::Rewritten { job: 0, number }
+        };
+        let mut rewriter = Rewriter { store, layout, owners: None, new_id, on_rows: &|_| Ok(()) };
+        for live in store.block(LiveFiles::default().adopt(store, layout, replaced.clone()))? {
+            let rewritten = rewriter.rewrite(&vec![live], false).map_err(|error| match error.to_string().split_once("column `") {
+                Some((_, cause)) if cause.contains("does not fit") => error!(
+                    Data,
+                    "the table cannot be widened: column `{}; also give a type that holds it, such as `--set 'schema=COLUMN \
+                     decimal(38,6)'`",
+                    cause.split(';').next().unwrap_or_default()
+                ),
+                _ => error,
+            });
+            files.extend(rewritten?.files);
+        }
+        head.prepare()?;
+        loop {
+            let is_live = |add| head.files.get(&crate::log::actions::decode_path(add));
+            let is_same = replaced
+                .iter()
+                .all(|old| is_live(&old.path).is_some_and(|add| add.deletion_vector == old.deletion_vector));
+            if head.table_metadata != before || head.files.len() != replaced.len() || !is_same {
+                bail!(Conflict, "the table changed while it was being widened; stop its writers, and start again");
+            }
+            let now = runtime::now();
+            let added: Vec<_> = files.iter().map(|file| encode::add(layout, file, now, false)).collect();
+            let mut actions = vec![Action::MetaData(&table_metadata.metadata)];
+            actions.extend(replaced.iter().map(|add| Action::Remove(add.remove(now, false))));
+            actions.extend(added.iter().map(Action::Add));
+            if head.try_commit(OPERATION, Provenance::default(), &actions)? {
+                return Ok(());
+            }
+        }
+    })
+}

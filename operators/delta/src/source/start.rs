@@ -1,0 +1,70 @@
+//! Which versions a source's options mean.
+
+use differential_deltalake_core::error::{Result, bail};
+
+use crate::history::{EpochVersion, History};
+use crate::log::LogListing;
+use crate::log::snapshot::Snapshot;
+use crate::source::options::{SourceConfig, SourceStart};
+use crate::store::Store;
+
+/// How the remedy of a later snapshot is had under a sink, whose stored position overrides the options.
+pub const SNAPSHOT_AGAIN: &str = "which a pipeline or `ddlake load` does with `on_restart = reconcile`";
+
+/// The version of the snapshot, or of the first changes.
+pub fn first_version(store: &Store, options: &SourceConfig, latest: u64) -> Result<u64> {
+    Ok(match options.start {
+        SourceStart::Latest => options.until.map_or(latest, |until| until.min(latest)),
+        SourceStart::Version(version) | SourceStart::Changes(version) => version,
+        SourceStart::Time(time) => {
+            let history = History::read_from(store)?;
+            // Writers' clocks may differ, so a version is no older than any before it.
+            let until =
+                history.versions().iter().take_while(|version| version.time.is_none_or(|written| written <= time));
+            let Some(version) = until.filter(|version| version.time.is_some()).last() else {
+                let time = chrono::DateTime::<chrono::Utc>::from(time).to_rfc3339();
+                bail!(
+                    Options,
+                    "the log has no version from {time} or earlier; `ddlake history` lists those that it has"
+                )
+            };
+            version.version
+        }
+        SourceStart::Epoch(epoch) => match History::read_from(store)?.app_id(&options.app_id).version_at(epoch) {
+            EpochVersion::Exact(version) => version,
+            EpochVersion::Between { before, after } => bail!(
+                Options,
+                "epoch {epoch} was committed together with later ones; read version {before} or {after}, or write with \
+                 `trigger = epoch`"
+            ),
+            EpochVersion::Pending => {
+                bail!(
+                    Options,
+                    "the stream {:?} has not committed epoch {epoch}; name another epoch or `app_id` (`--app-id`), of those that `ddlake history` lists",
+                    options.app_id
+                )
+            }
+            EpochVersion::Expired => bail!(Options, "the log no longer goes back to epoch {epoch}; name a later one"),
+        },
+    })
+}
+
+/// A version that the log should have.
+pub fn snapshot(store: &Store, version: u64, latest: &Snapshot) -> Result<Snapshot> {
+    if version == latest.version() {
+        return Ok(latest.clone());
+    } else if version > latest.version() {
+        bail!(Options, "the table has no version {version}; its latest is {}", latest.version());
+    }
+    Snapshot::at(store, version).or_else(|error| {
+        let listing = store.block(LogListing::read(store))?;
+        match listing.checkpoints.first().filter(|oldest| version < **oldest && !listing.commits.contains(&0)) {
+            Some(oldest) => bail!(
+                Table,
+                "the log has been cleaned up to version {oldest}, and version {version} is needed; begin from a later \
+                 snapshot, {SNAPSHOT_AGAIN}"
+            ),
+            None => Err(error),
+        }
+    })
+}

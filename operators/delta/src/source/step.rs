@@ -1,0 +1,143 @@
+//! What there is to read of one version. All of it can cross processes.
+
+use std::collections::BTreeMap;
+
+use differential_deltalake_core::row::table_spec::TableSpec;
+use differential_deltalake_core::row::wire::WireBatch;
+use differential_deltalake_engine::message::{DataFile, FileGroup};
+use serde::{Deserialize, Serialize};
+
+use crate::log::actions::Vector;
+
+/// What a source has read, and what it could skip. A file counts once for each version that names it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SourceSummary {
+    /// The last version that it has reached.
+    pub version: Option<u64>,
+    /// Rows that it gave, each with its diff.
+    pub updates: u64,
+    /// Files that it opened.
+    pub files_read: u64,
+    /// Files that their partition ruled out.
+    pub files_skipped_by_partition: u64,
+    /// Files that their bucket ruled out.
+    pub files_skipped_by_bucket: u64,
+    /// Files that their statistics in the log ruled out.
+    pub files_skipped_by_statistics: u64,
+    /// Row groups that it did not rule out, in the files that it opened.
+    pub row_groups_read: u64,
+    /// Row groups that their statistics ruled out.
+    pub row_groups_skipped: u64,
+}
+
+impl SourceSummary {
+    #[doc(hidden)]
+    pub fn add(&mut self, other: Self) {
+        self.version = self.version.max(other.version);
+        self.updates += other.updates;
+        self.files_read += other.files_read;
+        self.files_skipped_by_partition += other.files_skipped_by_partition;
+        self.files_skipped_by_bucket += other.files_skipped_by_bucket;
+        self.files_skipped_by_statistics += other.files_skipped_by_statistics;
+        self.row_groups_read += other.row_groups_read;
+        self.row_groups_skipped += other.row_groups_skipped;
+    }
+}
+
+/// A deletion vector's descriptor, as JSON on the wire, since it leaves fields out and bincode cannot.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Dead(pub Option<Vector>);
+
+impl From<Dead> for String {
+    fn from(dead: Dead) -> Self {
+        serde_json::json!(dead.0).to_string()
+    }
+}
+
+impl TryFrom<String> for Dead {
+    type Error = serde_json::Error;
+
+    fn try_from(json: String) -> Result<Self, Self::Error> {
+        serde_json::from_str(&json).map(Self)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum FileChange {
+    Added(Dead),
+    Removed(Dead),
+    /// From one deletion vector to another.
+    Marked(Dead, Dead),
+    /// It is a change file.
+    Recorded,
+}
+
+/// Files that one worker reads together. Equal rows of its added and removed files cancel.
+pub type ReadTask = Vec<(DataFile, FileChange)>;
+
+/// What is asked of the rows.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ReadRequest {
+    /// An empty batch of the columns to read. Those to give come first.
+    pub columns: WireBatch,
+    pub given: usize,
+    pub filter: Option<String>,
+    /// Whether `_epoch` and `_diff` follow those, and are each row's time and diff.
+    pub changelog: bool,
+    /// The table before the version, if it was different, and after it.
+    pub before: Option<TableSpec>,
+    pub after: TableSpec,
+}
+
+/// A snapshot, or one version's changes.
+#[derive(Debug)]
+pub struct VersionRead {
+    pub version: u64,
+    pub is_snapshot: bool,
+    /// The stream's last epoch that changed rows here, and its frontier after that. `None` if it did not commit this.
+    pub epochs: Option<(i64, i64)>,
+    pub request: ReadRequest,
+    pub tasks: Vec<ReadTask>,
+    pub skipped: SourceSummary,
+}
+
+/// Puts the files whose rows may cancel into one task: those of a partition, or of a bucket if all have one.
+pub fn tasks(files: Vec<(DataFile, FileChange)>, same_layout: bool) -> Vec<ReadTask> {
+    let bucketed = same_layout && files.iter().all(|(file, _)| file.group.bucket.is_some());
+    let (mut tasks, mut groups) = (Vec::new(), BTreeMap::<_, ReadTask>::new());
+    for (file, change) in files {
+        match change {
+            FileChange::Added(_) | FileChange::Removed(_) => {
+                let group = FileGroup { bucket: file.group.bucket.filter(|_| bucketed), ..file.group.clone() };
+                groups.entry(same_layout.then_some(group)).or_default().push((file, change));
+            }
+            _ => tasks.push(vec![(file, change)]),
+        }
+    }
+    for files in groups.into_values() {
+        let removed = files.iter().filter(|(_, change)| matches!(change, FileChange::Removed(_))).count();
+        match removed > 0 && removed < files.len() {
+            true => tasks.push(files),
+            false => tasks.extend(files.into_iter().map(|file| vec![file])),
+        }
+    }
+    tasks
+}
+
+/// Shares tasks among workers by size, or by bucket.
+pub fn assign_tasks(mut tasks: Vec<ReadTask>, workers: usize, by_bucket: bool, first: usize) -> Vec<Vec<ReadTask>> {
+    let size = |task: &ReadTask| task.iter().map(|(file, _)| file.size.saturating_add(1)).fold(0, u64::saturating_add);
+    tasks.sort_by_cached_key(|task| std::cmp::Reverse(size(task)));
+    let (mut shares, mut loads) = (vec![Vec::new(); workers], vec![0u64; workers]);
+    for task in tasks {
+        let idlest =
+            || (0..workers).map(|nth| (first + nth) % workers).min_by_key(|worker| loads[*worker]).unwrap_or(0);
+        let worker =
+            task[0].0.group.bucket.filter(|_| by_bucket).map_or_else(idlest, |bucket| bucket as usize % workers);
+        loads[worker] = loads[worker].saturating_add(size(&task));
+        shares[worker].push(task);
+    }
+    shares
+}

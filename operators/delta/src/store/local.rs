@@ -1,0 +1,214 @@
+//! A local folder as an object store whose puts are durable.
+//!
+//! `object_store`'s own never calls fsync. This one syncs a file before it gets its name, and then
+//! the folder that holds the name.
+
+use std::collections::{BTreeSet, HashSet};
+use std::fmt;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path as FsPath, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use async_trait::async_trait;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+use object_store::local::LocalFileSystem;
+use object_store::path::Path;
+use object_store::*;
+
+use crate::log;
+
+/// The name by which this store's errors are known. Retrying cures none of them.
+pub const NAME: &str = "local";
+
+/// A large file is synced each time that it has grown by this many bytes. One long sync would stall those of commits.
+const SYNC_STEP: usize = 4 << 20;
+
+/// Says of a put that nothing refers to its name yet, so that it need not appear atomically.
+#[derive(Clone, Copy)]
+pub struct FreshName;
+
+/// Says of a put that its thread has nothing else to do. Handing it to another takes as long as a small fsync.
+#[derive(Clone, Copy)]
+pub struct Awaited;
+
+#[derive(Clone, Debug, Default)]
+pub struct LocalStore {
+    files: Arc<LocalFileSystem>,
+    /// Folders whose own names are known to be durable.
+    synced: Arc<Mutex<HashSet<PathBuf>>>,
+}
+
+impl LocalStore {
+    fn put_blocking(&self, path: &FsPath, payload: &PutPayload, options: &PutOptions) -> io::Result<()> {
+        let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
+        let fresh = options.extensions.get::<FreshName>().is_some();
+        let staged = if fresh { path.to_owned() } else { folder.join(format!(".{}.tmp", uuid::Uuid::new_v4())) };
+        self.prepare(folder)?;
+        let mut file = File::create(&staged)?;
+        let write = |step: &[u8]| {
+            file.write_all(step)?;
+            if step.len() == SYNC_STEP { file.sync_data() } else { Ok(()) }
+        };
+        let written = payload.iter().flat_map(|bytes| bytes.chunks(SYNC_STEP)).try_for_each(write);
+        let written = written.and_then(|()| file.sync_all());
+        drop(file);
+        let named = written.and_then(|()| match options.mode {
+            _ if fresh => Ok(()),
+            PutMode::Overwrite => remove_hadoop_checksum(path).and_then(|()| fs::rename(&staged, path)),
+            PutMode::Create => fs::hard_link(&staged, path),
+            PutMode::Update(_) => Err(io::ErrorKind::Unsupported.into()),
+        });
+        if !fresh || named.is_err() {
+            // One that is left behind is only litter.
+            let _ = fs::remove_file(&staged);
+        }
+        named.and_then(|()| File::open(folder)?.sync_all())
+    }
+
+    /// Makes the folder exist durably. One that a crashed run made may not have been synced.
+    fn prepare(&self, folder: &FsPath) -> io::Result<()> {
+        let synced = || self.synced.lock().unwrap_or_else(PoisonError::into_inner);
+        if synced().contains(folder) && folder.is_dir() {
+            return Ok(());
+        }
+        let Some(parent) = folder.parent() else { return Ok(()) };
+        self.prepare(parent)?;
+        let created = !folder.is_dir();
+        if created {
+            fs::create_dir_all(folder)?;
+        }
+        match File::open(parent).and_then(|parent| parent.sync_all()) {
+            Err(cause) if created => return Err(cause),
+            // The folders far above a table need not be readable, or on a file system that syncs.
+            _ => synced().insert(folder.to_owned()),
+        };
+        Ok(())
+    }
+}
+
+/// Hadoop keeps a checksum beside each local file that it writes, and refuses the file once that no longer matches.
+fn remove_hadoop_checksum(path: &FsPath) -> io::Result<()> {
+    let name = path.file_name().ok_or(io::ErrorKind::InvalidInput)?;
+    match fs::remove_file(path.with_file_name(format!(".{}.crc", name.display()))) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
+        other => other,
+    }
+}
+
+impl fmt::Display for LocalStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(NAME)
+    }
+}
+
+impl LocalStore {
+    /// A folder is not read in the order of its names, so a listing of a growing log can miss a commit and have a later
+    /// one. This adds those.
+    fn without_gaps(&self, prefix: Option<&Path>, listing: ObjectStream) -> ObjectStream {
+        let Some(folder) = prefix.filter(|prefix| prefix.filename() == Some(log::FOLDER)).cloned() else {
+            return listing;
+        };
+        let files = self.files.clone();
+        let whole = async move {
+            let mut listed: Vec<_> = listing.try_collect().await?;
+            let commit = |file: &ObjectMeta| file.location.filename()?.strip_suffix(".json")?.parse::<u64>().ok();
+            let versions = Vec::from_iter(listed.iter().filter_map(commit).collect::<BTreeSet<_>>());
+            for pair in versions.windows(2) {
+                for version in pair[0] + 1..pair[1] {
+                    match files.head(&folder.clone().join(format!("{version:020}.json"))).await {
+                        Err(object_store::Error::NotFound { .. }) => break,
+                        found => listed.push(found?),
+                    }
+                }
+            }
+            Ok::<_, object_store::Error>(futures::stream::iter(listed).map(Ok))
+        };
+        futures::stream::once(whole).try_flatten().boxed()
+    }
+}
+
+type ObjectStream = BoxStream<'static, Result<ObjectMeta>>;
+
+#[async_trait]
+impl ObjectStore for LocalStore {
+    async fn put_opts(&self, location: &Path, payload: PutPayload, options: PutOptions) -> Result<PutResult> {
+        let (store, path) = (self.clone(), self.files.path_to_filesystem(location)?);
+        let is_awaited = options.extensions.get::<Awaited>().is_some();
+        let put = move || match store.put_blocking(&path, &payload, &options) {
+            Ok(()) => Ok(PutResult { e_tag: None, version: None }),
+            Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists && path.exists() => {
+                Err(Error::AlreadyExists { path: path.display().to_string(), source: cause.into() })
+            }
+            Err(cause) => Err(Error::Generic { store: NAME, source: cause.into() }),
+        };
+        if is_awaited { put() } else { tokio::task::spawn_blocking(put).await? }
+    }
+
+    async fn put_multipart_opts(&self, _: &Path, _: PutMultipartOptions) -> Result<Box<dyn MultipartUpload>> {
+        Err(Error::NotSupported { source: "a local file is put whole".into() })
+    }
+
+    async fn get_opts(&self, location: &Path, options: GetOptions) -> Result<GetResult> {
+        self.files.get_opts(location, options).await
+    }
+
+    async fn get_ranges(&self, location: &Path, ranges: &[std::ops::Range<u64>]) -> Result<Vec<bytes::Bytes>> {
+        self.files.get_ranges(location, ranges).await
+    }
+
+    fn delete_stream(&self, locations: BoxStream<'static, Result<Path>>) -> BoxStream<'static, Result<Path>> {
+        self.files.delete_stream(locations)
+    }
+
+    fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
+        self.without_gaps(prefix, self.files.list(prefix))
+    }
+
+    fn list_with_offset(&self, prefix: Option<&Path>, offset: &Path) -> BoxStream<'static, Result<ObjectMeta>> {
+        self.without_gaps(prefix, self.files.list_with_offset(prefix, offset))
+    }
+
+    async fn list_with_delimiter(&self, prefix: Option<&Path>) -> Result<ListResult> {
+        self.files.list_with_delimiter(prefix).await
+    }
+
+    async fn copy_opts(&self, from: &Path, to: &Path, options: CopyOptions) -> Result<()> {
+        let mode = if options.mode == CopyMode::Create { PutMode::Create } else { PutMode::Overwrite };
+        self.put_opts(to, self.get(from).await?.bytes().await?.into(), mode.into()).await.map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bytes::Bytes;
+
+    use super::*;
+
+    #[test]
+    fn a_listing_of_the_log_gets_the_commits_that_it_missed() {
+        let (folder, store) = (tempfile::tempdir().unwrap(), LocalStore::default());
+        let log = folder.path().join(log::FOLDER);
+        fs::create_dir(&log).unwrap();
+        [0, 1, 2, 3, 7].into_iter().for_each(|version| fs::write(log.join(format!("{version:020}.json")), "").unwrap());
+        let log = Path::from_filesystem_path(log).unwrap();
+        let is_seen = |file: &ObjectMeta| !["1.json", "2.json"].iter().any(|end| file.location.as_ref().ends_with(end));
+        let seen = store.files.list(Some(&log)).try_filter(move |file| std::future::ready(is_seen(file)));
+        assert_eq!(futures::executor::block_on(store.without_gaps(Some(&log), seen.boxed()).count()), 5);
+    }
+
+    #[test]
+    fn a_file_that_is_synced_in_steps_is_whole() {
+        let (folder, store) = (tempfile::tempdir().unwrap(), LocalStore::default());
+        let bytes: Bytes = (0..2 * SYNC_STEP + 1).map(|at| (at % 251) as u8).collect();
+        // Its first part ends before a step, on one, and after one.
+        for first in [SYNC_STEP - 1, SYNC_STEP, SYNC_STEP + 1] {
+            let path = folder.path().join(first.to_string());
+            let payload = [bytes.slice(..first), bytes.slice(first..)].into_iter().collect();
+            store.put_blocking(&path, &payload, &PutMode::Create.into()).unwrap();
+            assert!(fs::read(&path).unwrap() == bytes, "{first}");
+        }
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 3);
+    }
+}

@@ -1,0 +1,52 @@
+//! What an overwrite means to the table's other streams.
+//!
+//! It removes the rows of every file that they have loaded, and brings those of its own. So the next load goes on from
+//! the overwrite's offsets. Each overwrite has an id, which a stream that has taken its offsets stores too.
+
+use std::collections::HashMap;
+
+use differential_deltalake_core::error::Result;
+use differential_deltalake_core::options::WriteMode;
+
+use super::foreign_restores;
+use super::progress::{Counter, DELTA_SOURCE};
+use super::side_files::StateManifest;
+use crate::log::snapshot::Snapshot;
+use crate::store::Store;
+
+/// The state of the latest overwrite, if the stream `app_id`, whose state is `own`, has yet to go on from it.
+pub fn unfollowed(
+    store: &Store,
+    snapshot: &Snapshot,
+    transactions: &HashMap<String, i64>,
+    app_id: &str,
+    own: Option<&StateManifest>,
+) -> Result<Option<StateManifest>> {
+    let mut others: Vec<_> = Counter::Version.all(transactions).filter(|(other, _)| *other != app_id).collect();
+    others.sort_by_key(|(_, version)| -version);
+    let followed = own.and_then(|own| own.overwrite.as_ref());
+    for (other, version) in others {
+        let Some(state) = Counter::State.get(other, transactions) else { continue };
+        let (mode, id) = store.block(StateManifest::glance(store, other, state))?;
+        if mode != WriteMode::Overwrite {
+            continue;
+        }
+        // An overwrite of format 1 has no id.
+        let is_later = foreign_restores::settled_at(app_id, transactions).is_none_or(|own| own < version as u64);
+        let is_news = |id: Option<&String>| if id.is_some() { id != followed } else { is_later };
+        if !is_news(id.as_ref()) {
+            return Ok(None);
+        }
+        // Another program's restore may have undone it.
+        let Some(state) = foreign_restores::state_of(store, other, transactions, snapshot.version())? else {
+            return Ok(None);
+        };
+        let manifest = store.block(StateManifest::read(store, other, state))?;
+        // One whose input was the table itself has kept its rows.
+        let itself = format!("{DELTA_SOURCE}{}", snapshot.table_metadata().metadata.id());
+        if !manifest.offsets().contains_key(&itself) {
+            return Ok(is_news(manifest.overwrite.as_ref()).then_some(manifest));
+        }
+    }
+    Ok(None)
+}

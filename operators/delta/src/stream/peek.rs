@@ -1,0 +1,136 @@
+//! What a table stores of a stream, for a program that plans its input before it claims.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::{Duration, Instant};
+
+use differential_deltalake_core::error::Result;
+use differential_deltalake_core::options::{Restart, SinkConfig, TableLocation};
+use differential_deltalake_core::row::table_spec::TableSpec;
+use differential_deltalake_engine::restart::{self, Since, StreamDefinition};
+use futures::TryStreamExt;
+
+use super::fencing::{StoredStream, since};
+use super::progress::Counter;
+use crate::log::actions::Add;
+use crate::log::snapshot::Snapshot;
+use crate::log::{CommitFile, LogListing, commit_path};
+use crate::runtime;
+use crate::store::Store;
+
+/// How often a mirror without a sink looks for other programs' commits.
+const POLL_PERIOD: Duration = Duration::from_secs(1);
+
+/// A table with more versions than this is not searched for whether it ever held a row.
+const LONGEST_BLANK_LOG: u64 = 1000;
+
+/// What has become of a table that this library created.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Past {
+    /// No run has committed anything but its claim.
+    Claimed,
+    /// Runs have committed, and none of them a row.
+    Blank,
+    /// It has rows and no stream, as a clone has.
+    Cloned,
+    Other,
+}
+
+impl Past {
+    fn of(store: &Store, snapshot: &Snapshot, transactions: &HashMap<String, i64>) -> Result<Self> {
+        let has = |counter: Counter| counter.all(transactions).next().is_some();
+        if !snapshot.table_metadata().is_ours() || has(Counter::Written) {
+            return Ok(Self::Other);
+        } else if !has(Counter::Generation) && !snapshot.files()?.is_empty() {
+            return Ok(Self::Cloned);
+        } else if snapshot.version() > LONGEST_BLANK_LOG {
+            return Ok(Self::Other);
+        }
+        let mut commits = CommitFile::read_all(store, 0..=snapshot.version());
+        while let Some((_, commit)) = store.block(commits.try_next())? {
+            let is_ours = |commit: &CommitFile| commit.info().is_some_and(|info| info.ddlake.is_some());
+            if !commit.is_some_and(|commit| is_ours(&commit) && !commit.changes_data()) {
+                return Ok(Self::Other);
+            }
+        }
+        Ok(if has(Counter::Upper) { Self::Blank } else { Self::Claimed })
+    }
+}
+
+pub struct Peek {
+    /// As the claim will leave it.
+    pub table_spec: TableSpec,
+    pub table_id: String,
+    /// The stream's definition and offsets, if it has committed anything.
+    pub stream: Option<(StreamDefinition, BTreeMap<String, String>)>,
+    /// Whether this library created the table, and so may have inferred its types.
+    pub is_ours: bool,
+    pub past: Past,
+    /// Whether the log may hold deletion vectors of format 1, which a sink replaces as it starts.
+    pub may_have_inline_vectors: bool,
+    /// For a mirror that goes on from its rows: up to which version those are known to be its own, and since when.
+    mirror: Option<(Store, u64, Instant)>,
+}
+
+pub fn exists(location: &TableLocation) -> Result<bool> {
+    runtime::apart(|| {
+        let store = Store::open(location)?;
+        Ok(store.block(LogListing::read(&store))?.latest().is_some())
+    })
+}
+
+impl Peek {
+    /// `None` if there is no table. It refuses what the claim would refuse of the table's history, since a program that
+    /// finds nothing new makes no claim.
+    pub fn read(options: &SinkConfig) -> Result<Option<Self>> {
+        let peeked = runtime::apart(|| {
+            let store = Store::open(&options.location)?;
+            let Some(StoredStream { snapshot, progress, manifest, is_of_this_format, transactions }) =
+                StoredStream::read(&store, options, None)?
+            else {
+                return Ok(None);
+            };
+            let mut table_metadata = snapshot.table_metadata();
+            table_metadata.check_for(options)?;
+            table_metadata.grant(options)?;
+            let mut table_spec = table_metadata.table_spec_for(options)?;
+            table_spec.others_columns.extend(manifest.iter().flat_map(|manifest| manifest.others_columns().clone()));
+            let stream = manifest.map(|manifest| (manifest.definition.clone(), manifest.offsets()));
+            let resumes = options.write_mode.mirrors()
+                && options.on_restart.is_some_and(|restart| restart != Restart::Reconcile)
+                && stream.as_ref().is_some_and(|(definition, _)| definition.is_of(options));
+            let was_edited = progress.is_some_and(|progress| progress.version < snapshot.version());
+            let may_have_inline_vectors = table_metadata.supports("deletionVectors")
+                && (!is_of_this_format || (was_edited && snapshot.files()?.iter().any(Add::has_inline_vector)));
+            let (past, mut mirror) = (Past::of(&store, &snapshot, &transactions)?, None);
+            if options.reconcile_is_implied {
+                let since = || match progress {
+                    Some(progress) => store.block(since(&store, progress.version, snapshot.version())),
+                    None => Ok(Since::Unchanged),
+                };
+                let has_rows = progress.is_none() && !snapshot.files()?.is_empty();
+                restart::begin(options, progress.map(|progress| progress.upper), 0, has_rows, since)?;
+            }
+            if let Some(progress) = progress.filter(|_| resumes) {
+                store.block(since(&store, progress.version, snapshot.version()))?.check()?;
+                mirror = Some((store, snapshot.version(), Instant::now()));
+            }
+            let (table_id, is_ours) = (table_metadata.metadata.id().into(), table_metadata.is_ours());
+            Ok(Some(Self { table_spec, table_id, stream, is_ours, past, may_have_inline_vectors, mirror }))
+        });
+        peeked.map_err(|error| error.at(&options.location))
+    }
+
+    /// Refuses a mirror whose rows another program has changed since. It looks only now and then.
+    pub fn check_mirror(&mut self, options: &SinkConfig) -> Result<()> {
+        let Some((store, version, looked)) =
+            self.mirror.as_mut().filter(|(.., looked)| looked.elapsed() >= POLL_PERIOD)
+        else {
+            return Ok(());
+        };
+        *looked = Instant::now();
+        if runtime::apart(|| store.block(store.exists(&commit_path(*version + 1))))? {
+            self.mirror = Self::read(options)?.and_then(|peek| peek.mirror);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,103 @@
+//! A stream's `txn` actions, which hold its progress and outlive checkpoints.
+
+use std::collections::HashMap;
+
+use crate::log::actions::{Action, Txn};
+
+/// The start of the year 9000. Spark drops a `txn` whose time is older than the table's transaction
+/// retention, or missing.
+const NEVER_EXPIRES: i64 = 221_845_392_000_000;
+
+/// Begins the name of a Delta source's offset. The table's id follows.
+pub const DELTA_SOURCE: &str = "delta:";
+
+/// Begins an offset that comes with no rows, and so is not among its commit's `inputs`.
+pub const NOTE: &str = r#"{"note":true"#;
+
+/// The integers that a stream keeps, each in a `txn` of its own.
+#[derive(Clone, Copy)]
+pub enum Counter {
+    /// Raised by each writer that starts.
+    Generation,
+    /// Names the newest side file.
+    State,
+    /// The last committed interval.
+    Lower,
+    Upper,
+    /// The version that committed it.
+    Version,
+    /// The last version that settled what a restore means for the stream's state.
+    Settled,
+    /// Up to this version, no other program has undone the stream's commits.
+    Checked,
+    /// When it last changed rows, in milliseconds since 1970. The files of that commit have this time.
+    Written,
+}
+
+impl Counter {
+    pub fn name(self, app_id: &str) -> String {
+        let counter = match self {
+            Self::Generation => "generation",
+            Self::State => "state",
+            Self::Lower => "lower",
+            Self::Upper => "upper",
+            Self::Version => "version",
+            Self::Settled => "settled",
+            Self::Checked => "checked",
+            Self::Written => "written",
+        };
+        format!("ddlake:{counter}:{app_id}")
+    }
+
+    pub fn set(self, app_id: &str, value: i64) -> Action<'static> {
+        Action::Txn(Txn { app_id: self.name(app_id), version: value, last_updated: Some(NEVER_EXPIRES) })
+    }
+
+    /// The streams that have this counter, with its value.
+    pub fn all(self, transactions: &HashMap<String, i64>) -> impl Iterator<Item = (&str, i64)> {
+        transactions.iter().filter_map(move |(name, value)| Some((self.stream(name)?, *value)))
+    }
+
+    /// The stream of a `txn`, if that is of this counter.
+    pub fn stream(self, name: &str) -> Option<&str> {
+        name.strip_prefix(&self.name(""))
+    }
+
+    pub fn get(self, app_id: &str, transactions: &HashMap<String, i64>) -> Option<i64> {
+        transactions.get(&self.name(app_id)).copied()
+    }
+}
+
+/// The generation of the stream's next writer, which stops all earlier ones.
+pub fn next_generation(app_id: &str, transactions: &HashMap<String, i64>) -> i64 {
+    Counter::Generation.get(app_id, transactions).unwrap_or(0).saturating_add(1)
+}
+
+/// The actions by which the commit of `version` stops a stream's writer, and says that its state suits the rows.
+pub fn settled(app_id: &str, transactions: &HashMap<String, i64>, version: u64) -> [Action<'static>; 2] {
+    [
+        Counter::Generation.set(app_id, next_generation(app_id, transactions)),
+        Counter::Settled.set(app_id, version as i64),
+    ]
+}
+
+/// A stream's last interval.
+#[derive(Clone, Copy, Debug)]
+pub struct StreamProgress {
+    pub lower: i64,
+    pub upper: i64,
+    pub version: u64,
+}
+
+impl StreamProgress {
+    pub fn read(app_id: &str, transactions: &HashMap<String, i64>) -> Option<Self> {
+        let get = |counter: Counter| counter.get(app_id, transactions);
+        Some(Self { lower: get(Counter::Lower)?, upper: get(Counter::Upper)?, version: get(Counter::Version)? as u64 })
+    }
+
+    pub fn actions(self, app_id: &str) -> [Action<'static>; 3] {
+        let values =
+            [(Counter::Lower, self.lower), (Counter::Upper, self.upper), (Counter::Version, self.version as i64)];
+        values.map(|(counter, value)| counter.set(app_id, value))
+    }
+}

@@ -1,0 +1,98 @@
+//! The record that each run keeps of itself in its table. Nothing but monitoring and advice rests on it.
+
+use std::collections::BTreeMap;
+
+use differential_deltalake_core::error::{ErrorKind, Result, error};
+use differential_deltalake_engine::committer::Activity;
+use serde::{Deserialize, Serialize};
+
+use super::side_files;
+use crate::checksum;
+use crate::log::actions::FORMAT;
+use crate::store::{ListedFile, Store};
+
+/// No record is longer, since its error is cut to [`LONGEST_ERROR`] characters.
+const LONGEST: u64 = 1 << 20;
+pub const LONGEST_ERROR: usize = 4000;
+
+/// Times are in milliseconds since 1970, by the writer's clock.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RunRecord {
+    pub format: u32,
+    /// Absent from format 1.
+    pub crc32: Option<String>,
+    pub app_id: String,
+    pub write_mode: String,
+    pub workers: usize,
+    pub target_file_size: u64,
+    pub started: i64,
+    pub updated: i64,
+    pub heartbeat_ms: u64,
+    pub ended: bool,
+    pub error: Option<String>,
+    pub error_kind: Option<ErrorKind>,
+    /// The current one, or that in which it ended.
+    pub stage: Option<Activity>,
+    pub stage_ms: BTreeMap<Activity, u64>,
+    pub version: Option<u64>,
+    pub durable_frontier: Option<i64>,
+    pub lag_ms: u64,
+    pub stalled_ms: u64,
+    pub commits: u64,
+    pub updates_in: u64,
+    pub updates_applied: u64,
+    pub rows_added: u64,
+    pub rows_removed: u64,
+    /// The version of its last commit, and the microseconds that this took.
+    pub latency: Option<(u64, u64)>,
+}
+
+fn folder() -> String {
+    format!("{}/runs", side_files::FOLDER)
+}
+
+/// A new record's path. Paths sort by time, and vacuum takes them for side files that no commit names.
+pub fn new_path(started: i64) -> String {
+    format!(
+        "{}/{:011x}{:05x}.json",
+        folder(),
+        started.clamp(0, (1 << 44) - 1),
+        uuid::Uuid::new_v4().as_u128() & 0xf_ffff
+    )
+}
+
+/// The records, oldest first.
+pub async fn list(store: &Store) -> Result<Vec<ListedFile>> {
+    let mut all = store.inventory(&folder()).await?;
+    all.retain(|file| file.path.ends_with(".json") && file.size <= LONGEST);
+    all.sort_by(|a, b| a.path.cmp(&b.path));
+    Ok(all)
+}
+
+/// The latest record that is `wanted`, among the last few.
+pub async fn latest(store: &Store, wanted: impl Fn(&RunRecord) -> bool) -> Result<Option<RunRecord>> {
+    for file in list(store).await?.iter().rev().take(20) {
+        if let Some(run) = RunRecord::read(store, &file.path).await?.filter(&wanted) {
+            return Ok(Some(run));
+        }
+    }
+    Ok(None)
+}
+
+impl RunRecord {
+    /// `None` if it is gone, damaged or of a later format.
+    pub async fn read(store: &Store, path: &str) -> Result<Option<Self>> {
+        let Some(bytes) = store.get(path).await? else { return Ok(None) };
+        let is_sound = |record: &Self| record.crc32.is_none() || checksum::is_sound_json(&bytes);
+        Ok(serde_json::from_slice::<Self>(&bytes)
+            .ok()
+            .filter(|record| (1..=FORMAT).contains(&record.format) && is_sound(record)))
+    }
+
+    pub async fn write(&self, store: &Store, path: &str) -> Result<()> {
+        let bytes = serde_json::to_vec(&Self { crc32: Some(checksum::BLANK.into()), ..self.clone() })
+            .map_err(|cause| error!(Table, "a run's record cannot be encoded: {cause}"))?;
+        store.put_whole(path, checksum::seal_json(bytes)).await
+    }
+}

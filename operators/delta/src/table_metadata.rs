@@ -1,0 +1,363 @@
+//! A table's protocol and metadata: what they say, and how they are made and altered.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use arrow::datatypes::{Fields, Schema};
+use delta_kernel::actions::{Metadata, Protocol};
+use differential_deltalake_core::error::{Result, bail, error};
+use differential_deltalake_core::options::{
+    CLEAN_LOG, ENABLE_LOCAL_TIMES, ENABLE_WIDENING, FILE_RETENTION, LOG_RETENTION, RETENTIONS, SinkConfig, durations,
+};
+use differential_deltalake_core::row::column_mapping::{Mapping, TYPE_CHANGES};
+use differential_deltalake_core::row::field_rules;
+use differential_deltalake_core::row::layout::Layout;
+use differential_deltalake_core::row::schema::{self, TIMESTAMP_NTZ};
+use differential_deltalake_core::row::table_spec::{Buckets, TableSpec};
+use differential_deltalake_engine::log_requests::Deleting;
+use serde_json::{Value, json};
+
+use crate::log_context::log;
+use crate::store::Store;
+
+const ENABLE_VECTORS: &str = "delta.enableDeletionVectors";
+const ENABLE_FEED: &str = "delta.enableChangeDataFeed";
+const MAPPING_MODE: &str = "delta.columnMapping.mode";
+const MAX_COLUMN_ID: &str = "delta.columnMapping.maxColumnId";
+const STATS_AS_JSON: &str = "delta.checkpoint.writeStatsAsJson";
+const CREATED: &str = "ddlake.created";
+const BUCKET_COLUMNS: &str = "ddlake.bucketColumns";
+const BUCKET_COUNT: &str = "ddlake.bucketCount";
+const BUCKET_HASH: &str = "ddlake.bucketHash";
+const HASH: &str = "xxh3-64";
+
+pub const DAY: Duration = Duration::from_secs(24 * 3600);
+
+/// The features that each legacy writer version adds, from version 2 on.
+const LEGACY: &[&[&str]] = &[
+    &["appendOnly", "invariants"],
+    &["checkConstraints"],
+    &["changeDataFeed", "generatedColumns"],
+    &["columnMapping"],
+    &["identityColumns"],
+];
+
+/// What the log says of a table, apart from its files.
+#[derive(Clone, PartialEq)]
+pub struct TableMetadata {
+    pub protocol: Protocol,
+    pub metadata: Metadata,
+}
+
+impl TableMetadata {
+    /// A new table, with the lowest protocol that serves it.
+    pub fn create(columns: &Schema, options: &SinkConfig, now: i64) -> Result<Self> {
+        let mut configuration = options.table_properties.clone();
+        configuration.remove(ENABLE_LOCAL_TIMES);
+        configuration.insert(CREATED.into(), "true".into());
+        if let Some(interval) = options.checkpoint_interval {
+            configuration.entry("delta.checkpointInterval".into()).or_insert(interval.min(i32::MAX as u64).to_string());
+        }
+        let mut table_metadata = Self {
+            protocol: parse(json!({ "minReaderVersion": 1, "minWriterVersion": 2 }))?,
+            metadata: parse(json!({
+                "id": uuid::Uuid::new_v4().to_string(),
+                "name": options.table_name,
+                "format": { "provider": "parquet", "options": {} },
+                "schemaString": "",
+                "partitionColumns": [],
+                "createdTime": now,
+                "configuration": configuration,
+            }))?,
+        };
+        table_metadata.follow(&table_metadata.replacement(columns, options)?)?;
+        if options.deletion_vectors.is_none() && options.write_mode.deletes() {
+            table_metadata.enable(ENABLE_VECTORS, "deletionVectors")?;
+        }
+        if table_metadata.is_on(ENABLE_WIDENING) {
+            table_metadata.support("typeWidening")?;
+        }
+        if options.table_properties.contains_key(ENABLE_LOCAL_TIMES) {
+            table_metadata.support("timestampNtz")?;
+        }
+        table_metadata.grant(options)?;
+        Ok(table_metadata)
+    }
+
+    /// Turns on the features that `options` ask for, and sets their retention.
+    pub fn grant(&mut self, options: &SinkConfig) -> Result<()> {
+        for key in [FILE_RETENTION, LOG_RETENTION, CLEAN_LOG] {
+            options.table_properties.get(key).map(|value| self.set(key, Some(value.clone()))).transpose()?;
+        }
+        if options.deletion_vectors == Some(true) {
+            self.enable(ENABLE_VECTORS, "deletionVectors")?;
+        }
+        if options.change_data_feed {
+            self.enable(ENABLE_FEED, "changeDataFeed")?;
+        }
+        Ok(())
+    }
+
+    pub fn property(&self, key: &str) -> Option<&str> {
+        self.metadata.configuration().get(key).map(String::as_str)
+    }
+
+    pub fn is_on(&self, key: &str) -> bool {
+        self.property(key).is_some_and(|value| value.eq_ignore_ascii_case("true"))
+    }
+
+    fn set(&mut self, key: &str, value: Option<String>) -> Result<()> {
+        if self.property(key) != value.as_deref() {
+            let mut configuration = self.metadata.configuration().clone();
+            configuration.remove(key);
+            configuration.extend(value.map(|value| (key.into(), value)));
+            self.alter("configuration", json!(configuration))?;
+        }
+        Ok(())
+    }
+
+    fn alter(&mut self, member: &str, value: Value) -> Result<()> {
+        let mut metadata = json!(self.metadata);
+        metadata[member] = value;
+        self.metadata = parse(metadata)?;
+        Ok(())
+    }
+
+    pub fn writer_features(&self) -> BTreeSet<String> {
+        match self.protocol.writer_features() {
+            Some(features) => features.iter().map(ToString::to_string).collect(),
+            None => {
+                let versions = usize::try_from(self.protocol.min_writer_version() - 1).unwrap_or(0);
+                LEGACY.iter().take(versions).copied().flatten().map(ToString::to_string).collect()
+            }
+        }
+    }
+
+    pub fn supports(&self, feature: &str) -> bool {
+        self.writer_features().contains(feature)
+    }
+
+    /// Raises the protocol as far as a feature needs.
+    fn support(&mut self, feature: &str) -> Result<()> {
+        let (mut writers, mut protocol) = (self.writer_features(), json!(self.protocol));
+        if !writers.insert(feature.into()) {
+            return Ok(());
+        }
+        let for_readers = !["changeDataFeed", "invariants"].contains(&feature);
+        if for_readers {
+            let mut readers: BTreeSet<_> =
+                self.protocol.reader_features().into_iter().flatten().map(ToString::to_string).collect();
+            readers.extend(writers.get("columnMapping").cloned().into_iter().chain([feature.into()]));
+            (protocol["minReaderVersion"], protocol["readerFeatures"]) = (3.into(), json!(readers));
+        }
+        if for_readers || self.protocol.min_writer_version() >= 7 {
+            (protocol["minWriterVersion"], protocol["writerFeatures"]) = (7.into(), json!(writers));
+        } else {
+            let versions = LEGACY.iter().position(|features| features.contains(&feature)).unwrap_or(0);
+            protocol["minWriterVersion"] = (versions + 2).into();
+        }
+        self.protocol = parse(protocol)?;
+        self.support_not_null()
+    }
+
+    /// Spark takes NOT NULL for an invariant, and will not even read a table that has one and lacks that feature.
+    fn support_not_null(&mut self) -> Result<()> {
+        let mut has_not_null = false;
+        field_rules::for_each_field(self.metadata.schema_string(), &mut |_, field| {
+            has_not_null |= field["nullable"] == false
+        });
+        if has_not_null { self.support("invariants") } else { Ok(()) }
+    }
+
+    fn enable(&mut self, property: &str, feature: &str) -> Result<()> {
+        if !self.is_on(property) {
+            self.set(property, Some("true".into()))?;
+        }
+        self.support(feature)
+    }
+
+    pub fn has_vectors(&self) -> bool {
+        self.is_on(ENABLE_VECTORS) && self.supports("deletionVectors")
+    }
+
+    pub fn deleting(&self, options: &SinkConfig) -> Deleting {
+        Deleting {
+            by_vector: self.has_vectors() && options.deletion_vectors != Some(false),
+            change_feed: self.is_on(ENABLE_FEED),
+        }
+    }
+
+    /// Whether each commit must say its own time.
+    pub fn has_timestamps(&self) -> bool {
+        self.is_on("delta.enableInCommitTimestamps") && self.supports("inCommitTimestamp")
+    }
+
+    /// Whether this library created the table.
+    pub fn is_ours(&self) -> bool {
+        self.is_on(CREATED)
+    }
+
+    /// How long the files of old versions are kept, and their log. `None` if the log is never cleaned.
+    pub fn retention(&self) -> Result<(Duration, Option<Duration>)> {
+        let cleans = self.property(CLEAN_LOG).is_none() || self.is_on(CLEAN_LOG);
+        let log = cleans.then(|| self.duration(LOG_RETENTION)).transpose()?;
+        Ok((self.duration(FILE_RETENTION)?.unwrap_or(7 * DAY), log.map(|log| log.unwrap_or(30 * DAY))))
+    }
+
+    fn duration(&self, key: &str) -> Result<Option<Duration>> {
+        // To fall back on a default could remove what the table's owner meant to keep.
+        let parse = |text| {
+            durations::parse(text).ok_or_else(|| {
+                error!(
+                    Table,
+                    "the table's `{key}` is {text:?}, which is no duration; set it to one such as `interval 30 days`"
+                )
+            })
+        };
+        self.property(key).map(parse).transpose()
+    }
+
+    /// The same, with each retention in the one form that the kernel reads.
+    pub fn with_plain_retention(mut self) -> Result<Self> {
+        for key in RETENTIONS {
+            self.set(key, self.duration(key)?.map(durations::plain))?;
+        }
+        Ok(self)
+    }
+
+    /// Whether checkpoints hold statistics as JSON.
+    pub fn has_json_statistics(&self) -> bool {
+        self.property(STATS_AS_JSON).is_none() || self.is_on(STATS_AS_JSON)
+    }
+
+    /// Says so if the table has got a column that keeps Spark from altering it, since it was as `before`.
+    pub fn warn_of_names(&self, store: &Store, before: Option<&Self>) {
+        let refused = |table_metadata: &Self| field_rules::names_spark_refuses(table_metadata.metadata.schema_string());
+        let is_mapped = self.table_spec().is_ok_and(|table_spec| table_spec.mapping != Mapping::None);
+        if let Some(column) =
+            refused(self).first().filter(|_| !is_mapped && before.is_none_or(|before| refused(before).is_empty()))
+        {
+            log!(
+                WARN,
+                store.log_context,
+                column,
+                "Spark can read this table, but cannot alter it while a column's name has a space or one of ,;{{}}()= \
+                 in it; rename the column in the input, or have Spark turn on column mapping"
+            );
+        }
+    }
+
+    /// As [`Self::table_spec`], with the features that `options` allow. Those raise the protocol once a column needs them.
+    pub fn table_spec_for(&self, options: &SinkConfig) -> Result<TableSpec> {
+        let (table_spec, asked) = (self.table_spec()?, |key| options.table_properties.get(key));
+        let widening = asked(ENABLE_WIDENING).map_or(table_spec.widening, |value| value == "true");
+        Ok(TableSpec {
+            widening,
+            local_times: table_spec.local_times || asked(ENABLE_LOCAL_TIMES).is_some(),
+            ..table_spec
+        })
+    }
+
+    pub fn table_spec(&self) -> Result<TableSpec> {
+        let number = |key| self.property(key).and_then(|count| count.parse::<i64>().ok());
+        let mapping = match self.property(MAPPING_MODE).filter(|_| self.supports("columnMapping")) {
+            Some(mode) if mode.eq_ignore_ascii_case("name") => Mapping::Name,
+            Some(mode) if mode.eq_ignore_ascii_case("id") => Mapping::Id,
+            _ => Mapping::None,
+        };
+        let buckets = self.property(BUCKET_COLUMNS).map(|columns| {
+            let count = number(BUCKET_COUNT).and_then(|count| u32::try_from(count).ok()).filter(|count| *count > 0);
+            let known =
+                serde_json::from_str(columns).ok().zip(count).filter(|_| self.property(BUCKET_HASH) == Some(HASH));
+            known.map(|(columns, count)| Buckets { columns, count }).ok_or_else(|| {
+                error!(
+                    Table,
+                    "the table's `ddlake.bucket*` properties are damaged or newer; correct them, or use a newer library"
+                )
+            })
+        });
+        // Another writer may have dropped a bucket column, and left the properties.
+        let is_whole = |buckets: &Buckets| {
+            schema::from_json(self.metadata.schema_string()).is_ok_and(|columns| {
+                buckets.columns.iter().all(|name| schema::position(columns.fields(), name).is_some())
+            })
+        };
+        Ok(TableSpec {
+            schema: self.metadata.schema_string().clone(),
+            partition_columns: self.metadata.partition_columns().to_vec(),
+            buckets: buckets.transpose()?.filter(is_whole),
+            mapping,
+            max_column_id: number(MAX_COLUMN_ID).unwrap_or(0),
+            stats_columns: usize::try_from(number("delta.dataSkippingNumIndexedCols").unwrap_or(32))
+                .unwrap_or(usize::MAX),
+            change_feed: self.is_on(ENABLE_FEED),
+            widening: self.is_on(ENABLE_WIDENING) && self.supports("typeWidening"),
+            local_times: self.supports("timestampNtz"),
+            others_columns: BTreeSet::new(),
+        })
+    }
+
+    /// The table's layout, for work that belongs to no stream.
+    pub fn layout(&self) -> Result<Layout> {
+        Layout::new(self.table_spec()?, SinkConfig::new(""))
+    }
+
+    /// The table with nothing of its columns and layout left, but `columns` and those of `options`.
+    pub fn replacement(&self, columns: &Schema, options: &SinkConfig) -> Result<TableSpec> {
+        let old = self.table_spec_for(options)?;
+        let table_spec = TableSpec {
+            schema: String::new(),
+            partition_columns: options.partition_columns.clone().unwrap_or_default(),
+            buckets: options.bucket_count.map(|count| Buckets { columns: options.bucket_columns.clone(), count }),
+            local_times: old.local_times || has_local_times(columns),
+            ..old
+        };
+        let mut table_spec = table_spec.with_columns(&Schema::new(
+            columns.fields().iter().map(|field| schema::enforceable(field)).collect::<Fields>(),
+        ))?;
+        // The options may spell names in another case.
+        let layout = Layout::new(table_spec.clone(), options.clone())?;
+        table_spec.partition_columns = layout.names(&layout.partitions);
+        table_spec.buckets.iter_mut().for_each(|buckets| buckets.columns = layout.names(&layout.buckets));
+        Ok(table_spec)
+    }
+
+    /// Gives the table the columns and layout of `table_spec`. An id that column mapping gave out stays taken.
+    pub fn follow(&mut self, table_spec: &TableSpec) -> Result<()> {
+        let old = self.table_spec()?;
+        self.alter("schemaString", json!(table_spec.schema))?;
+        self.alter("partitionColumns", json!(table_spec.partition_columns))?;
+        let buckets = table_spec.buckets.as_ref();
+        self.set(BUCKET_COLUMNS, buckets.map(|buckets| json!(buckets.columns).to_string()))?;
+        self.set(BUCKET_COUNT, buckets.map(|buckets| buckets.count.to_string()))?;
+        self.set(BUCKET_HASH, buckets.map(|_| HASH.into()))?;
+        if table_spec.max_column_id > old.max_column_id {
+            self.set(MAX_COLUMN_ID, Some(table_spec.max_column_id.to_string()))?;
+        }
+        if table_spec.mapping != old.mapping {
+            self.set(MAPPING_MODE, Some(format!("{:?}", table_spec.mapping).to_lowercase()))?;
+        }
+        if table_spec.widening && table_spec.schema.contains(TYPE_CHANGES) {
+            let is_widened = table_spec.schema.matches("toType").count() > old.schema.matches("toType").count();
+            if let Some(feature) =
+                ["icebergCompatV1", "icebergCompatV2"].iter().find(|name| is_widened && self.supports(name))
+            {
+                bail!(Table, "the table lists {feature}, which restricts how a column is widened; have Spark widen it");
+            }
+            self.enable(ENABLE_WIDENING, "typeWidening")?;
+        }
+        if has_local_times(&table_spec.columns()?) {
+            self.support("timestampNtz")?;
+        }
+        self.support_not_null()
+    }
+}
+
+fn has_local_times(columns: &Schema) -> bool {
+    columns.fields().iter().any(|field| schema::contains(field.data_type(), &|inner| *inner == TIMESTAMP_NTZ))
+}
+
+fn parse<T: serde::de::DeserializeOwned>(action: Value) -> Result<T> {
+    serde_json::from_value(action)
+        .map_err(|cause| error!(Table, "the table's protocol or metadata is not valid: {cause}"))
+}

@@ -1,0 +1,140 @@
+//! Where and when the committer cuts the stream of epochs.
+
+use std::time::Duration;
+
+use differential_deltalake_core::options::{SinkConfig, Trigger};
+
+use super::schema_changes::Schemas;
+use crate::message::{Barrier, Grouping};
+use crate::restart::Beginning;
+
+/// What the next cut is. Only a run's first is not plain.
+#[derive(Clone, Copy, Default)]
+enum NextBarrier {
+    #[default]
+    Plain,
+    /// It reconciles at this epoch.
+    Reconciles(i64),
+    /// It replaces the table's rows. If the input is not whole before some epoch, that is its last.
+    Replaces(Option<i64>),
+}
+
+impl NextBarrier {
+    fn last_epoch(self) -> Option<i64> {
+        match self {
+            Self::Plain => None,
+            Self::Reconciles(epoch) => Some(epoch),
+            Self::Replaces(epoch) => epoch,
+        }
+    }
+}
+
+pub struct BarrierTrigger {
+    trigger: Trigger,
+    by_epoch: bool,
+    start: i64,
+    skip_from: i64,
+    next: NextBarrier,
+    /// The last finite input frontier.
+    frontier: i64,
+    /// For each worker that has called `finish`, the frontier that it has seen.
+    finished: Vec<Option<i64>>,
+    /// Everything before this has been cut.
+    upper: i64,
+    /// The epochs before this do not wait for a timed trigger.
+    flushed: i64,
+    ended: bool,
+}
+
+impl BarrierTrigger {
+    pub fn new(options: &SinkConfig, beginning: &Beginning, workers: usize) -> Self {
+        Self {
+            trigger: options.trigger,
+            by_epoch: options.trigger == Trigger::Epoch || options.replace_partitions,
+            start: beginning.start,
+            skip_from: if beginning.skip_early { i64::MIN } else { beginning.start },
+            next: match beginning {
+                Beginning { replace: true, .. } => NextBarrier::Replaces(None),
+                Beginning { reconcile: true, start, .. } => NextBarrier::Reconciles(*start),
+                _ => NextBarrier::Plain,
+            },
+            frontier: i64::MIN,
+            finished: vec![None; workers],
+            upper: beginning.start,
+            flushed: i64::MIN,
+            ended: false,
+        }
+    }
+
+    pub fn on_frontier(&mut self, frontier: i64) {
+        self.frontier = self.frontier.max(frontier);
+    }
+
+    /// A closed input may be a program that failed. So an open epoch is cut only if a worker waits for it,
+    /// or once all have called `finish`.
+    pub fn on_closed(&mut self, worker: usize, through: Option<i64>, seen: i64) {
+        match through {
+            Some(through) => self.on_frontier(through),
+            None => self.finished[worker] = Some(seen),
+        }
+        if self.finishing() {
+            self.frontier = self.finished.iter().flatten().copied().fold(self.frontier, i64::max);
+        }
+    }
+
+    pub fn flush(&mut self, before: i64) {
+        self.flushed = self.flushed.max(before);
+    }
+
+    pub fn restart_together(&mut self, epoch: i64) {
+        match &mut self.next {
+            NextBarrier::Reconciles(own) => *own = epoch.max(*own),
+            _ => self.skip_from = epoch.min(self.skip_from),
+        }
+    }
+
+    /// The empty epochs before a source's snapshot are no view to replace the table by.
+    pub fn on_snapshot(&mut self, epoch: i64) {
+        match &mut self.next {
+            NextBarrier::Plain => {}
+            NextBarrier::Reconciles(own) => *own = epoch.max(*own),
+            NextBarrier::Replaces(own) => *own = Some(epoch.max(own.unwrap_or(self.start))),
+        }
+    }
+
+    fn finishing(&self) -> bool {
+        self.finished.iter().all(Option::is_some)
+    }
+
+    /// Whether the last cut has been made.
+    pub fn ended(&self) -> bool {
+        self.ended
+    }
+
+    /// The time from which a cut is due, given that of the last commit. `None` if there is nothing to cut.
+    pub fn due(&self, last_commit: Option<Duration>) -> Option<Duration> {
+        match (self.trigger, last_commit) {
+            _ if self.ended => None,
+            _ if self.finishing() => Some(Duration::ZERO),
+            _ if self.frontier <= self.next.last_epoch().unwrap_or(self.upper) => None,
+            (Trigger::Every(period), Some(last)) if self.flushed <= self.upper => Some(last.saturating_add(period)),
+            _ => Some(Duration::ZERO),
+        }
+    }
+
+    /// Makes the cut that is due.
+    pub fn barrier(&mut self, schemas: &mut Schemas, now: Duration) -> Barrier {
+        let (lower, last) = (self.upper, self.frontier.max(self.upper));
+        let (from, mut upper, grouping) = match std::mem::take(&mut self.next) {
+            NextBarrier::Reconciles(epoch) => (i64::MIN, epoch.saturating_add(1), Grouping::Reconcile),
+            NextBarrier::Replaces(Some(epoch)) => (lower, epoch.saturating_add(1), Grouping::Whole),
+            _ => (lower, last, if self.by_epoch { Grouping::ByEpoch } else { Grouping::Whole }),
+        };
+        let fault = schemas.advance(from, &mut upper, self.trigger == Trigger::Epoch && grouping == Grouping::ByEpoch);
+        let table_spec = schemas.take_news();
+        self.ended = self.finishing() && grouping != Grouping::Reconcile && upper == last;
+        self.upper = upper;
+        let (start, skip_from, now) = (self.start, self.skip_from, now.as_millis() as i64);
+        Barrier { lower, upper, grouping, start, skip_from, now, table_spec, fault }
+    }
+}

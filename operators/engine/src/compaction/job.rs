@@ -1,0 +1,91 @@
+//! Work on stored files that the committer hands to a background thread.
+
+use std::sync::Arc;
+
+use differential_deltalake_core::row::layout::Layout;
+use roaring::RoaringBitmap;
+
+use super::row_remap::RowRemap;
+use crate::message::{DataFile, FileId, LiveFile, Positions, every};
+
+/// Files of one group, whose live rows are to be written again. They hold fewer than 2^32 rows together.
+pub type RewriteTask = Vec<LiveFile>;
+
+/// How many rows a task of several files may hold. Until its moves are taken in, each costs 28 bytes.
+pub const MAX_TASK_ROWS: u64 = 1 << 22;
+
+/// Who must learn where rows go.
+#[derive(Clone, Copy, Debug)]
+pub struct Owners {
+    pub seed: u64,
+    pub workers: usize,
+}
+
+/// The rows of one commit, for its change files.
+#[derive(Clone, Debug)]
+pub struct ChangedRows {
+    pub deleted: Vec<(DataFile, RoaringBitmap)>,
+    pub inserted: Vec<DataFile>,
+}
+
+#[derive(Clone, Debug)]
+pub struct BackgroundJob {
+    pub id: u64,
+    pub layout: Arc<Layout>,
+    /// `None` if the stream keeps no index.
+    pub owners: Option<Owners>,
+    pub tasks: Vec<RewriteTask>,
+    /// Whether it is a compaction, which clusters rows as the options ask.
+    pub compacts: bool,
+    pub changes: Option<ChangedRows>,
+}
+
+/// What a task's rows became.
+#[derive(Debug)]
+pub struct Rewritten {
+    pub files: Vec<DataFile>,
+    pub remap: RowRemap,
+}
+
+/// What a commit of a rewrite does.
+#[derive(Default)]
+pub struct Carried {
+    pub removed: Vec<FileId>,
+    /// Each with the rows that have died since the task was planned.
+    pub added: Vec<(DataFile, RoaringBitmap)>,
+}
+
+impl Rewritten {
+    /// Carries over the deletes made since `task` was planned. `dead_now` gives an input's dead rows, or `None`
+    /// if it has left the table: then its rows were deleted, or are in other files.
+    ///
+    /// `None` if the rewrite is of no use any more, or would need deletion vectors and `may_mark` is false.
+    pub fn carry<'a>(
+        &self,
+        task: &RewriteTask,
+        dead_now: impl Fn(&LiveFile) -> Option<&'a RoaringBitmap>,
+        may_mark: bool,
+    ) -> Option<Carried> {
+        let (mut carried, mut dead) = (Carried::default(), Positions::new());
+        for planned in task {
+            let now = dead_now(planned);
+            // A restore brings rows back that the rewrite left out.
+            now.is_none_or(|now| planned.dead.is_subset(now)).then_some(())?;
+            carried.removed.extend(now.map(|_| planned.file.id));
+            dead.insert(planned.file.id, now.map_or_else(|| every(planned.file.rows), |now| now - &*planned.dead));
+        }
+        self.remap.translate(&mut dead);
+        let usable = !carried.removed.is_empty() && (may_mark || dead.is_empty());
+        let added = self.files.iter().map(|file| (file.clone(), dead.remove(&file.id).unwrap_or_default()));
+        carried.added.extend(added.filter(|(file, dead)| dead.len() < file.rows));
+        usable.then_some(carried)
+    }
+}
+
+/// What a job stored.
+#[derive(Debug, Default)]
+pub struct JobResult {
+    /// One for each task.
+    pub tasks: Vec<Rewritten>,
+    pub change_files: Vec<DataFile>,
+}

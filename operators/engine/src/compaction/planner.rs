@@ -1,0 +1,210 @@
+//! Which files a sink compacts, and when.
+//!
+//! Small files are merged once there are enough of them and none is more than a quarter of the result. So a row's
+//! file grows at least fourfold each time that it is merged, and a group's files are logarithmic in number. A file
+//! is purged once a quarter of its rows are dead, which writes at most three rows for each that died.
+//!
+//! There are two lanes, each with one job at a time, so that small files do not pile up behind a large job.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
+
+use super::job::{JobResult, MAX_TASK_ROWS, RewriteTask};
+use crate::committer::tracked_files::TrackedFiles;
+use crate::message::{FileGroup, FileId, LiveFile};
+
+const MAX_JOB_FILES: usize = 1000;
+
+/// How long the files of a job that failed are left alone.
+const REST: Duration = Duration::from_secs(600);
+
+pub struct Policy {
+    /// The fewest files that are merged.
+    pub fan_in: usize,
+    /// Fewer dead rows than this are not worth a commit.
+    pub min_dead: u64,
+}
+
+/// A job, from its planning to its commit.
+pub struct Compaction {
+    pub id: u64,
+    pub tasks: Vec<RewriteTask>,
+    pub begun: Duration,
+    lane: usize,
+}
+
+pub struct Compactor {
+    pub policy: Policy,
+    /// Whether the run is ending, and begins no large merge.
+    pub winding_up: bool,
+    target: u64,
+    /// For each lane, the groups that may hold a task for it.
+    unseen: [BTreeSet<FileGroup>; 2],
+    running: Vec<Compaction>,
+    /// Stored, and waiting to be committed.
+    pub ready: VecDeque<(Compaction, JobResult)>,
+    resting: VecDeque<(Duration, Compaction)>,
+    /// The inputs of all those.
+    busy: BTreeSet<FileId>,
+}
+
+impl Compactor {
+    pub fn new(target: u64) -> Self {
+        Self {
+            policy: Policy { fan_in: 8, min_dead: 500 },
+            winding_up: false,
+            target,
+            unseen: Default::default(),
+            running: Vec::new(),
+            ready: VecDeque::new(),
+            resting: VecDeque::new(),
+            busy: BTreeSet::new(),
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.running.is_empty() && self.ready.is_empty()
+    }
+
+    pub fn is_running(&self, id: u64) -> bool {
+        self.running.iter().any(|job| job.id == id)
+    }
+
+    /// Begins a job called `id`, if a lane is free and has work.
+    pub fn plan(&mut self, id: u64, live: &mut TrackedFiles, now: Duration) -> Option<Vec<RewriteTask>> {
+        while let Some((_, rested)) = self.resting.pop_front_if(|(until, _)| *until <= now) {
+            self.release(&rested);
+        }
+        let touched = std::mem::take(&mut live.touched);
+        self.unseen.iter_mut().for_each(|unseen| unseen.extend(touched.iter().cloned()));
+        for lane in 0..2 {
+            if self.running.iter().chain(self.ready.iter().map(|(job, _)| job)).any(|job| job.lane == lane) {
+                continue;
+            }
+            let (mut tasks, mut bytes, mut files, mut rows) = (Vec::new(), 0u64, 0, 0);
+            while bytes <= self.limit(lane) && files < MAX_JOB_FILES && rows < MAX_TASK_ROWS {
+                let Some(group) = self.unseen[lane].pop_first() else { break };
+                let Some(task) = self.pick(live.of_group(&group), lane) else { continue };
+                bytes += task.iter().map(LiveFile::live_bytes).sum::<u64>();
+                (files, rows) = (files + task.len(), rows + task.iter().map(|live| live.file.rows).sum::<u64>());
+                self.busy.extend(task.iter().map(|live| live.file.id));
+                tasks.push(task);
+            }
+            if !tasks.is_empty() {
+                self.running.push(Compaction { id, tasks: tasks.clone(), begun: now, lane });
+                return Some(tasks);
+            }
+        }
+        None
+    }
+
+    /// The most bytes that a lane merges in a task.
+    fn limit(&self, lane: usize) -> u64 {
+        if lane == 0 { self.target / 16 } else { self.target.saturating_mul(4) }
+    }
+
+    fn pick<'a>(&self, group: impl Iterator<Item = &'a LiveFile>, lane: usize) -> Option<RewriteTask> {
+        let Policy { fan_in, min_dead } = self.policy;
+        let is_small = |live: &LiveFile| {
+            live.live_bytes() < self.target / 4 && live.live_rows() < MAX_TASK_ROWS / 4 && !live.file.is_cell()
+        };
+        let has_high_delete_ratio =
+            |live: &LiveFile| live.dead.len() >= min_dead && live.dead.len() * 4 >= live.file.rows;
+        let mut files: Vec<_> = group
+            .filter(|live| (is_small(live) || has_high_delete_ratio(live)) && !self.busy.contains(&live.file.id))
+            .collect();
+        files.sort_by_cached_key(|live| (!is_small(live), live.live_bytes()));
+        let small = files.partition_point(|live| is_small(live));
+        // The bytes and rows of the smallest one, two, three, ...
+        let sums = files.iter().take(small.min(MAX_JOB_FILES)).scan((0, 0), |sum, live| {
+            *sum = (sum.0 + live.live_bytes(), sum.1 + live.file.rows);
+            Some(*sum)
+        });
+        let sums: Vec<_> =
+            sums.take_while(|(bytes, rows)| *bytes <= self.limit(lane) && *rows <= MAX_TASK_ROWS).collect();
+        let suits = |bytes: u64| (bytes <= self.limit(0)) == (lane == 0);
+        let task = |files: &[&LiveFile]| files.iter().copied().cloned().collect::<RewriteTask>();
+        if let Some(at) = files.iter().position(|live| has_high_delete_ratio(live) && suits(live.live_bytes())) {
+            // Smaller files come along, as long as that at most doubles the work.
+            let (size, room) = (files[at].live_bytes(), MAX_TASK_ROWS.saturating_sub(files[at].file.rows));
+            let along = sums
+                .iter()
+                .take(if files[at].file.is_cell() { 0 } else { at })
+                .take_while(|(bytes, rows)| *bytes <= size && *rows <= room)
+                .count();
+            return Some([task(&files[at..=at]), task(&files[..along])].concat());
+        }
+        let grows = |last: usize| last + 1 >= fan_in && files[last].live_bytes() * (fan_in as u64 / 2) <= sums[last].0;
+        // A result that is no longer small is never merged again, however few files make it.
+        let is_final = |last: usize| {
+            last > 0 && small >= fan_in && (sums[last].0 >= self.target / 2 || sums[last].1 >= MAX_TASK_ROWS / 2)
+        };
+        let last = (0..sums.len()).rfind(|last| grows(*last) || is_final(*last)).filter(|last| suits(sums[*last].0));
+        let last = last.filter(|_| lane == 0 || !self.winding_up)?;
+        let mut task = task(&files[..=last]);
+        // Oldest first, as far as ids tell, which keeps what order the rows came in.
+        task.sort_by_key(|live| age(live.file.id));
+        Some(task)
+    }
+
+    /// Takes in the end of a job, which with `None` failed.
+    pub fn on_done(&mut self, id: u64, done: Option<JobResult>, now: Duration) {
+        let Some(job) = self.running.extract_if(.., |job| job.id == id).next() else { return };
+        match done {
+            Some(done) => self.ready.push_back((job, done)),
+            None => self.resting.push_back((now + REST, job)),
+        }
+    }
+
+    /// Ends the first job that is ready, committed or not.
+    pub fn pop(&mut self) -> Option<JobResult> {
+        let (job, done) = self.ready.pop_front()?;
+        self.release(&job);
+        Some(done)
+    }
+
+    fn release(&mut self, job: &Compaction) {
+        for live in job.tasks.iter().flatten() {
+            self.busy.remove(&live.file.id);
+        }
+        for unseen in &mut self.unseen {
+            unseen.extend(job.tasks.iter().map(|task| task[0].file.group.clone()));
+        }
+    }
+}
+
+fn age(id: FileId) -> (u8, u64) {
+    match id {
+        FileId::Found(number) => (0, number),
+        FileId::Rewritten { job, .. } => (1, job),
+        FileId::Coalesced(number) | FileId::Written { number, .. } => (2, number),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::message::DataFile;
+
+    #[test]
+    fn a_long_stream_of_small_files_keeps_few_and_writes_each_row_a_few_times() {
+        let file = |id, size| LiveFile {
+            file: DataFile { id, path: String::new(), size, rows: size / 50, group: FileGroup::default(), stats: None },
+            dead: Default::default(),
+        };
+        let (mut compactor, mut live, mut rewritten) = (Compactor::new(128 << 20), TrackedFiles::default(), 0);
+        for commit in 0..20_000 {
+            live.insert(file(FileId::Coalesced(commit), 50_000));
+            while let Some(tasks) = compactor.plan(commit, &mut live, Duration::ZERO) {
+                let size = tasks[0].iter().map(|input| input.file.size).sum();
+                tasks[0].iter().for_each(|input| live.remove(input.file.id));
+                rewritten += size;
+                live.insert(file(FileId::Found(rewritten), size));
+                compactor.on_done(commit, Some(JobResult::default()), Duration::ZERO);
+                compactor.pop();
+            }
+            assert!(live.all().filter(|live| live.file.size < 32 << 20).count() <= 30, "at commit {commit}");
+        }
+        assert!(rewritten <= 5 * 20_000 * 50_000, "{rewritten}");
+    }
+}

@@ -1,0 +1,215 @@
+//! A deterministic simulation of writers, committer and store, checked against a naive model.
+//!
+//! One seed fixes a story of updates and every choice of what happens next: which message arrives,
+//! which put is lost or lands late, when a run crashes or lingers beside its successor, when another
+//! program edits, compacts, vacuums, restores, adds a column, cleans the log or replaces the table, when a compaction
+//! ends, and how many workers the next run has. Every version is checked as it is committed, and so is every frontier
+//! that is called durable.
+//!
+//! `SIMULATION_SEEDS=N` runs the first N seeds, and `SIMULATION_SEED=S` replays one with a trace.
+
+mod io;
+mod model;
+mod other_writers;
+mod run;
+mod table;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use differential_deltalake_core::error::{ErrorKind, panic_text};
+use differential_deltalake_core::options::{SinkOptions, WriteMode};
+use model::{Model, Story, Stream};
+use rand::prelude::*;
+use run::SimulatedRun;
+use table::SimulatedTable;
+
+const EPOCHS: usize = 8;
+
+/// What other programs do that rightly stops a run, as its error names it.
+const STOPS: [&str; 4] = ["(TAMPER)", "(RESTORE)", "was replaced", "was cleaned up"];
+
+/// A deliberate break of the protocol, which the simulation must notice.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Sabotage {
+    /// The committer does not know its own commit, and commits it again.
+    BlindRetry,
+    NoFencing,
+    IgnoreRewrites,
+    /// Files are reported before they are stored.
+    ReportEarly,
+    /// A writer applies a cut without waiting for its own frontier.
+    TrustTheBarrier,
+    /// An unclear reply is taken for success.
+    AssumeStored,
+    ForgetTombstones,
+    /// A compaction does not carry over the deletes made meanwhile.
+    ForgetDeletes,
+    /// Writers do not learn where a rewrite put their rows.
+    IgnoreRemaps,
+    /// Vacuum takes files that wait for their commit.
+    VacuumStaged,
+    /// Files that were written ahead of a retraction are not read back.
+    ForgetReadBack,
+    /// Rows are lost on their way to their owner.
+    DropReshuffle,
+    /// A file loses the rows that earlier passes gave it.
+    ForgetUnended,
+    /// The log is read only after a put.
+    StayBehind,
+    /// The index does not learn of rows that another program inserts.
+    IgnoreInserts,
+    /// Updates are not applied again after another program has edited their keys.
+    NoRollback,
+    /// Any number of files may have a deletion vector.
+    NoVectorLimit,
+    /// A run goes on after a restore has undone its commits.
+    IgnoreUndo,
+    /// A run does not check that its table is still the one at its path.
+    IgnoreReplacement,
+    /// A run does not check that the log still has the last version that it knows.
+    IgnoreCleanup,
+    /// A run does not learn of an added column.
+    IgnoreColumn,
+}
+
+struct World {
+    rng: StdRng,
+    stream: Stream,
+    story: Story,
+    table: SimulatedTable,
+    /// In `upsert`, where other programs' edits count, what the table must hold at each version.
+    history: Vec<Model>,
+    sabotage: Option<Sabotage>,
+    /// While true, things go wrong.
+    stormy: bool,
+    now: std::time::Duration,
+    trace: bool,
+}
+
+impl World {
+    fn mishap(&mut self, chance: f64) -> bool {
+        self.stormy && self.rng.random_bool(chance)
+    }
+
+    fn note(&self, what: std::fmt::Arguments) {
+        if self.trace {
+            eprintln!("{what}");
+        }
+    }
+}
+
+fn simulate(seed: u64, sabotage: Option<Sabotage>, trace: bool) {
+    let (mut rng, stream) = (StdRng::seed_from_u64(seed), Stream::of_seed(seed));
+    let story = Story::random(stream, EPOCHS, seed.is_multiple_of(5), &mut rng);
+    let (calm_from, crash_chance) = (rng.random_range(0..1500), *[0.0, 0.003, 0.02].choose(&mut rng).unwrap());
+    let now = std::time::Duration::from_secs(1 << 30);
+    let mut world = World {
+        rng,
+        stream,
+        story,
+        table: SimulatedTable::new(stream, seed.is_multiple_of(3), 0),
+        history: Vec::new(),
+        sabotage,
+        stormy: true,
+        now,
+        trace,
+    };
+    // The newest run is last. One before it has not learned yet that it was replaced.
+    let mut runs: Vec<SimulatedRun> = Vec::new();
+    for step in 0..100_000 {
+        world.stormy = step < calm_from;
+        world.now += std::time::Duration::from_millis(if world.rng.random_bool(0.005) { 70_000 } else { 1 });
+        if world.mishap(0.0005) {
+            world.replace_table();
+        }
+        if runs.last().is_none_or(|run| run.generation != world.table.generation()) || world.mishap(crash_chance) {
+            runs.retain(|_| world.rng.random_bool(0.5));
+            runs.push(SimulatedRun::claim(&mut world));
+        }
+        if world.mishap(0.01) {
+            world.foreign_commit();
+        }
+        if world.mishap(0.01) {
+            world.vacuum(runs.iter().map(|run| run.generation));
+        }
+        if world.mishap(0.002) {
+            world.clean_log();
+        }
+        if world.mishap(0.05) {
+            world.land_late_put();
+        }
+        let nth = world.rng.random_range(0..runs.len());
+        let Some(outcome) = runs[nth].step(&mut world) else { continue };
+        let run = runs.remove(nth);
+        let newest = run.generation == world.table.generation();
+        world.note(format_args!("a run ends: {outcome:?}"));
+        match outcome.map_err(|error| (error.kind(), error.to_string())) {
+            // Its files went with its table, so any read of them fails.
+            Ok(()) | Err((ErrorKind::Table, _)) if run.table != world.table.id => {}
+            Ok(()) => {
+                assert_eq!(world.story.bad_epoch, None, "a bad epoch was accepted");
+                return run.check_durable(EPOCHS as i64, &world);
+            }
+            Err((ErrorKind::Data, message)) => {
+                let bad = world.story.bad_epoch.unwrap_or_else(|| panic!("valid updates were refused: {message}"));
+                return assert!(message.starts_with(&format!("epoch {bad}:")), "epoch {bad} is the bad one: {message}");
+            }
+            Err((ErrorKind::Fenced, _)) if !newest => {}
+            Err((ErrorKind::Conflict, message)) if STOPS.iter().any(|cause| message.contains(cause)) => {}
+            Err((ErrorKind::Storage, _)) => {}
+            Err(other) => panic!("a run failed for no reason: {other:?}"),
+        }
+    }
+    panic!("no run finishes");
+}
+
+fn failure(seed: u64, sabotage: Option<Sabotage>) -> Option<String> {
+    catch_unwind(AssertUnwindSafe(|| simulate(seed, sabotage, false))).err().map(|panic| panic_text(&*panic).into())
+}
+
+#[test]
+fn every_version_equals_the_model_whatever_goes_wrong() {
+    let number = |name| std::env::var(name).ok().map(|number| number.parse::<u64>().unwrap());
+    if let Some(seed) = number("SIMULATION_SEED") {
+        return simulate(seed, None, true);
+    }
+    for seed in 0..number("SIMULATION_SEEDS").unwrap_or(1000) {
+        if let Some(failure) = failure(seed, None) {
+            panic!("replay with SIMULATION_SEED={seed}: {failure}");
+        }
+    }
+}
+
+#[test]
+fn each_break_of_the_protocol_is_caught() {
+    use Sabotage::*;
+    for sabotage in [
+        BlindRetry,
+        NoFencing,
+        IgnoreRewrites,
+        ReportEarly,
+        TrustTheBarrier,
+        AssumeStored,
+        ForgetTombstones,
+        ForgetDeletes,
+        IgnoreRemaps,
+        VacuumStaged,
+        ForgetReadBack,
+        DropReshuffle,
+        ForgetUnended,
+        StayBehind,
+        IgnoreInserts,
+        NoRollback,
+        NoVectorLimit,
+        IgnoreUndo,
+        IgnoreReplacement,
+        IgnoreCleanup,
+        IgnoreColumn,
+    ] {
+        let caught = (0..1000).find_map(|seed| Some((seed, failure(seed, Some(sabotage))?)));
+        let (seed, how) = caught.unwrap_or_else(|| panic!("{sabotage:?} went unnoticed"));
+        assert_eq!(failure(seed, Some(sabotage)).as_ref(), Some(&how), "seed {seed} does not replay");
+        assert_eq!(failure(seed, None), None);
+        println!("{sabotage:?} is caught by seed {seed}: {}", how.lines().next().unwrap_or_default());
+    }
+}

@@ -1,0 +1,395 @@
+//! One simulated run: the real writers and committer, with everything between them in queues.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrow::array::RecordBatch;
+use arrow::compute::concat_batches;
+use differential_deltalake_core::error::{Error, Result};
+use differential_deltalake_core::options::{Restart, SinkConfig, SinkOptions, Trigger};
+use differential_deltalake_core::row::layout::Layout;
+use rand::prelude::*;
+
+use super::io::{adopt, read};
+use super::table::{Actions, SimulatedFiles};
+use super::{EPOCHS, Sabotage, World};
+use crate::committer::{Claimed, Committer, CommitterEffect};
+use crate::compaction::job::{BackgroundJob, JobResult};
+use crate::compaction::planner::Policy;
+use crate::compaction::row_remap::WriterRemap;
+use crate::log_requests::*;
+use crate::message::*;
+use crate::partitioner::{Partitioner, Routed};
+use crate::restart::{Since, begin};
+use crate::writer::buffer::{Spill, Spilled};
+use crate::writer::{self, WriteJob, Writer, WriterEffect};
+
+struct InMemory;
+
+impl Spill for InMemory {
+    fn put(&mut self, bytes: Vec<u8>) -> Result<Spilled<Vec<u8>>> {
+        Ok(std::rc::Rc::new(move || Ok(bytes.clone())))
+    }
+}
+
+/// Something that is yet to happen.
+enum PendingEvent {
+    /// A worker's program feeds one epoch, or with `None` finishes.
+    Feed(usize, Option<i64>),
+    /// With the epoch that it holds back.
+    Routed(usize, i64, Routed),
+    /// A worker learns the frontier.
+    Progress(usize),
+    ToWriter(usize, ToWriter),
+    ToCommitter(usize, ToCommitter),
+    Write(usize, WriteJob),
+    Store(String, RecordBatch),
+    Found(usize, ScannedRows),
+    ScanEnded(usize, Vec<(FileId, Error)>),
+    RowsReadBack(usize, Option<(i64, RecordBatch)>),
+    Job(BackgroundJob),
+    Done(u64, Result<JobResult>),
+    Request(LogRequest),
+    Reply(LogReply),
+}
+
+/// Events of one lane happen in order, and lanes overtake each other freely.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Lane {
+    Program(usize),
+    Data(usize, usize),
+    Progress(usize),
+    ControlChannel(usize, usize),
+    Scan(usize),
+    Requests,
+    Replies,
+    Alone(u64),
+}
+
+pub struct SimulatedRun {
+    pub generation: usize,
+    /// The id of the table that it claimed.
+    pub table: usize,
+    /// As of the claim.
+    layout: Arc<Layout>,
+    pub(super) seed: u64,
+    pub(super) deleting: Deleting,
+    pub(super) vector_limit: Option<usize>,
+    /// The last frontier that was called durable.
+    pub(super) durable: i64,
+    /// For each epoch, the table's version when the last of its updates was fed.
+    fed_at: BTreeMap<i64, usize>,
+    dealers: Vec<Partitioner>,
+    writers: Vec<Writer>,
+    committer: Committer,
+    lanes: BTreeMap<Lane, VecDeque<PendingEvent>>,
+    /// Each worker's input time, until it has closed.
+    inputs: Vec<Option<i64>>,
+    /// The epoch at which the whole view is fed.
+    reconcile: Option<i64>,
+    /// The files as this run's log knows them.
+    pub(super) files: BTreeMap<FileId, String>,
+    pub(super) vectors: SimulatedFiles,
+    pub(super) staged: Option<Staging>,
+    pub(super) proposed: Option<(Proposal, Actions)>,
+    pub(super) counter: u64,
+    /// The rows so far of the files that are unended.
+    unended: BTreeMap<FileId, Vec<RecordBatch>>,
+}
+
+impl SimulatedRun {
+    pub fn claim(world: &mut World) -> Self {
+        let (table, rng) = (&world.table, &mut world.rng);
+        let stored = table.frontier();
+        let start = stored.unwrap_or(0);
+        let may_reconcile = world.stream.mirrors() && start as usize + 1 < world.story.states.len();
+        let restarts = [Restart::Resume, Restart::Replay, Restart::Reconcile];
+        let restart = *restarts[..if may_reconcile { 3 } else { 2 }].choose(rng).unwrap();
+        let trigger =
+            *[Trigger::Progress, Trigger::Epoch, Trigger::Every(Duration::from_millis(30))].choose(rng).unwrap();
+        let options = world
+            .stream
+            .configure(SinkOptions::new("simulated"))
+            .trigger(trigger)
+            .allow_empty(true)
+            .memory_limit(*[4_000, 20_000, 1 << 30].choose(rng).unwrap())
+            .target_file_size(*[30, 100, 1 << 20].choose(rng).unwrap())
+            .optimize_write(rng.random_bool(0.7))
+            .auto_compact(rng.random_bool(0.8));
+        let mut options = SinkConfig::from(options);
+        let vector_limit = *[None, Some(0), Some(1), Some(3)].choose(rng).unwrap();
+        options.max_files_with_vectors = vector_limit.filter(|_| world.sabotage != Some(Sabotage::NoVectorLimit));
+        let since = || Ok(table.tampered_at().map_or(Since::Unchanged, Since::ChangedAt));
+        let mut begin = |restart| {
+            options.on_restart = Some(restart);
+            begin(&options, stored, 0, !table.live.is_empty(), since)
+        };
+        let beginning = begin(restart).or_else(|_| begin(Restart::Reconcile)).unwrap();
+        let (workers, seed) = (rng.random_range(1..=4), rng.random());
+        let forget = world.sabotage == Some(Sabotage::ForgetTombstones);
+        let tombstones = table.log.iter().filter(|_| !forget).flat_map(|version| version.tombstones.clone()).collect();
+        let deleting = Deleting { by_vector: rng.random_bool(0.7), change_feed: rng.random_bool(0.2) };
+        let layout = Layout::new((*table.layout.table_spec).clone(), options).unwrap().into();
+        let shared =
+            writer::WriterConfig { layout, seed, workers, start: beginning.start, reconcile: beginning.reconcile };
+        let (version, live) = (table.log.len() as u64, table.live.clone());
+        world.note(format_args!("a run of {workers} workers begins: {trigger}, {beginning:?}, {deleting:?}"));
+        world.commit(Actions { operation: "CLAIM", ..Actions::default() });
+
+        let mut files = BTreeMap::new();
+        let found = adopt(world, &live, &mut files, &mut 0);
+        let claimed = Claimed { beginning, version, files: found, tombstones, deleting, evolved: false, seed };
+        let mut run = Self {
+            generation: world.table.generation(),
+            table: world.table.id,
+            layout: shared.layout.clone(),
+            seed,
+            deleting,
+            vector_limit,
+            durable: start,
+            fed_at: BTreeMap::new(),
+            dealers: (0..workers).map(|nth| Partitioner::new(seed, nth, workers)).collect(),
+            writers: (0..workers).map(|nth| Writer::new(nth, shared.clone(), Box::new(InMemory))).collect(),
+            committer: Committer::new(shared, claimed, world.now),
+            lanes: BTreeMap::new(),
+            inputs: vec![Some(0); workers],
+            reconcile: beginning.reconcile.then_some(start),
+            counter: live.len() as u64,
+            files,
+            vectors: live,
+            unended: BTreeMap::new(),
+            staged: None,
+            proposed: None,
+        };
+        run.committer.compactor.policy = Policy { fan_in: world.rng.random_range(2..=4), min_dead: 1 };
+        let first = if beginning.skip_early { 0 } else { start };
+        // A repair that comes after the story's end has an epoch of its own.
+        let end = if beginning.reconcile { (EPOCHS as i64).max(start + 1) } else { EPOCHS as i64 };
+        while world.story.bad_epoch.is_none() && world.story.states.len() <= end as usize {
+            world.story.states.push(world.story.states[EPOCHS].clone());
+        }
+        for worker in 0..workers {
+            let feeds = (first..end).map(Some).chain([None]).map(|epoch| PendingEvent::Feed(worker, epoch));
+            run.lanes.insert(Lane::Program(worker), feeds.collect());
+        }
+        run
+    }
+
+    fn later(&mut self, lane: Lane, event: PendingEvent) {
+        self.lanes.entry(lane).or_default().push_back(event);
+    }
+
+    fn alone(&mut self, event: PendingEvent) {
+        self.counter += 1;
+        self.later(Lane::Alone(self.counter), event);
+    }
+
+    /// Lets one thing happen, and gives the run's outcome if that ended it.
+    pub fn step(&mut self, world: &mut World) -> Option<Result<()>> {
+        self.lanes.retain(|_, events| !events.is_empty());
+        // Programs are slow beside the sink, so that there are many commits.
+        let weight = |lane: &Lane| if matches!(lane, Lane::Program(_)) { 1 } else { 6 };
+        let lanes: Vec<_> = self.lanes.keys().copied().collect();
+        let event =
+            lanes.choose_weighted(&mut world.rng, weight).ok().and_then(|lane| self.lanes.get_mut(lane)?.pop_front());
+        match event {
+            Some(PendingEvent::ToWriter(_, ToWriter::Finished { .. })) => return Some(Ok(())),
+            None => world.now += Duration::from_millis(500),
+            Some(_) => {}
+        }
+        event.map_or(Ok(()), |event| self.happen(event, world)).and_then(|()| self.work(world)).err().map(Err)
+    }
+
+    /// An epoch may be durable without a commit only if it changes nothing, in the table as it was once it was fed.
+    pub fn check_durable(&self, frontier: i64, world: &World) {
+        for epoch in self.durable..frontier {
+            let (nth, states) = (epoch as usize, &world.story.states);
+            let changes_nothing = if world.history.is_empty() {
+                states[nth].texts() == states[nth + 1].texts()
+            } else {
+                let mut since = world.history[self.fed_at.get(&epoch).copied().unwrap_or(0)..].iter();
+                since.any(|model| model.after(nth, &world.story.epochs[nth]).unwrap().texts() == model.texts())
+            };
+            assert!(changes_nothing, "epoch {epoch} is called durable");
+        }
+    }
+
+    fn work(&mut self, world: &mut World) -> Result<()> {
+        self.committer.work(world.now)?;
+        for effect in self.committer.take_effects() {
+            let (workers, message) = match effect {
+                CommitterEffect::ToWriter(worker, message) => (worker..worker + 1, message),
+                CommitterEffect::ToAll(message) => (0..self.writers.len(), message),
+                CommitterEffect::Job(job) => {
+                    self.alone(PendingEvent::Job(job));
+                    continue;
+                }
+                CommitterEffect::Log(request) => {
+                    self.later(Lane::Requests, PendingEvent::Request(request));
+                    continue;
+                }
+            };
+            if let ToWriter::Durable { frontier, commit } = &message {
+                if self.table != world.table.id {
+                    // It speaks of a table that is gone. A commit into the new one fails that one's checks.
+                } else if commit.is_some() {
+                    assert!(world.table.frontier() >= Some(*frontier), "{frontier} is called stored");
+                } else {
+                    self.check_durable(*frontier, world);
+                }
+                self.durable = *frontier;
+            }
+            workers.for_each(|to| self.later(Lane::ControlChannel(0, to), PendingEvent::ToWriter(to, message.clone())));
+        }
+        for from in 0..self.writers.len() {
+            while world.rng.random_bool(0.8) && self.writers[from].work()? {}
+            while world.rng.random_bool(0.2) && self.writers[from].tidy() {}
+            for effect in self.writers[from].take_effects() {
+                match effect {
+                    WriterEffect::ToCommitter(message) => {
+                        self.later(Lane::ControlChannel(from, 0), PendingEvent::ToCommitter(from, message))
+                    }
+                    WriterEffect::ToWriter(to, message) => {
+                        self.later(Lane::ControlChannel(from, to), PendingEvent::ToWriter(to, message))
+                    }
+                    WriterEffect::Write(job) => {
+                        for plan in job
+                            .files
+                            .iter()
+                            .filter(|plan| !plan.ends && world.sabotage != Some(Sabotage::ForgetUnended))
+                        {
+                            self.unended.entry(plan.id).or_default().extend(plan.batches(&job.layout)?);
+                        }
+                        self.alone(PendingEvent::Write(from, job));
+                    }
+                    WriterEffect::ReadBack(epoch, files, layout) => {
+                        let kept = files.iter().filter(|_| world.sabotage != Some(Sabotage::ForgetReadBack));
+                        let rows = kept.map(|file| Ok(Some((epoch, read(world, file, &layout)?)))).chain([Ok(None)]);
+                        rows.collect::<Result<Vec<_>>>()?
+                            .into_iter()
+                            .for_each(|rows| self.later(Lane::Scan(from), PendingEvent::RowsReadBack(from, rows)));
+                    }
+                    WriterEffect::Scan(scan, layout) => {
+                        let (found, missing) = self.scan(&scan, &layout, world);
+                        found
+                            .into_iter()
+                            .for_each(|found| self.later(Lane::Scan(from), PendingEvent::Found(from, found)));
+                        self.later(Lane::Scan(from), PendingEvent::ScanEnded(from, missing));
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn happen(&mut self, event: PendingEvent, world: &mut World) -> Result<()> {
+        match event {
+            PendingEvent::Feed(worker, epoch) => {
+                epoch.into_iter().try_for_each(|epoch| self.feed(worker, epoch, world))?;
+                self.inputs[worker] = epoch.map(|epoch| epoch + 1);
+                self.announce();
+            }
+            PendingEvent::Routed(to, _, routed) => {
+                self.writers[to].on_routed(routed)?;
+                // A worker may learn of the new frontier before the owner of these rows does.
+                self.announce();
+            }
+            PendingEvent::Progress(worker) => {
+                let sent = self.lanes.values().flatten().filter_map(|event| match event {
+                    PendingEvent::Routed(to, epoch, _) if *to == worker => Some(*epoch),
+                    _ => None,
+                });
+                let frontier = self.inputs.iter().flatten().copied().chain(sent).min();
+                self.writers[worker].on_frontier(frontier);
+                match frontier {
+                    Some(frontier) if worker == 0 => self.committer.on_frontier(frontier),
+                    Some(_) => {}
+                    None => self.writers[worker].signal_end_of_input(None),
+                }
+            }
+            PendingEvent::ToWriter(to, message) => {
+                if let (ToWriter::Barrier(barrier), Some(Sabotage::TrustTheBarrier)) = (&message, world.sabotage) {
+                    self.writers[to].on_frontier(Some(barrier.upper));
+                }
+                let message = match (message, world.sabotage) {
+                    (ToWriter::Remapped(moved), Some(Sabotage::IgnoreRemaps)) => {
+                        ToWriter::Remapped(WriterRemap { rows: Vec::new(), ..moved })
+                    }
+                    (ToWriter::Reshuffle(Reshuffle::Rows { from, .. }), Some(Sabotage::DropReshuffle)) => {
+                        self.later(
+                            Lane::ControlChannel(to, from),
+                            PendingEvent::ToWriter(from, ToWriter::Reshuffle(Reshuffle::Taken)),
+                        );
+                        return Ok(());
+                    }
+                    (message, _) => message,
+                };
+                self.writers[to].on_message(message)?;
+            }
+            PendingEvent::ToCommitter(from, ToCommitter::Scanned(mut scanned)) => {
+                scanned.overlaps &= world.sabotage != Some(Sabotage::NoRollback);
+                self.committer.on_message(from, ToCommitter::Scanned(scanned));
+            }
+            PendingEvent::ToCommitter(from, message) => self.committer.on_message(from, message),
+            PendingEvent::Write(worker, job) => {
+                let files = job.files.iter().filter(|plan| plan.ends).map(|plan| {
+                    let (layout, path) = (&job.layout, self.path(plan.id));
+                    let rows = [self.unended.remove(&plan.id).unwrap_or_default(), plan.batches(layout).unwrap()];
+                    let rows: Vec<_> = rows.iter().flatten().map(|rows| layout.recast(rows).unwrap()).collect();
+                    let rows = concat_batches(&layout.updates, &rows).unwrap();
+                    match world.sabotage {
+                        Some(Sabotage::ReportEarly) => self.alone(PendingEvent::Store(path, rows)),
+                        _ => drop(world.table.data.insert(path, rows)),
+                    }
+                    self.describe(plan.id, plan.end() as usize, plan.group.clone())
+                });
+                let files = files.collect();
+                self.writers[worker].on_written(files, job.size);
+            }
+            PendingEvent::Store(path, rows) => drop(world.table.data.insert(path, rows)),
+            PendingEvent::Found(worker, found) => self.writers[worker].on_found(found),
+            PendingEvent::ScanEnded(worker, missing) => self.writers[worker].on_scan_ended(missing),
+            PendingEvent::RowsReadBack(worker, Some((epoch, rows))) => {
+                self.writers[worker].on_rows_read_back(epoch, rows)?
+            }
+            PendingEvent::RowsReadBack(worker, None) => self.writers[worker].on_read_back_ended(),
+            PendingEvent::Job(job) => self.alone(PendingEvent::Done(job.id, self.job(&job, world))),
+            PendingEvent::Done(job, done) => self.committer.on_done(job, done, world.now),
+            PendingEvent::Request(request) => {
+                self.serve(request, world)?
+                    .into_iter()
+                    .for_each(|reply| self.later(Lane::Replies, PendingEvent::Reply(reply)));
+            }
+            PendingEvent::Reply(reply) => self.committer.on_reply(reply, world.now)?,
+        }
+        Ok(())
+    }
+
+    fn announce(&mut self) {
+        for worker in 0..self.writers.len() {
+            self.lanes.insert(Lane::Progress(worker), [PendingEvent::Progress(worker)].into());
+        }
+    }
+
+    fn feed(&mut self, worker: usize, epoch: i64, world: &World) -> Result<()> {
+        let workers = self.writers.len();
+        let updates = match self.reconcile == Some(epoch) {
+            true => world.story.states[epoch as usize + 1].rows.iter().map(|row| (row.clone(), 1)).collect(),
+            false => world.story.epochs[epoch as usize].clone(),
+        };
+        let (rows, diffs): (Vec<_>, Vec<_>) = updates.into_iter().skip(worker).step_by(workers).unzip();
+        if epoch as usize % workers == worker {
+            self.writers[worker].on_offset(Offset { epoch, source: "source".into(), offset: epoch.to_string() })?;
+        }
+        if !rows.is_empty() {
+            self.fed_at.insert(epoch, world.table.log.len() - 1);
+            let batch = world.table.encoder.encode(rows.iter())?;
+            let (layout, epochs) = (&self.layout, vec![epoch; rows.len()]);
+            for (to, routed) in self.dealers[worker].route(layout, &batch, (&epochs, &diffs, Vec::new()))? {
+                self.later(Lane::Data(worker, to), PendingEvent::Routed(to, epoch, routed));
+            }
+        }
+        Ok(())
+    }
+}

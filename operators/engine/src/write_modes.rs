@@ -1,0 +1,269 @@
+//! The write modes: what one key's updates do to the table.
+//!
+//! Updates are consolidated and judged epoch by epoch, so neither the result nor an error depends on
+//! how epochs were grouped into commits.
+
+use differential_deltalake_core::diff_batch::{DOUBTFUL_DELETE_DIFF, SNAPSHOT_DIFF};
+use differential_deltalake_core::options::WriteMode;
+use differential_deltalake_core::row::fingerprint::Fingerprint;
+use differential_deltalake_core::row::gather::RowRef;
+
+/// The most copies that one interval may add of one row, and that one pass may add of all its rows.
+pub const MAX_COPIES: i128 = 100_000_000;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Update {
+    pub epoch: i64,
+    pub diff: i128,
+    pub row: RowRef,
+}
+
+/// What the rules may ask about a row.
+pub trait RowValues {
+    fn fingerprint(&mut self, row: RowRef) -> Fingerprint;
+    fn sequence(&self, row: RowRef) -> Option<i128>;
+    fn line(&self, row: RowRef) -> u64;
+}
+
+/// What the table holds for the key before the interval.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Before {
+    pub copies: usize,
+    /// The sequence of its row, or else of its tombstone.
+    pub sequence: Option<i128>,
+}
+
+/// What to do to the table.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Outcome {
+    /// How many of the stored copies die.
+    pub delete: usize,
+    /// A row to write, and how often. In a change log, its diff.
+    pub add: Option<(RowRef, i64)>,
+    /// The retraction to remember.
+    pub tombstone: Option<RowRef>,
+    /// The sequence of `add` or `tombstone`.
+    pub sequence: i128,
+    /// Whether the row of `add` is to be stored with that sequence in place of its own.
+    pub is_resequenced: bool,
+    /// How many updates were dropped because an earlier one had a higher sequence.
+    pub stale: u64,
+}
+
+/// A rule that was broken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Breach {
+    Absent,
+    Retraction,
+    TwoRows,
+    TwoInserts,
+    TiedInserts,
+    NullSequence,
+    Unmatched,
+    TooMany,
+}
+
+impl Breach {
+    /// The cause and the remedy, for a key or row described as `what`.
+    pub fn explain(self, what: &str) -> String {
+        match self {
+            Self::Absent => format!(
+                "{what} is retracted, but the table does not hold it. Retract only what was inserted; if the \
+                 updates are commands use `upsert`, and if the table is out of step restart with `reconcile`"
+            ),
+            Self::Retraction => format!(
+                "{what} is retracted, but `append` only inserts; use `mirror` or `upsert` to delete rows, or \
+                 `changelog` to record retractions"
+            ),
+            Self::TwoRows => {
+                format!("{what} has two rows; retract the old one, correct `merge_keys`, or use `upsert` to replace")
+            }
+            Self::TwoInserts => format!(
+                "{what} has two different inserts in one epoch; put them in separate epochs, or set `sequence_column`"
+            ),
+            Self::TiedInserts => {
+                format!("{what} has two different inserts with one sequence in one epoch; give them distinct sequences")
+            }
+            Self::NullSequence => format!("{what} has a null sequence; give every update one, retractions too"),
+            Self::Unmatched => format!(
+                "a delete comes to {what}, which has no row, so the event may lack a column of that key; load the events with \
+                 the source table's primary key as `merge_keys`, and query that table"
+            ),
+            Self::TooMany => format!("{what} has a diff too large to store (at most {MAX_COPIES} copies); correct it"),
+        }
+    }
+}
+
+/// A breach, and the update at which it shows.
+type Judged<T> = Result<T, (Breach, Update)>;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Rules {
+    pub mode: WriteMode,
+    pub keyed: bool,
+    pub sequenced: bool,
+    pub last_wins: bool,
+    pub deletes_must_match: bool,
+}
+
+/// Reused between keys.
+pub type Scratch = Vec<(Fingerprint, Update)>;
+
+impl Rules {
+    /// Judges all of one key's updates in an interval, which are in epoch order.
+    pub fn judge(
+        self,
+        updates: &[Update],
+        before: Before,
+        values: &mut impl RowValues,
+        scratch: &mut Scratch,
+    ) -> Judged<Outcome> {
+        match self.mode {
+            WriteMode::Changelog => changelog(updates),
+            WriteMode::Upsert => self.upsert(updates, before, values, scratch),
+            _ if self.keyed => keyed_mirror(updates, before, values, scratch),
+            _ => self.multiset(updates, before),
+        }
+    }
+
+    /// `append`, and `mirror` with no key. All the updates are of one row.
+    fn multiset(self, updates: &[Update], before: Before) -> Judged<Outcome> {
+        let mut change = 0;
+        for epoch in epochs(updates) {
+            let net = net(epoch);
+            change += net;
+            if self.mode == WriteMode::Append && net < 0 {
+                return Err((Breach::Retraction, epoch[0]));
+            } else if change < -(before.copies as i128) {
+                return Err((Breach::Absent, epoch[0]));
+            } else if change > MAX_COPIES {
+                return Err((Breach::TooMany, epoch[0]));
+            }
+        }
+        let add = (change > 0).then_some((updates[0].row, change as i64));
+        Ok(Outcome { delete: (-change).max(0) as usize, add, ..Outcome::default() })
+    }
+
+    fn upsert(
+        self,
+        updates: &[Update],
+        before: Before,
+        values: &mut impl RowValues,
+        scratch: &mut Scratch,
+    ) -> Judged<Outcome> {
+        let (mut outcome, mut highest, mut has_row) = (Outcome::default(), before.sequence, before.copies > 0);
+        for epoch in epochs(updates) {
+            self.commands(epoch, values, scratch)?;
+            for &(_, command) in scratch.iter() {
+                let own = values.sequence(command.row).unwrap_or_default();
+                if self.sequenced && highest.is_some_and(|highest| own < highest) {
+                    outcome.stale += 1;
+                    continue;
+                } else if command.diff < 0
+                    && !has_row
+                    && (!self.sequenced || highest.is_none())
+                    && self.must_match(command)
+                {
+                    return Err((Breach::Unmatched, command));
+                }
+                let is_resequenced = self.last_wins && self.sequenced && command.diff == SNAPSHOT_DIFF.into();
+                let sequence = if is_resequenced { highest.unwrap_or(own.min(0)) } else { own };
+                (highest, has_row) = (Some(sequence), command.diff > 0);
+                let add = has_row.then_some((command.row, 1));
+                let tombstone = (self.sequenced && !has_row).then_some(command.row);
+                outcome = Outcome { delete: before.copies, add, tombstone, sequence, is_resequenced, ..outcome };
+            }
+        }
+        Ok(outcome)
+    }
+
+    fn must_match(self, delete: Update) -> bool {
+        self.deletes_must_match || (self.last_wins && delete.diff == DOUBTFUL_DELETE_DIFF.into())
+    }
+
+    /// Leaves in `scratch` the commands that an epoch's updates amount to: all in the order of their lines if the last
+    /// wins, and otherwise at most one.
+    fn commands(self, epoch: &[Update], values: &mut impl RowValues, scratch: &mut Scratch) -> Judged<()> {
+        if self.last_wins {
+            scratch.clear();
+            scratch.extend(epoch.iter().map(|update| (Fingerprint::default(), *update)));
+        } else {
+            consolidate(epoch, values, scratch);
+        }
+        if let Some((_, update)) = scratch.iter().find(|(_, u)| self.sequenced && values.sequence(u.row).is_none()) {
+            return Err((Breach::NullSequence, *update));
+        }
+        // An insert ranks above a retraction of its own sequence, which is then its before-image.
+        let rank = |update: &Update| {
+            let line = if self.last_wins { values.line(update.row) } else { 0 };
+            (line, values.sequence(update.row).unwrap_or_default(), update.diff > 0)
+        };
+        scratch.sort_unstable_by_key(|(_, update)| rank(update));
+        if let Some(pair) = scratch.windows(2).find(|pair| pair[0].1.diff > 0 && rank(&pair[0].1) == rank(&pair[1].1)) {
+            return Err((if self.sequenced { Breach::TiedInserts } else { Breach::TwoInserts }, pair[0].1));
+        }
+        if !self.last_wins {
+            scratch.drain(..scratch.len().saturating_sub(1));
+        }
+        Ok(())
+    }
+}
+
+/// A change log's rows hold their epoch, so all the updates are of one row in one epoch.
+fn changelog(updates: &[Update]) -> Judged<Outcome> {
+    let diff = i64::try_from(net(updates)).map_err(|_| (Breach::TooMany, updates[0]))?;
+    Ok(Outcome { add: (diff != 0).then_some((updates[0].row, diff)), ..Outcome::default() })
+}
+
+/// A retraction goes by its key alone, since the index holds no more.
+fn keyed_mirror(
+    updates: &[Update],
+    before: Before,
+    values: &mut impl RowValues,
+    scratch: &mut Scratch,
+) -> Judged<Outcome> {
+    let (mut outcome, mut rows) = (Outcome::default(), before.copies as i128);
+    for epoch in epochs(updates) {
+        consolidate(epoch, values, scratch);
+        for (_, retraction) in scratch.iter().filter(|(_, update)| update.diff < 0) {
+            rows += retraction.diff;
+            if rows < 0 {
+                return Err((Breach::Absent, *retraction));
+            }
+            outcome = Outcome { delete: before.copies, ..Outcome::default() };
+        }
+        for (_, insert) in scratch.iter().filter(|(_, update)| update.diff > 0) {
+            rows += insert.diff;
+            if rows > 1 {
+                return Err((Breach::TwoRows, *insert));
+            }
+            outcome.add = Some((insert.row, 1));
+        }
+    }
+    Ok(outcome)
+}
+
+fn epochs(updates: &[Update]) -> impl Iterator<Item = &[Update]> {
+    updates.chunk_by(|a, b| a.epoch == b.epoch)
+}
+
+fn net(updates: &[Update]) -> i128 {
+    updates.iter().map(|update| update.diff).sum()
+}
+
+/// Leaves in `scratch` one update for each distinct row whose diffs do not cancel.
+fn consolidate(epoch: &[Update], values: &mut impl RowValues, scratch: &mut Scratch) {
+    scratch.clear();
+    if let [only] = epoch {
+        scratch.push((Fingerprint::default(), *only));
+    } else {
+        scratch.extend(epoch.iter().map(|update| (values.fingerprint(update.row), *update)));
+        scratch.sort_unstable_by_key(|(fingerprint, _)| *fingerprint);
+        scratch.dedup_by(|later, kept| {
+            let same = later.0 == kept.0;
+            kept.1.diff += if same { later.1.diff } else { 0 };
+            same
+        });
+    }
+    scratch.retain(|(_, update)| update.diff != 0);
+}

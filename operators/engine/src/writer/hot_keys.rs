@@ -1,0 +1,44 @@
+//! Shrinks updates that crowd onto few keys, so that a hot key need not fit in memory.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
+use differential_deltalake_core::diff_batch::SNAPSHOT_DIFF;
+use differential_deltalake_core::error::Result;
+use differential_deltalake_core::row::fingerprint::{Fingerprint, Fingerprinter};
+use differential_deltalake_core::row::layout::Layout;
+
+use crate::chunk::{Chunk, ChunkSlice, gather};
+
+/// Fewer updates that mean the same: an epoch's equal rows are summed, or with `last_wins` only each
+/// key's winning command is kept. `None` if nothing is left.
+pub fn reduce(mut chunk: Chunk, layout: &Layout, seed: u64, last_wins: bool) -> Result<Option<Chunk>> {
+    let mut whole_rows = Fingerprinter::new(chunk.batch.columns(), seed);
+    let mut kept = HashMap::new();
+    // A null sequence is an error, and so must not lose.
+    let rank = |chunk: &Chunk, row: usize| {
+        let sequence = layout.sequence(&chunk.batch, row);
+        (sequence.is_none(), sequence, chunk.lines[row])
+    };
+    for row in 0..chunk.len() {
+        // What these do depends on the updates before them.
+        if last_wins && (chunk.diffs[row] == SNAPSHOT_DIFF || layout.options.deletes_must_match) {
+            continue;
+        }
+        let whole_row = if last_wins { Fingerprint::default() } else { whole_rows.row(row) };
+        match kept.entry((chunk.epochs[row], chunk.keys[row], whole_row)) {
+            Entry::Vacant(first) => drop(first.insert(row)),
+            Entry::Occupied(mut other) if last_wins => {
+                let loser = if rank(&chunk, row) > rank(&chunk, *other.get()) { other.insert(row) } else { row };
+                chunk.diffs[loser] = 0;
+            }
+            Entry::Occupied(other) => {
+                if let Some(sum) = chunk.diffs[*other.get()].checked_add(chunk.diffs[row]) {
+                    (chunk.diffs[*other.get()], chunk.diffs[row]) = (sum, 0);
+                }
+            }
+        }
+    }
+    let rows: Vec<_> = chunk.diffs.iter().zip(0..).filter(|(diff, _)| **diff != 0).map(|(_, row)| (0, row)).collect();
+    (!rows.is_empty()).then(|| gather(&[ChunkSlice::from(chunk)], rows)).transpose()
+}

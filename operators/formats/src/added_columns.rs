@@ -1,0 +1,66 @@
+//! The columns that a file's rows gain: the values in its folders' names, and a sequence that is made of several columns.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, Decimal128Array, RecordBatch, UInt32Array};
+use arrow::compute::take;
+use arrow::datatypes::DataType;
+use arrow::util::display::array_value_to_string;
+use differential_deltalake_core::error::{Result, error};
+use differential_deltalake_core::row::layout::sequence_at;
+use differential_deltalake_core::row::schema::position;
+
+use crate::parse_error::damaged;
+
+pub const SEQUENCE_TYPE: DataType = DataType::Decimal128(38, 0);
+
+#[derive(Clone)]
+pub enum Added {
+    /// One value for all rows.
+    Constant(ArrayRef),
+    /// A number that sorts as these two or three columns do together.
+    Sequence(Vec<String>),
+}
+
+impl Added {
+    pub fn values(&self, batch: &RecordBatch) -> Result<ArrayRef> {
+        match self {
+            Self::Constant(value) => {
+                take(value, &UInt32Array::from_value(0, batch.num_rows()), None).map_err(|cause| damaged(&cause))
+            }
+            Self::Sequence(names) => {
+                // 38 digits hold 126 bits. The first of three has room for microseconds since 1970.
+                let widths: &[u32] = if names.len() == 2 { &[63, 63] } else { &[53, 43, 30] };
+                let mut packed = vec![0; batch.num_rows()];
+                for (name, bits) in names.iter().zip(widths) {
+                    let at = position(batch.schema_ref().fields(), name);
+                    let column = batch.column(
+                        at.ok_or_else(|| error!(Schema, "it has no column `{name}`; correct `sequence_column`"))?,
+                    );
+                    for (row, sum) in packed.iter_mut().enumerate() {
+                        let part = part(column, row).filter(|part| (0..1 << bits).contains(part)).ok_or_else(|| {
+                            let value = array_value_to_string(column, row).unwrap_or_default();
+                            error!(
+                                Data,
+                                "column `{name}`: {value:?} cannot be part of a sequence; use whole numbers from 0 to 2^{bits}, \
+                                 dates, timestamps, or names such as mysql-bin.000003"
+                            )
+                        })?;
+                        *sum = *sum << bits | part;
+                    }
+                }
+                Ok(Arc::new(Decimal128Array::from(packed).with_data_type(SEQUENCE_TYPE)))
+            }
+        }
+    }
+}
+
+fn part(column: &ArrayRef, row: usize) -> Option<i128> {
+    match column.data_type() {
+        // A log file's name ends with its number, which gains a digit after 999999.
+        DataType::Utf8 if column.is_valid(row) => column.as_string::<i32>().value(row).rsplit_once('.')?.1.parse().ok(),
+        DataType::Decimal128(..) | DataType::Date32 | DataType::Timestamp(..) => sequence_at(column, row),
+        integer if integer.is_signed_integer() => sequence_at(column, row),
+        _ => None,
+    }
+}

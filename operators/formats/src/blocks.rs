@@ -1,0 +1,357 @@
+//! A file's bytes as blocks of whole records, decompressed, in UTF-8, and worked on by several threads.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Cursor, Read, Seek};
+use std::sync::Arc;
+
+use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
+use differential_deltalake_core::error::{ErrorKind, Result, bail, catching, error};
+use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use flate2::bufread::MultiGzDecoder;
+
+use crate::LONGEST_RECORD;
+use crate::csv::Dialect;
+use crate::parse_error::{ParseError, damaged};
+
+const BLOCK: usize = 1 << 20;
+
+/// How many bytes of blocks are worked on at once, unless one is larger.
+const IN_FLIGHT: usize = 16 << 20;
+
+pub type Bytes = Box<dyn Read + Send>;
+
+pub enum Content {
+    Parquet(File),
+    Text(Text),
+}
+
+/// The bytes of a file whose records are wanted. Those before them were loaded before the file grew.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Extent {
+    pub start: u64,
+    pub end: u64,
+    /// Whether `start` counts decompressed bytes, because the file was compressed after those were loaded.
+    pub starts_in_content: bool,
+}
+
+impl From<std::ops::Range<u64>> for Extent {
+    fn from(range: std::ops::Range<u64>) -> Self {
+        Self { start: range.start, end: range.end, starts_in_content: false }
+    }
+}
+
+/// A file's first `length` bytes after any decompression, and whether there was any.
+pub fn decompressed(file: &Arc<File>, length: u64) -> Result<(Bytes, bool)> {
+    let mut file = file.clone();
+    let magic = file.rewind().and_then(|()| head(&mut file, 4)).and_then(|magic| file.rewind().map(|()| magic));
+    let bytes = file.take(length);
+    Ok(match magic.map_err(|cause| damaged(&cause))?[..] {
+        [0x1f, 0x8b, ..] => (Box::new(MultiGzDecoder::new(BufReader::with_capacity(1 << 16, bytes))), true),
+        [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => {
+            (Box::new(zstd::Decoder::new(bytes).map_err(|cause| damaged(&cause))?), true)
+        }
+        _ => (Box::new(bytes), false),
+    })
+}
+
+/// Whether a file can be cut after any byte that is a line end.
+pub fn is_plain_text(file: &Arc<File>, encoding: Option<&'static Encoding>) -> Result<bool> {
+    let (mut input, is_compressed) = decompressed(file, u64::MAX)?;
+    if is_compressed {
+        return Ok(false);
+    }
+    let first = head(&mut input, 4).map_err(|cause| damaged(&cause))?;
+    let encoding = Encoding::for_bom(&first).map(|(encoding, _)| encoding).or(encoding);
+    Ok(first != b"PAR1" && encoding.is_none_or(Encoding::is_ascii_compatible))
+}
+
+/// Whether what a file has gained begins a line of its own.
+pub fn continues(file: &Arc<File>, extent: &Extent, encoding: Option<&'static Encoding>) -> Result<bool> {
+    match open(file, extent, encoding)? {
+        Content::Parquet(_) => Ok(false),
+        Content::Text(mut text) => Ok([text.skip(b'\n')?, text.start().first().copied()]
+            .iter()
+            .any(|byte| matches!(byte, Some(b'\n' | b'\r')))),
+    }
+}
+
+/// Goes by the first bytes, not by the name.
+pub fn open(file: &Arc<File>, extent: &Extent, encoding: Option<&'static Encoding>) -> Result<Content> {
+    let mut unwanted = 0;
+    if extent.start > 0 {
+        let (length, most) =
+            if extent.starts_in_content { (extent.end, extent.start) } else { (extent.start, u64::MAX) };
+        if let Content::Text(mut before) = open_start(file, length, most, encoding)? {
+            let rest = io::copy(&mut before.input, &mut io::sink()).map_err(|cause| damaged(&cause))?;
+            unwanted = before.buffer.len() as u64 + rest;
+        }
+    }
+    Ok(match open_start(file, extent.end, u64::MAX, encoding)? {
+        Content::Text(text) => Content::Text(Text { unwanted, ..text }),
+        parquet => parquet,
+    })
+}
+
+/// A file's first `length` bytes, up to the `most` that those hold.
+fn open_start(file: &Arc<File>, length: u64, most: u64, encoding: Option<&'static Encoding>) -> Result<Content> {
+    let (input, is_compressed) = decompressed(file, length)?;
+    let mut input = input.take(most);
+    let first = head(&mut input, 256).map_err(|cause| damaged(&cause))?;
+    let mut input: Bytes = Box::new(Cursor::new(first.clone()).chain(input));
+    if first.starts_with(b"PAR1") {
+        let copy = |mut plain| io::copy(&mut input, &mut plain).map(|_| plain);
+        let plain = if is_compressed { tempfile::tempfile().and_then(copy) } else { file.try_clone() };
+        return plain.map(Content::Parquet).map_err(|cause| damaged(&cause));
+    }
+    refuse_others(&first)?;
+    let encoding = Encoding::for_bom(&first).map(|(encoding, _)| encoding).or(encoding);
+    match encoding {
+        // Past the header, a quoted value may hold anything.
+        None if first
+            .iter()
+            .position(|byte| *byte == 0)
+            .is_some_and(|at| !(first[..at].contains(&b'\n') && first[..at].contains(&b'"'))) =>
+        {
+            bail!(
+                Data,
+                "it is neither Parquet nor text; save it as CSV, JSON or Parquet, or give `--encoding utf-16le` or `--encoding \
+             utf-16be` if it is UTF-16 with no byte order mark"
+            )
+        }
+        None => {}
+        Some(_) => {
+            let mut decoder = DecodeReaderBytesBuilder::new();
+            decoder.encoding(encoding.filter(|encoding| *encoding != UTF_8)).utf8_passthru(true).strip_bom(true);
+            input = Box::new(decoder.build(input));
+        }
+    }
+    let mut text = Text { input, file: file.clone(), encoding, buffer: Vec::new(), ended: false, unwanted: 0, line: 1 };
+    text.fill(BLOCK)?;
+    Ok(Content::Text(text))
+}
+
+/// The encoding of a file that is not all UTF-8. `usual` is that of its stream, which decides where there is little to go by.
+pub fn detect(file: &Arc<File>, length: u64, usual: Option<&'static Encoding>) -> Result<&'static Encoding> {
+    const FEW_BYTES: usize = 16;
+    let (mut sample, mut input) = (Vec::new(), BufReader::new(decompressed(file, length)?.0));
+    // The detector is slow, and learns nothing from ASCII.
+    while sample.len() < BLOCK {
+        let before = sample.len();
+        if (&mut input).take(BLOCK as u64).read_until(b'\n', &mut sample).map_err(|cause| damaged(&cause))? == 0 {
+            break;
+        } else if sample[before..].is_ascii() {
+            sample.truncate(before);
+        }
+    }
+    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+    detector.feed(&sample, false);
+    let guess = detector.guess(None, Utf8Detection::Deny);
+    // The detector would take UTF-8 with one damaged byte for something else, and so alter every other line.
+    let valid = sample.utf8_chunks().flat_map(|chunk| chunk.valid().chars()).filter(|c| !c.is_ascii()).count();
+    let invalid = sample.utf8_chunks().filter(|chunk| !chunk.invalid().is_empty()).count();
+    if valid >= invalid || (valid > 0 && guess == WINDOWS_1252) {
+        return Ok(UTF_8);
+    }
+    Ok(usual.filter(|_| sample.iter().filter(|byte| !byte.is_ascii()).count() < FEW_BYTES).unwrap_or(guess))
+}
+
+fn head(input: &mut impl Read, length: u64) -> io::Result<Vec<u8>> {
+    let mut head = Vec::new();
+    input.take(length).read_to_end(&mut head).map(|_| head)
+}
+
+fn refuse_others(first: &[u8]) -> Result<()> {
+    let others: [(&[u8], &str); 9] = [
+        (b"PK\x03\x04", "a zip archive or a spreadsheet"),
+        (b"\xd0\xcf\x11\xe0", "a spreadsheet"),
+        (b"\xfd7zXZ", "compressed with xz"),
+        (b"BZh91AY", "compressed with bzip2"),
+        (b"\x1f\x8b", "compressed twice"),
+        (b"Obj\x01", "Avro"),
+        (b"ARROW1", "an Arrow file"),
+        (b"%PDF-", "a PDF"),
+        (b"\xff\xfe\0\0", "UTF-32"),
+    ];
+    match others.iter().find(|(magic, _)| first.starts_with(magic)) {
+        Some((_, what)) => bail!(Data, "it is {what}; save it as CSV, JSON or Parquet, plain or with gzip or zstd"),
+        None => Ok(()),
+    }
+}
+
+/// Where records end.
+#[derive(Clone, Copy, Debug)]
+pub enum Framing {
+    Csv(Dialect),
+    /// At each such byte. A block has at most so many.
+    At(u8, usize),
+}
+
+impl Framing {
+    /// The length of the whole records that `bytes` begins with.
+    fn boundary(self, bytes: &[u8], ended: bool) -> usize {
+        match self {
+            Self::At(end, most) if let Some(at) = memchr::memchr_iter(end, bytes).nth(most - 1) => at + 1,
+            _ if ended => bytes.len(),
+            Self::At(end, _) => memchr::memrchr(end, bytes).map_or(0, |at| at + 1),
+            Self::Csv(dialect) => dialect.boundary(bytes),
+        }
+    }
+}
+
+pub struct Text {
+    input: Bytes,
+    /// For how far it has been read.
+    file: Arc<File>,
+    /// `None` if it is taken for UTF-8 until a block shows otherwise.
+    encoding: Option<&'static Encoding>,
+    buffer: Vec<u8>,
+    ended: bool,
+    /// How many bytes of text lie before the extent, and are still to be skipped.
+    unwanted: u64,
+    /// The line on which the buffer begins.
+    line: u64,
+}
+
+pub struct Block {
+    pub text: String,
+    /// The line on which it begins.
+    pub line: u64,
+    /// Whether U+FFFD stands for bytes that are no text.
+    lossy: bool,
+    /// Whether it is not UTF-8, and the file's encoding is yet to be found.
+    pub needs_encoding: bool,
+}
+
+impl Block {
+    pub fn new(bytes: Vec<u8>, line: u64, encoding: Option<&'static Encoding>) -> Self {
+        match String::from_utf8(bytes) {
+            Ok(text) => {
+                let lossy = encoding.is_some_and(|own| own != UTF_8) && text.contains(char::REPLACEMENT_CHARACTER);
+                Self { text, line, lossy, needs_encoding: false }
+            }
+            Err(invalid) => {
+                let text = String::from_utf8_lossy(invalid.as_bytes()).into_owned();
+                Self { text, line, lossy: true, needs_encoding: encoding.is_none() }
+            }
+        }
+    }
+
+    /// Why one of its records is no text.
+    pub fn parse_error(&self, record: &str) -> Option<ParseError> {
+        (self.lossy && record.contains(char::REPLACEMENT_CHARACTER)).then(|| {
+            ParseError::of_record(
+                "is not text in the encoding of the rest; correct it, or name the file's with `--encoding`",
+            )
+        })
+    }
+}
+
+impl Text {
+    fn fill(&mut self, length: usize) -> Result<()> {
+        let wanted = length.saturating_sub(self.buffer.len());
+        if !self.ended && wanted > 0 {
+            self.buffer.reserve_exact(wanted);
+            let read = (&mut self.input).take(wanted as u64).read_to_end(&mut self.buffer);
+            self.ended = read.map_err(|cause| cause.downcast().unwrap_or_else(|cause| damaged(&cause)))? < wanted;
+        }
+        Ok(())
+    }
+
+    /// Its first bytes.
+    pub fn start(&self) -> &[u8] {
+        &self.buffer
+    }
+
+    /// Moves to the start of the extent, and gives the last byte before it.
+    fn skip(&mut self, newline: u8) -> Result<Option<u8>> {
+        let mut last = None;
+        while self.unwanted > 0 && !self.buffer.is_empty() {
+            let length = self.unwanted.min(self.buffer.len() as u64) as usize;
+            self.line += memchr::memchr_iter(newline, &self.buffer[..length]).count() as u64;
+            (last, self.unwanted) = (self.buffer.drain(..length).next_back(), self.unwanted - length as u64);
+            self.fill(BLOCK)?;
+        }
+        Ok(last)
+    }
+
+    /// Passes the bytes of the extent through `filter`.
+    pub fn through(mut self, filter: impl FnOnce(Bytes) -> Bytes) -> Result<Self> {
+        self.skip(b'\n')?;
+        let input = filter(Box::new(Cursor::new(self.buffer).chain(self.input)));
+        Ok(Self { input, buffer: Vec::new(), ended: false, ..self })
+    }
+
+    /// The length of the next block, which begins on `line`.
+    fn measure(&mut self, framing: Framing, line: u64) -> Result<usize> {
+        let mut length = BLOCK;
+        loop {
+            self.fill(length)?;
+            match framing.boundary(&self.buffer, self.ended) {
+                0 if self.buffer.len() > LONGEST_RECORD => bail!(
+                    Data,
+                    "line {line} begins a record of more than {} MiB; close its quote or bracket, or shorten it",
+                    LONGEST_RECORD >> 20
+                ),
+                0 if !self.ended => length = (2 * self.buffer.len()).min(LONGEST_RECORD + 1),
+                length => return Ok(length),
+            }
+        }
+    }
+
+    /// The first block, which stays to be read.
+    pub fn peek(&mut self, framing: Framing) -> Result<Block> {
+        let length = self.measure(framing, 1)?;
+        Ok(Block::new(self.buffer[..length].to_vec(), self.line, self.encoding))
+    }
+
+    /// Has `work` done on each block, and hands the results to `take` in order, with how far the file has been read.
+    pub fn each_block<T: Send>(
+        mut self,
+        framing: Framing,
+        work: impl Fn(Block) -> Result<T> + Sync,
+        mut take: impl FnMut(T, u64) -> Result<()>,
+    ) -> Result<()> {
+        let (encoding, file) = (self.encoding, self.file.clone());
+        let work = |bytes, line| catching(ErrorKind::Data, || work(Block::new(bytes, line, encoding)));
+        let mut take = |done: Result<T>| take(done?, (&*file).stream_position().unwrap_or(0));
+        let newline = if let Framing::Csv(dialect) = framing { dialect.newline } else { b'\n' };
+        self.skip(newline)?;
+        let threads = std::thread::available_parallelism().map_or(2, usize::from).min(8);
+        std::thread::scope(|scope| {
+            let (orders, ordered) = crossbeam_channel::unbounded::<(_, _, crossbeam_channel::Sender<_>)>();
+            let (mut line, mut waiting, mut started) = (self.line, VecDeque::new(), 0);
+            loop {
+                let length = self.measure(framing, line);
+                let is_last = length.as_ref().is_ok_and(|length| self.ended && *length == self.buffer.len());
+                let is_full = |waiting: &VecDeque<(usize, _)>| {
+                    waiting.len() > 2 * threads || waiting.iter().map(|(length, _)| length).sum::<usize>() > IN_FLIGHT
+                };
+                while (is_last || length.is_err() || is_full(&waiting))
+                    && let Some((_, result)) = waiting.pop_front()
+                {
+                    let result: crossbeam_channel::Receiver<_> = result;
+                    take(result.recv().map_err(|_| error!(Aborted, "a reader stopped; load it again"))?)?;
+                }
+                let rest = self.buffer.split_off(length?);
+                let bytes = std::mem::replace(&mut self.buffer, rest);
+                if is_last {
+                    return take(work(bytes, line));
+                } else if started < threads {
+                    let (ordered, work) = (ordered.clone(), &work);
+                    let serve =
+                        move || ordered.iter().for_each(|(bytes, line, reply)| _ = reply.send(work(bytes, line)));
+                    let thread = std::thread::Builder::new().name("ddlake-parse".into()).spawn_scoped(scope, serve);
+                    thread.map_err(|cause| error!(Aborted, "no thread could be started ({cause}); raise the limit"))?;
+                    started += 1;
+                }
+                let ((reply, result), lines) =
+                    (crossbeam_channel::bounded(1), memchr::memchr_iter(newline, &bytes).count());
+                waiting.push_back((bytes.len(), result));
+                orders.send((bytes, line, reply)).unwrap_or_default();
+                line += lines as u64;
+            }
+        })
+    }
+}

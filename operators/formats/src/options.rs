@@ -1,0 +1,144 @@
+//! What the user says about input files.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use differential_deltalake_core::error::{Result, bail, error, suggestion};
+use differential_deltalake_core::options::{duration, list, switch};
+use encoding_rs::Encoding;
+
+use crate::csv::Escape;
+use crate::locale_format::DateOrder;
+
+const PROPERTIES: &[&str] = &[
+    "on_changed",
+    "on_duplicate",
+    "on_late",
+    "null",
+    "separator",
+    "quote",
+    "escape",
+    "encoding",
+    "header_line",
+    "no_header",
+    "no_folder_columns",
+    "decimal",
+    "date_order",
+    "widen",
+    "any_source_table",
+    "rejects",
+    "settle",
+];
+
+/// What to do with a loaded file whose content has changed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum OnChanged {
+    #[default]
+    Error,
+    Skip,
+    Reload,
+}
+
+/// What to do with a new file that may be a copy of a loaded one, or older than one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum OnDoubt {
+    #[default]
+    Error,
+    Skip,
+    Load,
+}
+
+/// What is `None` is found out from the file.
+#[derive(Clone, Debug, Default)]
+pub struct FileOptions {
+    pub epoch_column: Option<String>,
+    pub diff_column: Option<String>,
+    pub on_changed: OnChanged,
+    pub on_duplicate: OnDoubt,
+    pub on_late: OnDoubt,
+    /// The bare text that stands for null in CSV.
+    pub null: Option<String>,
+    pub separator: Option<u8>,
+    pub encoding: Option<&'static Encoding>,
+    pub quotes: Option<bool>,
+    pub escape: Option<Escape>,
+    pub header_line: Option<u64>,
+    pub no_header: bool,
+    pub no_folder_columns: bool,
+    /// The columns whose types may become wider.
+    pub widen: Vec<String>,
+    /// Whether change events may be of other tables than the stream's earlier ones.
+    pub any_source_table: bool,
+    pub decimal_comma: Option<bool>,
+    pub date_order: Option<DateOrder>,
+    pub rejects: Option<PathBuf>,
+    /// How long a local file must stay unchanged before a load that follows takes it.
+    pub settle: Option<Duration>,
+}
+
+impl FileOptions {
+    pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
+        let bad = |form: &str| error!(Options, "`--{}` cannot be {value:?}; use {form}", key.replace('_', "-"));
+        let on_doubt = || match value {
+            "error" => Ok(OnDoubt::Error),
+            "skip" => Ok(OnDoubt::Skip),
+            "load" => Ok(OnDoubt::Load),
+            _ => Err(bad("error, skip or load")),
+        };
+        match (key, value) {
+            ("epoch_column", _) => self.epoch_column = Some(value.into()),
+            ("diff_column", _) => self.diff_column = Some(value.into()),
+            ("on_changed", "error") => self.on_changed = OnChanged::Error,
+            ("on_changed", "skip") => self.on_changed = OnChanged::Skip,
+            ("on_changed", "reload") => self.on_changed = OnChanged::Reload,
+            ("on_changed", _) => return Err(bad("error, skip or reload")),
+            ("on_duplicate", _) => self.on_duplicate = on_doubt()?,
+            ("on_late", _) => self.on_late = on_doubt()?,
+            ("quote", "double" | "\"") => self.quotes = Some(true),
+            ("quote", "none" | "") => self.quotes = Some(false),
+            ("quote", _) => return Err(bad("double or none")),
+            ("escape", "double" | "\"") => self.escape = Some(Escape::Double),
+            ("escape", "spark") => self.escape = Some(Escape::Spark),
+            ("escape", "backslash" | "\\") => self.escape = Some(Escape::Backslash),
+            ("escape", _) => return Err(bad("double, spark or backslash")),
+            ("no_header", _) => self.no_header = switch(key, value)?,
+            ("no_folder_columns", _) => self.no_folder_columns = switch(key, value)?,
+            ("any_source_table", _) => self.any_source_table = switch(key, value)?,
+            ("widen", _) => self.widen.extend(list(key, value)?),
+            ("null", _) => self.null = Some(value.into()),
+            ("separator", "tab" | "\\t") => self.separator = Some(b'\t'),
+            ("separator", _) => match value.as_bytes() {
+                [byte] if !b"\"\\\r\n".contains(byte) => self.separator = Some(*byte),
+                _ => return Err(bad("one ASCII character, or `tab`")),
+            },
+            ("encoding", _) => {
+                let encoding = Encoding::for_label_no_replacement(value.as_bytes());
+                self.encoding = Some(encoding.ok_or_else(|| bad("a name such as utf-8, utf-16le or windows-1250"))?);
+            }
+            ("header_line", _) => {
+                let line = value.parse().ok().filter(|line| *line > 0);
+                self.header_line = Some(line.ok_or_else(|| bad("a line's number, from 1"))?);
+            }
+            ("decimal", "point" | ".") => self.decimal_comma = Some(false),
+            ("decimal", "comma" | ",") => self.decimal_comma = Some(true),
+            ("decimal", _) => return Err(bad("point or comma")),
+            ("date_order", "dmy") => self.date_order = Some(DateOrder::Dmy),
+            ("date_order", "mdy") => self.date_order = Some(DateOrder::Mdy),
+            ("date_order", "ymd") => self.date_order = Some(DateOrder::Ymd),
+            ("date_order", "none") => self.date_order = Some(DateOrder::None),
+            ("date_order", _) => return Err(bad("dmy, mdy, ymd or none")),
+            ("rejects", _) => self.rejects = Some(value.into()),
+            ("settle", _) => self.settle = Some(duration("--settle", value)?),
+            _ => {
+                let near = suggestion(key, PROPERTIES.iter().copied());
+                bail!(Options, "unknown file property {key:?}{near}; correct it, or leave it out")
+            }
+        }
+        Ok(())
+    }
+
+    /// The epoch and diff columns, which are not stored.
+    pub fn control_columns(&self) -> impl Iterator<Item = &String> {
+        self.epoch_column.iter().chain(&self.diff_column)
+    }
+}

@@ -1,0 +1,302 @@
+//! DataFusion's logical plan of a query, and the nodes that it comes to.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
+use datafusion_common::config::ConfigOptions;
+use datafusion_common::{DFSchema, DataFusionError, ScalarValue, TableReference, plan_datafusion_err};
+use datafusion_expr::expr::AggregateFunction;
+use datafusion_expr::planner::{ContextProvider, ExprPlanner, TypePlanner};
+use datafusion_expr::type_coercion::functions::fields_with_udf;
+use datafusion_expr::{AggregateUDF, Expr, HigherOrderUDF, JoinType, LogicalPlan, ScalarUDF, TableSource, WindowUDF};
+use datafusion_sql::planner::SqlToRel;
+use differential_deltalake_core::error::{Error, Result, bail, error};
+use sqlparser::ast::{self, VisitMut};
+
+use crate::aggregate::{Aggregate, AggregateCall};
+use crate::audit::AGGREGATES;
+use crate::bind::{bind, condition};
+use crate::casts::cast;
+use crate::comparison::comparable;
+use crate::expression::Expression;
+use crate::functions::{self, FUNCTIONS};
+use crate::join::Join;
+use crate::rewrite::{conditions, rewrite};
+use crate::step::Step;
+use crate::syntax::{SyntaxPlanner, SyntaxRewriter};
+
+pub enum PlanNode {
+    /// Some columns of an input.
+    Scan(usize, SchemaRef),
+    /// One row of no columns.
+    Start,
+    /// Rows of literals.
+    Rows(RecordBatch),
+    Step(Box<PlanNode>, Step),
+    Union(Vec<PlanNode>),
+    Join(Box<[PlanNode; 2]>, Join),
+    Aggregate(Box<PlanNode>, Aggregate),
+}
+
+/// An input. The planner's own kind would claim to apply filters itself.
+struct InputSource(SchemaRef);
+
+impl TableSource for InputSource {
+    fn schema(&self) -> SchemaRef {
+        self.0.clone()
+    }
+}
+
+struct Catalog<'a> {
+    names: &'a [&'a str],
+    inputs: &'a [SchemaRef],
+    options: ConfigOptions,
+    planners: Vec<Arc<dyn ExprPlanner>>,
+}
+
+impl ContextProvider for Catalog<'_> {
+    fn get_table_source(&self, name: TableReference) -> Result<Arc<dyn TableSource>, DataFusionError> {
+        let at = self
+            .names
+            .iter()
+            .position(|own| *own == name.table())
+            .ok_or_else(|| plan_datafusion_err!("there is no input `{name}`"))?;
+        let fields = self.inputs[at]
+            .fields()
+            .iter()
+            .map(|field| Field::new(field.name().to_lowercase(), field.data_type().clone(), true));
+        Ok(Arc::new(InputSource(Arc::new(Schema::new(fields.collect::<Fields>())))))
+    }
+
+    fn get_expr_planners(&self) -> &[Arc<dyn ExprPlanner>] {
+        &self.planners
+    }
+
+    fn get_type_planner(&self) -> Option<Arc<dyn TypePlanner>> {
+        Some(Arc::new(SyntaxPlanner))
+    }
+
+    fn get_function_meta(&self, name: &str) -> Option<Arc<ScalarUDF>> {
+        functions::find(name).map(|function| Arc::new(function.into()))
+    }
+
+    fn get_aggregate_meta(&self, name: &str) -> Option<Arc<AggregateUDF>> {
+        let all = AGGREGATES.contains(&name).then(datafusion_functions_aggregate::all_default_aggregate_functions)?;
+        all.into_iter().find(|function| function.name() == name)
+    }
+
+    fn get_higher_order_meta(&self, _: &str) -> Option<Arc<HigherOrderUDF>> {
+        None
+    }
+
+    fn get_window_meta(&self, _: &str) -> Option<Arc<WindowUDF>> {
+        None
+    }
+
+    fn get_variable_type(&self, _: &[String]) -> Option<DataType> {
+        None
+    }
+
+    fn options(&self) -> &ConfigOptions {
+        &self.options
+    }
+
+    fn udf_names(&self) -> Vec<String> {
+        FUNCTIONS.keys().map(ToString::to_string).collect()
+    }
+
+    fn udaf_names(&self) -> Vec<String> {
+        AGGREGATES.map(String::from).into()
+    }
+
+    fn higher_order_function_names(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    fn udwf_names(&self) -> Vec<String> {
+        Vec::new()
+    }
+}
+
+fn unplanned(cause: DataFusionError) -> Error {
+    let at = cause
+        .diagnostic()
+        .and_then(|diagnostic| diagnostic.span)
+        .map(|span| format!("at line {}, column {}, ", span.start.line, span.start.column));
+    // It may list every signature of a function.
+    let message = cause
+        .find_root()
+        .message()
+        .replace("Internal error: ", "")
+        .split_whitespace()
+        .take(60)
+        .collect::<Vec<_>>()
+        .join(" ");
+    error!(
+        Options,
+        "{}the query cannot be planned: {}; correct it",
+        at.unwrap_or_default(),
+        message.split(" This issue was likely").next().unwrap_or_default().trim_end_matches('.')
+    )
+}
+
+pub fn logical_plan(mut query: Box<ast::Query>, names: &[&str], inputs: &[SchemaRef]) -> Result<LogicalPlan> {
+    _ = VisitMut::visit(&mut query, &mut SyntaxRewriter);
+    let mut options = ConfigOptions::default();
+    let parser = &mut options.sql_parser;
+    (parser.parse_float_as_decimal, parser.collect_spans, parser.map_string_types_to_utf8view) = (true, true, false);
+    let planners: Vec<Arc<dyn ExprPlanner>> = vec![
+        Arc::new(SyntaxPlanner),
+        Arc::new(datafusion_functions::core::planner::CoreFunctionPlanner::default()),
+        Arc::new(datafusion_functions_aggregate::planner::AggregateFunctionPlanner),
+    ];
+    let catalog = Catalog { names, inputs, options, planners };
+    SqlToRel::new(&catalog).sql_statement_to_plan(ast::Statement::Query(query)).and_then(rewrite).map_err(unplanned)
+}
+
+/// All nullable, since only the planner needs to know better.
+fn columns(schema: &DFSchema) -> SchemaRef {
+    Arc::new(Schema::new(
+        schema
+            .fields()
+            .iter()
+            .map(|field| Field::new(field.name(), field.data_type().clone(), true))
+            .collect::<Fields>(),
+    ))
+}
+
+fn expressions<'a>(exprs: impl IntoIterator<Item = &'a Expr>, input: &DFSchema) -> Result<Vec<Expression>> {
+    exprs.into_iter().map(|expr| bind(expr, input).map_err(unplanned)).collect()
+}
+
+/// Each sees only the rows that pass those before it.
+fn filters(predicate: &Expr, input: &DFSchema) -> Result<Vec<Step>> {
+    let parts = expressions(&conditions(predicate.clone(), input), input)?.into_iter();
+    let parts = parts.filter(|part| part.as_literal() != Some(&true.into()));
+    parts.map(|part| Ok(Step::Filter(condition(part).map_err(unplanned)?.into()))).collect()
+}
+
+/// Each with the type of its column in `schema`. The planner does not compute literals, so its type may be the wider.
+fn columns_of(exprs: &[Expr], input: &DFSchema, schema: &Schema) -> Result<Vec<Expression>> {
+    let values = expressions(exprs, input)?.into_iter().zip(schema.fields());
+    values.map(|(value, field)| cast(value, field.data_type()).map_err(unplanned)).collect()
+}
+
+/// A step that gives `exprs` as the columns of `schema`.
+fn project_as(exprs: &[Expr], input: &DFSchema, schema: SchemaRef) -> Result<Step> {
+    Ok(Step::Project(columns_of(exprs, input, &schema)?.into_iter().map(Arc::new).collect(), schema))
+}
+
+/// A step that gives `values` as columns, and their schema.
+fn project(values: Vec<Expression>) -> (Step, SchemaRef) {
+    let fields = values.iter().map(|value| Field::new("", value.data_type().clone(), true));
+    let schema = Arc::new(Schema::new(fields.collect::<Fields>()));
+    (Step::Project(values.into_iter().map(Arc::new).collect(), schema.clone()), schema)
+}
+
+/// The value that an aggregate takes of each row, which is null if its FILTER drops the row.
+fn aggregated(call: &AggregateFunction, input: &DFSchema) -> Result<Expression, DataFusionError> {
+    let argument = call.params.args.first();
+    let value = bind(argument.ok_or_else(|| plan_datafusion_err!("{} has no argument", call.func.name()))?, input)?;
+    let taken = fields_with_udf(&[Field::new("", value.data_type().clone(), true).into()], &*call.func)?;
+    let taken = taken.first().map_or(value.data_type(), |field| field.data_type()).clone();
+    let value = cast(value, &taken)?;
+    let Some(filter) = &call.params.filter else { return Ok(value) };
+    let null = Expression::literal(ScalarValue::try_from(&taken)?);
+    Ok(Expression::case(false, vec![condition(bind(filter, input)?)?, value, null], taken))
+}
+
+fn literal_rows(rows: &[Vec<Expr>], schema: &SchemaRef) -> Option<RecordBatch> {
+    let column = |(at, field): (usize, &Arc<Field>)| {
+        let item = |row: &Vec<Expr>| {
+            cast(bind(&row[at], &DFSchema::empty()).ok()?, field.data_type()).ok()?.as_literal().cloned()
+        };
+        ScalarValue::iter_to_array(rows.iter().map(item).collect::<Option<Vec<_>>>()?).ok()
+    };
+    RecordBatch::try_new(schema.clone(), schema.fields().iter().enumerate().map(column).collect::<Option<_>>()?).ok()
+}
+
+/// `names` are the inputs'.
+pub fn compile(plan: &LogicalPlan, names: &[&str]) -> Result<PlanNode> {
+    let (schema, step) =
+        (columns(plan.schema()), |input: &LogicalPlan, step| Ok(PlanNode::Step(compile(input, names)?.into(), step)));
+    match plan {
+        LogicalPlan::TableScan(scan)
+            if let Some(nth) = names.iter().position(|name| *name == scan.table_name.table()) =>
+        {
+            Ok(PlanNode::Scan(nth, schema))
+        }
+        LogicalPlan::SubqueryAlias(alias) => compile(&alias.input, names),
+        LogicalPlan::EmptyRelation(empty) => {
+            Ok(if empty.produce_one_row { PlanNode::Start } else { PlanNode::Union(Vec::new()) })
+        }
+        LogicalPlan::Values(values) if let Some(rows) = literal_rows(&values.values, &schema) => {
+            Ok(PlanNode::Rows(rows))
+        }
+        // An item fails, and does so when the query runs.
+        LogicalPlan::Values(values) => {
+            let row = |row: &Vec<Expr>| {
+                Ok(PlanNode::Step(PlanNode::Start.into(), project_as(row, &DFSchema::empty(), schema.clone())?))
+            };
+            values.values.iter().map(row).collect::<Result<_>>().map(PlanNode::Union)
+        }
+        LogicalPlan::Filter(filter) => {
+            let steps = filters(&filter.predicate, filter.input.schema())?.into_iter();
+            Ok(steps.fold(compile(&filter.input, names)?, |node, step| PlanNode::Step(node.into(), step)))
+        }
+        LogicalPlan::Projection(projection) => {
+            step(&projection.input, project_as(&projection.expr, projection.input.schema(), schema)?)
+        }
+        LogicalPlan::Union(union) => {
+            union.inputs.iter().map(|input| compile(input, names)).collect::<Result<_>>().map(PlanNode::Union)
+        }
+        LogicalPlan::Join(join)
+            if matches!(join.join_type, JoinType::Inner | JoinType::Left | JoinType::Right | JoinType::Full) =>
+        {
+            let mut keys = [Vec::new(), Vec::new()];
+            for (left, right) in &join.on {
+                let pair = [bind(left, join.left.schema()), bind(right, join.right.schema())];
+                let pair = pair.into_iter().collect::<Result<_, _>>().and_then(comparable).map_err(unplanned)?;
+                keys.iter_mut().zip(pair).for_each(|(keys, key)| keys.push(key));
+            }
+            let side = |input: &LogicalPlan, mut values: Vec<Expression>| {
+                let own = input.schema().fields().iter().enumerate();
+                values.extend(own.map(|(at, field)| Expression::column(at, field.data_type().clone())));
+                let (keyed, schema) = project(values);
+                Ok::<_, Error>((step(input, keyed)?, schema))
+            };
+            let [left, right] = keys;
+            let ((left, of_left), (right, of_right)) = (side(&join.left, left)?, side(&join.right, right)?);
+            let keeps =
+                [JoinType::Left, JoinType::Right].map(|outer| [outer, JoinType::Full].contains(&join.join_type));
+            let filter = join.filter.as_ref().map_or(Ok(Vec::new()), |filter| filters(filter, &join.schema))?;
+            let nulls_match = join.null_equality == datafusion_common::NullEquality::NullEqualsNull;
+            Ok(PlanNode::Join(
+                [left, right].into(),
+                Join::new([&of_left, &of_right], join.on.len(), schema, (filter, keeps, nulls_match))?,
+            ))
+        }
+        LogicalPlan::Aggregate(aggregate) => {
+            let (mut values, mut functions) =
+                (columns_of(&aggregate.group_expr, aggregate.input.schema(), &schema)?, Vec::new());
+            for expr in &aggregate.aggr_expr {
+                let Expr::AggregateFunction(call) = expr.clone().unalias_nested().data else {
+                    bail!(Options, "the aggregate {expr} is not supported; use another")
+                };
+                values.push(aggregated(&call, aggregate.input.schema()).map_err(unplanned)?);
+                functions.push(AggregateCall::new(call.func.name(), call.params.distinct));
+            }
+            let (arguments, input) = project(values);
+            Ok(PlanNode::Aggregate(
+                step(&aggregate.input, arguments)?.into(),
+                Aggregate::new(&input, functions, schema)?,
+            ))
+        }
+        other => bail!(
+            Options,
+            "{} is not supported; write the query without it",
+            other.display().to_string().split(':').next().unwrap_or_default()
+        ),
+    }
+}

@@ -1,0 +1,264 @@
+//! A typed expression, and its value for a batch of rows.
+//!
+//! An expression cannot be cloned, so none holds a part twice: building and evaluating one is linear in its size. Whether
+//! a part is evaluated for a row depends on that row alone, so an error does not depend on how rows are batched.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, UInt32Array, new_empty_array};
+use arrow::compute::{and_kleene, interleave, or_kleene, take};
+use arrow::datatypes::DataType;
+use datafusion_common::{Result, ScalarValue};
+use datafusion_expr::ColumnarValue;
+
+use crate::comparison::equal;
+
+/// Gives a column from its arguments and the number of rows. Only a literal comes as a scalar.
+type Kernel = Box<dyn Fn(&[ColumnarValue], usize) -> Result<ArrayRef> + Send + Sync>;
+
+pub struct Expression {
+    data_type: DataType,
+    can_fail: bool,
+    depth: usize,
+    arguments: Vec<Expression>,
+    kind: ExpressionKind,
+}
+
+enum ExpressionKind {
+    Column(usize),
+    Literal(ScalarValue),
+    Call(Kernel),
+    /// The arguments are the operand if there is one, each WHEN with its THEN, and the ELSE.
+    Case {
+        has_operand: bool,
+    },
+    Coalesce,
+    /// AND, which `false` on the left decides, or OR, which `true` does.
+    Logic {
+        decided_by: bool,
+    },
+}
+
+/// Some rows of a batch. Only the columns that an expression reads are copied.
+#[derive(Clone)]
+struct SelectedRows<'a> {
+    columns: &'a [ArrayRef],
+    /// `None` for all.
+    selected: Option<UInt32Array>,
+    count: usize,
+}
+
+impl SelectedRows<'_> {
+    /// `positions` ascend.
+    fn select(&self, positions: &[u32]) -> Self {
+        if positions.len() == self.count {
+            return self.clone();
+        }
+        let in_batch = |at: &u32| self.selected.as_ref().map_or(*at, |selected| selected.value(*at as usize));
+        let selected = Some(UInt32Array::from_iter_values(positions.iter().map(in_batch)));
+        Self { columns: self.columns, selected, count: positions.len() }
+    }
+
+    fn positions(&self) -> Vec<u32> {
+        (0..self.count as u32).collect()
+    }
+}
+
+/// A column whose rows come from several others.
+struct Merged {
+    parts: Vec<ArrayRef>,
+    /// For each row, its part and its place there.
+    sources: Vec<(usize, usize)>,
+}
+
+impl Merged {
+    fn new(rows: &SelectedRows) -> Self {
+        Self { parts: Vec::new(), sources: vec![(0, 0); rows.count] }
+    }
+
+    /// Gives the rows at `positions` the expression's value, in place of any that they had.
+    fn set(&mut self, positions: &[u32], expression: &Expression, rows: &SelectedRows) -> Result<()> {
+        if positions.is_empty() {
+            return Ok(());
+        }
+        let (part, step) = match expression.as_literal() {
+            Some(literal) => (literal.to_array()?, 0),
+            None => (expression.array(&rows.select(positions))?, 1),
+        };
+        for (nth, at) in positions.iter().enumerate() {
+            self.sources[*at as usize] = (self.parts.len(), nth * step);
+        }
+        self.parts.push(part);
+        Ok(())
+    }
+
+    fn finish(self) -> Result<ArrayRef> {
+        match &self.parts[..] {
+            [whole] if whole.len() == self.sources.len() => Ok(whole.clone()),
+            parts => Ok(interleave(&parts.iter().map(AsRef::as_ref).collect::<Vec<_>>(), &self.sources)?),
+        }
+    }
+}
+
+impl Expression {
+    /// One of literals alone becomes a literal, unless it fails: that is an error only if a row comes to it.
+    fn new(kind: ExpressionKind, arguments: Vec<Self>, data_type: DataType, fails_itself: bool) -> Self {
+        let can_fail = fails_itself || arguments.iter().any(|argument| argument.can_fail);
+        let depth = arguments.iter().map(|argument| argument.depth + 1).max().unwrap_or_default();
+        let is_constant = arguments.iter().all(|argument| argument.as_literal().is_some());
+        let whole = Self { data_type, can_fail, depth, arguments, kind };
+        let value =
+            || ScalarValue::try_from_array(&whole.array(&SelectedRows { columns: &[], selected: None, count: 1 })?, 0);
+        is_constant.then(value).and_then(Result::ok).map_or(whole, Self::literal)
+    }
+
+    pub fn column(at: usize, data_type: DataType) -> Self {
+        Self { data_type, can_fail: false, depth: 0, arguments: Vec::new(), kind: ExpressionKind::Column(at) }
+    }
+
+    pub fn literal(value: impl Into<ScalarValue>) -> Self {
+        let value = value.into();
+        Self {
+            data_type: value.data_type(),
+            can_fail: false,
+            depth: 0,
+            arguments: Vec::new(),
+            kind: ExpressionKind::Literal(value),
+        }
+    }
+
+    pub fn call(
+        arguments: Vec<Self>,
+        result: DataType,
+        kernel: impl Fn(&[ColumnarValue], usize) -> Result<ArrayRef> + Send + Sync + 'static,
+    ) -> Self {
+        Self::new(ExpressionKind::Call(Box::new(kernel)), arguments, result, true)
+    }
+
+    /// A call whose kernel takes its literals as columns too.
+    pub fn of_arrays(
+        arguments: Vec<Self>,
+        result: DataType,
+        kernel: impl Fn(&[ArrayRef]) -> Result<ArrayRef> + Send + Sync + 'static,
+    ) -> Self {
+        Self::call(arguments, result, move |values, rows| {
+            kernel(&values.iter().map(|value| value.to_array(rows)).collect::<Result<Vec<_>>>()?)
+        })
+    }
+
+    /// Declares that a call fails on no values, so that it may be evaluated for rows that do not need it.
+    pub fn infallible(self) -> Self {
+        Self { can_fail: self.arguments.iter().any(|argument| argument.can_fail), ..self }
+    }
+
+    pub fn case(has_operand: bool, arguments: Vec<Self>, result: DataType) -> Self {
+        Self::new(ExpressionKind::Case { has_operand }, arguments, result, false)
+    }
+
+    pub fn coalesce(arguments: Vec<Self>, result: DataType) -> Self {
+        Self::new(ExpressionKind::Coalesce, arguments, result, false)
+    }
+
+    pub fn logic(decided_by: bool, left: Self, right: Self) -> Self {
+        Self::new(ExpressionKind::Logic { decided_by }, vec![left, right], DataType::Boolean, false)
+    }
+
+    pub fn data_type(&self) -> &DataType {
+        &self.data_type
+    }
+
+    pub fn can_fail(&self) -> bool {
+        self.can_fail
+    }
+
+    pub fn depth(&self) -> usize {
+        self.depth
+    }
+
+    pub fn as_literal(&self) -> Option<&ScalarValue> {
+        if let ExpressionKind::Literal(value) = &self.kind { Some(value) } else { None }
+    }
+
+    pub fn as_text(&self) -> Option<&str> {
+        self.as_literal()?.try_as_str()?
+    }
+
+    pub fn evaluate(&self, rows: &RecordBatch) -> Result<ArrayRef> {
+        self.array(&SelectedRows { columns: rows.columns(), selected: None, count: rows.num_rows() })
+    }
+
+    fn value(&self, rows: &SelectedRows) -> Result<ColumnarValue> {
+        self.as_literal().map_or_else(|| self.array(rows).map(Into::into), |literal| Ok(literal.clone().into()))
+    }
+
+    fn array(&self, rows: &SelectedRows) -> Result<ArrayRef> {
+        match &self.kind {
+            _ if rows.count == 0 => Ok(new_empty_array(&self.data_type)),
+            ExpressionKind::Column(at) => match &rows.selected {
+                Some(selected) => Ok(take(&rows.columns[*at], selected, None)?),
+                None => Ok(rows.columns[*at].clone()),
+            },
+            ExpressionKind::Literal(value) => value.to_array_of_size(rows.count),
+            ExpressionKind::Call(kernel) => {
+                let mut values = Vec::with_capacity(self.arguments.len());
+                for argument in &self.arguments {
+                    values.push(argument.value(rows)?);
+                }
+                kernel(&values, rows.count)
+            }
+            ExpressionKind::Case { has_operand } => self.first_match(*has_operand, rows),
+            ExpressionKind::Coalesce => self.first_value(rows),
+            ExpressionKind::Logic { decided_by } => self.connect(*decided_by, rows),
+        }
+    }
+
+    fn first_match(&self, has_operand: bool, rows: &SelectedRows) -> Result<ArrayRef> {
+        let (operand, branches) = self.arguments.split_at(has_operand.into());
+        let operand = operand.first().map(|operand| operand.array(rows)).transpose()?;
+        let (mut merged, mut open) = (Merged::new(rows), rows.positions());
+        for branch in branches.chunks(2) {
+            let matched = match branch {
+                _ if open.is_empty() => break,
+                [when, _] => {
+                    let holds = match &operand {
+                        Some(operand) => {
+                            let operand = take(operand, &UInt32Array::from(open.clone()), None)?;
+                            equal(&operand.into(), &when.value(&rows.select(&open))?)?
+                        }
+                        None => when.array(&rows.select(&open))?.as_boolean().clone(),
+                    };
+                    let mut holds = holds.iter();
+                    open.extract_if(.., |_| holds.next() == Some(Some(true))).collect()
+                }
+                _ => std::mem::take(&mut open),
+            };
+            merged.set(&matched, &branch[branch.len() - 1], rows)?;
+        }
+        merged.finish()
+    }
+
+    fn first_value(&self, rows: &SelectedRows) -> Result<ArrayRef> {
+        let (mut merged, mut open) = (Merged::new(rows), rows.positions());
+        for argument in &self.arguments {
+            merged.set(&open, argument, rows)?;
+            let Some(nulls) = merged.parts.last().and_then(|part| part.logical_nulls()) else { break };
+            open.retain(|at| nulls.is_null(merged.sources[*at as usize].1));
+        }
+        merged.finish()
+    }
+
+    fn connect(&self, decided_by: bool, rows: &SelectedRows) -> Result<ArrayRef> {
+        let (left, right) = (self.arguments[0].array(rows)?, &self.arguments[1]);
+        let left = left.as_boolean();
+        let right = if right.can_fail {
+            let is_open = |at: &u32| left.is_null(*at as usize) || left.value(*at as usize) != decided_by;
+            let open: Vec<_> = (0..rows.count as u32).filter(is_open).collect();
+            let values = right.array(&rows.select(&open))?;
+            let mut values = values.as_boolean().iter();
+            (0..rows.count as u32).map(|at| if is_open(&at) { values.next()? } else { None }).collect::<BooleanArray>()
+        } else {
+            right.array(rows)?.as_boolean().clone()
+        };
+        Ok(Arc::new(if decided_by { or_kleene(left, &right) } else { and_kleene(left, &right) }?))
+    }
+}

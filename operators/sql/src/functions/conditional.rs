@@ -1,0 +1,95 @@
+//! CASE, and the functions that choose among their arguments.
+
+use arrow::array::{Array, ArrayRef, BooleanArray};
+use arrow::compute::kernels::zip::zip;
+use arrow::compute::nullif;
+use datafusion_common::{Result, ScalarValue, plan_err};
+use datafusion_expr::Operator;
+
+use super::{Rule, exactly};
+use crate::bind::{condition, is_missing};
+use crate::casts::{cast, convert};
+use crate::comparison::{comparable, equal, sort_key, test};
+use crate::expression::Expression;
+use crate::types::{common, compared};
+
+pub const RULES: &[(&str, Rule)] = &[
+    ("coalesce", coalesce),
+    ("greatest", |arguments| extreme(arguments, Operator::Gt)),
+    ("ifnull", |arguments| coalesce(exactly::<2>(arguments)?.into())),
+    ("least", |arguments| extreme(arguments, Operator::Lt)),
+    ("nullif", null_if),
+    ("nvl", |arguments| coalesce(exactly::<2>(arguments)?.into())),
+    ("nvl2", |arguments| {
+        let [tested, present, missing] = exactly(arguments)?;
+        case(false, vec![is_missing(tested), missing, present])
+    }),
+];
+
+pub const SYNTAX: &[(&str, Rule)] = &[
+    ("case", |arguments| case(false, arguments)),
+    ("case of", |arguments| case(true, arguments)),
+    ("value", |arguments| exactly(arguments).map(|[value]| value)),
+];
+
+/// Gives one or more values their common type.
+fn unified(values: Vec<Expression>) -> Result<Vec<Expression>> {
+    if values.is_empty() {
+        return plan_err!("it needs an argument");
+    }
+    let result = common(values.iter().map(Expression::data_type))?;
+    values.into_iter().map(|value| cast(value, &result)).collect()
+}
+
+fn coalesce(arguments: Vec<Expression>) -> Result<Expression> {
+    let arguments = unified(arguments)?;
+    let result = arguments[0].data_type().clone();
+    Ok(Expression::coalesce(arguments, result))
+}
+
+/// The arguments are the operand if there is one, each WHEN with its THEN, and the ELSE if there is one.
+fn case(has_operand: bool, arguments: Vec<Expression>) -> Result<Expression> {
+    let mut arguments = arguments.into_iter();
+    let (mut tests, mut results): (Vec<_>, _) = (arguments.by_ref().take(has_operand.into()).collect(), Vec::new());
+    loop {
+        match (arguments.next(), arguments.next()) {
+            (Some(when), Some(then)) => (tests.push(when), results.push(then)),
+            (otherwise, _) => break results.push(otherwise.unwrap_or_else(|| Expression::literal(ScalarValue::Null))),
+        };
+    }
+    let tests =
+        if has_operand { comparable(tests)? } else { tests.into_iter().map(condition).collect::<Result<_>>()? };
+    let (mut tests, results) = (tests.into_iter(), unified(results)?);
+    let (result, mut arguments) = (results[0].data_type().clone(), Vec::new());
+    arguments.extend(tests.by_ref().take(has_operand.into()));
+    results.into_iter().for_each(|then| arguments.extend(tests.next().into_iter().chain([then])));
+    Ok(Expression::case(has_operand, arguments, result))
+}
+
+fn null_if(arguments: Vec<Expression>) -> Result<Expression> {
+    let [value, other] = exactly(arguments)?;
+    if value.data_type().is_null() {
+        return Ok(value);
+    }
+    let (result, both) = (value.data_type().clone(), compared([value.data_type(), other.data_type()])?);
+    Ok(Expression::of_arrays(vec![value, cast(other, &both)?], result, move |values| {
+        let (value, other) = (sort_key(&convert(&values[0], &both)?)?, sort_key(&values[1])?);
+        Ok(nullif(&values[0], &equal(&value.into(), &other.into())?)?)
+    }))
+}
+
+/// Nulls are left out.
+fn extreme(arguments: Vec<Expression>, beats: Operator) -> Result<Expression> {
+    let arguments = unified(arguments)?;
+    let result = arguments[0].data_type().clone();
+    if result.is_null() {
+        return Ok(Expression::literal(ScalarValue::Null));
+    }
+    let better = move |best: ArrayRef, next: &ArrayRef| -> Result<ArrayRef> {
+        let wins = test(beats, &sort_key(next)?.into(), &sort_key(&best)?.into())?;
+        let wins: BooleanArray = wins.iter().enumerate().map(|(row, wins)| wins.or(Some(best.is_null(row)))).collect();
+        Ok(zip(&wins, next, &best)?)
+    };
+    Ok(Expression::of_arrays(arguments, result, move |values| values[1..].iter().try_fold(values[0].clone(), better))
+        .infallible())
+}

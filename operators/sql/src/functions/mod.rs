@@ -1,0 +1,251 @@
+//! The scalar functions, and the operators that are planned as functions.
+//!
+//! A function is one rule that makes an expression of its arguments. The planner learns a call's type from the same rule
+//! that later builds it, so the two cannot disagree.
+
+mod conditional;
+mod date_patterns;
+mod dates;
+pub(crate) mod matching;
+mod math;
+pub(crate) mod operators;
+mod text;
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::hash::{Hash, Hasher};
+use std::sync::{Arc, LazyLock};
+
+use arrow::array::{ArrayRef, Datum};
+use arrow::datatypes::{DataType, Field, FieldRef};
+use arrow::error::ArrowError;
+use datafusion_common::config::ConfigOptions;
+use datafusion_common::{Result, ScalarValue, internal_err, plan_datafusion_err, plan_err};
+use datafusion_expr::type_coercion::functions::fields_with_udf;
+use datafusion_expr::{
+    ColumnarValue, Expr, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, TypeSignature,
+    Volatility,
+};
+
+use crate::bind::standardized;
+use crate::casts::{cast, convert};
+use crate::expression::Expression;
+
+/// Functions whose result would change from one run to the next.
+pub const VOLATILE: [&str; 8] =
+    ["current_date", "current_time", "current_timestamp", "now", "rand", "random", "today", "uuid"];
+
+/// DataFusion's functions that are offered as they are.
+const BORROWED: &str = "ascii bit_length btrim char_length character_length chr concat concat_ws contains decode encode \
+    ends_with factorial find_in_set gcd get_field instr lcm left length levenshtein lower ltrim make_time \
+    named_struct octet_length position repeat replace reverse right row rtrim split_part starts_with strpos struct \
+    substr_index substring_index to_time translate trim upper";
+
+/// The most fields in a result's type. Each `struct(a, a)` of the one before would double them.
+const MOST_FIELDS: usize = 10_000;
+
+type Rule = fn(Vec<Expression>) -> Result<Expression>;
+
+/// An Arrow kernel of two arguments.
+pub type Binary<T> = fn(&dyn Datum, &dyn Datum) -> Result<T, ArrowError>;
+
+#[derive(Clone, Debug)]
+enum FunctionDefinition {
+    Own(Rule),
+    Borrowed(Arc<ScalarUDF>),
+}
+
+#[derive(Clone, Debug)]
+pub struct ScalarFunction {
+    name: &'static str,
+    definition: FunctionDefinition,
+}
+
+/// Those that a query may call, by each of their names.
+pub static FUNCTIONS: LazyLock<BTreeMap<&str, ScalarFunction>> = LazyLock::new(|| {
+    let own = [conditional::RULES, dates::RULES, matching::RULES, math::RULES, text::RULES].concat();
+    let own = own.into_iter().map(|(name, rule)| (name, FunctionDefinition::Own(rule)));
+    let all = datafusion_functions::all_default_functions();
+    let borrowed = BORROWED.split_whitespace().filter_map(|name| {
+        let function = all.iter().find(|own| own.name() == name || own.aliases().iter().any(|alias| alias == name))?;
+        Some((name, FunctionDefinition::Borrowed(function.clone())))
+    });
+    own.chain(borrowed).map(|(name, definition)| (name, ScalarFunction { name, definition })).collect()
+});
+
+/// Also finds those that stand for syntax, such as `+` and `case`.
+pub fn find(name: &str) -> Option<ScalarFunction> {
+    FUNCTIONS.get(name).cloned().or_else(|| {
+        let mut syntax = [operators::RULES, conditional::SYNTAX, dates::SYNTAX].into_iter().flatten();
+        syntax
+            .find(|(own, _)| *own == name)
+            .map(|&(name, rule)| ScalarFunction { name, definition: FunctionDefinition::Own(rule) })
+    })
+}
+
+impl ScalarFunction {
+    pub fn apply(&self, arguments: Vec<Expression>) -> Result<Expression> {
+        let types: Vec<_> = arguments.iter().map(|argument| argument.data_type().clone()).collect();
+        let call = match &self.definition {
+            FunctionDefinition::Own(rule) => rule(arguments),
+            FunctionDefinition::Borrowed(function) => borrow(function, arguments),
+        };
+        let call = call.map_err(|cause| {
+            let types: Vec<_> = types.iter().take(4).map(ToString::to_string).collect();
+            plan_datafusion_err!("`{}` of ({}): {}", self.name, types.join(", "), cause.find_root().message())
+        })?;
+        if count_fields(call.data_type()) > MOST_FIELDS {
+            return plan_err!("a struct has more than {MOST_FIELDS} fields");
+        }
+        Ok(call)
+    }
+}
+
+fn count_fields(data_type: &DataType) -> usize {
+    let DataType::Struct(fields) = data_type else { return 0 };
+    fields.iter().map(|field| 1 + count_fields(field.data_type())).sum()
+}
+
+impl PartialEq for ScalarFunction {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name
+    }
+}
+
+impl Eq for ScalarFunction {}
+
+impl Hash for ScalarFunction {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name.hash(state);
+    }
+}
+
+/// As the planner sees it.
+impl ScalarUDFImpl for ScalarFunction {
+    fn name(&self) -> &str {
+        self.name
+    }
+
+    fn schema_name(&self, arguments: &[Expr]) -> Result<String> {
+        let mut name = String::new();
+        write_call(&mut name, self.name, arguments).map(|()| name).map_err(Into::into)
+    }
+
+    fn signature(&self) -> &Signature {
+        static ANY: LazyLock<Signature> = LazyLock::new(|| {
+            Signature::one_of(vec![TypeSignature::Nullary, TypeSignature::VariadicAny], Volatility::Immutable)
+        });
+        &ANY
+    }
+
+    fn return_type(&self, _: &[DataType]) -> Result<DataType> {
+        internal_err!("the type of {} depends on its literals", self.name)
+    }
+
+    fn return_field_from_args(&self, call: ReturnFieldArgs) -> Result<FieldRef> {
+        let stand_ins = call.arg_fields.iter().zip(call.scalar_arguments).map(|(field, literal)| {
+            standardized(match literal {
+                Some(literal) => Expression::literal((*literal).clone()),
+                None => Expression::column(0, field.data_type().clone()),
+            })
+        });
+        Ok(Field::new(self.name, self.apply(stand_ins.collect::<Result<_>>()?)?.data_type().clone(), true).into())
+    }
+
+    fn invoke_with_args(&self, _: ScalarFunctionArgs) -> Result<ColumnarValue> {
+        internal_err!("the planner does not evaluate {}", self.name)
+    }
+}
+
+/// The planner names a call again for each call around it, so this goes the shortest way.
+fn write_call(text: &mut String, name: &str, arguments: &[Expr]) -> std::fmt::Result {
+    let is_operator = !name.starts_with(char::is_alphabetic);
+    text.extend([if is_operator { "" } else { name }, "("]);
+    for (nth, argument) in arguments.iter().enumerate() {
+        match nth {
+            0 => {}
+            _ if is_operator => text.extend([" ", name, " "]),
+            _ => text.push_str(", "),
+        }
+        match argument {
+            Expr::ScalarFunction(call) if call.func.inner().is::<ScalarFunction>() => {
+                write_call(text, call.name(), &call.args)
+            }
+            Expr::Literal(ScalarValue::Int64(Some(number)), _) => write!(text, "{number}"),
+            other => write!(text, "{}", other.schema_name()),
+        }?;
+    }
+    text.write_char(')')
+}
+
+/// Calls one of DataFusion's functions, with our casts of its arguments.
+fn borrow(function: &Arc<ScalarUDF>, arguments: Vec<Expression>) -> Result<Expression> {
+    let field = |argument: &Expression| Arc::new(Field::new("", argument.data_type().clone(), true));
+    let arg_fields = fields_with_udf(&arguments.iter().map(field).collect::<Vec<_>>(), &**function)?;
+    let arguments =
+        arguments.into_iter().zip(&arg_fields).map(|(argument, field)| implied(argument, field.data_type()));
+    let arguments = arguments.collect::<Result<Vec<_>>>()?;
+    let literals: Vec<_> = arguments.iter().map(Expression::as_literal).collect();
+    let return_field =
+        function.return_field_from_args(ReturnFieldArgs { arg_fields: &arg_fields, scalar_arguments: &literals })?;
+    let (function, result, options) =
+        (function.clone(), return_field.data_type().clone(), Arc::new(ConfigOptions::default()));
+    standardized(Expression::call(arguments, result, move |values, number_rows| {
+        let call = ScalarFunctionArgs {
+            args: values.into(),
+            arg_fields: arg_fields.clone(),
+            number_rows,
+            return_field: return_field.clone(),
+            config_options: options.clone(),
+        };
+        let result = function.invoke_with_args(call)?.into_array(number_rows)?;
+        if result.data_type() == return_field.data_type() {
+            Ok(result)
+        } else {
+            convert(&result, return_field.data_type())
+        }
+    }))
+}
+
+/// The arguments, if there are `N`.
+fn exactly<const N: usize>(arguments: Vec<Expression>) -> Result<[Expression; N]> {
+    arguments.try_into().map_err(|_| plan_datafusion_err!("the number of arguments is wrong"))
+}
+
+/// Casts the arguments to the types of the parameters, of which the first `required` must be given.
+fn typed(arguments: Vec<Expression>, required: usize, parameters: &[DataType]) -> Result<Vec<Expression>> {
+    if !(required..=parameters.len()).contains(&arguments.len()) {
+        return plan_err!("the number of arguments is wrong");
+    }
+    arguments.into_iter().zip(parameters).map(|(argument, to)| implied(argument, to)).collect()
+}
+
+/// A cast that the query did not write.
+fn implied(argument: Expression, to: &DataType) -> Result<Expression> {
+    let from = argument.data_type();
+    let is_alike = (from.is_numeric() && to.is_numeric()) || (from.is_temporal() && to.is_temporal());
+    match is_alike || from == to || from.is_null() || from.is_string() || (to.is_string() && !from.is_nested()) {
+        true => cast(argument, to),
+        false => plan_err!("{from} is given where {to} is needed"),
+    }
+}
+
+/// Runs an Arrow kernel, which is faster for knowing that an argument is a literal.
+pub fn with_data<T>(left: &ColumnarValue, right: &ColumnarValue, kernel: Binary<T>) -> Result<T> {
+    let datum = |value: &ColumnarValue| -> Result<Box<dyn Datum>> {
+        Ok(match value {
+            ColumnarValue::Array(values) => Box::new(ArrayRef::clone(values)),
+            ColumnarValue::Scalar(value) => Box::new(value.to_scalar()?),
+        })
+    };
+    Ok(kernel(&*datum(left)?, &*datum(right)?)?)
+}
+
+/// A column of `value` for each row, which is null where one of the `arguments` is.
+fn each_row<T, A: FromIterator<Option<T>>>(
+    arguments: &[ArrayRef],
+    mut value: impl FnMut(usize) -> Result<T>,
+) -> Result<A> {
+    let is_whole = |row: usize| arguments.iter().all(|argument| argument.is_valid(row));
+    (0..arguments[0].len()).map(|row| is_whole(row).then(|| value(row)).transpose()).collect()
+}

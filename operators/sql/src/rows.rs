@@ -1,0 +1,125 @@
+//! Between batches and differential's collections, whose rows are bytes in Arrow's row format.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use arrow::array::ArrayRef;
+use arrow::datatypes::{FieldRef, SchemaRef};
+use arrow::row::{RowConverter, SortField};
+use differential_dataflow::{AsCollection, VecCollection};
+use differential_deltalake_core::diff_batch::DiffBatch;
+use differential_deltalake_core::error::{ErrorKind, Result, catching, error};
+use differential_deltalake_dataflow::context::DataflowContext;
+use timely::dataflow::StreamVec;
+use timely::dataflow::channels::pact::Pipeline;
+use timely::dataflow::operators::Capability;
+use timely::dataflow::operators::generic::builder_rc::OperatorBuilder;
+use timely::dataflow::operators::vec::Map;
+
+use crate::comparison::canonical;
+use crate::step::{batch, failed};
+
+/// The most rows in a batch that is made of a collection.
+const BATCH_ROWS: usize = 8192;
+
+/// Equal rows have equal bytes, and the bytes of a column sort as its values do.
+pub type Row = Vec<u8>;
+
+/// Batches, each with its epoch.
+pub type Timed<'scope> = StreamVec<'scope, u64, (u64, DiffBatch)>;
+
+pub type Collection<'scope, D, R = isize> = VecCollection<'scope, u64, D, R>;
+
+#[derive(Clone)]
+pub struct Codec(Arc<RowConverter>);
+
+impl Codec {
+    pub fn new(fields: &[FieldRef]) -> Result<Self> {
+        let converter =
+            RowConverter::new(fields.iter().map(|field| SortField::new(field.data_type().clone())).collect());
+        let refuse = |cause| {
+            error!(Options, "a column of this type is not supported in a join or a group ({cause}); leave it out")
+        };
+        converter.map(|converter| Self(Arc::new(converter))).map_err(refuse)
+    }
+
+    pub fn encode(&self, columns: &[ArrayRef], count: usize) -> Result<Vec<Row>> {
+        if columns.is_empty() {
+            return Ok(vec![Row::new(); count]);
+        }
+        Ok(self.0.convert_columns(columns).map_err(failed)?.iter().map(|row| row.as_ref().into()).collect())
+    }
+
+    /// As SQL compares them.
+    pub fn encode_keys(&self, columns: &[ArrayRef], count: usize) -> Result<Vec<Row>> {
+        self.encode(&columns.iter().map(canonical).collect::<Result<Vec<_>, _>>().map_err(failed)?, count)
+    }
+
+    pub fn decode<'a>(&self, rows: impl Iterator<Item = &'a Row>) -> Result<Vec<ArrayRef>> {
+        let parser = self.0.parser();
+        let rows: Vec<_> = rows.filter(|row| !row.is_empty()).map(|row| parser.parse(row)).collect();
+        self.0.convert_rows(rows).map_err(failed)
+    }
+}
+
+/// Has `logic` work on all the items that have come, each with its message's epoch. It gives items with theirs.
+pub fn relay<'scope, I: 'static, O: Clone + 'static>(
+    stream: StreamVec<'scope, u64, I>,
+    name: &str,
+    mut logic: impl FnMut(Vec<(u64, I)>) -> Result<Vec<(u64, O)>> + 'static,
+) -> StreamVec<'scope, u64, O> {
+    let (context, mut builder) =
+        (DataflowContext::of(stream.scope()), OperatorBuilder::new(name.into(), stream.scope()));
+    let (mut input, (mut output, relayed)) = (builder.new_input(stream, Pipeline), builder.new_output::<Vec<O>>());
+    builder.build(|_| {
+        move |_| {
+            let (mut items, mut least) = (Vec::new(), None::<Capability<u64>>);
+            input.for_each(|time, data| {
+                if let Some(capability) = time.retain_least(0) {
+                    items.extend(data.drain(..).map(|item| (*capability.time(), item)));
+                    least = least.take().into_iter().chain([capability]).min_by_key(|capability| *capability.time());
+                }
+            });
+            let (Some(least), mut output) = (least, output.activate()) else { return };
+            for (epoch, item) in or_fail(&context, || logic(items)) {
+                output.give(&least.delayed(&epoch), &mut vec![item]);
+            }
+        }
+    });
+    relayed
+}
+
+/// A failure stops the dataflow's sink.
+pub fn or_fail<T>(context: &Rc<DataflowContext>, work: impl FnOnce() -> Result<Vec<T>>) -> Vec<T> {
+    catching(ErrorKind::Data, work).map_err(|error| context.fail(&error)).unwrap_or_default()
+}
+
+/// The updates that `encode` makes of each batch.
+pub fn collect<'scope, D: Clone + 'static, R: Clone + 'static>(
+    batches: Timed<'scope>,
+    encode: impl Fn(&DiffBatch) -> Result<Vec<(D, R)>> + 'static,
+) -> Collection<'scope, D, R> {
+    let context = DataflowContext::of(batches.scope());
+    let updates = move |(epoch, updates): (u64, DiffBatch)| {
+        or_fail(&context, || encode(&updates)).into_iter().map(move |(row, diff)| (row, epoch, diff))
+    };
+    batches.flat_map(updates).as_collection()
+}
+
+/// Batches of the columns that `decode` makes of some rows of one epoch.
+pub fn batches<'scope, D: 'static>(
+    rows: Collection<'scope, D>,
+    schema: SchemaRef,
+    decode: impl Fn(&[&D]) -> Result<Vec<ArrayRef>> + 'static,
+) -> Timed<'scope> {
+    relay(rows.inner, "Batches", move |mut updates| {
+        updates.sort_by_key(|(_, (_, epoch, _))| *epoch);
+        let parts = updates.chunk_by(|(_, a), (_, b)| a.1 == b.1).flat_map(|run| run.chunks(BATCH_ROWS));
+        let made = parts.map(|part| {
+            let (rows, diffs): (Vec<_>, Vec<_>) = part.iter().map(|(_, (row, _, diff))| (row, *diff as i64)).unzip();
+            let (_, (_, epoch, _)) = part[0];
+            Ok((epoch, (epoch, DiffBatch::new(batch(&schema, decode(&rows)?, rows.len())?, diffs)?)))
+        });
+        made.collect()
+    })
+}

@@ -1,0 +1,282 @@
+//! One query: its text, and the names in it.
+//!
+//! Delta ignores letter case in names and DataFusion does not, so it sees lower-case columns, and the results get their
+//! spelling back.
+
+use std::collections::HashMap;
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
+use datafusion_sql::parser::Statement as Planned;
+use datafusion_sql::resolve::resolve_table_references;
+use differential_deltalake_connectors::{PlannedQuery, Query};
+use differential_deltalake_core::error::{Error, Result, bail, error};
+use differential_deltalake_core::row::schema::{self, ByName, position, same_name};
+use sqlparser::ast::{self, Expr, Ident, SelectItem, SetExpr, TableFactor, VisitMut, VisitorMut};
+use sqlparser::keywords::Keyword;
+use sqlparser::tokenizer::{Location, Token, TokenWithSpan};
+
+use crate::audit::{QueryProperties, audit};
+use crate::compile::{PlanNode, compile, logical_plan};
+use crate::dataflow::Plan;
+use crate::deeply;
+use crate::lineage::Lineage;
+use crate::parse::parse;
+use crate::step::Step;
+
+/// Marks a name that was made for an expression, so that it hides no column.
+const MADE: char = '\0';
+
+pub fn place(at: Location) -> String {
+    format!("line {}, column {}", at.line, at.column)
+}
+
+pub fn is_keyword(token: &TokenWithSpan, keyword: Keyword) -> bool {
+    matches!(&token.token, Token::Word(word) if word.keyword == keyword)
+}
+
+/// A parser's complaint, at its own place or else at `at`.
+pub fn unparsed(cause: &str, at: Location) -> Error {
+    let cause =
+        cause.trim_start_matches("ParserError(\"").trim_end_matches("\")").trim_start_matches("sql parser error: ");
+    match cause.rsplit_once(" at Line: ") {
+        Some((cause, own)) => error!(Options, "line {}: {cause}; correct the SQL", own.to_lowercase().replace(':', "")),
+        None => error!(Options, "{}: {cause}; correct the SQL", place(at)),
+    }
+}
+
+pub struct Statement {
+    tokens: Vec<TokenWithSpan>,
+    /// The names that `INSERT INTO table (…)` gives the results.
+    columns: Vec<String>,
+    at: Location,
+    pub facts: QueryProperties,
+    /// In lower case, each with its first place.
+    pub inputs: Vec<(String, Location)>,
+    /// For each SELECT that gives rows, the input columns that it gives as they are. `None` for all.
+    passed: Vec<Passed>,
+    lineage: Lineage,
+}
+
+/// Results, each with the column that it is.
+type Passed = Option<Vec<(String, String)>>;
+
+fn passed(body: &SetExpr, all: &mut Vec<Passed>) {
+    let column = |expr: &Expr| match expr {
+        Expr::Identifier(name) => Some(name.value.clone()),
+        Expr::CompoundIdentifier(parts) if parts.len() == 2 => Some(parts[1].value.clone()),
+        _ => None,
+    };
+    let name = |item: &SelectItem| match item {
+        SelectItem::UnnamedExpr(expr) => column(expr).map(|name| (name.clone(), name)),
+        SelectItem::ExprWithAlias { expr: expr @ Expr::Identifier(_), alias } => {
+            Some((alias.value.clone(), column(expr)?))
+        }
+        _ => None,
+    };
+    match body {
+        SetExpr::Select(select) if matches!(&select.from[..], [from] if matches!(from.relation, TableFactor::Table { .. })) =>
+        {
+            let has_all = select.projection.iter().any(|item| {
+                matches!(item, SelectItem::Wildcard(_) | SelectItem::QualifiedWildcard(..))
+                    && item.to_string().ends_with('*')
+            });
+            all.push((!has_all).then(|| select.projection.iter().filter_map(name).collect()));
+        }
+        SetExpr::SetOperation { left, right, .. } => [left, right].iter().for_each(|side| passed(side, all)),
+        _ => all.push(Some(Vec::new())),
+    }
+}
+
+/// Names `sum(a * b)` `sum_a_b`, which every reader takes.
+fn name_expressions(body: &mut SetExpr) {
+    match body {
+        SetExpr::Select(select) => select.projection.iter_mut().enumerate().for_each(|(at, item)| {
+            if let SelectItem::UnnamedExpr(expr) = item
+                && !matches!(expr, Expr::Identifier(_))
+            {
+                let text = if let Expr::CompoundIdentifier(parts) = expr {
+                    parts[parts.len() - 1].value.clone()
+                } else {
+                    expr.to_string()
+                };
+                let words: Vec<_> =
+                    text.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| !word.is_empty()).collect();
+                let name = if matches!(expr, Expr::CompoundIdentifier(_)) { text.clone() } else { words.join("_") };
+                let alias = Ident::with_quote('"', format!("{at}{MADE}{}", name.to_lowercase()));
+                *item = SelectItem::ExprWithAlias { expr: expr.clone(), alias };
+            }
+        }),
+        SetExpr::Query(query) => name_expressions(&mut query.body),
+        SetExpr::SetOperation { left, set_quantifier, .. } if !set_quantifier.to_string().contains("NAME") => {
+            name_expressions(left)
+        }
+        _ => {}
+    }
+}
+
+/// Calls `struct.field` `field`, in subqueries too.
+struct FieldNamer;
+
+impl VisitorMut for FieldNamer {
+    type Break = ();
+
+    fn pre_visit_select(&mut self, select: &mut ast::Select) -> ControlFlow<()> {
+        for item in &mut select.projection {
+            if let SelectItem::UnnamedExpr(Expr::CompoundIdentifier(parts)) = item
+                && let Some(field) = parts.last().filter(|last| last.quote_style == Some('`'))
+            {
+                let alias = Ident::with_quote('"', field.value.to_lowercase());
+                *item = SelectItem::ExprWithAlias { alias, expr: Expr::CompoundIdentifier(parts.clone()) };
+            }
+        }
+        ControlFlow::Continue(())
+    }
+}
+
+fn nested_names<'a>(data_type: &'a DataType, names: &mut HashMap<String, &'a String>) {
+    if let DataType::Struct(fields) = data_type {
+        for field in fields {
+            names.insert(field.name().to_lowercase(), field.name());
+            nested_names(field.data_type(), names);
+        }
+    }
+}
+
+impl Statement {
+    pub fn new(tokens: Vec<TokenWithSpan>, columns: Vec<String>, at: Location) -> Result<Self> {
+        let query = parse(tokens.clone(), at)?;
+        let (facts, mut passing) = (audit(&query, &tokens)?, Vec::new());
+        match facts.holds_state || query.with.is_some() || !columns.is_empty() {
+            true => passing.push(Some(Vec::new())),
+            false => passed(&query.body, &mut passing),
+        }
+        if facts.has_using && facts.has_wildcard && !columns.is_empty() {
+            bail!(Options, "{}: `*` over USING is not supported under a list of columns; name the results", place(at));
+        }
+        let lineage = Lineage::of(&query, &columns);
+        let mut statement = Self { tokens, columns, at, facts, inputs: Vec::new(), passed: passing, lineage };
+        let query = Planned::Statement(ast::Statement::Query(statement.query(&[])?).into());
+        let (tables, _) = resolve_table_references(&query, true).map_err(|cause| unparsed(&cause.message(), at))?;
+        let first =
+            |name: &str| statement.facts.relations.iter().find(|(own, _)| own == name).map_or(at, |(_, at)| *at);
+        statement.inputs = tables.iter().map(|table| (table.table().into(), first(table.table()))).collect();
+        Ok(statement)
+    }
+
+    /// Whether it is `SELECT * FROM input`.
+    pub fn is_plain_copy(&self) -> bool {
+        self.tokens.len() == 4 && self.passed == [None] && self.inputs.len() == 1
+    }
+
+    /// The query with its names as DataFusion must see them.
+    fn query(&self, inputs: &[SchemaRef]) -> Result<Box<ast::Query>> {
+        let (mut tokens, mut nested) = (self.tokens.clone(), HashMap::new());
+        inputs.iter().flat_map(|input| input.fields()).for_each(|field| nested_names(field.data_type(), &mut nested));
+        let is_table = |name: &str| {
+            !inputs.iter().any(|input| position(input.fields(), name).is_some()) && !nested.contains_key(name)
+        };
+        for at in 0..tokens.len() {
+            let owner =
+                at.checked_sub(2).filter(|_| tokens[at - 1].token == Token::Period).map(|owner| &tokens[owner].token);
+            let is_nested = matches!(owner, Some(Token::Word(owner)) if !is_table(&owner.value.to_lowercase()));
+            if let Token::Word(word) = &mut tokens[at].token {
+                word.value = word.value.to_lowercase();
+                if let Some(name) = nested.get(&word.value).filter(|_| is_nested) {
+                    (word.value, word.quote_style, word.keyword) = (name.to_string(), Some('`'), Keyword::NoKeyword);
+                }
+            }
+        }
+        let mut query = parse(tokens, self.at)?;
+        name_expressions(&mut query.body);
+        _ = VisitMut::visit(&mut query, &mut FieldNamer);
+        Ok(query)
+    }
+
+    /// A result's name as an input or else the query spells it.
+    fn spelled(&self, name: &str, inputs: &[SchemaRef]) -> String {
+        let name = name.split_once(MADE).map_or(name, |(_, name)| name);
+        let of_inputs = inputs.iter().flat_map(|input| input.flattened_fields()).map(|field| field.name());
+        self.facts.aliases.iter().chain(of_inputs).find(|own| same_name(own, name)).map_or(name.into(), String::clone)
+    }
+
+    /// The nodes that give rows of the schema. Numbers take the types of the `table`, where that changes none.
+    pub fn compile(&self, inputs: &[SchemaRef], table: Option<&Fields>) -> Result<(PlanNode, SchemaRef)> {
+        deeply(|| {
+            let names: Vec<_> = self.inputs.iter().map(|(name, _)| name.as_str()).collect();
+            let plan = logical_plan(self.query(inputs)?, &names, inputs)?;
+            let results = plan.schema().fields();
+            if !self.columns.is_empty() && self.columns.len() != results.len() {
+                bail!(
+                    Options,
+                    "INSERT names {} columns, and the query gives {}; make them agree",
+                    self.columns.len(),
+                    results.len()
+                );
+            }
+            let table = table.map(ByName::new);
+            let field = |(at, result): (usize, &Arc<Field>)| {
+                let name = self.columns.get(at).cloned().unwrap_or_else(|| self.spelled(result.name(), inputs));
+                let (own, stored) =
+                    (result.data_type(), table.as_ref().and_then(|table| Some(table.field(&name)?.data_type())));
+                Field::new(
+                    name,
+                    stored
+                        .filter(|stored| own.is_null() || (own.is_numeric() && stored.is_numeric()))
+                        .unwrap_or(own)
+                        .clone(),
+                    true,
+                )
+            };
+            let schema: Arc<Schema> = schema::stored(&results.iter().enumerate().map(field).collect())?.into();
+            Ok((PlanNode::Step(compile(&plan, &names)?.into(), Step::Store(schema.clone())), schema))
+        })
+    }
+}
+
+/// Without comments, layout and letter case, since a mirror remembers which query made it.
+impl std::fmt::Display for Statement {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.columns.iter().try_for_each(|column| write!(f, "{} ", column.to_lowercase()))?;
+        self.tokens.iter().try_for_each(|token| match &token.token {
+            Token::Word(word) => write!(f, "{} ", word.value.to_lowercase()),
+            other => write!(f, "{other} "),
+        })
+    }
+}
+
+impl Query for Statement {
+    fn holds_state(&self) -> bool {
+        self.facts.holds_state
+    }
+
+    fn drops_rows(&self) -> bool {
+        self.facts.drops_rows
+    }
+
+    fn source_of(&self, column: &str) -> Option<String> {
+        let source = |passed: &Passed| match passed {
+            Some(results) => {
+                results.iter().find(|(result, _)| same_name(result, column)).map(|(_, source)| source.clone())
+            }
+            // Beside `*`, an alias names something that is computed.
+            None => (!self.facts.aliases.iter().any(|alias| same_name(alias, column))).then(|| column.into()),
+        };
+        let first = source(self.passed.first()?)?;
+        self.passed.iter().all(|passed| source(passed).is_some_and(|own| same_name(&own, &first))).then_some(first)
+    }
+
+    fn texts_in(&self, column: &str) -> Vec<String> {
+        self.lineage.texts_in(column)
+    }
+
+    fn input_name(&self, nth: usize) -> &str {
+        &self.inputs[nth].0
+    }
+
+    fn plan(self: Arc<Self>, inputs: Vec<SchemaRef>, table: Option<Fields>) -> Result<Box<dyn PlannedQuery>> {
+        let (root, schema) = self.compile(&inputs, table.as_ref())?;
+        Ok(Box::new(Plan { statement: self, inputs, root, schema }))
+    }
+}

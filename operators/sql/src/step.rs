@@ -1,0 +1,95 @@
+//! What is done to each row by itself, a batch at a time.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchOptions};
+use arrow::compute::{CastOptions, cast_with_options, filter_record_batch};
+use arrow::datatypes::{DataType, SchemaRef};
+use datafusion_common::DataFusionError;
+use differential_deltalake_core::diff_batch::DiffBatch;
+use differential_deltalake_core::error::{Error, ErrorKind, Result, catching, error};
+use differential_deltalake_core::row::conform::Conformer;
+
+pub type SharedExpression = Arc<crate::expression::Expression>;
+
+#[derive(Clone)]
+pub enum Step {
+    Filter(SharedExpression),
+    Project(Vec<SharedExpression>, SchemaRef),
+    /// Gives the columns their stored names and types, without loss.
+    Store(SchemaRef),
+}
+
+pub fn failed(cause: impl Into<DataFusionError>) -> Error {
+    error!(
+        Data,
+        "the query fails on a row: {}; correct the input, or guard the expression with CASE or TRY_CAST",
+        cause.into().find_root().message()
+    )
+}
+
+pub fn batch(schema: &SchemaRef, columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
+    RecordBatch::try_new_with_options(schema.clone(), columns, &RecordBatchOptions::new().with_row_count(Some(rows)))
+        .map_err(failed)
+}
+
+fn evaluate(expression: &SharedExpression, rows: &RecordBatch, target: &DataType) -> Result<ArrayRef> {
+    let values = expression.evaluate(rows).map_err(failed)?;
+    if values.data_type() == target {
+        return Ok(values);
+    }
+    cast_with_options(&values, target, &CastOptions { safe: false, ..CastOptions::default() }).map_err(failed)
+}
+
+impl Step {
+    pub fn apply(&self, updates: &DiffBatch) -> Result<DiffBatch> {
+        let rows = updates.batch();
+        catching(ErrorKind::Data, || match self {
+            Self::Filter(condition) => {
+                let passing = evaluate(condition, rows, &DataType::Boolean)?;
+                let passing = passing.as_boolean();
+                let diffs = updates
+                    .diffs()
+                    .iter()
+                    .zip(passing)
+                    .filter(|(_, passes)| *passes == Some(true))
+                    .map(|(diff, _)| *diff);
+                Ok(DiffBatch::new(filter_record_batch(rows, passing).map_err(failed)?, diffs.collect::<Vec<_>>())?
+                    .at_line(updates.first_line()))
+            }
+            Self::Project(expressions, schema) => {
+                let columns = expressions
+                    .iter()
+                    .zip(schema.fields())
+                    .map(|(expression, field)| evaluate(expression, rows, field.data_type()));
+                Ok(updates.with_rows(batch(schema, columns.collect::<Result<_>>()?, rows.num_rows())?))
+            }
+            Self::Store(schema) => {
+                let columns = rows.columns().iter().zip(schema.fields());
+                let columns = columns.map(|(column, field)| {
+                    let conformed =
+                        Conformer { column: field.name(), truncate: false }.conform(column, field.data_type());
+                    conformed.map_err(|error| match error.to_string().split_once("; ") {
+                        Some((cause, _)) if field.data_type().is_numeric() => {
+                            error!(Data, "{cause}; give `--widen {}`, or round it in the query", field.name())
+                        }
+                        _ => error,
+                    })
+                });
+                Ok(updates.with_rows(batch(schema, columns.collect::<Result<_>>()?, rows.num_rows())?))
+            }
+        })
+    }
+
+    /// As [`apply`](Self::apply), but each row that fails gives its own error, with its diff.
+    pub fn apply_each(&self, updates: &DiffBatch, results: &mut Vec<Result<DiffBatch, (String, i64)>>) {
+        match (self.apply(updates), updates.diffs()) {
+            (_, []) => {}
+            (Ok(updates), _) => results.push(Ok(updates)),
+            (Err(error), [diff]) => results.push(Err((error.to_string(), *diff))),
+            (Err(_), diffs) => [0..diffs.len() / 2, diffs.len() / 2..diffs.len()]
+                .into_iter()
+                .for_each(|half| self.apply_each(&updates.slice(half), results)),
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! Turns the syntax that DataFusion would give its own types into calls of our functions.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, FieldRef, TimeUnit};
+use datafusion_common::{DFSchema, Result, plan_datafusion_err, plan_err};
+use datafusion_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExpr, RawDictionaryExpr, TypePlanner};
+use datafusion_expr::{Expr, ScalarUDF};
+use differential_deltalake_core::row::schema::{TIMESTAMP_NTZ, timestamp};
+use sqlparser::ast::{self, BinaryOperator, ExactNumberInfo, VisitorMut};
+
+use crate::functions::find;
+use crate::types::DIGITS;
+
+/// Plans the syntax for which DataFusion asks.
+#[derive(Debug)]
+pub struct SyntaxPlanner;
+
+fn planned<T>(name: &str, arguments: Vec<Expr>) -> Result<PlannerResult<T>> {
+    let function = find(name).ok_or_else(|| plan_datafusion_err!("{name} is not supported"))?;
+    Ok(PlannerResult::Planned(Expr::ScalarFunction(datafusion_expr::expr::ScalarFunction::new_udf(
+        Arc::new(ScalarUDF::from(function)),
+        arguments,
+    ))))
+}
+
+impl ExprPlanner for SyntaxPlanner {
+    fn plan_binary_op(&self, expr: RawBinaryExpr, _: &DFSchema) -> Result<PlannerResult<RawBinaryExpr>> {
+        let name = match expr.op {
+            BinaryOperator::Xor | BinaryOperator::PGBitwiseXor => "^".into(),
+            ref other => other.to_string(),
+        };
+        match find(&name) {
+            Some(_) => planned(&name, vec![expr.left, expr.right]),
+            None => Ok(PlannerResult::Original(expr)),
+        }
+    }
+
+    fn plan_position(&self, arguments: Vec<Expr>) -> Result<PlannerResult<Vec<Expr>>> {
+        planned("strpos", arguments)
+    }
+
+    fn plan_extract(&self, arguments: Vec<Expr>) -> Result<PlannerResult<Vec<Expr>>> {
+        planned("date_part", arguments)
+    }
+
+    fn plan_substring(&self, arguments: Vec<Expr>) -> Result<PlannerResult<Vec<Expr>>> {
+        planned("substr", arguments)
+    }
+
+    fn plan_overlay(&self, arguments: Vec<Expr>) -> Result<PlannerResult<Vec<Expr>>> {
+        planned("overlay", arguments)
+    }
+
+    fn plan_struct_literal(&self, arguments: Vec<Expr>, is_named: bool) -> Result<PlannerResult<Vec<Expr>>> {
+        planned(if is_named { "named_struct" } else { "struct" }, arguments)
+    }
+
+    fn plan_dictionary_literal(
+        &self,
+        expr: RawDictionaryExpr,
+        _: &DFSchema,
+    ) -> Result<PlannerResult<RawDictionaryExpr>> {
+        planned("named_struct", expr.keys.into_iter().zip(expr.values).flat_map(<[_; 2]>::from).collect())
+    }
+}
+
+impl TypePlanner for SyntaxPlanner {
+    fn plan_type_field(&self, written: &ast::DataType) -> Result<Option<FieldRef>> {
+        use ast::DataType::*;
+        use ast::TimezoneInfo::{Tz, WithTimeZone};
+        let data_type = match written {
+            Timestamp(_, Tz | WithTimeZone) => timestamp(),
+            Timestamp(places, _) | Datetime(places) | TimestampNtz(places) => match places {
+                Some(0) => DataType::Timestamp(TimeUnit::Second, None),
+                Some(1..=3) => DataType::Timestamp(TimeUnit::Millisecond, None),
+                _ => TIMESTAMP_NTZ,
+            },
+            Decimal(ExactNumberInfo::None) | Numeric(ExactNumberInfo::None) => DataType::Decimal128(18, 3),
+            Decimal(ExactNumberInfo::Precision(digits) | ExactNumberInfo::PrecisionAndScale(digits, _))
+            | Numeric(ExactNumberInfo::Precision(digits) | ExactNumberInfo::PrecisionAndScale(digits, _))
+                if *digits > DIGITS.into() =>
+            {
+                return plan_err!("{written} is not supported: a decimal has at most {DIGITS} digits");
+            }
+            Decimal(ExactNumberInfo::PrecisionAndScale(_, ..0))
+            | Numeric(ExactNumberInfo::PrecisionAndScale(_, ..0)) => {
+                return plan_err!("{written} is not supported: a decimal's scale is not negative");
+            }
+            _ => return Ok(None),
+        };
+        Ok(Some(Field::new("", data_type, true).into()))
+    }
+}
+
+/// Rewrites the syntax for which DataFusion does not ask.
+pub struct SyntaxRewriter;
+
+fn call(name: &str, arguments: impl IntoIterator<Item = ast::Expr>) -> ast::Expr {
+    let args = arguments.into_iter().map(|argument| ast::FunctionArg::Unnamed(argument.into())).collect();
+    ast::Expr::Function(ast::Function {
+        name: ast::Ident::with_quote('"', name).into(),
+        uses_odbc_syntax: false,
+        parameters: ast::FunctionArguments::None,
+        args: ast::FunctionArguments::List(ast::FunctionArgumentList {
+            duplicate_treatment: None,
+            args,
+            clauses: vec![],
+        }),
+        filter: None,
+        null_treatment: None,
+        over: None,
+        within_group: Vec::new(),
+    })
+}
+
+fn take(expr: &mut ast::Expr) -> ast::Expr {
+    std::mem::replace(expr, ast::Expr::value(ast::Value::Null))
+}
+
+/// The parser reads `a >> b & c` as `a >> (b & c)`, and Spark and DuckDB as `(a >> b) & c`.
+fn shift(left: Box<ast::Expr>, op: BinaryOperator, right: Box<ast::Expr>) -> ast::Expr {
+    match *right {
+        ast::Expr::BinaryOp { left: count, op: BinaryOperator::BitwiseAnd, right: mask } => {
+            ast::Expr::BinaryOp { left: shift(left, op, count).into(), op: BinaryOperator::BitwiseAnd, right: mask }
+        }
+        _ => ast::Expr::BinaryOp { left, op, right },
+    }
+}
+
+impl VisitorMut for SyntaxRewriter {
+    type Break = ();
+
+    fn post_visit_expr(&mut self, expr: &mut ast::Expr) -> ControlFlow<()> {
+        use BinaryOperator::{PGBitwiseShiftLeft, PGBitwiseShiftRight};
+        *expr = match take(expr) {
+            // DataFusion also takes twice as long to type a CASE for each one inside it.
+            ast::Expr::Case { operand, conditions, else_result, .. } => {
+                let name = if operand.is_some() { "case of" } else { "case" };
+                let branches = conditions.into_iter().flat_map(|branch| [branch.condition, branch.result]);
+                call(
+                    name,
+                    operand.map(|operand| *operand).into_iter().chain(branches).chain(else_result.map(|last| *last)),
+                )
+            }
+            ast::Expr::AtTimeZone { timestamp, time_zone } => call("at time zone", [*timestamp, *time_zone]),
+            ast::Expr::BinaryOp { left, op: op @ (PGBitwiseShiftLeft | PGBitwiseShiftRight), right } => {
+                shift(left, op, right)
+            }
+            other => other,
+        };
+        ControlFlow::Continue(())
+    }
+
+    fn post_visit_query(&mut self, query: &mut ast::Query) -> ControlFlow<()> {
+        mark_values(&mut query.body);
+        ControlFlow::Continue(())
+    }
+}
+
+/// Wraps the items of VALUES, so that a cast around one is known to be the planner's and not the query's.
+fn mark_values(body: &mut ast::SetExpr) {
+    match body {
+        ast::SetExpr::Values(values) => {
+            let items = values.rows.iter_mut().flat_map(|row| row.iter_mut());
+            items
+                .filter(|item| !matches!(item, ast::Expr::Value(_)))
+                .for_each(|item| *item = call("value", [take(item)]));
+        }
+        ast::SetExpr::SetOperation { left, right, .. } => [left, right].into_iter().for_each(|side| mark_values(side)),
+        _ => {}
+    }
+}
