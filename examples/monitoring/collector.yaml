@@ -1,4 +1,4 @@
-# Ships ddlake's metrics and log to Azure Monitor. See docs/azure-monitor.md.
+# Ships ddlake's metrics and log to Azure Monitor. See docs/how-to/use-azure-monitor.md.
 receivers:
   prometheus:
     config:

@@ -1,4 +1,4 @@
-"""Which of Spark's commands lose when a sink commits while they run, as docs/readers.md tells it."""
+"""Which of Spark's commands lose when a sink commits while they run, as docs/reference/readers.md tells it."""
 
 from concurrent.futures import ThreadPoolExecutor
 

@@ -1,4 +1,4 @@
-"""How a Spark stream must read a table from which a sink deletes, as docs/readers.md tells it."""
+"""How a Spark stream must read a table from which a sink deletes, as docs/reference/readers.md tells it."""
 
 from pathlib import Path
 from typing import Any

@@ -56,7 +56,7 @@ fn the_manuals_commands_run() {
 
 #[test]
 fn the_sources_page_shows_an_example_that_runs() {
-    let snippet = include_str!("../../docs/source.md").split("```").nth(1).unwrap();
+    let snippet = include_str!("../../docs/reference/source.md").split("```").nth(1).unwrap();
     let documented: String = snippet.lines().skip(1).map(|line| format!("    /// {line}\n")).collect();
     assert!(
         documented.lines().count() > 5 && include_str!("../../operators/source/operators.rs").contains(&documented)

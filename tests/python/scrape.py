@@ -34,7 +34,7 @@ def check_names(tools: Path, text: bytes) -> None:
     for file in CONFIGS.iterdir():
         used = {re.sub("_(bucket|sum|count)$", "", name) for name in re.findall(r"ddlake_\w+", file.read_text())}
         assert used <= served, (file, used - served)
-    manual = (ROOT / "docs/monitoring.md").read_text()
+    manual = (ROOT / "docs/reference/monitoring.md").read_text()
     assert not [name for name in served if f"`{name.removeprefix('ddlake_')}`" not in manual]
 
 
