@@ -1,8 +1,10 @@
-//! Timely and differential dataflow operators that keep a Delta Lake table equal to a collection.
+//! Timely and differential dataflow operators that keep a Delta Lake table equal to a collection, exactly once.
 //!
-//! [`SinkDelta::sink_delta`] turns a collection's updates into Delta commits as its frontier moves, and
-//! [`SinkDeltaArrow::sink_delta_arrow`] does so for Arrow batches. The sink remembers where each row is,
-//! so a delete costs one bit in a deletion vector and reads no data.
+//! A differential *collection* is a set of rows that changes over time. [`SinkDelta::sink_delta`] commits those changes
+//! to a table. The sink remembers where each row is, so a delete or an update sets one bit in a deletion vector, where
+//! a MERGE would scan or rewrite files. Spark, Trino, DuckDB and Polars can read the table meanwhile.
+//!
+//! This program keeps the count of each word in the table `lake/words`:
 //!
 //! ```
 //! use differential_dataflow::input::Input;
@@ -24,36 +26,37 @@
 //! # Ok::<(), differential_deltalake::Error>(())
 //! ```
 //!
-//! An *epoch* is a time of the dataflow, a *version* is one of the table, and a *frontier* is the first
-//! epoch that is not yet done. [`History`] maps between them.
+//! # Terms
 //!
-//! [`SourceDelta`] reads a table as a collection, so that a chain of tables is exactly once from end to end.
+//! - An *epoch* is a time of the dataflow: it numbers a batch of changes.
+//! - A *frontier* is the first epoch that is not yet complete.
+//! - A *version* is one of the Delta table. It holds every change before some frontier, and no other. [`History`] maps
+//!   between versions and epochs.
+//! - A *stream* is what one `app_id` has written to a table. A run *claims* its stream when it starts, which stops any
+//!   earlier run of that stream.
 //!
-//! With the feature `sql`, `Sql` keeps tables from files and other tables with no dataflow code.
+//! # Where to look
 //!
-//! A sink compacts and vacuums its own table. [`Optimize`], [`Vacuum`], [`Verify`] and [`Restore`] work on demand.
+//! | To | Use |
+//! |---|---|
+//! | Write serde rows or Arrow batches | [`SinkDelta`] or [`SinkDeltaArrow`], with [`SinkOptions`] and a [`WriteMode`] |
+//! | Wait for commits, store offsets and restart | [`DeltaSink`], [`Restart`], [`resume_together`] |
+//! | Read a table as a collection, or follow its changes | [`SourceDelta`], with [`SourceOptions`] |
+//! | Join without shuffling the large side | [`Joins`], [`SharedTable`] |
+//! | Run workers on one machine or several | [`Cluster`] |
+//! | Maintain a table beyond what its sink does | [`Optimize`], [`Vacuum`], [`Verify`], [`Restore`], [`Advise`] |
+//! | Watch a sink | [`Metrics`], and the `metrics` and `tracing` crates, to which sinks report |
+//! | Handle a failure | [`Error`], whose [`ErrorKind`] says what to do |
 //!
-//! Sinks report to the `metrics` facade and to `tracing`. [`Metrics`] is a snapshot, and [`Advise`] reviews a table.
+//! # Cargo features
+//!
+//! None is on by default, and local tables need none.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `s3`, `azure`, `gcs` | Tables at the URLs of those object stores |
+//! | `sql` | `Sql`, which keeps tables from SQL queries over files and other tables |
+//! | `prometheus` | `serve_metrics`, an HTTP server for `/metrics` and `/health` |
 
-#[cfg(feature = "sql")]
-pub use differential_deltalake_connectors::Loaded;
-pub use differential_deltalake_core::diff_batch::DiffBatch;
-pub use differential_deltalake_core::options::{
-    AfterRestore, CacheCounts, Compression, FileCache, Restart, SinkOptions, TableLocation, Trigger, WriteMode,
-};
-pub use differential_deltalake_core::{Error, ErrorKind, Result};
-#[cfg(feature = "prometheus")]
-pub use differential_deltalake_dataflow::serve_metrics;
-pub use differential_deltalake_dataflow::{
-    Cluster, CommonEpoch, DeltaSink, DeltaSource, Epoch, Joins, Metrics, ResumePoint, ResumePoints, SharedTable,
-    SinkDelta, SinkDeltaArrow, SinkSummary, SourceDelta, common_epoch, resume_together,
-};
-pub use differential_deltalake_delta::{
-    Advise, EpochVersion, Finding, History, Optimize, Optimized, Progress, Restore, Restored, SourceOptions,
-    SourceSummary, Vacuum, Vacuumed, Verified, Verify, Version,
-};
-pub use differential_deltalake_engine::message::{Commit, Stages};
-#[cfg(feature = "sql")]
-pub use differential_deltalake_sql::Sql;
 /// The crates whose types this library's functions take, at the versions that it uses.
 pub use {arrow, differential_dataflow, object_store, timely};

@@ -19,6 +19,13 @@ fn the_first_program_opens_the_readme_and_can_run_twice() {
 }
 
 #[test]
+fn the_queue_continues_from_its_offset() {
+    let folder = Table::new();
+    run_example("queue", &[], &folder);
+    assert_eq!(rows_in(&folder.scratch.path().join("lake/stock"), None), ["bolt|4", "nail|9"]);
+}
+
+#[test]
 fn orders_prints_each_versions_cost_and_reconciles_on_other_workers() {
     let folder = Table::new();
     let ran = run_example("orders", &["lake", "-w", "3"], &folder);

@@ -7,7 +7,7 @@ Each page runs from top to bottom in a folder of its own. The language of a bloc
 - `sh`: its commands must succeed.
 - `console`: each `$` line must print the text below it, where `...` matches any text. It fails if that shows an error.
 - `python`: it must succeed, unless it needs Spark.
-- `rust`: it must be a whole program, which the doc tests run, or an excerpt of an example or of a doc comment.
+- `rust`: it must be an excerpt of an example or of a doc comment, which the Rust tests run.
 """
 
 import contextlib
@@ -86,8 +86,7 @@ def check_rust() -> None:
     for page in PAGES:
         for code in blocks(page.read_text(), "rust"):
             assert not re.search(r"^\s*#( |$)", code, re.MULTILINE), f"{page}: GitHub shows the hidden lines of\n{code}"
-            is_real = "fn main()" in code or any(is_excerpt(code, source) for source in sources)
-            assert is_real, f"{page}: this is neither a whole program nor an excerpt:\n{code}"
+            assert any(is_excerpt(code, source) for source in sources), f"{page}: this is no excerpt:\n{code}"
 
 
 def write_inputs(folder: Path, page: str) -> None:
