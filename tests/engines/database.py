@@ -27,7 +27,9 @@ class Postgres:
         (self.folder / "password").write_text(PASSWORD)
         if self.user:
             shutil.chown(self.folder, self.user)
-        self.control("initdb", "--username=test", "--auth=scram-sha-256", "--pwfile=password", "--no-sync", "-E", "UTF8")
+        self.control(
+            "initdb", "--username=test", "--auth=scram-sha-256", "--pwfile=password", "--no-sync", "-E", "UTF8"
+        )
         settings = "wal_level=logical listen_addresses=127.0.0.1 unix_socket_directories= fsync=off timezone=UTC"
         options = "".join(f" -c {setting}" for setting in [*settings.split(), "max_replication_slots=50"])
         self.control("pg_ctl", "start", "--log=log", f"--options=-p {self.port}{options}")
@@ -85,7 +87,10 @@ class Connector:
         """It is killed at the end, so a next run sends again what it had not acknowledged."""
         source = Path(__file__).with_name("debezium") / "Capture.java"
         words = ["java", "-XX:TieredStopAtLevel=1", "-cp", f"{self.jars}/*", str(source), str(self.folder)]
-        with self.log.open("w") as log, subprocess.Popen(words, stdin=subprocess.PIPE, stdout=log, stderr=log) as process:
+        with (
+            self.log.open("w") as log,
+            subprocess.Popen(words, stdin=subprocess.PIPE, stdout=log, stderr=log) as process,
+        ):
             try:
                 assert process.stdin
                 process.stdin.write("".join(f"{key}={value}\n" for key, value in self.properties.items()).encode())
