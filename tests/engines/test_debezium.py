@@ -4,13 +4,14 @@ import json
 import os
 import random
 import subprocess
+from collections.abc import Iterator
 from contextlib import contextmanager
 from decimal import Decimal
 from pathlib import Path
 
 import pytest
 from database import Connector, Postgres
-from lake import assert_same, ddlake, in_order, refusal
+from lake import Table, assert_same, ddlake, in_order, refusal
 
 BY_LSN = ["merge_keys=id", "sequence_column=source.lsn"]
 NO_SCHEMA = {"value.converter.schemas.enable": "false"}
@@ -20,7 +21,7 @@ LARGE = "(SELECT string_agg(md5(random()::text), '') FROM generate_series(1, 400
 
 
 @pytest.fixture(scope="module")
-def postgres():
+def postgres() -> Iterator[Postgres]:
     if not os.environ.get("DDLAKE_DEBEZIUM") or not os.environ.get("DDLAKE_POSTGRES"):
         pytest.skip("Debezium is not installed: tests/debezium.sh needs Java, Maven and PostgreSQL")
     server = Postgres(Path(os.environ["DDLAKE_POSTGRES"]))
@@ -28,22 +29,22 @@ def postgres():
     server.stop()
 
 
-def connect(postgres, name, table, **properties):
+def connect(postgres: Postgres, name: str, table: Table, **properties: str) -> Connector:
     return Connector(Path(os.environ["DDLAKE_DEBEZIUM"]), postgres, name, table.inbox, properties)
 
 
-def assert_equal(postgres, name, table, columns):
+def assert_equal(postgres: Postgres, name: str, table: Table, columns: str) -> None:
     lines = postgres.sql(f"SELECT json_build_array({columns}) FROM {name}")
     expected = in_order(tuple(json.loads(line)) for line in lines)
     assert expected
     assert_same(table.rows("--columns", columns.replace(" ", "")), expected, "the table")
 
 
-def load(table, *options):
+def load(table: Table, *options: str) -> str:
     return ddlake("load", table.inbox, "--table", table.path, *options).stderr
 
 
-def load_each_event(source, table, *options):
+def load_each_event(source: Connector, table: Table, *options: str) -> None:
     """Loads the events of `source` again into `table`, with every one in a file of its own."""
     for number, line in enumerate(source.events().splitlines()):
         (table.inbox / f"{number}.jsonl").write_text(line + "\n")
@@ -53,7 +54,7 @@ def load_each_event(source, table, *options):
 
 
 @contextmanager
-def busy(postgres, name, writers):
+def busy(postgres: Postgres, name: str, writers: int) -> Iterator[None]:
     """Each writer changes its own rows, in transactions that stay open for a moment."""
     processes = []
     for writer in range(writers):
@@ -71,7 +72,7 @@ def busy(postgres, name, writers):
             process.wait()
 
 
-def test_snapshots_beside_busy_writers_and_a_redelivery(postgres, table):
+def test_snapshots_beside_busy_writers_and_a_redelivery(postgres: Postgres, table: Table) -> None:
     postgres.sql(
         """CREATE TABLE busy (id int PRIMARY KEY, n int, note text);
         INSERT INTO busy SELECT id, 0, 'x' FROM generate_series(1, 20000) id;
@@ -98,7 +99,9 @@ def test_snapshots_beside_busy_writers_and_a_redelivery(postgres, table):
 
 
 @pytest.mark.parametrize("options", [BY_LSN, BY_LSN[:1]], ids=["by_lsn", "in_order"])
-def test_large_values_key_changes_truncates_and_markers(postgres, table, other, options):
+def test_large_values_key_changes_truncates_and_markers(
+    postgres: Postgres, table: Table, other: Table, options: list[str]
+) -> None:
     name = f"life{len(options)}"
     postgres.sql(
         f"""CREATE TABLE {name} (id int PRIMARY KEY, note text, body text, tags text[], ids uuid[], blobs bytea[]);
@@ -132,7 +135,7 @@ def test_large_values_key_changes_truncates_and_markers(postgres, table, other, 
     assert_equal(postgres, name, table, "id, note, body, tags, ids")
 
 
-def test_infinite_times_and_unconstrained_and_widened_numbers(postgres, table):
+def test_infinite_times_and_unconstrained_and_widened_numbers(postgres: Postgres, table: Table) -> None:
     postgres.sql(
         """CREATE TABLE edges (id int PRIMARY KEY, note text, day date, local timestamp, milli timestamp(3),
             at timestamptz, free numeric, price numeric(6, 2), count int);"""
@@ -161,7 +164,7 @@ def test_infinite_times_and_unconstrained_and_widened_numbers(postgres, table):
 
 
 @pytest.mark.parametrize("schemas", ["true", "false"])
-def test_flattened_events(postgres, table, other, schemas):
+def test_flattened_events(postgres: Postgres, table: Table, other: Table, schemas: str) -> None:
     name = f"flat{schemas}"
     postgres.sql(
         f"""CREATE TABLE {name} (id int PRIMARY KEY, note text NOT NULL, body text);

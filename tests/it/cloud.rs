@@ -156,8 +156,8 @@ fn behaves_as_a_local_table(mut store: Store) {
     let replaced = replaced.lines().find(|path| path.ends_with(".parquet")).unwrap();
     for (input, table, rows) in [
         ("large/part-*.parquet", "by-pattern", format!("FROM '{file}'")),
-        ("parts/p=x", "by-folder", "SELECT 1 AS k FROM range(2)".into()),
-        (&format!("parts/{replaced}"), "by-url", "SELECT 1 AS k".into()),
+        ("parts/p=x", "by-folder", "SELECT 1 AS k, 'x' AS p FROM range(2)".into()),
+        (&format!("parts/{replaced}"), "by-url", "SELECT 1 AS k, 'x' AS p".into()),
     ] {
         store.load(&store.url(input), table, "").wait().ok();
         assert_says(&store.load(&store.url(input), table, "").wait().ok().stderr, &["nothing new"]);
