@@ -13,6 +13,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::{INTERRUPTED, count, properties, say};
 
+/// Whether the job has started to feed input. Before that, Ctrl-C exits at once.
 static FEEDING: AtomicBool = AtomicBool::new(false);
 static INTERRUPT: AtomicBool = AtomicBool::new(false);
 
@@ -109,9 +110,9 @@ struct ClusterFlags {
 }
 
 /// Shows a bar on standard error, if that is a terminal.
-struct Terminal(ProgressBar);
+struct TerminalObserver(ProgressBar);
 
-impl Observer for Terminal {
+impl Observer for TerminalObserver {
     fn note(&self, note: &str) {
         self.0.suspend(|| say(note));
     }
@@ -146,15 +147,15 @@ pub fn interrupted() -> bool {
     INTERRUPT.load(Ordering::SeqCst)
 }
 
-/// The flags that are given, as properties of files.
-pub fn of_files(flags: &[(&str, &Option<String>)]) -> Vec<(String, String)> {
+/// Converts the flags that were given into `file.*` properties.
+pub fn file_properties(flags: &[(&str, &Option<String>)]) -> Vec<(String, String)> {
     flags.iter().filter_map(|(key, value)| Some((format!("file.{key}"), value.as_ref()?.clone()))).collect()
 }
 
 impl JobFlags {
     pub fn properties(&self) -> Result<Vec<(String, String)>> {
         let (flags, switch) = (&self.files, |is_on: bool| is_on.then(|| "true".to_owned()));
-        let mut all = of_files(&[
+        let mut all = file_properties(&[
             ("rejects", &flags.rejects),
             ("on_changed", &flags.on_changed),
             ("on_duplicate", &flags.on_duplicate),
@@ -180,7 +181,7 @@ impl JobFlags {
     pub fn run(self, jobs: Vec<Job>) -> Result<()> {
         let (ClusterFlags { workers, processes, process, hostfile, peer_timeout }, began) =
             (self.cluster, Instant::now());
-        // Processes must have as many each, whatever their machines.
+        // Every process must have the same number of workers, so with several processes the default ignores the cores.
         let cores = std::thread::available_parallelism().map_or(1, usize::from).min(if processes == 1 { 4 } else { 1 });
         let cluster = Cluster::new(workers.map_or(cores, usize::from)).peer_timeout(peer_timeout).hosts(
             hostfile.as_deref(),
@@ -193,12 +194,15 @@ impl JobFlags {
                 std::process::exit(INTERRUPTED.into());
             }
         };
+        // Without a handler Ctrl-C kills the process, which is safe too.
         ctrlc::set_handler(on_signal).unwrap_or_default();
         let bar = ProgressBar::new(0).with_finish(ProgressFinish::AndClear);
         let loaded =
-            differential_deltalake_connectors::run(jobs, self.follow, cluster, Arc::new(Terminal(bar.clone())));
+            differential_deltalake_connectors::run(jobs, self.follow, cluster, Arc::new(TerminalObserver(bar.clone())));
         bar.finish_and_clear();
-        loaded?.iter().for_each(|loaded| say(&describe(loaded, began.elapsed())));
+        for loaded in &loaded? {
+            say(&describe(loaded, began.elapsed()));
+        }
         Ok(())
     }
 }

@@ -8,10 +8,10 @@ use differential_deltalake_connectors::{Job, JobInput};
 use differential_deltalake_core::error::{Result, bail, error};
 use differential_deltalake_sql::Sql;
 
-use crate::jobs::{JobFlags, of_files};
+use crate::jobs::{JobFlags, file_properties};
 
-/// The longest script.
-const LONGEST: u64 = 4 << 20;
+/// The largest SQL script, in bytes.
+const MAX_SCRIPT_BYTES: u64 = 4 << 20;
 
 /// Load files or a Delta table into a table, skipping what it already holds
 #[derive(clap::Args)]
@@ -47,7 +47,7 @@ impl LoadArguments {
             bail!(Options, "`table_path` is given by `--table`; leave the `--set` out");
         }
         properties.push(("table_path".into(), self.table));
-        properties.extend(of_files(&[("epoch_column", &self.epoch_column), ("diff_column", &self.diff_column)]));
+        properties.extend(file_properties(&[("epoch_column", &self.epoch_column), ("diff_column", &self.diff_column)]));
         self.flags.run(vec![Job {
             place: None,
             inputs: vec![JobInput::Paths(self.inputs)],
@@ -86,7 +86,8 @@ impl SqlArguments {
             Box::new(std::fs::File::open(&self.file)?)
         };
         let mut script = String::new();
-        encoding_rs_io::DecodeReaderBytes::new(bytes).take(LONGEST + 1).read_to_string(&mut script).map(|_| script)
+        encoding_rs_io::DecodeReaderBytes::new(bytes).take(MAX_SCRIPT_BYTES + 1).read_to_string(&mut script)?;
+        Ok(script)
     }
 
     pub fn run(self) -> Result<()> {
@@ -94,8 +95,8 @@ impl SqlArguments {
         let script = self
             .script()
             .map_err(|cause| error!(Options, "cannot read {name} ({cause}); check the path, and save it in UTF-8"))?;
-        if script.len() as u64 > LONGEST {
-            bail!(Options, "{name} is longer than {} MiB; put its data in an input", LONGEST >> 20);
+        if script.len() as u64 > MAX_SCRIPT_BYTES {
+            bail!(Options, "{name} is longer than {} MiB; put its data in an input", MAX_SCRIPT_BYTES >> 20);
         }
         let mut sql =
             self.flags.properties()?.iter().try_fold(Sql::new(script), |sql, (key, value)| sql.set(key, value))?;
@@ -108,8 +109,9 @@ impl SqlArguments {
             sql = sql.input(name.trim(), path);
         }
         let mut jobs = sql.jobs().map_err(|error| error.at(&name))?;
-        jobs.iter_mut()
-            .for_each(|job| job.place = job.place.take().map(|place| format!("{name}: the statement at {place}")));
+        for job in &mut jobs {
+            job.place = job.place.take().map(|place| format!("{name}: the statement at {place}"));
+        }
         self.flags.run(jobs)
     }
 }

@@ -1,4 +1,4 @@
-//! The `ddlake` command line. Data goes to standard output, and all else to standard error.
+//! The `ddlake` command line. Data goes to standard output, and everything else to standard error.
 
 mod history;
 mod jobs;
@@ -79,11 +79,10 @@ fn main() -> ExitCode {
         Command::Monitor(arguments) => arguments.run(),
     });
     let Err(error) = done else { return ExitCode::SUCCESS };
-    match observe::is_json() {
-        true => {
-            tracing::error!(target: observe::SAID, kind = ?error.kind(), error = error.to_string(), "the command failed")
-        }
-        false => say(&format!("error: {error}")),
+    if observe::is_json() {
+        tracing::error!(target: observe::USER_MESSAGES, kind = ?error.kind(), error = error.to_string(), "the command failed");
+    } else {
+        say(&format!("error: {error}"));
     }
     ExitCode::from(match error.kind() {
         ErrorKind::Aborted if jobs::interrupted() => INTERRUPTED,
@@ -107,7 +106,8 @@ struct TableArguments {
 }
 
 impl TableArguments {
-    /// Its location, and the settings whose names are among `others`.
+    /// Returns the table's location with its storage options, and the settings whose names are in `others`. Any other
+    /// setting is an error.
     fn open(&self, others: &[&str]) -> Result<(TableLocation, Vec<(&str, &str)>)> {
         let (mut location, mut rest) = (TableLocation::new(&self.table), Vec::new());
         for (key, value) in properties(&self.settings)? {
@@ -124,7 +124,7 @@ impl TableArguments {
     }
 }
 
-/// Writes data to standard output. A reader that has had enough is no error.
+/// Writes data to standard output. A closed pipe, as after `| head`, is not an error.
 fn print(write: impl FnOnce(&mut dyn Write) -> std::io::Result<()>) -> Result<()> {
     let mut out = std::io::BufWriter::new(std::io::stdout().lock());
     match write(&mut out).and_then(|()| out.flush()) {
@@ -135,20 +135,21 @@ fn print(write: impl FnOnce(&mut dyn Write) -> std::io::Result<()>) -> Result<()
     }
 }
 
-/// A number with its noun.
+/// Formats a number with its noun, such as `1 file` or `2 files`.
 fn count(count: u64, what: &str) -> String {
     format!("{count} {what}{}", if count == 1 { "" } else { "s" })
 }
 
-/// Writes a line to standard error, which may be closed.
+/// Writes a line for the user to standard error, or to the log if that is JSON.
 fn say(line: &str) {
     if observe::is_json() {
-        return tracing::info!(target: observe::SAID, "{line}");
+        return tracing::info!(target: observe::USER_MESSAGES, "{line}");
     }
+    // If standard error is closed, there is nowhere to report that.
     writeln!(std::io::stderr(), "{}", printable(line)).unwrap_or_default();
 }
 
-/// Text from files and tables must not steer the terminal.
+/// Escapes control characters, so that text from files and tables cannot control the terminal.
 fn printable(text: &str) -> String {
     text.chars().flat_map(|c| if c.is_control() { c.escape_default().collect() } else { vec![c] }).collect()
 }

@@ -15,18 +15,21 @@ use metrics::Label;
 
 use crate::{TableArguments, count, print, printable, say};
 
-/// A progress bar on standard error, if that is a terminal. It goes when this is dropped.
-struct Bar(ProgressBar, Instant);
+/// A progress bar on standard error, if that is a terminal. Dropping it clears the bar.
+struct MaintenanceBar {
+    bar: ProgressBar,
+    started: Instant,
+}
 
-impl Bar {
+impl MaintenanceBar {
     fn new() -> Self {
         let style = ProgressStyle::with_template("{msg:16} {wide_bar} {percent:>3}% {eta:>4} left");
         let bar = ProgressBar::new(1).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-        Self(bar.with_message("reading the log"), Instant::now())
+        Self { bar: bar.with_message("reading the log"), started: Instant::now() }
     }
 
     fn listener(&self, table: &TableLocation) -> impl Fn(Progress) + use<> {
-        let (bar, table) = (self.0.clone(), Label::new("table", table.to_string()));
+        let (bar, table) = (self.bar.clone(), Label::new("table", table.to_string()));
         move |Progress { stage, done, total, .. }| {
             if done == 0 {
                 bar.reset();
@@ -40,15 +43,15 @@ impl Bar {
         }
     }
 
-    /// How long it all took.
+    /// Clears the bar, and returns the elapsed time as text.
     fn end(self) -> String {
-        format!("{:.1} s", self.1.elapsed().as_secs_f64())
+        format!("{:.1} s", self.started.elapsed().as_secs_f64())
     }
 }
 
-impl Drop for Bar {
+impl Drop for MaintenanceBar {
     fn drop(&mut self) {
-        self.0.finish_and_clear();
+        self.bar.finish_and_clear();
     }
 }
 
@@ -83,7 +86,7 @@ impl OptimizeArguments {
                 _ => optimize.compression(value.parse()?),
             };
         }
-        let bar = Bar::new();
+        let bar = MaintenanceBar::new();
         let done = optimize.on_progress(bar.listener(&table)).run()?;
         let (took, version) = (bar.end(), done.version);
         if done.commit_count > 0 {
@@ -98,7 +101,9 @@ impl OptimizeArguments {
         } else if done.files_skipped == 0 {
             say(&format!("{table}: nothing to rewrite at version {version} ({took})"));
         }
-        done.checkpoint.iter().for_each(|version| say(&format!("{table}: wrote a checkpoint of version {version}")));
+        if let Some(version) = done.checkpoint {
+            say(&format!("{table}: wrote a checkpoint of version {version}"));
+        }
         if done.files_skipped > 0 {
             let skipped = count(done.files_skipped, "file");
             say(&format!("{table}: left {skipped} that another writer kept changing; run it again when that is idle"));
@@ -132,11 +137,16 @@ pub struct VacuumArguments {
 
 impl VacuumArguments {
     pub fn run(self) -> Result<()> {
-        let (table, bar) = (self.table.open(&[])?.0, Bar::new());
-        let vacuum =
+        let (table, bar) = (self.table.open(&[])?.0, MaintenanceBar::new());
+        let mut vacuum =
             Vacuum::new(table.clone()).force(self.force).dry_run(self.dry_run).on_progress(bar.listener(&table));
-        let vacuum = self.retain.into_iter().fold(vacuum, Vacuum::retain);
-        let done = self.retain_log.into_iter().fold(vacuum, Vacuum::retain_log).run()?;
+        if let Some(retention) = self.retain {
+            vacuum = vacuum.retain(retention);
+        }
+        if let Some(retention) = self.retain_log {
+            vacuum = vacuum.retain_log(retention);
+        }
+        let done = vacuum.run()?;
         let took = bar.end();
         if self.dry_run {
             print(|out| {
@@ -168,10 +178,13 @@ pub struct VerifyArguments {
 
 impl VerifyArguments {
     pub fn run(self) -> Result<()> {
-        let (table, bar) = (self.table.open(&[])?.0, Bar::new());
+        let (table, bar) = (self.table.open(&[])?.0, MaintenanceBar::new());
         let keys = self.keys.as_deref().map(|keys| list("--keys", keys)).transpose()?;
-        let done =
-            keys.into_iter().fold(Verify::new(table.clone()), Verify::keys).on_progress(bar.listener(&table)).run()?;
+        let mut verify = Verify::new(table.clone());
+        if let Some(keys) = keys {
+            verify = verify.keys(keys);
+        }
+        let done = verify.on_progress(bar.listener(&table)).run()?;
         let (took, version) = (bar.end(), done.version);
         print(|out| done.problems.iter().try_for_each(|problem| writeln!(out, "{}", printable(problem))))?;
         if !done.problems.is_empty() {

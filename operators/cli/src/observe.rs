@@ -1,4 +1,4 @@
-//! The flags that every command takes: its log, and its metrics.
+//! The logging and metrics flags that every command takes.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -8,8 +8,8 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-/// The target of what a command says to people, when that goes into the log.
-pub const SAID: &str = "ddlake";
+/// The `tracing` target of a command's messages to the user, when they go into the log.
+pub const USER_MESSAGES: &str = "ddlake";
 
 static IS_JSON: AtomicBool = AtomicBool::new(false);
 
@@ -32,16 +32,20 @@ impl MonitoringFlags {
         let is_json = self.log_format == "json";
         let usual = if is_json { LevelFilter::INFO } else { LevelFilter::WARN };
         let level = self.log_level.and_then(|level| level.parse().ok()).unwrap_or(usual);
-        // In text, a failure is the command's last line anyway.
+        // With text logs, the command prints its error as the last line anyway, so do not log it twice.
         let failures = if is_json || level > LevelFilter::WARN { level } else { LevelFilter::OFF };
-        let filter =
-            Targets::new().with_targets([("differential_deltalake", level), (SAID, level), (FAILURES, failures)]);
+        let filter = Targets::new().with_targets([
+            ("differential_deltalake", level),
+            (USER_MESSAGES, level),
+            (FAILURES, failures),
+        ]);
         let log = tracing_subscriber::fmt::layer()
             .with_writer(std::io::stderr)
             .with_ansi(false)
             .with_target(false)
             .log_internal_errors(false);
         let log = if is_json { log.json().flatten_event(true).boxed() } else { log.boxed() };
+        // This fails only if a subscriber is installed already, and that one then gets the events.
         tracing_subscriber::registry().with(log).with(filter).try_init().unwrap_or_default();
         IS_JSON.store(is_json, Ordering::Relaxed);
         if let Some(address) = self.metrics_addr {

@@ -1,4 +1,4 @@
-//! Rows as a table for people, CSV, JSON Lines or Parquet.
+//! Prints rows as an aligned table, CSV, JSON Lines or Parquet.
 
 use std::io::{self, Write};
 
@@ -12,8 +12,8 @@ use parquet::file::properties::WriterProperties;
 
 use crate::printable;
 
-/// The rows by which a table's columns get their widths. It is printed in blocks of this many.
-const BLOCK: usize = 1000;
+/// A table is printed in blocks of this many rows, and each block has its own column widths.
+const ROWS_PER_BLOCK: usize = 1000;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum OutputFormat {
@@ -23,14 +23,19 @@ pub enum OutputFormat {
     Parquet,
 }
 
-pub type Out = Box<dyn Write + Send>;
+pub type OutputStream = Box<dyn Write + Send>;
 
 pub enum Printer {
-    /// With the lines that wait, after the header.
-    Table(Out, Vec<Vec<String>>, bool),
-    Csv(Out),
-    Jsonl(Out),
-    Parquet(Box<ArrowWriter<Out>>),
+    Table {
+        out: OutputStream,
+        /// The header, followed by the rows that are not printed yet.
+        lines: Vec<Vec<String>>,
+        /// Whether a block has been printed.
+        printed: bool,
+    },
+    Csv(OutputStream),
+    Jsonl(OutputStream),
+    Parquet(Box<ArrowWriter<OutputStream>>),
 }
 
 pub fn write_aligned(lines: &[Vec<String>], out: &mut dyn Write) -> io::Result<()> {
@@ -48,7 +53,7 @@ fn csv_quoted(text: &str) -> String {
     format!("\"{}\"", text.replace('"', "\"\""))
 }
 
-/// Quoted where a reader could take it for something else, such as null, or a number if it `is_text`.
+/// Quotes a field that a CSV reader could misread: as null, for example, or as a number although it `is_text`.
 fn csv_field(text: &str, is_text: bool) -> String {
     let is_special = |c: char| c.is_control() || [',', '"', ';', '|', '\\', '\u{feff}'].contains(&c);
     let is_plain = !text.is_empty() && !text.contains(is_special) && text.trim() == text;
@@ -56,15 +61,14 @@ fn csv_field(text: &str, is_text: bool) -> String {
 }
 
 fn csv_header(names: impl Iterator<Item = impl AsRef<str>>) -> String {
-    let field = |name: &str| match name.starts_with(['#', '<', '[', '{']) || name.starts_with("sep=") || name == "null"
-    {
-        true => csv_quoted(name),
-        false => csv_field(name, true),
+    let field = |name: &str| {
+        let is_ambiguous = name.starts_with(['#', '<', '[', '{']) || name.starts_with("sep=") || name == "null";
+        if is_ambiguous { csv_quoted(name) } else { csv_field(name, true) }
     };
     names.map(|name| field(name.as_ref())).collect::<Vec<_>>().join(",")
 }
 
-/// A reader leaves out the rows that are empty or equal the `header`, so those are written in another way.
+/// Formats a row. A CSV reader skips lines that are empty or equal the `header`, so such rows are spelled differently.
 fn csv_row<'a>(values: impl Iterator<Item = Option<&'a str>>, is_text: &[bool], header: &str) -> String {
     let field =
         |(value, is_text): (Option<&str>, &bool)| value.map(|text| csv_field(text, *is_text)).unwrap_or_default();
@@ -81,10 +85,10 @@ fn csv_row<'a>(values: impl Iterator<Item = Option<&'a str>>, is_text: &[bool], 
     }
 }
 
-/// A column's values as text, or as JSON. `None` is null.
-fn texts(column: &dyn Array, as_json: bool) -> io::Result<Vec<Option<String>>> {
+/// Formats a column's values as text or as JSON. `None` is null.
+fn format_column(column: &dyn Array, as_json: bool) -> io::Result<Vec<Option<String>>> {
     let json = |column: &dyn Array| -> io::Result<Vec<String>> {
-        Ok(texts(column, true)?.into_iter().map(|text| text.unwrap_or("null".into())).collect())
+        Ok(format_column(column, true)?.into_iter().map(|text| text.unwrap_or("null".into())).collect())
     };
     let quoted = |text: &str| serde_json::Value::from(text).to_string();
     let each = |text: &dyn Fn(usize) -> io::Result<String>| {
@@ -116,7 +120,7 @@ fn texts(column: &dyn Array, as_json: bool) -> io::Result<Vec<Option<String>>> {
         DataType::Map(..) if as_json => {
             let map = column.as_map();
             let (keys, values) =
-                (texts(&used(map.keys(), map.offsets()), false)?, json(&used(map.values(), map.offsets()))?);
+                (format_column(&used(map.keys(), map.offsets()), false)?, json(&used(map.values(), map.offsets()))?);
             let members = keys
                 .iter()
                 .zip(values)
@@ -132,7 +136,7 @@ fn texts(column: &dyn Array, as_json: bool) -> io::Result<Vec<Option<String>>> {
                 ArrayFormatter::try_new(column, &FormatOptions::new().with_null("null")).map_err(io::Error::other)?;
             each(&|row| {
                 let text = formatter.value(row).try_to_string().map_err(io::Error::other)?;
-                // JSON has no NaN or infinity, which must not pass for null.
+                // JSON has no NaN or infinity. They are quoted, so that they are not mistaken for null.
                 let is_bare = *data_type == DataType::Boolean
                     || (data_type.is_numeric() && text.ends_with(|c: char| c.is_ascii_digit()));
                 Ok(if as_json && !is_bare { quoted(&text) } else { text })
@@ -142,10 +146,10 @@ fn texts(column: &dyn Array, as_json: bool) -> io::Result<Vec<Option<String>>> {
 }
 
 impl Printer {
-    pub fn new(format: OutputFormat, schema: SchemaRef, mut out: Out) -> io::Result<Self> {
+    pub fn new(format: OutputFormat, schema: SchemaRef, mut out: OutputStream) -> io::Result<Self> {
         let names = || schema.fields().iter().map(|field| field.name().as_str());
         Ok(match format {
-            OutputFormat::Table => Self::Table(out, vec![names().map(printable).collect()], false),
+            OutputFormat::Table => Self::Table { out, lines: vec![names().map(printable).collect()], printed: false },
             OutputFormat::Csv => writeln!(out, "{}", csv_header(names())).map(|()| Self::Csv(out))?,
             OutputFormat::Jsonl => Self::Jsonl(out),
             OutputFormat::Parquet => {
@@ -160,16 +164,18 @@ impl Printer {
         let (fields, rows) = (batch.schema_ref().fields(), 0..batch.num_rows());
         let columns = |as_json: fn(&DataType) -> bool| {
             let columns = fields.iter().zip(batch.columns());
-            columns.map(|(field, column)| texts(column, as_json(field.data_type()))).collect::<io::Result<Vec<_>>>()
+            columns
+                .map(|(field, column)| format_column(column, as_json(field.data_type())))
+                .collect::<io::Result<Vec<_>>>()
         };
         match self {
-            Self::Table(out, lines, printed) => {
+            Self::Table { out, lines, printed } => {
                 let columns = columns(|_| false)?;
                 for row in rows {
                     lines.push(
                         columns.iter().map(|column| printable(column[row].as_deref().unwrap_or("null"))).collect(),
                     );
-                    if lines.len() > BLOCK {
+                    if lines.len() > ROWS_PER_BLOCK {
                         write_aligned(lines, out)?;
                         lines.truncate(1);
                         *printed = true;
@@ -207,7 +213,7 @@ impl Printer {
 
     pub fn finish(self) -> io::Result<()> {
         match self {
-            Self::Table(mut out, lines, printed) => {
+            Self::Table { mut out, lines, printed } => {
                 write_aligned(if printed && lines.len() == 1 { &[] } else { &lines }, &mut out)
                     .and_then(|()| out.flush())
             }

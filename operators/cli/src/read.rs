@@ -7,7 +7,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, Int64Array, RecordBatch};
 use arrow::datatypes::{DataType, Field, Fields, Schema};
 use clap::ValueEnum;
-use differential_deltalake_core::error::{Result, bail, error};
+use differential_deltalake_core::error::{ErrorKind, Result, bail, error};
 use differential_deltalake_core::row::layout::recast;
 use differential_deltalake_core::row::schema::position;
 use differential_deltalake_delta::runtime;
@@ -17,11 +17,11 @@ use differential_deltalake_delta::source::options::{SourceConfig, SourceStart};
 use differential_deltalake_delta::source::step::SourceSummary;
 use differential_deltalake_delta::store::Store;
 
-use crate::output::{Out, OutputFormat, Printer};
+use crate::output::{OutputFormat, OutputStream, Printer};
 use crate::{TableArguments, count, say};
 
-/// What `changes` puts before the table's columns.
-const OF_CHANGES: [&str; 2] = ["_commit_version", "_change"];
+/// The columns that `changes` puts before the table's own.
+const CHANGE_COLUMNS: [&str; 2] = ["_commit_version", "_change"];
 
 #[derive(clap::Args)]
 struct ReadSelection {
@@ -87,9 +87,13 @@ impl ReadArguments {
     pub fn run(self) -> Result<()> {
         let given =
             [("at_version", self.version), ("at_epoch", self.epoch), ("at_time", self.time), ("app_id", self.app_id)];
-        let mut given = given.into_iter().filter_map(|(key, value)| Some((key, value?)));
-        self.selection
-            .print(given.try_fold(self.selection.options()?, |options, (key, value)| options.set(key, &value))?, false)
+        let mut options = self.selection.options()?;
+        for (key, value) in given {
+            if let Some(value) = value {
+                options = options.set(key, &value)?;
+            }
+        }
+        self.selection.print(options, false)
     }
 }
 
@@ -103,8 +107,10 @@ impl ChangesArguments {
 
 impl ReadSelection {
     fn options(&self) -> Result<SourceConfig> {
-        let options = SourceConfig { filter: self.condition.clone(), ..SourceConfig::new(self.table.open(&[])?.0) };
-        let options = self.columns.iter().try_fold(options, |options, columns| options.set("columns", columns))?;
+        let mut options = SourceConfig { filter: self.condition.clone(), ..SourceConfig::new(self.table.open(&[])?.0) };
+        if let Some(columns) = &self.columns {
+            options = options.set("columns", columns)?;
+        }
         if options.columns.as_ref().is_some_and(Vec::is_empty) {
             bail!(Options, "`--columns` names none; name some, or leave it out");
         }
@@ -122,7 +128,7 @@ impl ReadSelection {
             }
             (format, _) => format.unwrap_or(OutputFormat::Table),
         };
-        // A link stays, and its target is replaced.
+        // If the output is a symbolic link, keep the link and replace its target.
         let output = self.output.as_ref().map(|path| path.canonicalize().unwrap_or(path.clone()));
         if format == OutputFormat::Parquet && self.output.is_none() && io::stdout().is_terminal() {
             bail!(Options, "Parquet is not for a terminal; give `--output FILE`");
@@ -131,10 +137,10 @@ impl ReadSelection {
         let file = output
             .as_deref()
             .filter(|path| !path.exists() || path.is_file())
-            .map(beside)
+            .map(temporary_file_beside)
             .transpose()
             .map_err(unwritable)?;
-        let out: Out = match (&file, &self.output) {
+        let out: OutputStream = match (&file, &self.output) {
             (Some(file), _) => Box::new(BufWriter::new(file.reopen().map_err(unwritable)?)),
             (None, Some(device)) => Box::new(BufWriter::new(std::fs::File::create(device).map_err(unwritable)?)),
             (None, None) => Box::new(BufWriter::new(io::stdout())),
@@ -145,24 +151,26 @@ impl ReadSelection {
             Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => return Ok(()),
             read => read.map_err(unwritable)?,
         };
-        file.zip(output).map(|(file, path)| file.persist(path)).transpose().map_err(|cause| unwritable(cause.error))?;
+        if let Some((file, path)) = file.zip(output) {
+            file.persist(path).map_err(|cause| unwritable(cause.error))?;
+        }
         say(&format!("{}: {}", options.location, describe(summary, self.condition.is_some())));
         Ok(())
     }
 
-    /// The inner error is the output's.
+    /// Reads and prints the rows. The outer error comes from the table, and the inner one from the output.
     fn read(
         &self,
         options: &SourceConfig,
         as_changes: bool,
         format: OutputFormat,
-        out: Out,
+        out: OutputStream,
     ) -> Result<io::Result<SourceSummary>> {
         let store = Store::open(&options.location)?;
         let opening = Opening::new(&store, options)?;
         let own: Fields =
             opening.schema().fields().iter().map(|field| Field::clone(field).with_nullable(true)).collect();
-        let added = OF_CHANGES.iter().filter(|_| as_changes);
+        let added = CHANGE_COLUMNS.iter().filter(|_| as_changes);
         if let Some(name) = added.clone().find(|name| position(&own, name).is_some()) {
             bail!(Schema, "the table has a column `{name}`, which `changes` adds; leave it out with `--columns`");
         }
@@ -188,7 +196,7 @@ impl ReadSelection {
             summary.add(step.skipped);
             summary.version = summary.version.max(Some(step.version));
             match fetched {
-                Err(error) if error.kind() == differential_deltalake_core::error::ErrorKind::Aborted => break,
+                Err(error) if error.kind() == ErrorKind::Aborted => break,
                 fetched => summary.add(fetched.map_err(|error| error.at(format_args!("version {}", step.version)))?),
             }
         }
@@ -197,8 +205,8 @@ impl ReadSelection {
     }
 }
 
-/// A temporary file in the folder of `path`, with the usual permissions.
-fn beside(path: &Path) -> io::Result<tempfile::NamedTempFile> {
+/// Creates a temporary file in the folder of `path`, with the permissions of an ordinary new file.
+fn temporary_file_beside(path: &Path) -> io::Result<tempfile::NamedTempFile> {
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     tempfile::Builder::new().make_in(folder, |path| std::fs::File::create_new(path))
 }

@@ -7,8 +7,7 @@ use differential_deltalake_core::options::{list, size};
 use differential_deltalake_dataflow::metrics::server::STALLED;
 use differential_deltalake_delta::maintenance::advise::Advise;
 
-use crate::monitor::Monitor;
-use crate::monitor::alarm::Webhook;
+use crate::monitor::{Monitor, Webhook};
 use crate::{TableArguments, count, print, printable, say};
 
 /// Serve a read-only web page of some tables' runs and history, and post their trouble to a webhook
@@ -93,9 +92,10 @@ impl AdviseArguments {
             findings.iter().try_for_each(|finding| {
                 let [evidence, command, advice] =
                     [&finding.evidence, &finding.command, &finding.advice].map(|text| printable(text));
-                match self.json {
-                    true => writeln!(out, "{}", serde_json::to_string(finding)?),
-                    false => writeln!(out, "{}: {evidence}\n  {command}\n  {advice}\n", finding.kind.replace('_', " ")),
+                if self.json {
+                    writeln!(out, "{}", serde_json::to_string(finding)?)
+                } else {
+                    writeln!(out, "{}: {evidence}\n  {command}\n  {advice}\n", finding.kind.replace('_', " "))
                 }
             })
         })?;

@@ -12,32 +12,34 @@ use timely::Bincode;
 use timely::communication::{Pull, Push};
 use timely::worker::Worker;
 
-use crate::metrics::{Load, Totals};
+use crate::metrics::{SinkTotals, WorkerLoad};
 
 /// The worker that claims the table and commits.
 pub const COORDINATOR: usize = 0;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum SinkMessage {
-    /// What the sender was built with, by name. The table is claimed only if all workers agree.
+    /// The sender's settings, by name. The table is claimed only if all workers agree on them.
     Hello(Vec<(String, String)>),
+    /// The table is claimed, and the workers may start.
     Start(Box<ResumeState>),
     Writer(ToWriter),
     Committer(ToCommitter),
     Flow(Flow),
-    Load(Load),
-    Totals(Totals),
+    Load(WorkerLoad),
+    Totals(SinkTotals),
     Failed(Error),
-    /// The sender's handle is gone, after this error. If it `died`, the sender will not step again.
+    /// The sender's handle was dropped, with this error. If it `died`, the sender will not step again.
     Left {
         error: Error,
         died: bool,
     },
 }
 
+/// A message and the index of its sender.
 type Envelope<M> = Bincode<(usize, M)>;
 
-/// A message's arrival activates the operator that the mail was made for.
+/// One worker's end of the channel. A message's arrival activates the operator that the channel was created for.
 pub struct ControlChannel<M = SinkMessage> {
     worker: usize,
     to: Vec<Box<dyn Push<Envelope<M>>>>,
@@ -55,21 +57,24 @@ impl<M: timely::ExchangeData + Clone> ControlChannel<M> {
         self.to[to].done();
     }
 
-    /// Sends to every worker, this one too.
+    /// Sends to every worker, including this one.
     pub fn broadcast(&mut self, message: &M) {
-        (0..self.to.len()).for_each(|to| self.send(to, message.clone()));
+        for to in 0..self.to.len() {
+            self.send(to, message.clone());
+        }
     }
 
-    /// As [`Self::broadcast`], from a destructor. Under timely's own networking, a send to a dead process
+    /// Like [`Self::broadcast`], but safe in a destructor. Under timely's own networking a send to a dead process
     /// panics, which would abort a worker that is already unwinding for that reason.
     pub fn broadcast_shutdown(&mut self, message: &M) {
         for to in 0..self.to.len() {
+            // The panic is dropped, because a dead process needs no message.
             catch_unwind(AssertUnwindSafe(|| self.send(to, message.clone()))).unwrap_or_default();
         }
     }
 
-    /// A message and its sender.
+    /// Returns the next message with the index of its sender.
     pub fn receive(&mut self) -> Option<(usize, M)> {
-        self.from.recv().map(|letter| letter.payload)
+        self.from.recv().map(|envelope| envelope.payload)
     }
 }

@@ -1,4 +1,4 @@
-//! Dataflow times as the integers that a table stores.
+//! Conversion between dataflow timestamps and the integer epochs that a table stores.
 
 use std::time::Duration;
 
@@ -44,13 +44,14 @@ impl Epoch for Duration {
     }
 }
 
-/// The integer of a time. The largest is kept free, so that every epoch has a frontier after it.
-pub(crate) fn number<T: Epoch>(time: &T) -> Result<i64> {
+/// Converts a timestamp to its epoch. `i64::MAX` is reserved, so that every epoch has a frontier after it.
+pub(crate) fn to_epoch<T: Epoch>(time: &T) -> Result<i64> {
     let number = time.to_i64().filter(|number| *number < i64::MAX);
     number.ok_or_else(|| error!(Data, "the time {time:?} is too large to store; use epochs below {}", i64::MAX))
 }
 
-pub(crate) fn time<T: Epoch>(number: i64) -> Result<T> {
+/// Returns the first timestamp at or after an epoch.
+pub(crate) fn to_time<T: Epoch>(number: i64) -> Result<T> {
     T::from_i64(number).ok_or_else(|| {
         let type_ = std::any::type_name::<T>();
         error!(Options, "the stream has reached epoch {number}, which `{type_}` cannot hold; use a wider time type")

@@ -12,16 +12,16 @@ use timely::progress::Timestamp;
 
 use crate::sealed::Sealed;
 
-/// What a join of two collections of `(key, value)` gives.
+/// The result of joining two collections of `(key, value)`.
 type Joined<'scope, T, K, V, W, R> = VecCollection<'scope, T, (K, (V, W)), R>;
 
-/// Incremental inner joins of `(key, value)` collections. They give what differential's `join` gives, retractions on
-/// either side included, but on whichever worker a row of `self` is.
+/// Incremental inner joins of `(key, value)` collections. The result equals that of differential's `join`, including
+/// retractions on either side, but each result row stays on the worker that has the row of `self`.
 pub trait Joins<'scope, T: Timestamp, K, V, R>: Sealed {
-    /// Copies `small` to every worker, and sends nothing of `self` anywhere.
+    /// Broadcasts `small` to every worker, and does not shuffle `self`.
     ///
-    /// Each worker holds all of `small`, and its own rows of `self` until `small` can no longer change. A retraction
-    /// that comes on another worker than its row gives the right result, but both then stay in memory.
+    /// Each worker holds all of `small`, and holds its own rows of `self` until `small` can no longer change. If a
+    /// retraction arrives on a different worker than its row, the result is still right, but both stay in memory.
     ///
     /// ```
     /// use differential_dataflow::input::Input;
@@ -39,10 +39,11 @@ pub trait Joins<'scope, T: Timestamp, K, V, R>: Sealed {
         small: VecCollection<'scope, T, (K, W), R>,
     ) -> Joined<'scope, T, K, V, W, R>;
 
-    /// Joins the rows that are on one worker, and sends nothing anywhere.
+    /// Joins the rows on each worker, and shuffles neither side.
     ///
-    /// Equal keys must be on one worker already. That holds for two tables that are bucketed alike by the key, and are
-    /// read with [`SourceOptions::by_bucket`](differential_deltalake_core::options::SourceOptions::by_bucket), if nothing between exchanges them.
+    /// Equal keys must already be on the same worker. That holds for two tables that are bucketed alike by the key and
+    /// read with [`SourceOptions::by_bucket`](differential_deltalake_core::options::SourceOptions::by_bucket), unless
+    /// an operator in between exchanges their rows.
     ///
     /// ```
     /// use differential_dataflow::input::Input;

@@ -4,7 +4,7 @@ pub mod cluster;
 pub mod context;
 mod control_channel;
 mod epoch;
-pub mod join;
+mod join;
 pub mod metrics;
 mod sealed;
 pub mod sink;
@@ -18,8 +18,8 @@ pub use metrics::Metrics;
 #[cfg(feature = "prometheus")]
 pub use metrics::server::serve_metrics;
 pub use sink::handle::{DeltaSink, ResumePoint, SinkSummary};
+pub use sink::multi_sink::{CommonEpoch, ResumePoints, common_epoch, resume_together};
 pub use sink::operators::{SinkDelta, SinkDeltaArrow};
-pub use sink::together::{CommonEpoch, ResumePoints, common_epoch, resume_together};
 pub use source::handle::DeltaSource;
 pub use source::operators::SourceDelta;
 pub use source::shared::SharedTable;

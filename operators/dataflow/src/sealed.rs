@@ -4,7 +4,7 @@ use differential_dataflow::VecCollection;
 use timely::dataflow::{Scope, StreamVec};
 use timely::progress::Timestamp;
 
-/// No other crate can name it, and so none can implement an extension trait, which may then gain methods.
+/// No other crate can name this trait, so none can implement an extension trait. Those can therefore gain methods.
 pub trait Sealed {}
 
 impl<T: Timestamp, D: 'static, R: 'static> Sealed for VecCollection<'_, T, D, R> {}

@@ -1,4 +1,4 @@
-//! Says once when a run fails, stalls or is lost, and when its stream has recovered.
+//! Alerts, to the log and the webhook: once when a run fails, stalls or is lost, and once when its stream recovers.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::time::Duration;
@@ -12,7 +12,7 @@ use super::view::{RunView, Status, TableView};
 /// While the webhook is down, the oldest events past this many are dropped.
 const MAX_WAITING: usize = 1000;
 
-/// Its URL is a secret, and is in no message.
+/// The receiver of alerts. Its URL is a secret, so no message contains it.
 pub struct Webhook {
     url: reqwest::Url,
     client: reqwest::Client,
@@ -31,9 +31,10 @@ impl Webhook {
         Ok(Self { url, client })
     }
 
-    /// Gives the receiver's status.
+    /// Posts an event, and returns the response's status.
     fn post(&self, event: &AlarmEvent) -> Result<reqwest::StatusCode> {
         let request = self.client.post(self.url.clone()).header("content-type", "application/json");
+        // An event holds only strings and integers, so serializing it cannot fail.
         let request = request.body(serde_json::to_vec(event).unwrap_or_default());
         let sent = runtime::handle()?.block_on(async { request.send().await });
         sent.map(|response| response.status()).map_err(|cause| -> Error {
@@ -56,25 +57,25 @@ struct AlarmEvent {
     epoch: Option<i64>,
     error: Option<String>,
     time: String,
-    /// For chat services.
+    /// A one-line summary, which chat services display.
     text: String,
 }
 
-/// What has been said of one table.
+/// The alerts that have been raised for one table.
 #[derive(Default)]
-struct Said {
-    /// Whether its runs have been judged before.
-    begun: bool,
+struct RaisedAlerts {
+    /// Whether the table's runs have been evaluated before.
+    evaluated: bool,
     unreadable: bool,
-    /// The runs whose trouble is known.
+    /// The unhealthy runs that have been seen, by the path of their record.
     runs: HashMap<String, Status>,
-    /// The streams in trouble, with the time of the record that showed it.
+    /// The unhealthy streams, each with the time of the record that showed the problem.
     streams: HashMap<String, i64>,
 }
 
 pub struct Alarm {
     webhook: Option<Webhook>,
-    tables: HashMap<String, Said>,
+    tables: HashMap<String, RaisedAlerts>,
     waiting: VecDeque<AlarmEvent>,
     is_down: bool,
 }
@@ -88,12 +89,12 @@ impl AlarmEvent {
             table: view.title().into(),
             path: view.path.clone(),
             app_id: record.map(|record| record.app_id.clone()),
-            run: run.map(|(path, _)| super::words::run_name(path).into()),
+            run: run.map(|(path, _)| super::display::run_name(path).into()),
             version: record.and_then(|record| record.version),
             epoch: record.and_then(|record| record.durable_frontier),
             error: record.map_or_else(|| view.unreadable(now).map(String::from), |record| record.error.clone()),
-            time: super::words::instant(now, "%Y-%m-%dT%H:%M:%SZ"),
-            // These three are markup to chat services.
+            time: super::display::instant(now, "%Y-%m-%dT%H:%M:%SZ"),
+            // Chat services treat these three characters as markup.
             text: format!("{subject}: {event}").replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;"),
         }
     }
@@ -104,48 +105,50 @@ impl Alarm {
         Self { webhook, tables: HashMap::new(), waiting: VecDeque::new(), is_down: false }
     }
 
-    pub fn judge(&mut self, view: &TableView, now: i64) {
-        let (said, mut events) = (self.tables.entry(view.path.clone()).or_default(), Vec::new());
-        if std::mem::replace(&mut said.unreadable, view.unreadable(now).is_some()) != said.unreadable {
-            events.push(AlarmEvent::new(if said.unreadable { "unreadable" } else { "recovered" }, view, None, now));
+    pub fn evaluate(&mut self, view: &TableView, now: i64) {
+        let (raised, mut events) = (self.tables.entry(view.path.clone()).or_default(), Vec::new());
+        if std::mem::replace(&mut raised.unreadable, view.unreadable(now).is_some()) != raised.unreadable {
+            events.push(AlarmEvent::new(if raised.unreadable { "unreadable" } else { "recovered" }, view, None, now));
         }
         let streams = view.streams();
-        let speakers: HashSet<_> = streams.values().map(|(path, ..)| *path).collect();
-        said.runs.retain(|path, _| view.runs.get(path).is_some_and(|run| view.status(run).is_trouble()));
+        let current_runs: HashSet<_> = streams.values().map(|(path, ..)| *path).collect();
+        raised.runs.retain(|path, _| view.runs.get(path).is_some_and(|run| view.status(run).is_unhealthy()));
         for (path, run) in &view.runs {
             let status = view.status(run);
-            // Of what happened before the monitor began, only how each stream stands is news.
-            let is_news = said.begun || speakers.contains(path.as_str());
-            if status.is_trouble() && said.runs.insert(path.clone(), status) != Some(status) && is_news {
-                let since = said.streams.entry(run.record.app_id.clone()).or_default();
+            // Of the runs from before the monitor started, only each stream's current run raises an alert.
+            let should_alert = raised.evaluated || current_runs.contains(path.as_str());
+            if status.is_unhealthy() && raised.runs.insert(path.clone(), status) != Some(status) && should_alert {
+                let since = raised.streams.entry(run.record.app_id.clone()).or_default();
                 *since = run.record.updated.max(*since);
                 events.push(AlarmEvent::new(status.name(), view, Some((path, run)), now));
             }
         }
-        said.begun |= view.read_at.is_some();
+        raised.evaluated |= view.read_at.is_some();
         for (app_id, (path, run, status)) in streams {
             let record = &run.record;
             // A run that has only just begun may be about to fail like the last.
             let has_lasted =
                 record.ended || record.commits > 0 || record.updated.abs_diff(record.started) >= record.heartbeat_ms;
-            let is_well = has_lasted && matches!(status, Status::Running | Status::Finished);
-            if is_well && said.streams.get(app_id).is_some_and(|since| *since < record.updated) {
-                said.streams.remove(app_id);
+            let is_healthy = has_lasted && matches!(status, Status::Running | Status::Finished);
+            if is_healthy && raised.streams.get(app_id).is_some_and(|since| *since < record.updated) {
+                raised.streams.remove(app_id);
                 events.push(AlarmEvent::new("recovered", view, Some((path, run)), now));
             }
         }
         for event in events {
             let AlarmEvent { table, app_id, epoch, version, error, .. } = &event;
             tracing::warn!(table, app_id, epoch, version, error, "{}", event.event);
-            self.waiting.extend(self.webhook.is_some().then_some(event));
+            if self.webhook.is_some() {
+                self.waiting.push_back(event);
+            }
         }
         self.waiting.drain(..self.waiting.len().saturating_sub(MAX_WAITING));
     }
 
-    /// Posts in order, and keeps what may yet be taken for the next time.
+    /// Posts the waiting events in order. After a transient failure, it keeps the rest for the next call.
     pub fn deliver(&mut self) {
         while let Some((webhook, event)) = self.webhook.as_ref().zip(self.waiting.front()) {
-            let passing = match webhook.post(event) {
+            let transient_error = match webhook.post(event) {
                 Ok(status) if status.is_success() => None,
                 Ok(status) if status.is_server_error() || [408, 429].contains(&status.as_u16()) => {
                     Some(format!("it answers {status}"))
@@ -156,8 +159,12 @@ impl Alarm {
                 }
                 Err(error) => Some(error.to_string()),
             };
-            if !std::mem::replace(&mut self.is_down, passing.is_some()) && self.is_down {
-                tracing::warn!(table = event.table, cause = passing, "the webhook is down, and its events wait");
+            if !std::mem::replace(&mut self.is_down, transient_error.is_some()) && self.is_down {
+                tracing::warn!(
+                    table = event.table,
+                    cause = transient_error,
+                    "the webhook is down, and its events wait"
+                );
             }
             if self.is_down {
                 return;

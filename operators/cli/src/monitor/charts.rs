@@ -1,11 +1,11 @@
-//! A table's history as SVG charts. They hold numbers only, and no text of a user's.
+//! A table's history as SVG charts. They hold only numbers and no user text, so they need no escaping.
 
 use std::ops::Range;
 
 use plotters::prelude::*;
 
+use super::display;
 use super::view::{TableView, VersionView};
-use super::words;
 
 /// However many versions there are, a chart has this many points.
 const POINTS: usize = 120;
@@ -18,36 +18,36 @@ pub struct Chart {
     pub svg: String,
 }
 
-/// A value for each share of the time, if there is one.
+/// One value for each time bucket, or `None` for a gap.
 type ChartLine = Vec<Option<f64>>;
 
-/// Of a span of milliseconds since 1970.
+/// Draws all charts for a span of milliseconds since 1970.
 pub fn all(view: &TableView, span: Range<i64>) -> Vec<Chart> {
     let width = (span.end.saturating_sub(span.start) as f64 / POINTS as f64).max(1.0);
-    let mut shares = vec![Vec::<&VersionView>::new(); POINTS];
-    let first = view.steps.partition_point(|step| step.time < span.start);
-    for step in view.steps.range(first..) {
-        shares[(((step.time - span.start) as f64 / width) as usize).min(POINTS - 1)].push(step);
+    let mut buckets = vec![Vec::<&VersionView>::new(); POINTS];
+    let first = view.versions.partition_point(|entry| entry.time < span.start);
+    for entry in view.versions.range(first..) {
+        buckets[(((entry.time - span.start) as f64 / width) as usize).min(POINTS - 1)].push(entry);
     }
     let rate = |rows: fn(&VersionView) -> Option<u64>| -> ChartLine {
-        let sum = |share: &[&VersionView]| {
-            share.iter().filter_map(|step| rows(step)).fold(0.0, |sum, rows| sum + rows as f64)
+        let sum = |bucket: &[&VersionView]| {
+            bucket.iter().filter_map(|entry| rows(entry)).fold(0.0, |sum, rows| sum + rows as f64)
         };
-        shares.iter().map(|share| Some(sum(share) * 1e3 / width)).collect()
+        buckets.iter().map(|bucket| Some(sum(bucket) * 1e3 / width)).collect()
     };
     let latency = |of: fn(&[f64]) -> f64| -> ChartLine {
-        let millis = |share: &[&VersionView]| {
-            share.iter().filter_map(|step| Some(step.latency?.as_secs_f64() * 1e3)).collect::<Vec<_>>()
+        let millis = |bucket: &[&VersionView]| {
+            bucket.iter().filter_map(|entry| Some(entry.latency?.as_secs_f64() * 1e3)).collect::<Vec<_>>()
         };
-        shares.iter().map(|share| Some(millis(share)).filter(|all| !all.is_empty()).map(|all| of(&all))).collect()
+        buckets.iter().map(|bucket| Some(millis(bucket)).filter(|all| !all.is_empty()).map(|all| of(&all))).collect()
     };
     let level = |of: fn(&VersionView) -> i64| -> ChartLine {
-        let mut last = first.checked_sub(1).map(|before| &*view.steps[before]);
-        let level = |share: &Vec<_>| {
-            last = share.last().copied().or(last);
-            last.map(|step| of(step).max(0) as f64)
+        let mut last = first.checked_sub(1).map(|before| &*view.versions[before]);
+        let level = |bucket: &Vec<_>| {
+            last = bucket.last().copied().or(last);
+            last.map(|entry| of(entry).max(0) as f64)
         };
-        shares.iter().map(level).collect()
+        buckets.iter().map(level).collect()
     };
     let (mean, most) = (
         |all: &[f64]| all.iter().sum::<f64>() / all.len() as f64,
@@ -56,12 +56,16 @@ pub fn all(view: &TableView, span: Range<i64>) -> Vec<Chart> {
     let charts = [
         (
             "Throughput, rows a second",
-            vec![("added", rate(|step| step.version.rows_added)), ("removed", rate(|step| step.version.rows_removed))],
+            vec![
+                ("added", rate(|entry| entry.version.rows_added)),
+                ("removed", rate(|entry| entry.version.rows_removed)),
+            ],
         ),
         ("Commit latency, ms", vec![("mean", latency(mean)), ("slowest", latency(most))]),
-        ("Live files", vec![("", level(|step| step.table_statistics.files))]),
-        ("Dead rows", vec![("", level(|step| step.table_statistics.dead_rows))]),
+        ("Live files", vec![("", level(|entry| entry.table_statistics.files))]),
+        ("Dead rows", vec![("", level(|entry| entry.table_statistics.dead_rows))]),
     ];
+    // A chart that cannot be drawn stays empty, so that the rest of the page is still served.
     charts
         .into_iter()
         .map(|(title, lines)| Chart { title, svg: draw(&lines, span.start, width).unwrap_or_default() })
@@ -91,17 +95,17 @@ fn draw(lines: &[(&str, ChartLine)], start: i64, width: f64) -> Result<String, B
             .label_style(font.clone())
             .x_labels(5)
             .y_labels(7)
-            .x_label_formatter(&|at| words::instant(start.saturating_add((at * width) as i64), format))
-            .y_label_formatter(&|value| words::short(*value))
+            .x_label_formatter(&|at| display::instant(start.saturating_add((at * width) as i64), format))
+            .y_label_formatter(&|value| display::short(*value))
             .draw()?;
         for ((name, line), color) in lines.iter().zip([MAIN, SECOND]).rev() {
             let mut points = line.iter().zip(0..).map(|(value, at)| Some((f64::from(at) + 0.5, (*value)?))).peekable();
             let mut series = chart.draw_series(LineSeries::new([], color))?;
             // A time without commits is a gap.
             while points.peek().is_some() {
-                let piece: Vec<_> = points.by_ref().skip_while(Option::is_none).map_while(|point| point).collect();
-                let dot = if piece.len() == 1 { 2 } else { 0 };
-                series = chart.draw_series(LineSeries::new(piece, color.filled().stroke_width(2)).point_size(dot))?;
+                let segment: Vec<_> = points.by_ref().skip_while(Option::is_none).map_while(|point| point).collect();
+                let dot = if segment.len() == 1 { 2 } else { 0 };
+                series = chart.draw_series(LineSeries::new(segment, color.filled().stroke_width(2)).point_size(dot))?;
             }
             series.label(*name).legend(move |(x, y)| PathElement::new([(x, y), (x + 16, y)], color.stroke_width(2)));
         }

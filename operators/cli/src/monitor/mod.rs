@@ -1,18 +1,18 @@
-//! `ddlake monitor`: a web page and a webhook, from nothing but the tables.
+//! `ddlake monitor`: a web page and a webhook that need nothing but the tables.
 //!
 //! ```text
-//! a thread for each table ─► View ─► the page, made on each request
-//!                             └────► the alarm ─► the webhook
+//! a thread for each table ─► TableView ─► the page, rendered on each request
+//!                               └───────► the alarm ─► the webhook
 //! ```
 //!
-//! Nothing waits for a store but that table's own thread, so one that hangs is reported like any other trouble.
+//! Only a table's own thread waits for its store, so a store that hangs is reported like any other problem.
 
-pub(crate) mod alarm;
+mod alarm;
 mod charts;
+mod display;
 mod page;
 mod view;
 mod watcher;
-mod words;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -53,7 +53,7 @@ fn views(tables: &[Arc<SharedView>]) -> Vec<Arc<TableView>> {
 }
 
 impl Monitor {
-    /// Works in the background until the process ends, and gives the page's address.
+    /// Starts threads that run until the process ends, and returns the page's address.
     pub fn start(self) -> Result<SocketAddr> {
         let (every, stall_after, mut tables) = (self.every, self.stall_after, Vec::new());
         let (listener, address) = http::bind(&self.listen)?;
@@ -65,7 +65,7 @@ impl Monitor {
             let mut watcher = TableWatcher::new(store, view);
             runtime::spawn("ddlake-watch", move || {
                 loop {
-                    let view = Arc::new(watcher.look());
+                    let view = Arc::new(watcher.refresh());
                     view.publish();
                     *shared.lock() = view;
                     std::thread::sleep(every);
@@ -75,31 +75,38 @@ impl Monitor {
         let (watched, mut alarm) = (tables.clone(), alarm::Alarm::new(self.webhook));
         runtime::spawn("ddlake-alarm", move || {
             loop {
-                views(&watched).iter().for_each(|view| alarm.judge(view, runtime::now()));
+                for view in views(&watched) {
+                    alarm.evaluate(&view, runtime::now());
+                }
                 alarm.deliver();
                 std::thread::sleep(every);
             }
         })?;
-        let is_private = address.ip().is_loopback();
-        http::serve(listener, move |request| answer(request, &tables, is_private), || {}).map(|()| address)
+        let is_loopback = address.ip().is_loopback();
+        http::serve(listener, move |request| handle_request(request, &tables, is_loopback), || {})?;
+        Ok(address)
     }
 }
 
-fn answer(request: &Parts, tables: &[Arc<SharedView>], is_private: bool) -> Response<String> {
+fn handle_request(request: &Parts, tables: &[Arc<SharedView>], is_loopback: bool) -> Response<String> {
     let host = request
         .headers
         .get(header::HOST)
         .and_then(|host| host.to_str().ok()?.parse::<hyper::http::uri::Authority>().ok());
     let is_own =
         |host: &str| host.eq_ignore_ascii_case("localhost") || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
-    // Another site's script can reach loopback under that site's name.
-    if is_private && host.is_some_and(|host| !is_own(host.host())) {
+    // Guard against DNS rebinding, by which another site's script reaches loopback under that site's name.
+    if is_loopback && host.is_some_and(|host| !is_own(host.host())) {
         return reply(StatusCode::FORBIDDEN, TEXT, "Open this page as localhost, or by its address.\n");
     }
     match request.uri.path() {
         "/" => {
-            let choice = page::Choice::parse(request.uri.query().unwrap_or_default());
-            reply(StatusCode::OK, "text/html; charset=utf-8", page::render(&views(tables), choice, runtime::now()))
+            let query_params = page::PageQuery::parse(request.uri.query().unwrap_or_default());
+            reply(
+                StatusCode::OK,
+                "text/html; charset=utf-8",
+                page::render(&views(tables), query_params, runtime::now()),
+            )
         }
         "/page.css" => reply(StatusCode::OK, "text/css", include_str!("page.css")),
         "/page.js" => reply(StatusCode::OK, "text/javascript", include_str!("page.js")),

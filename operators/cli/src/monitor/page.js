@@ -13,7 +13,7 @@ async function refresh() {
     }
     answered = response.ok;
   } catch {
-    // The banner says so.
+    // The offline banner below reports the failure.
   }
   document.getElementById("offline").hidden = answered;
   setTimeout(refresh, 2000);

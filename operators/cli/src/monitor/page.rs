@@ -1,4 +1,4 @@
-//! The page. `maud` escapes all that is put into it, but for the charts.
+//! The monitor's HTML page. `maud` escapes everything that is put into it, except the charts.
 
 use std::sync::Arc;
 
@@ -6,8 +6,8 @@ use differential_deltalake_engine::committer::Activity;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::charts;
+use super::display::{self, duration, number};
 use super::view::{RunView, Status, TableView, VersionView};
-use super::words::{self, duration, number};
 
 const RUNS_A_PAGE: usize = 10;
 const VERSIONS_A_PAGE: usize = 20;
@@ -23,31 +23,31 @@ const STAGES: [(Activity, &str); 6] = [
     (Activity::Finish, "finish"),
 ];
 
-/// What the address asks for.
+/// The parameters in the page's query string.
 #[derive(Clone, Copy, Default)]
-pub struct Choice {
+pub struct PageQuery {
     table: usize,
-    /// The seconds that the charts go back, or 0 for all.
+    /// How many seconds the charts go back, or 0 for the whole history.
     span: i64,
-    /// How many of the latest runs are passed over.
+    /// How many of the latest runs are skipped.
     runs: usize,
     /// The last version that is listed.
     version: Option<u64>,
-    /// Only the versions that hold this epoch are.
+    /// If set, only the versions that hold this epoch are listed.
     epoch: Option<i64>,
 }
 
-impl Choice {
-    pub fn parse(query: &str) -> Self {
-        fn get<T: std::str::FromStr>(query: &str, wanted: &str) -> Option<T> {
-            url::form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == wanted)?.1.trim().parse().ok()
+impl PageQuery {
+    pub fn parse(query_string: &str) -> Self {
+        fn get<T: std::str::FromStr>(query_string: &str, wanted: &str) -> Option<T> {
+            url::form_urlencoded::parse(query_string.as_bytes()).find(|(key, _)| key == wanted)?.1.trim().parse().ok()
         }
         Self {
-            table: get(query, "table").unwrap_or(0),
-            span: get::<u32>(query, "span").unwrap_or(0).into(),
-            runs: get(query, "runs").unwrap_or(0),
-            version: get(query, "version"),
-            epoch: get(query, "epoch"),
+            table: get(query_string, "table").unwrap_or(0),
+            span: get::<u32>(query_string, "span").unwrap_or(0).into(),
+            runs: get(query_string, "runs").unwrap_or(0),
+            version: get(query_string, "version"),
+            epoch: get(query_string, "epoch"),
         }
     }
 
@@ -57,9 +57,9 @@ impl Choice {
     }
 }
 
-pub fn render(views: &[Arc<TableView>], mut choice: Choice, now: i64) -> String {
-    choice.table = choice.table.min(views.len().saturating_sub(1));
-    let view = views.get(choice.table);
+pub fn render(views: &[Arc<TableView>], mut query: PageQuery, now: i64) -> String {
+    query.table = query.table.min(views.len().saturating_sub(1));
+    let view = views.get(query.table);
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -74,9 +74,9 @@ pub fn render(views: &[Arc<TableView>], mut choice: Choice, now: i64) -> String 
             body {
                 p #offline .problem hidden { "The monitor does not answer, so this page is out of date." }
                 main {
-                    header #top { h1 { "ddlake monitor" } span .quiet { (words::time(now)) " UTC" } }
-                    section #tables { (tables(views, choice, now)) }
-                    @if let Some(view) = view { (table(view, choice, now)) }
+                    header #top { h1 { "ddlake monitor" } span .quiet { (display::time(now)) " UTC" } }
+                    section #tables { (tables(views, query, now)) }
+                    @if let Some(view) = view { (table(view, query, now)) }
                 }
             }
         }
@@ -88,7 +88,7 @@ fn badge(name: &str) -> Markup {
     html! { span class={ "badge " (name) } { (name) } }
 }
 
-fn heads(names: &[&str]) -> Markup {
+fn table_header(names: &[&str]) -> Markup {
     html! { thead { tr { @for name in names { th scope="col" { (name) } } } } }
 }
 
@@ -96,15 +96,15 @@ fn or_dash(text: Option<String>) -> String {
     text.unwrap_or_else(|| "–".into())
 }
 
-fn tables(views: &[Arc<TableView>], choice: Choice, now: i64) -> Markup {
+fn tables(views: &[Arc<TableView>], query: PageQuery, now: i64) -> Markup {
     html! { table {
-        (heads(&["Table", "Status", "Version", "Last commit", "Lag", "Files", "Size", "Dead rows"]))
+        (table_header(&["Table", "Status", "Version", "Last commit", "Lag", "Files", "Size", "Dead rows"]))
         @for (nth, view) in views.iter().enumerate() {
-            @let (streams, last) = (view.streams(), view.steps.back());
+            @let (streams, last) = (view.streams(), view.versions.back());
             @let lags = streams.values().filter(|(.., status)| status.is_active()).map(|(_, run, _)| run.record.lag_ms);
-            @let of_files = |of: fn(&VersionView) -> i64| last.map(|last| of(last).max(0) as u64);
-            tr .chosen[nth == choice.table] {
-                td .text title=(view.path) { a href=(Choice { table: nth, span: choice.span, ..Choice::default() }.link()) { (view.title()) } }
+            @let statistic = |of: fn(&VersionView) -> i64| last.map(|last| of(last).max(0) as u64);
+            tr .chosen[nth == query.table] {
+                td .text title=(view.path) { a href=(PageQuery { table: nth, span: query.span, ..PageQuery::default() }.link()) { (view.title()) } }
                 td {
                     @if view.error.is_some() || view.unreadable(now).is_some() { (badge("unreadable")) }
                     @else if view.read_at.is_none() { span .quiet { "reading…" } }
@@ -114,26 +114,26 @@ fn tables(views: &[Arc<TableView>], choice: Choice, now: i64) -> Markup {
                 td { (or_dash(last.map(|last| last.version.version.to_string()))) }
                 td { (or_dash(last.map(|last| duration(now.saturating_sub(last.time).max(0) as f64) + " ago"))) }
                 td { (or_dash(lags.max().map(|lag| duration(lag as f64)))) }
-                td { (or_dash(of_files(|last| last.table_statistics.files).map(number))) }
-                td { (or_dash(of_files(|last| last.table_statistics.bytes).map(|bytes| indicatif::HumanBytes(bytes).to_string()))) }
-                td { (or_dash(of_files(|last| last.table_statistics.dead_rows).map(number))) }
+                td { (or_dash(statistic(|last| last.table_statistics.files).map(number))) }
+                td { (or_dash(statistic(|last| last.table_statistics.bytes).map(|bytes| indicatif::HumanBytes(bytes).to_string()))) }
+                td { (or_dash(statistic(|last| last.table_statistics.dead_rows).map(number))) }
             }
         }
     } }
 }
 
-fn table(view: &TableView, choice: Choice, now: i64) -> Markup {
+fn table(view: &TableView, query: PageQuery, now: i64) -> Markup {
     let mut runs: Vec<_> =
-        view.runs.iter().rev().map(|(path, run)| (words::run_name(path), &**run, view.status(run))).collect();
+        view.runs.iter().rev().map(|(path, run)| (display::run_name(path), &**run, view.status(run))).collect();
     runs.sort_by_key(|(.., status)| !status.is_active());
-    let shown: Vec<_> = runs.iter().copied().skip(choice.runs).take(RUNS_A_PAGE).collect();
+    let shown: Vec<_> = runs.iter().copied().skip(query.runs).take(RUNS_A_PAGE).collect();
     html! {
         section #title {
             h2 { (view.title()) @if view.name.is_some() { " " span .quiet { (view.path) } } }
             @if let Some(error) = view.error.as_deref().or(view.unreadable(now)) {
                 p .problem {
                     "The table cannot be read: " (error) "."
-                    @if let Some(time) = view.read_at { " This is how it stood at " (words::time(time)) "." }
+                    @if let Some(time) = view.read_at { " This is how it stood at " (display::time(time)) "." }
                 }
             }
         }
@@ -141,65 +141,65 @@ fn table(view: &TableView, choice: Choice, now: i64) -> Markup {
             h3 {
                 "Runs"
                 nav {
-                    @if choice.runs > 0 { a href=(Choice { runs: 0, ..choice }.link()) { "latest" } }
-                    @if runs.len().saturating_sub(choice.runs) > RUNS_A_PAGE {
-                        a href=(Choice { runs: choice.runs + RUNS_A_PAGE, ..choice }.link()) { "older" }
+                    @if query.runs > 0 { a href=(PageQuery { runs: 0, ..query }.link()) { "latest" } }
+                    @if runs.len().saturating_sub(query.runs) > RUNS_A_PAGE {
+                        a href=(PageQuery { runs: query.runs + RUNS_A_PAGE, ..query }.link()) { "older" }
                     }
                 }
             }
-            @if shown.is_empty() { p .quiet { "No run has left a record here." } } @else { (list(&shown)) }
+            @if shown.is_empty() { p .quiet { "No run has left a record here." } } @else { (run_list(&shown)) }
         }
-        section #matrix { @if !shown.is_empty() { h3 { "Runs by stage" } (matrix(&shown)) } }
-        section #charts { (history(view, choice, now, runs.first().is_some_and(|(.., status)| status.is_active()))) }
+        section #matrix { @if !shown.is_empty() { h3 { "Runs by stage" } (stage_matrix(&shown)) } }
+        section #charts { (history(view, query, now, runs.first().is_some_and(|(.., status)| status.is_active()))) }
         section #find {
             h3 {
                 "Versions"
                 form {
-                    input type="hidden" name="table" value=(choice.table);
-                    label { "Find epoch " input name="epoch" size="10" value=[choice.epoch]; }
+                    input type="hidden" name="table" value=(query.table);
+                    label { "Find epoch " input name="epoch" size="10" value=[query.epoch]; }
                 }
             }
         }
-        section #versions { (versions(view, choice)) }
+        section #versions { (versions(view, query)) }
     }
 }
 
-fn trouble(run: &RunView, status: Status) -> Option<String> {
+fn problem_text(run: &RunView, status: Status) -> Option<String> {
     match status {
         Status::Lost => Some(format!(
             "No sign of life since {}. It was killed, or cannot reach the store.",
-            words::time(run.alive_at)
+            display::time(run.alive_at)
         )),
         Status::Stalled => Some(format!("Nothing has become durable for {}.", duration(run.record.stalled_ms as f64))),
         _ => run.record.error.clone(),
     }
 }
 
-fn list(runs: &[(&str, &RunView, Status)]) -> Markup {
+fn run_list(runs: &[(&str, &RunView, Status)]) -> Markup {
     html! { table {
-        (heads(&["Started", "Stream", "Status", "Duration", "Commits", "Added", "Removed", "Frontier", "Error"]))
+        (table_header(&["Started", "Stream", "Status", "Duration", "Commits", "Added", "Removed", "Frontier", "Error"]))
         @for (name, run, status) in runs {
             @let record = &run.record;
             tr {
-                td title={ "run " (name) } { (words::time(record.started)) }
+                td title={ "run " (name) } { (display::time(record.started)) }
                 td .text title={ (record.write_mode) ", workers: " (record.workers) } { (record.app_id) }
                 td { (badge(status.name())) }
                 td { (duration(record.updated.abs_diff(record.started) as f64)) }
                 @for count in [record.commits, record.rows_added, record.rows_removed] { td { (number(count)) } }
                 td { (or_dash(record.durable_frontier.map(|frontier| frontier.to_string()))) }
-                td .text .error { (trouble(run, *status).unwrap_or_default()) }
+                td .text .error { (problem_text(run, *status).unwrap_or_default()) }
             }
         }
     } }
 }
 
-fn matrix(runs: &[(&str, &RunView, Status)]) -> Markup {
+fn stage_matrix(runs: &[(&str, &RunView, Status)]) -> Markup {
     html! { table .matrix {
-        (heads(&[&["Started", "Stream"][..], &STAGES.map(|(_, name)| name)].concat()))
+        (table_header(&[&["Started", "Stream"][..], &STAGES.map(|(_, name)| name)].concat()))
         @for (_, run, status) in runs {
             @let record = &run.record;
             tr {
-                td { (words::time(record.started)) }
+                td { (display::time(record.started)) }
                 td .text { (record.app_id) }
                 @for (stage, _) in STAGES {
                     @let (spent, is_last) = (record.stage_ms.get(&stage), record.stage == Some(stage));
@@ -211,7 +211,7 @@ fn matrix(runs: &[(&str, &RunView, Status)]) -> Markup {
                         Activity::Start | Activity::Finish => None,
                     };
                     @if is_last || spent.is_some() {
-                        td class=(if is_last { status.name() } else { "finished" }) title=[trouble(run, *status).filter(|_| is_last)] {
+                        td class=(if is_last { status.name() } else { "finished" }) title=[problem_text(run, *status).filter(|_| is_last)] {
                             @if is_last { b { (status.name()) } } @else { "✓" }
                             " " (duration(spent.copied().unwrap_or(0) as f64))
                             @if let Some(rows) = rows { small { (number(rows)) " rows" } }
@@ -223,21 +223,18 @@ fn matrix(runs: &[(&str, &RunView, Status)]) -> Markup {
     } }
 }
 
-fn history(view: &TableView, choice: Choice, now: i64, is_active: bool) -> Markup {
-    let (Some(first), Some(last)) = (view.steps.iter().find(|step| step.time > 0), view.steps.back()) else {
+fn history(view: &TableView, query: PageQuery, now: i64, is_active: bool) -> Markup {
+    let (Some(first), Some(last)) = (view.versions.iter().find(|entry| entry.time > 0), view.versions.back()) else {
         return html! {};
     };
-    let end = if is_active || choice.span > 0 { view.read_at.unwrap_or(now).max(last.time) } else { last.time };
-    let start = if choice.span > 0 {
-        end.saturating_sub(choice.span * 1000)
-    } else {
-        first.time.min(end.saturating_sub(10_000))
-    };
+    let end = if is_active || query.span > 0 { view.read_at.unwrap_or(now).max(last.time) } else { last.time };
+    let start =
+        if query.span > 0 { end.saturating_sub(query.span * 1000) } else { first.time.min(end.saturating_sub(10_000)) };
     html! {
         h3 {
             "History"
             nav { @for (name, span) in SPANS {
-                @if span == choice.span { b { (name) } } @else { a href=(Choice { span, ..choice }.link()) { (name) } }
+                @if span == query.span { b { (name) } } @else { a href=(PageQuery { span, ..query }.link()) { (name) } }
             } }
         }
         div .charts { @for chart in charts::all(view, start..end) {
@@ -246,41 +243,41 @@ fn history(view: &TableView, choice: Choice, now: i64, is_active: bool) -> Marku
     }
 }
 
-fn versions(view: &TableView, choice: Choice) -> Markup {
-    let is_wanted = |step: &&Arc<VersionView>| match choice.epoch {
-        Some(epoch) => step.version.epochs.as_ref().is_some_and(|epochs| epochs.contains(&epoch)),
-        None => choice.version.is_none_or(|last| step.version.version <= last),
+fn versions(view: &TableView, query: PageQuery) -> Markup {
+    let is_wanted = |entry: &&Arc<VersionView>| match query.epoch {
+        Some(epoch) => entry.version.epochs.as_ref().is_some_and(|epochs| epochs.contains(&epoch)),
+        None => query.version.is_none_or(|last| entry.version.version <= last),
     };
-    let mut steps = view.steps.iter().rev().filter(is_wanted);
-    let shown: Vec<_> = steps.by_ref().take(VERSIONS_A_PAGE).collect();
+    let mut versions = view.versions.iter().rev().filter(is_wanted);
+    let shown: Vec<_> = versions.by_ref().take(VERSIONS_A_PAGE).collect();
     let epochs = |epochs: &std::ops::Range<i64>| match epochs.end.saturating_sub(1) {
         last if last <= epochs.start => last.to_string(),
         last => format!("{} to {last}", epochs.start),
     };
     html! {
-        @if shown.is_empty() { p .quiet { "There is none among the latest " (number(view.steps.len() as u64)) " versions." } } @else {
+        @if shown.is_empty() { p .quiet { "There is none among the latest " (number(view.versions.len() as u64)) " versions." } } @else {
             table {
-                (heads(&["Version", "Time", "Operation", "Stream", "Epochs", "Added", "Removed", "Latency", "Files", "Dead rows"]))
-                @for step in shown {
-                    @let version = &step.version;
+                (table_header(&["Version", "Time", "Operation", "Stream", "Epochs", "Added", "Removed", "Latency", "Files", "Dead rows"]))
+                @for entry in shown {
+                    @let version = &entry.version;
                     tr {
                         td { (version.version) }
-                        td { (words::time(step.time)) }
+                        td { (display::time(entry.time)) }
                         td .text { (or_dash(version.operation.clone())) }
                         td .text { (or_dash(version.app_id.clone())) }
                         td { (or_dash(version.epochs.as_ref().map(epochs))) }
                         td { (or_dash(version.rows_added.map(number))) }
                         td { (or_dash(version.rows_removed.map(number))) }
-                        td { (or_dash(step.latency.map(|latency| duration(latency.as_secs_f64() * 1e3)))) }
-                        td { (number(step.table_statistics.files.max(0) as u64)) }
-                        td { (number(step.table_statistics.dead_rows.max(0) as u64)) }
+                        td { (or_dash(entry.latency.map(|latency| duration(latency.as_secs_f64() * 1e3)))) }
+                        td { (number(entry.table_statistics.files.max(0) as u64)) }
+                        td { (number(entry.table_statistics.dead_rows.max(0) as u64)) }
                     }
                 }
             }
         }
         nav {
-            @if choice.version.is_some() || choice.epoch.is_some() { a href={ (Choice { version: None, ..choice }.link()) "#find" } { "latest" } }
-            @if let Some(next) = steps.next() { a href={ (Choice { version: Some(next.version.version), ..choice }.link()) "#find" } { "older" } }
+            @if query.version.is_some() || query.epoch.is_some() { a href={ (PageQuery { version: None, ..query }.link()) "#find" } { "latest" } }
+            @if let Some(next) = versions.next() { a href={ (PageQuery { version: Some(next.version.version), ..query }.link()) "#find" } { "older" } }
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What is known of a table, and what that says of its runs.
+//! The monitor's view of a table: its recent versions, its runs, and each run's status.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -12,14 +12,14 @@ use differential_deltalake_delta::stream::run_record::RunRecord;
 use differential_deltalake_delta::table_statistics::TableStatistics;
 use metrics::Label;
 
-/// A run is lost once it has missed this many heartbeats, and this many milliseconds more.
-const MISSED: u64 = 3;
-const GRACE: u64 = 2000;
+/// A run is lost once it has missed this many heartbeats, plus the grace period.
+const MISSED_HEARTBEATS: u64 = 3;
+const GRACE_MS: u64 = 2000;
 
-/// Reading a table may fail or take this long, in milliseconds, before that is trouble.
-const PATIENCE: i64 = 30_000;
+/// For how many milliseconds reading a table may fail or hang before the table counts as unreadable.
+const UNREADABLE_AFTER_MS: i64 = 30_000;
 
-/// Times are in milliseconds since 1970.
+/// What the monitor last read of a table. Times are in milliseconds since 1970.
 #[derive(Clone, Default)]
 pub struct TableView {
     pub path: String,
@@ -27,23 +27,23 @@ pub struct TableView {
     pub every: Duration,
     pub stall_after: Duration,
     /// The latest versions, oldest first.
-    pub steps: VecDeque<Arc<VersionView>>,
-    /// By their records' paths, so oldest first.
+    pub versions: VecDeque<Arc<VersionView>>,
+    /// Keyed by the path of the run record, which sorts oldest first.
     pub runs: BTreeMap<String, Arc<RunView>>,
     /// When the runs were listed, in the last reading that succeeded.
     pub read_at: Option<i64>,
-    /// When that reading ended, or else the monitor began.
+    /// When that reading ended, or when the monitor started if none has succeeded.
     pub heard_at: i64,
-    /// Of the last reading.
+    /// The error of the last reading.
     pub error: Option<String>,
 }
 
 #[derive(Clone)]
 pub struct VersionView {
     pub version: Version,
-    /// Never before that of the version before.
+    /// The commit time, raised if necessary so that it is never before the previous version's.
     pub time: i64,
-    /// The table after it.
+    /// The table's statistics after this version.
     pub table_statistics: TableStatistics,
     pub latency: Option<Duration>,
 }
@@ -52,11 +52,11 @@ pub struct RunView {
     pub record: RunRecord,
     /// The last sign of life, by whichever clock is ahead: the writer's, the store's or this one.
     pub alive_at: i64,
-    /// By the store's clock.
+    /// When the record was last written, by the store's clock.
     pub stored_at: i64,
 }
 
-/// From the best to the worst.
+/// A run's status, ordered from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Status {
     /// A newer writer or a restore took over.
@@ -75,7 +75,7 @@ impl Status {
         ["replaced", "finished", "running", "stalled", "lost", "failed"][self as usize]
     }
 
-    pub fn is_trouble(self) -> bool {
+    pub fn is_unhealthy(self) -> bool {
         self > Self::Running
     }
 
@@ -93,20 +93,23 @@ impl TableView {
         self.name.as_deref().unwrap_or(&self.path)
     }
 
-    /// As of the last reading, since a table that cannot be read says nothing of its runs.
+    /// Returns a run's status as of the last successful reading, because an unreadable table says nothing about its
+    /// runs.
     pub fn status(&self, RunView { record, alive_at, .. }: &RunView) -> Status {
         let silent = self.read_at.unwrap_or_default().saturating_sub(*alive_at).max(0) as u64;
         match record.error_kind {
             Some(ErrorKind::Fenced) => Status::Replaced,
             Some(_) => Status::Failed,
             None if record.ended => Status::Finished,
-            None if silent > record.heartbeat_ms.saturating_mul(MISSED).saturating_add(GRACE) => Status::Lost,
+            None if silent > record.heartbeat_ms.saturating_mul(MISSED_HEARTBEATS).saturating_add(GRACE_MS) => {
+                Status::Lost
+            }
             None if Duration::from_millis(record.stalled_ms) > self.stall_after => Status::Stalled,
             None => Status::Running,
         }
     }
 
-    /// The run that speaks for each stream: its latest active one, or else its latest.
+    /// Returns each stream's current run: its latest active run, or else its latest run.
     pub fn streams(&self) -> BTreeMap<&str, (&str, &RunView, Status)> {
         let mut streams = BTreeMap::<_, (_, _, Status)>::new();
         for (path, run) in &self.runs {
@@ -118,16 +121,16 @@ impl TableView {
         streams
     }
 
-    /// Why the table has not been read for too long, if it has not.
+    /// Returns the reason if the table has been unreadable for too long.
     pub fn unreadable(&self, now: i64) -> Option<&str> {
         let every = self.every.as_millis() as i64;
-        let patience = match (&self.error, self.read_at) {
-            (Some(_), _) => PATIENCE.min(15 * every),
-            (None, Some(_)) => PATIENCE,
+        let limit = match (&self.error, self.read_at) {
+            (Some(_), _) => UNREADABLE_AFTER_MS.min(15 * every),
+            (None, Some(_)) => UNREADABLE_AFTER_MS,
             // The first reading of a long log on a remote store takes a while.
-            (None, None) => 10 * PATIENCE,
+            (None, None) => 10 * UNREADABLE_AFTER_MS,
         };
-        (now - self.heard_at > patience + every).then(|| self.error.as_deref().unwrap_or("the store does not answer"))
+        (now - self.heard_at > limit + every).then(|| self.error.as_deref().unwrap_or("the store does not answer"))
     }
 
     pub fn publish(&self) {

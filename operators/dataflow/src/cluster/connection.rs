@@ -1,8 +1,8 @@
 //! The TCP connections under timely, with a deadline on connecting and on silence.
 //!
-//! Timely's own wait for ever on a peer that is absent or frozen, and panic when one dies. These carry
-//! its bytes in frames, between which a background thread sends heartbeats. So a busy worker is never
-//! taken for a lost one.
+//! Timely's own connections wait forever on a peer that is absent or frozen, and panic when one dies. These connections
+//! carry timely's bytes in frames, and a background thread sends heartbeats between the frames. So a busy worker is
+//! never mistaken for a lost one.
 
 use std::io::{self, BufReader, ErrorKind, IoSlice, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream, ToSocketAddrs};
@@ -15,10 +15,10 @@ use timely::communication::allocator::zero_copy::stream::Stream;
 
 use super::failure_watch::FailureWatch;
 
-/// A frame starts with its length. These two lengths stand for frames with no bytes.
+/// A frame starts with its length. These two lengths are reserved for frames without a payload.
 const HEARTBEAT: u32 = 0;
 const GOODBYE: u32 = u32::MAX;
-const LONGEST_FRAME: usize = 1 << 20;
+const MAX_FRAME_SIZE: usize = 1 << 20;
 
 const GREETING: &str = "differential-deltalake";
 const GREETING_SIZE: usize = 96;
@@ -37,40 +37,43 @@ impl ClusterPosition<'_> {
     pub fn connect(&self, watch: &FailureWatch) -> Result<Vec<Option<Connection>>> {
         let own = &self.addresses[self.process];
         let deadline = Instant::now() + self.timeout;
-        let mut links: Vec<Option<Connection>> = self.addresses.iter().map(|_| None).collect();
+        let mut connections: Vec<Option<Connection>> = self.addresses.iter().map(|_| None).collect();
         let listener = TcpListener::bind(own).and_then(|listener| listener.set_nonblocking(true).map(|()| listener));
         let listener =
             listener.map_err(|cause| error!(Options, "cannot listen on {own} ({cause}); correct the hosts"))?;
-        while let Some(missing) = (0..links.len()).find(|peer| *peer != self.process && links[*peer].is_none()) {
+        while let Some(missing) =
+            (0..connections.len()).find(|peer| *peer != self.process && connections[*peer].is_none())
+        {
             if Instant::now() > deadline {
                 let (address, waited) = (&self.addresses[missing], humantime::format_duration(self.timeout));
                 bail!(Aborted, "process {missing} ({address}) did not join within {waited}; start every process");
             }
-            let socket = match missing < self.process {
-                true => dial(&self.addresses[missing], self.timeout),
-                false => listener.accept().map(|(socket, _)| socket),
+            let socket = if missing < self.process {
+                dial(&self.addresses[missing], self.timeout)
+            } else {
+                listener.accept().map(|(socket, _)| socket)
             };
-            // Whatever does not greet as a peer, such as a port scan, is passed over.
+            // Ignore a connection that does not complete the handshake, such as a port scan.
             let wait =
                 if missing < self.process { deadline.saturating_duration_since(Instant::now()) } else { 100 * POLL };
-            match socket.and_then(|socket| Ok((self.greet(&socket, wait.max(POLL))?, socket))) {
+            match socket.and_then(|socket| Ok((self.handshake(&socket, wait.max(POLL))?, socket))) {
                 Ok((greeting, socket)) => {
-                    let peer = self.check(&greeting, &links)?;
-                    links[peer] = Some(Connection::new(socket, peer, self, watch)?);
+                    let peer = self.check(&greeting, &connections)?;
+                    connections[peer] = Some(Connection::new(socket, peer, self, watch)?);
                 }
                 Err(_) => std::thread::sleep(POLL),
             }
         }
-        Ok(links)
+        Ok(connections)
     }
 
-    /// What all processes must agree on.
+    /// Describes the settings that all processes must agree on.
     fn terms(&self) -> String {
         format!("version {}, {} processes of {} workers", env!("CARGO_PKG_VERSION"), self.addresses.len(), self.workers)
     }
 
-    /// Exchanges greetings, and gives the peer's number and terms.
-    fn greet(&self, mut socket: &TcpStream, wait: Duration) -> io::Result<(usize, String)> {
+    /// Exchanges greetings, and returns the peer's process number and terms.
+    fn handshake(&self, mut socket: &TcpStream, wait: Duration) -> io::Result<(usize, String)> {
         socket.set_nonblocking(false)?;
         socket.set_nodelay(true)?;
         socket.set_read_timeout(Some(wait))?;
@@ -83,12 +86,12 @@ impl ClusterPosition<'_> {
         parts.and_then(|(peer, terms)| Some((peer.parse().ok()?, terms.into()))).ok_or(ErrorKind::InvalidData.into())
     }
 
-    fn check(&self, (peer, terms): &(usize, String), links: &[Option<Connection>]) -> Result<usize> {
+    fn check(&self, (peer, terms): &(usize, String), connections: &[Option<Connection>]) -> Result<usize> {
         if *terms != self.terms() {
             let (process, ours) = (self.process, self.terms());
             bail!(Options, "process {peer} has {terms}, and process {process} has {ours}; start them all alike");
         }
-        if *peer == self.process || !matches!(links.get(*peer), Some(None)) {
+        if *peer == self.process || !matches!(connections.get(*peer), Some(None)) {
             bail!(Options, "two processes say that they are process {peer}; give each its own number");
         }
         Ok(*peer)
@@ -103,16 +106,16 @@ fn dial(address: &str, timeout: Duration) -> io::Result<TcpStream> {
 
 struct SharedSocket {
     socket: TcpStream,
-    /// Held while a frame is written. False once nothing more may be.
+    /// Locked while a frame is written. False once nothing more may be written.
     open: Mutex<bool>,
-    /// The peer, for messages.
+    /// The peer's name in error messages.
     name: String,
     timeout: Duration,
     watch: FailureWatch,
 }
 
 impl SharedSocket {
-    /// A failure to write is not reported: the reader learns why.
+    /// Writes one frame. A failed write is not reported here, because the reading side reports the cause.
     fn send(&self, length: u32, bytes: &[u8]) {
         let mut open = self.open.lock().unwrap_or_else(PoisonError::into_inner);
         let header = length.to_le_bytes();
@@ -132,44 +135,52 @@ impl SharedSocket {
 pub struct Connection {
     shared: Arc<SharedSocket>,
     reader: BufReader<TcpStream>,
-    /// The bytes left of the frame being read.
-    left: usize,
+    /// The unread bytes of the current frame.
+    frame_remaining: usize,
 }
 
 impl Connection {
-    fn new(socket: TcpStream, peer: usize, place: &ClusterPosition, watch: &FailureWatch) -> Result<Self> {
-        let (name, timeout) = (format!("process {peer} ({})", place.addresses[peer]), place.timeout);
+    fn new(socket: TcpStream, peer: usize, position: &ClusterPosition, watch: &FailureWatch) -> Result<Self> {
+        let (name, timeout) = (format!("process {peer} ({})", position.addresses[peer]), position.timeout);
         let reader = socket.set_read_timeout(Some(timeout)).and_then(|()| socket.try_clone());
         let reader =
             reader.map_err(|cause| error!(Aborted, "the connection to {name} failed ({cause}); start again"))?;
         let shared = Arc::new(SharedSocket { socket, open: Mutex::new(true), name, timeout, watch: watch.clone() });
-        let link: Weak<SharedSocket> = Arc::downgrade(&shared);
+        let weak: Weak<SharedSocket> = Arc::downgrade(&shared);
         runtime::spawn("ddlake-heartbeat", move || {
-            while link.upgrade().map(|link| link.send(HEARTBEAT, &[])).is_some() {
+            while let Some(socket) = weak.upgrade() {
+                socket.send(HEARTBEAT, &[]);
+                // The thread must not keep the socket open while it sleeps.
+                drop(socket);
                 std::thread::sleep((timeout / 8).min(Duration::from_secs(1)));
             }
         })?;
-        Ok(Self { shared, reader: BufReader::new(reader), left: 0 })
+        Ok(Self { shared, reader: BufReader::new(reader), frame_remaining: 0 })
     }
 
-    /// Something that breaks the connection, so that the peer learns at once that this process has failed.
+    /// Returns a function that closes the connection, so that the peer learns at once that this process has failed.
     pub fn breaker(&self) -> impl Fn() + use<> {
-        let link = Arc::downgrade(&self.shared);
-        move || link.upgrade().iter().for_each(|link| link.socket.shutdown(Shutdown::Both).unwrap_or_default())
+        let weak = Arc::downgrade(&self.shared);
+        move || {
+            if let Some(shared) = weak.upgrade() {
+                // An error means that the socket is closed already.
+                shared.socket.shutdown(Shutdown::Both).unwrap_or_default();
+            }
+        }
     }
 
     fn read_frames(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.left == 0 {
+        while self.frame_remaining == 0 {
             let mut length = [0; 4];
             self.reader.read_exact(&mut length)?;
             match u32::from_le_bytes(length) {
                 GOODBYE => return Ok(0),
-                length => self.left = length as usize,
+                length => self.frame_remaining = length as usize,
             }
         }
-        let wanted = self.left.min(buffer.len());
+        let wanted = self.frame_remaining.min(buffer.len());
         self.reader.read_exact(&mut buffer[..wanted])?;
-        self.left -= wanted;
+        self.frame_remaining -= wanted;
         Ok(wanted)
     }
 }
@@ -187,9 +198,10 @@ impl Read for Connection {
             }
             _ => "has stopped".into(),
         };
-        watch.lose(error!(Aborted, "{name} {how}, so nothing more is committed; start every process again"));
+        watch.fail_all(error!(Aborted, "{name} {how}, so nothing more is committed; start every process again"));
+        // An error means that the socket is closed already.
         socket.shutdown(Shutdown::Both).unwrap_or_default();
-        // Timely answers any error with a panic in every worker, so its thread is left to sleep.
+        // Never return: timely would turn any error into a panic in every worker.
         loop {
             std::thread::park();
         }
@@ -198,7 +210,7 @@ impl Read for Connection {
 
 impl Write for Connection {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let frame = &bytes[..bytes.len().min(LONGEST_FRAME)];
+        let frame = &bytes[..bytes.len().min(MAX_FRAME_SIZE)];
         self.shared.send(frame.len() as u32, frame);
         Ok(frame.len())
     }
@@ -210,7 +222,11 @@ impl Write for Connection {
 
 impl Stream for Connection {
     fn try_clone(&self) -> io::Result<Self> {
-        Ok(Self { shared: self.shared.clone(), reader: BufReader::new(self.shared.socket.try_clone()?), left: 0 })
+        Ok(Self {
+            shared: self.shared.clone(),
+            reader: BufReader::new(self.shared.socket.try_clone()?),
+            frame_remaining: 0,
+        })
     }
 
     fn set_nonblocking(&self, nonblocking: bool) -> io::Result<()> {

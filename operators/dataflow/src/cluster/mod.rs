@@ -11,20 +11,20 @@ use connection::ClusterPosition;
 use crossbeam_channel::{RecvTimeoutError, unbounded};
 use differential_deltalake_core::error::{Error, Result, bail, error, panic_text};
 use differential_deltalake_delta::runtime;
-use failure_watch::FailureWatch;
+use failure_watch::{ErrorOrigin, FailureWatch};
 use timely::communication::allocator::zero_copy::initialize::initialize_networking_from_sockets;
 use timely::communication::allocator::{AllocatorBuilder, ProcessBuilder};
 use timely::communication::{Config, Hooks};
 use timely::worker::Worker;
 
-/// After a failure, how long the other workers get to stop by themselves, and then again once told.
-const GRACE: Duration = Duration::from_secs(10);
+/// After a failure, how long the other workers get to stop by themselves. They get as long again after being told to.
+const GRACE_PERIOD: Duration = Duration::from_secs(10);
 
 /// The timely workers of a program: threads in one process, or in several.
 ///
-/// It does what `timely::execute` does, and sinks work under either. Under this one the workers' results
-/// come back as one, and a process that dies, freezes or never starts is an error within
-/// [`peer_timeout`](Self::peer_timeout), where timely would panic or wait for ever.
+/// It does what `timely::execute` does, and sinks work under either. A `Cluster` also returns the workers' results as
+/// one `Result`. If a process dies, freezes or never starts, it returns an error within
+/// [`peer_timeout`](Self::peer_timeout), where timely would panic or wait forever.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Cluster {
@@ -35,11 +35,11 @@ pub struct Cluster {
 }
 
 /// What a worker's thread reports.
-enum Ended<R, E> {
-    Program(usize, Result<R, E>),
-    Panic(Error),
+enum WorkerReport<R, E> {
+    Returned(usize, Result<R, E>),
+    Panicked(Error),
     /// Every worker's dataflows have ended, and every connection has closed.
-    All,
+    AllEnded,
 }
 
 impl Cluster {
@@ -48,8 +48,8 @@ impl Cluster {
         Self { workers, addresses: Vec::new(), process: 0, timeout: Duration::from_secs(60) }
     }
 
-    /// From timely's flags: `-w` workers, `-n` processes, `-p` this process and `-h` a host file.
-    /// Arguments that are no flags are left to the program.
+    /// Parses timely's flags: `-w` workers, `-n` processes, `-p` this process and `-h` a host file. Arguments that are
+    /// not flags are left to the program.
     pub fn from_args(args: impl IntoIterator<Item = String>) -> Result<Self> {
         let config = Config::from_args(args.into_iter());
         Ok(match config.map_err(|cause| error!(Options, "bad timely flags ({cause}); they are -w, -n, -p and -h"))?.0 {
@@ -59,16 +59,18 @@ impl Cluster {
         })
     }
 
-    /// Makes this process number `process` of those at `addresses`, each a `host:port`. All have the same list.
+    /// Makes this process number `process` among those at `addresses`, each a `host:port`. Give every process the same
+    /// list.
     pub fn processes(mut self, addresses: impl IntoIterator<Item = impl Into<String>>, process: usize) -> Self {
         (self.addresses, self.process) = (addresses.into_iter().map(Into::into).collect(), process);
         self
     }
 
-    /// As [`processes`](Self::processes), with the first `count` lines of a host file, or else local ports.
+    /// Like [`processes`](Self::processes), with the first `count` lines of a host file, or with local ports if there
+    /// is none.
     #[doc(hidden)]
     pub fn hosts(self, file: Option<&std::path::Path>, count: usize, process: usize) -> Result<Self> {
-        /// As in timely.
+        /// The same default as timely's.
         const FIRST_PORT: usize = 2101;
         let Some(file) = file else {
             return Ok(self.processes((0..count).map(|nth| format!("127.0.0.1:{}", FIRST_PORT + nth)), process));
@@ -91,68 +93,75 @@ impl Cluster {
         self
     }
 
-    /// Runs `program` on each of this process's workers, and gives their results in order, or the error
-    /// that began a failure.
+    /// Runs `program` on each of this process's workers. Returns their results in worker order, or the error that
+    /// caused a failure.
     pub fn run<R, E>(self, program: impl Fn(&mut Worker) -> Result<R, E> + Send + Sync + 'static) -> Result<Vec<R>, E>
     where
         R: Send + 'static,
         E: From<Error> + Send + 'static,
     {
         let (watch, (report, reports)) = (FailureWatch::default(), unbounded());
-        let (allocators, network, break_links) = self.connect(&watch)?;
+        let (allocators, network, disconnect) = self.connect(&watch)?;
         let mut config = timely::WorkerConfig::default();
         config.set(failure_watch::KEY.into(), watch.clone());
-        let (all_ended, seen) = (report.clone(), watch.clone());
+        let (all_ended, worker_watch) = (report.clone(), watch.clone());
+        // A report cannot be sent once this function has returned. Its result is settled by then, so the error is
+        // dropped.
         let guards = timely::execute::execute_from(allocators, network, config, move |worker| {
             let index = worker.index();
             let ran = catch_unwind(AssertUnwindSafe(|| {
-                report.send(Ended::Program(index, program(worker))).unwrap_or_default();
-                while worker.has_dataflows() && seen.lost().is_none() {
+                report.send(WorkerReport::Returned(index, program(worker))).unwrap_or_default();
+                while worker.has_dataflows() && worker_watch.lost().is_none() {
                     worker.step_or_park(Some(Duration::from_millis(100)));
                 }
             }));
             if let Err(panic) = ran {
                 let error = error!(Aborted, "worker {index} panicked: {}", panic_text(&*panic));
-                report.send(Ended::Panic(error)).unwrap_or_default();
+                report.send(WorkerReport::Panicked(error)).unwrap_or_default();
             }
-            worker.installed_dataflows().into_iter().for_each(|dataflow| worker.drop_dataflow(dataflow));
+            for dataflow in worker.installed_dataflows() {
+                worker.drop_dataflow(dataflow);
+            }
         });
         let guards = guards.map_err(|cause| error!(Aborted, "the workers cannot start ({cause}); use fewer"))?;
         runtime::spawn("ddlake-cluster", move || {
             guards.join();
-            all_ended.send(Ended::All).unwrap_or_default();
+            all_ended.send(WorkerReport::AllEnded).unwrap_or_default();
         })?;
 
-        let (mut results, mut failures) = (Vec::new(), Vec::<(bool, E)>::new());
+        let (mut results, mut failures) = (Vec::new(), Vec::<(ErrorOrigin, E)>::new());
         let mut deadline: Option<Instant> = None;
         loop {
             match reports.recv_timeout(Duration::from_millis(20)) {
-                Ok(Ended::Program(index, Ok(result))) => results.push((index, result)),
-                Ok(Ended::Program(index, Err(error))) => failures.push((watch.is_follower(index), error)),
-                Ok(Ended::Panic(error)) => {
-                    watch.lose(error.clone());
-                    failures.push((false, error.into()));
+                Ok(WorkerReport::Returned(index, Ok(result))) => results.push((index, result)),
+                Ok(WorkerReport::Returned(index, Err(error))) => failures.push((watch.error_origin(index), error)),
+                Ok(WorkerReport::Panicked(error)) => {
+                    watch.fail_all(error.clone());
+                    failures.push((ErrorOrigin::Own, error.into()));
                 }
-                Ok(Ended::All) | Err(RecvTimeoutError::Disconnected) => break,
+                Ok(WorkerReport::AllEnded) | Err(RecvTimeoutError::Disconnected) => break,
                 Err(RecvTimeoutError::Timeout) => {}
             }
             let lost = watch.lost().is_some();
             let all_returned = results.len() + failures.len() >= self.workers;
             if lost || !failures.is_empty() {
-                let overdue = *deadline.get_or_insert(Instant::now() + GRACE) <= Instant::now();
+                let overdue = *deadline.get_or_insert(Instant::now() + GRACE_PERIOD) <= Instant::now();
                 if lost && (all_returned || overdue) {
                     break;
                 } else if overdue {
                     // A worker that failed before it built its sink cannot tell the others itself.
-                    watch.lose(error!(Aborted, "another worker failed, so nothing more is committed; see its error"));
+                    watch.fail_all(error!(
+                        Aborted,
+                        "another worker failed, so nothing more is committed; see its error"
+                    ));
                     deadline = None;
                 }
             }
         }
         if watch.lost().is_some() {
-            break_links();
+            disconnect();
         }
-        if let Some((_, error)) = failures.into_iter().min_by_key(|(follows, _)| *follows) {
+        if let Some((_, error)) = failures.into_iter().min_by_key(|(origin, _)| *origin) {
             return Err(error);
         }
         if let Some(error) = watch.lost().filter(|_| results.len() < self.workers) {
@@ -162,7 +171,7 @@ impl Cluster {
         Ok(results.into_iter().map(|(_, result)| result).collect())
     }
 
-    /// The workers' allocators, what keeps the network alive, and a way to break it.
+    /// Returns the workers' allocators, a guard that keeps the network alive, and a function that disconnects it.
     fn connect(&self, watch: &FailureWatch) -> Result<Connected> {
         let Self { workers, process, timeout, ref addresses } = *self;
         let count = addresses.len().max(1);
@@ -176,14 +185,22 @@ impl Cluster {
             let (allocators, network) = Config::Process(workers).try_build().map_err(failed)?;
             return Ok((allocators, network, Box::new(|| ())));
         }
-        let links = ClusterPosition { addresses, process, workers, timeout }.connect(watch)?;
-        let breakers: Vec<_> = links.iter().flatten().map(|link| link.breaker()).collect();
+        let connections = ClusterPosition { addresses, process, workers, timeout }.connect(watch)?;
+        let breakers: Vec<_> = connections.iter().flatten().map(|connection| connection.breaker()).collect();
         let hooks = Hooks::default();
         let threads = ProcessBuilder::new_typed_vector(workers, hooks.refill.clone(), hooks.spill.clone());
-        let (allocators, network) = initialize_networking_from_sockets(threads, links, process, workers, hooks)
+        let (allocators, network) = initialize_networking_from_sockets(threads, connections, process, workers, hooks)
             .map_err(|cause| failed(cause.to_string()))?;
         let allocators = allocators.into_iter().map(AllocatorBuilder::Tcp).collect();
-        Ok((allocators, Box::new(network), Box::new(move || breakers.iter().for_each(|breaker| breaker()))))
+        Ok((
+            allocators,
+            Box::new(network),
+            Box::new(move || {
+                for breaker in &breakers {
+                    breaker();
+                }
+            }),
+        ))
     }
 }
 

@@ -1,4 +1,4 @@
-//! A read-only HTTP server, on a thread of its own so that it answers however busy the store's are.
+//! A read-only HTTP server. It has its own thread, so that it answers however busy the store's threads are.
 
 use std::convert::Infallible;
 use std::net::{SocketAddr, TcpListener};
@@ -14,13 +14,13 @@ use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::sync::Semaphore;
 
-/// More wait to be accepted, so that they cannot take a sink's file descriptors.
+/// Further connections wait to be accepted, so that clients cannot use up a sink's file descriptors.
 const MAX_CONNECTIONS: usize = 64;
 
 /// A connection that is silent for this long is closed.
-const IDLE: Duration = Duration::from_secs(10);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; form-action 'self'; base-uri 'none'";
+const SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; form-action 'self'; base-uri 'none'";
 
 pub const TEXT: &str = "text/plain; charset=utf-8";
 
@@ -31,7 +31,7 @@ pub fn reply(status: StatusCode, content_type: &'static str, body: impl Into<Str
         (CONTENT_TYPE, content_type),
         (ALLOW, "GET, HEAD"),
         (CACHE_CONTROL, "no-store"),
-        (CONTENT_SECURITY_POLICY, POLICY),
+        (CONTENT_SECURITY_POLICY, SECURITY_POLICY),
         (X_CONTENT_TYPE_OPTIONS, "nosniff"),
     ];
     response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
@@ -48,11 +48,11 @@ pub fn bind(address: &str) -> Result<(TcpListener, SocketAddr)> {
     })
 }
 
-/// Serves until the process ends, and calls `tend` every few seconds.
+/// Serves until the process ends, and calls `upkeep` every few seconds.
 pub fn serve(
     listener: TcpListener,
-    answer: impl Fn(&Parts) -> Response<String> + Send + Sync + 'static,
-    tend: impl Fn() + Send + 'static,
+    handler: impl Fn(&Parts) -> Response<String> + Send + Sync + 'static,
+    upkeep: impl Fn() + Send + 'static,
 ) -> Result<()> {
     let start = || {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(2).build()?;
@@ -63,44 +63,45 @@ pub fn serve(
         runtime.spawn(async move {
             loop {
                 tokio::time::sleep(Duration::from_secs(5)).await;
-                tend();
+                upkeep();
             }
         });
-        let run = move || runtime.block_on(accept(listener, Arc::new(answer)));
-        std::thread::Builder::new().name("ddlake-http".into()).spawn(run).map(drop)
+        let run = move || runtime.block_on(accept(listener, Arc::new(handler)));
+        std::thread::Builder::new().name("ddlake-http".into()).spawn(run)?;
+        std::io::Result::Ok(())
     };
     start()
         .map_err(|cause| error!(Aborted, "the server cannot start ({cause}); raise the limit on threads or open files"))
 }
 
-type Answer = Arc<dyn Fn(&Parts) -> Response<String> + Send + Sync>;
+type HttpHandler = Arc<dyn Fn(&Parts) -> Response<String> + Send + Sync>;
 
-async fn accept(listener: tokio::net::TcpListener, answer: Answer) {
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(place) = places.clone().acquire_owned().await {
+async fn accept(listener: tokio::net::TcpListener, handler: HttpHandler) {
+    let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(permit) = permits.clone().acquire_owned().await {
         let Ok((socket, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let answer = answer.clone();
-        let service = service_fn(move |request: Request<_>| respond(request.into_parts().0, answer.clone()));
+        let handler = handler.clone();
+        let service = service_fn(move |request: Request<_>| respond(request.into_parts().0, handler.clone()));
         tokio::spawn(async move {
-            let _place = place;
+            let _permit = permit;
             let mut server = http1::Builder::new();
             let connection = server
                 .timer(TokioTimer::new())
-                .header_read_timeout(IDLE)
+                .header_read_timeout(IDLE_TIMEOUT)
                 .serve_connection(TokioIo::new(socket), service);
-            // A client that breaks off is its own concern.
+            // An error concerns only this client, for example one that disconnected.
             connection.await.unwrap_or_default();
         });
     }
 }
 
-async fn respond(request: Parts, answer: Answer) -> Result<Response<String>, Infallible> {
+async fn respond(request: Parts, handler: HttpHandler) -> Result<Response<String>, Infallible> {
     if ![Method::GET, Method::HEAD].contains(&request.method) {
         return Ok(reply(StatusCode::METHOD_NOT_ALLOWED, TEXT, "This server is read-only.\n"));
     }
-    let answered = tokio::task::spawn_blocking(move || answer(&request)).await;
-    Ok(answered.unwrap_or_else(|_| reply(StatusCode::INTERNAL_SERVER_ERROR, TEXT, "The answer could not be made.\n")))
+    let response = tokio::task::spawn_blocking(move || handler(&request)).await;
+    Ok(response.unwrap_or_else(|_| reply(StatusCode::INTERNAL_SERVER_ERROR, TEXT, "The answer could not be made.\n")))
 }

@@ -12,43 +12,43 @@ use differential_deltalake_engine::committer::Activity;
 use differential_deltalake_engine::message::Commit;
 
 use super::series::Series;
-use super::{Load, Metrics, Totals};
+use super::{Metrics, SinkTotals, WorkerLoad};
 
-/// Past this many, frontiers that wait are timed together with the last.
+/// The most pending frontiers that are timed separately. Further ones are merged into the last.
 const MAX_PENDING: usize = 4096;
 
 pub struct Meter {
     pub log_context: Arc<LogContext>,
-    /// Whether it speaks for the whole sink.
-    leads: bool,
+    /// Whether this is worker 0's meter, which logs for the whole sink.
+    is_coordinator: bool,
     period: Duration,
     state: Mutex<MeterState>,
 }
 
-/// How a run is going.
+/// A run's activity, load and outcome, for the run record and `/health`.
 #[derive(Clone)]
-pub struct Course {
-    /// The current one, or that in which the run failed.
+pub struct RunStatus {
+    /// The current activity, or the one in which the run failed.
     pub activity: Activity,
     pub spent: BTreeMap<Activity, Duration>,
-    pub load: Load,
-    /// The last commit's version and time.
+    pub load: WorkerLoad,
+    /// The last commit's version and duration.
     pub latency: Option<(u64, Duration)>,
     pub outcome: Option<Result<(), Error>>,
 }
 
 struct MeterState {
     metrics: Metrics,
-    course: Course,
+    status: RunStatus,
     series: Series,
     /// Input frontiers that are not durable, and when each was reached.
     pending: VecDeque<(i64, Instant)>,
     /// Set while the run starts or finishes.
     busy_since: Option<Instant>,
-    full_since: Option<Instant>,
-    progressed: Instant,
+    backpressured_since: Option<Instant>,
+    progressed_at: Instant,
     active_since: Instant,
-    /// When the cut that is being applied came.
+    /// When the barrier that the writer is applying arrived.
     barrier_at: Option<Instant>,
 }
 
@@ -57,27 +57,27 @@ impl Meter {
         let table = options.table_name.clone().unwrap_or_else(|| options.location.to_string());
         let period = if let Trigger::Every(period) = options.trigger { period } else { Duration::ZERO };
         let (log_context, now) = (Arc::new(LogContext::new(table, Some(options.app_id.clone()))), Instant::now());
-        let course = Course {
+        let status = RunStatus {
             activity: Activity::Start,
             spent: BTreeMap::new(),
-            load: Load::default(),
+            load: WorkerLoad::default(),
             latency: None,
             outcome: None,
         };
         let state = MeterState {
             metrics: Metrics { skew: 1.0, ..Metrics::default() },
-            course,
+            status,
             series: Series::new(&log_context, worker, period),
             pending: VecDeque::new(),
             busy_since: Some(now),
-            full_since: None,
-            progressed: now,
+            backpressured_since: None,
+            progressed_at: now,
             active_since: now,
             barrier_at: None,
         };
-        let meter = Arc::new(Self { log_context, leads: worker == 0, period, state: Mutex::new(state) });
+        let meter = Arc::new(Self { log_context, is_coordinator: worker == 0, period, state: Mutex::new(state) });
         #[cfg(feature = "prometheus")]
-        super::server::watch(&meter, worker);
+        super::server::register(&meter, worker);
         meter
     }
 
@@ -89,33 +89,33 @@ impl Meter {
         let (state, now) = (self.state(), Instant::now());
         let since = |time: Option<Instant>| time.map_or(Duration::ZERO, |time| now.saturating_duration_since(time));
         let (metrics, oldest) = (&state.metrics, state.pending.front().map(|(_, closed)| *closed));
-        let waiting = [oldest, state.busy_since, state.full_since].into_iter().flatten().min();
+        let waiting = [oldest, state.busy_since, state.backpressured_since].into_iter().flatten().min();
         let behind = metrics.input_frontier.zip(metrics.durable_frontier).filter(|(input, durable)| input > durable);
         Metrics {
-            backpressure: metrics.backpressure + since(state.full_since),
+            backpressure: metrics.backpressure + since(state.backpressured_since),
             store_retries: self.log_context.retries.load(Ordering::Relaxed),
             lag_epochs: behind.map_or(0, |(input, durable)| input.abs_diff(durable)),
             lag: since(oldest),
-            stalled: since(waiting.map(|waiting| waiting.max(state.progressed))).saturating_sub(self.period),
+            stalled: since(waiting.map(|waiting| waiting.max(state.progressed_at))).saturating_sub(self.period),
             ..metrics.clone()
         }
     }
 
-    pub fn course(&self) -> Course {
+    pub fn status(&self) -> RunStatus {
         let state = self.state();
-        let mut course = state.course.clone();
-        if course.outcome.is_none() {
-            *course.spent.entry(course.activity).or_default() += state.active_since.elapsed();
+        let mut status = state.status.clone();
+        if status.outcome.is_none() {
+            *status.spent.entry(status.activity).or_default() += state.active_since.elapsed();
         }
-        course.load.fed = course.load.fed.max(state.metrics.updates_in);
-        course
+        status.load.fed = status.load.fed.max(state.metrics.updates_in);
+        status
     }
 
-    /// Hands the numbers to the facade, and says whether the run goes on.
+    /// Publishes the metrics to the facade. Returns whether the run is still going.
     pub fn publish(&self) -> bool {
         let metrics = self.snapshot();
         let mut state = self.state();
-        let running = state.course.outcome.is_none();
+        let running = state.status.outcome.is_none();
         if running {
             state.series.publish(&metrics, None);
         }
@@ -126,15 +126,15 @@ impl Meter {
         self.state().metrics.updates_in += updates;
     }
 
-    pub fn on_given(&self, updates: u64) {
+    pub fn on_received(&self, updates: u64) {
         self.state().metrics.worker_updates += updates;
     }
 
-    pub fn on_room(&self, has_room: bool) {
+    pub fn on_capacity(&self, has_capacity: bool) {
         let mut state = self.state();
-        if !has_room {
-            state.full_since.get_or_insert_with(Instant::now);
-        } else if let Some(since) = state.full_since.take() {
+        if !has_capacity {
+            state.backpressured_since.get_or_insert_with(Instant::now);
+        } else if let Some(since) = state.backpressured_since.take() {
             state.metrics.backpressure += since.elapsed();
         }
     }
@@ -153,18 +153,20 @@ impl Meter {
         self.state().barrier_at = Some(Instant::now());
     }
 
-    /// The writer has applied a cut or ended a scan, and has an index of so many keys and bytes.
-    pub fn on_report(&self, index: (u64, u64)) -> Load {
+    /// Records that the writer has applied a barrier or ended a scan. `index` is its index's keys and bytes.
+    pub fn on_report(&self, index: (u64, u64)) -> WorkerLoad {
         let MeterState { metrics, barrier_at, series, .. } = &mut *self.state();
         (metrics.index_rows, metrics.index_bytes) = index;
-        barrier_at.take().into_iter().for_each(|barrier_at| series.on_applied(barrier_at.elapsed()));
-        Load { fed: metrics.updates_in, given: metrics.worker_updates }
+        if let Some(barrier_at) = barrier_at.take() {
+            series.on_applied(barrier_at.elapsed());
+        }
+        WorkerLoad { fed: metrics.updates_in, received: metrics.worker_updates }
     }
 
     pub fn on_activity(&self, activity: Activity) {
         let mut state = self.state();
-        if state.course.activity != activity {
-            state.turn_to(activity);
+        if state.status.activity != activity {
+            state.switch_activity(activity);
         }
     }
 
@@ -173,7 +175,7 @@ impl Meter {
         (state.metrics.version, state.busy_since) = (Some(version), None);
         drop(state);
         self.on_durable(frontier);
-        if self.leads {
+        if self.is_coordinator {
             log!(INFO, self.log_context, "claimed the table");
         }
     }
@@ -202,11 +204,11 @@ impl Meter {
         metrics.stages.queue += stages.queue;
         metrics.stages.write += stages.write;
         metrics.stages.commit += stages.commit;
-        state.course.latency = Some((version, commit.elapsed));
+        state.status.latency = Some((version, commit.elapsed));
         state.series.on_commit(commit);
         drop(state);
         self.log_context.move_to(Some(commit.epochs.end.saturating_sub(1)), Some(version));
-        if self.leads {
+        if self.is_coordinator {
             log!(
                 INFO,
                 self.log_context,
@@ -221,15 +223,15 @@ impl Meter {
 
     pub fn on_durable(&self, frontier: i64) {
         let mut state = self.state();
-        (state.metrics.durable_frontier, state.progressed) = (Some(frontier), Instant::now());
+        (state.metrics.durable_frontier, state.progressed_at) = (Some(frontier), Instant::now());
         while state.pending.pop_front_if(|(closed, _)| *closed <= frontier).is_some() {}
         self.log_context.move_to(Some(frontier), state.metrics.version);
     }
 
-    pub fn on_totals(&self, Totals { counters, table_statistics, load, skew }: Totals) {
+    pub fn on_totals(&self, SinkTotals { counters, table_statistics, load, skew }: SinkTotals) {
         let mut state = self.state();
         let before = state.metrics.clone();
-        state.course.load = load;
+        state.status.load = load;
         state.metrics = Metrics {
             skew,
             commit_retries: counters.commit_retries,
@@ -245,7 +247,7 @@ impl Meter {
             ..before
         };
         drop(state);
-        if self.leads && counters.compactions > before.compactions {
+        if self.is_coordinator && counters.compactions > before.compactions {
             log!(
                 INFO,
                 self.log_context,
@@ -254,25 +256,26 @@ impl Meter {
                 "compacted"
             );
         }
-        if self.leads && counters.conflicts > before.conflicts {
+        if self.is_coordinator && counters.conflicts > before.conflicts {
             log!(INFO, self.log_context, "another writer took a version first");
         }
     }
 
-    /// `in_input` says that the program failed, and not the sink. Only the first call counts.
-    pub fn end(&self, outcome: Result<(), Error>, in_input: bool) {
-        self.on_room(true);
+    /// Records the run's outcome. Only the first call counts. `is_upstream` means that the program or a source failed,
+    /// and not the sink.
+    pub fn end(&self, outcome: Result<(), Error>, is_upstream: bool) {
+        self.on_capacity(true);
         let mut state = self.state();
-        if state.course.outcome.is_some() {
+        if state.status.outcome.is_some() {
             return;
         }
         let activity = match outcome.as_ref().map_err(Error::kind) {
             Ok(()) => Activity::Finish,
-            Err(kind) if in_input || kind == ErrorKind::Aborted => Activity::Input,
-            Err(_) => state.course.activity,
+            Err(kind) if is_upstream || kind == ErrorKind::Aborted => Activity::Input,
+            Err(_) => state.status.activity,
         };
-        state.turn_to(activity);
-        (state.course.outcome, state.busy_since) = (Some(outcome.clone()), None);
+        state.switch_activity(activity);
+        (state.status.outcome, state.busy_since) = (Some(outcome.clone()), None);
         state.pending.clear();
         if outcome.is_ok() {
             state.metrics.input_frontier = state.metrics.durable_frontier;
@@ -282,7 +285,7 @@ impl Meter {
         self.state().series.publish(&metrics, Some(outcome.is_ok()));
         let Metrics { commit_count: commits, rows_added, rows_removed, .. } = metrics;
         match outcome {
-            _ if !self.leads => {}
+            _ if !self.is_coordinator => {}
             Ok(()) => log!(INFO, self.log_context, commits, rows_added, rows_removed, "finished"),
             Err(error) => {
                 log!(target: FAILURES, ERROR, self.log_context, kind = ?error.kind(), error = error.to_string(), "the run failed")
@@ -292,9 +295,9 @@ impl Meter {
 }
 
 impl MeterState {
-    fn turn_to(&mut self, activity: Activity) {
+    fn switch_activity(&mut self, activity: Activity) {
         let now = Instant::now();
         let spent = now.saturating_duration_since(std::mem::replace(&mut self.active_since, now));
-        *self.course.spent.entry(std::mem::replace(&mut self.course.activity, activity)).or_default() += spent;
+        *self.status.spent.entry(std::mem::replace(&mut self.status.activity, activity)).or_default() += spent;
     }
 }

@@ -1,11 +1,12 @@
-//! Counters and events: what a sink tells its handle, the `metrics` facade and the log.
+//! A sink's metrics and log events, for its handle, the `metrics` facade and `tracing`.
 //!
 //! ```text
-//! worker ─► Meter ─► Metrics, a snapshot ─► the handle, the run's record, the health route
+//! worker ─► Meter ─► Metrics, a snapshot ─► the handle, the run record, /health
 //!             └────► Series, twice a second ─► the facade's recorder
 //! ```
 //!
-//! A worker only adds to plain numbers. Others read them, so they stay true while it waits for a stalled store.
+//! A worker only updates plain numbers. Other threads read them, so reports stay current while the worker waits for a
+//! stalled store.
 
 #[cfg(feature = "prometheus")]
 pub mod http;
@@ -23,7 +24,7 @@ use serde::{Deserialize, Serialize};
 
 /// A sink's counts since its run began, and its state now, as far as one worker has heard.
 ///
-/// They are of the whole sink, unless they say "this worker".
+/// Each field covers the whole sink, unless it says "this worker".
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Metrics {
@@ -31,15 +32,15 @@ pub struct Metrics {
     pub updates_in: u64,
     /// Updates that the exchange gave to this worker.
     pub worker_updates: u64,
-    /// The most updates that any worker was given, over the mean. It is 1 where they share evenly.
+    /// The busiest worker's updates divided by the mean. It is 1 if the workers share the updates evenly.
     pub skew: f64,
     /// The keys in this worker's index.
     pub index_rows: u64,
     /// The memory of this worker's index.
     pub index_bytes: u64,
-    /// The time for which this worker's input had no room.
+    /// The time that this worker's input spent under backpressure.
     pub backpressure: Duration,
-    /// This worker's requests to the store that were made again.
+    /// This worker's requests to the store that were retried.
     pub store_retries: u64,
 
     /// The first epoch that is still open.
@@ -48,14 +49,14 @@ pub struct Metrics {
     pub durable_frontier: Option<i64>,
     /// How many epochs are closed and not durable.
     pub lag_epochs: u64,
-    /// How long ago the oldest of them closed.
+    /// How long ago the oldest of those epochs closed.
     pub lag: Duration,
     /// How long work has waited, beyond the trigger's period, while nothing became durable.
     pub stalled: Duration,
 
     /// The version of the last commit of epochs, or else of the claim.
     pub version: Option<u64>,
-    /// Commits of epochs.
+    /// Commits of epochs, which leaves out claims and compactions.
     pub commit_count: u64,
     /// Rows written.
     pub rows_added: u64,
@@ -63,9 +64,9 @@ pub struct Metrics {
     pub rows_removed: u64,
     /// Data files that those commits wrote.
     pub files_added: u64,
-    /// All the bytes that they wrote.
+    /// All the bytes that those commits wrote.
     pub bytes_written: u64,
-    /// Their time, summed by stage.
+    /// The time that those commits took, summed by stage.
     pub stages: Stages,
     /// Puts of a commit that got no clear reply.
     pub commit_retries: u64,
@@ -83,27 +84,27 @@ pub struct Metrics {
 
     /// The table's live files.
     pub files: u64,
-    /// Those below a quarter of `target_file_size`.
+    /// Live files below a quarter of `target_file_size`.
     pub small_files: u64,
     /// The size of the live files.
     pub table_bytes: u64,
-    /// Their rows that deletion vectors hide.
+    /// Rows of the live files that deletion vectors hide.
     pub dead_rows: u64,
 }
 
-/// What a worker has been fed, and been given.
+/// How many updates a worker was fed by its input, and how many it received from the exchange.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Load {
+pub(crate) struct WorkerLoad {
     pub fed: u64,
-    pub given: u64,
+    pub received: u64,
 }
 
-/// What only worker 0 knows, and tells the others.
+/// The numbers that only worker 0 knows, which it broadcasts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Totals {
+pub(crate) struct SinkTotals {
     pub counters: Counters,
     pub table_statistics: TableStatistics,
-    /// Of all workers, as of their last reports.
-    pub load: Load,
+    /// The sum over all workers, as of their last reports.
+    pub load: WorkerLoad,
     pub skew: f64,
 }

@@ -1,4 +1,4 @@
-//! A sink's series in the `metrics` facade, named as Prometheus has it.
+//! A sink's time series in the `metrics` facade, named by Prometheus's conventions.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use metrics::{Counter, Gauge, Histogram, Label};
 
 use super::Metrics;
 
-/// A name after `ddlake_`, its help, and its value.
+/// A series' name without the `ddlake_` prefix, its help text, and how to read its value.
 type SeriesDefinition<T> = (&'static str, &'static str, fn(&Metrics) -> T);
 
 const WORKER_COUNTERS: &[SeriesDefinition<u64>] = &[
@@ -51,26 +51,27 @@ const GAUGES: &[SeriesDefinition<f64>] = &[
     ("worker_skew_ratio", "The busiest worker's updates over the mean", |m| m.skew),
 ];
 
-type Counted = (Counter, fn(&Metrics) -> u64, u64);
-type Gauged = (Gauge, fn(&Metrics) -> f64);
+type CounterSeries = (Counter, fn(&Metrics) -> u64, u64);
+type GaugeSeries = (Gauge, fn(&Metrics) -> f64);
 
-pub struct Series {
-    /// Each with what it has been told, since a process's runs add up.
-    counters: Vec<Counted>,
-    gauges: Vec<Gauged>,
-    applying: Histogram,
+pub(crate) struct Series {
+    /// Each counter remembers the value that it last published. It is raised by the difference, because a process's
+    /// runs add up.
+    counters: Vec<CounterSeries>,
+    gauges: Vec<GaugeSeries>,
+    apply_duration: Histogram,
     /// Only on worker 0.
-    sink: Option<OfSink>,
+    sink: Option<SinkSeries>,
 }
 
-struct OfSink {
+struct SinkSeries {
     running: Gauge,
     failures: Counter,
     commits: Histogram,
     stages: [Histogram; 4],
 }
 
-macro_rules! registering {
+macro_rules! define_register_fn {
     ($register:ident, $describe:ident, $Kind:ty) => {
         pub fn $register(name: &str, help: &'static str, labels: &[Label]) -> $Kind {
             metrics::$describe!(format!("ddlake_{name}"), help);
@@ -79,35 +80,36 @@ macro_rules! registering {
     };
 }
 
-registering!(counter, describe_counter, Counter);
-registering!(gauge, describe_gauge, Gauge);
-registering!(histogram, describe_histogram, Histogram);
+define_register_fn!(counter, describe_counter, Counter);
+define_register_fn!(gauge, describe_gauge, Gauge);
+define_register_fn!(histogram, describe_histogram, Histogram);
 
 impl Series {
-    /// They go to the recorder that is installed now.
+    /// Registers the series with the recorder that is installed now.
     pub fn new(log_context: &LogContext, worker: usize, period: Duration) -> Self {
-        let of_sink = [
+        let sink_labels = [
             Label::new("table", log_context.table.clone()),
             Label::new("app_id", log_context.app_id.clone().unwrap_or_default()),
         ];
-        let with = |name, value: String| [&of_sink[..], &[Label::new(name, value)]].concat();
-        let of_worker = with("worker", worker.to_string());
-        let applying = histogram("worker_duration_seconds", "The worker's time to apply a cut of epochs", &of_worker);
-        let mut series = Self { counters: Vec::new(), gauges: Vec::new(), applying, sink: None };
-        series.add(WORKER_COUNTERS, WORKER_GAUGES, &of_worker);
+        let with = |name, value: String| [&sink_labels[..], &[Label::new(name, value)]].concat();
+        let worker_labels = with("worker", worker.to_string());
+        let apply_duration =
+            histogram("worker_duration_seconds", "The worker's time to apply a cut of epochs", &worker_labels);
+        let mut series = Self { counters: Vec::new(), gauges: Vec::new(), apply_duration, sink: None };
+        series.add(WORKER_COUNTERS, WORKER_GAUGES, &worker_labels);
         if worker == 0 {
-            series.add(COUNTERS, GAUGES, &of_sink);
-            gauge("trigger_seconds", "The period of the trigger, or 0", &of_sink).set(period);
+            series.add(COUNTERS, GAUGES, &sink_labels);
+            gauge("trigger_seconds", "The period of the trigger, or 0", &sink_labels).set(period);
             let stage = |stage: &str| {
                 histogram("stage_duration_seconds", "A commit's time in a stage", &with("stage", stage.into()))
             };
-            series.sink = Some(OfSink {
-                running: gauge("running", "Whether the run goes on", &of_sink),
-                failures: counter("failures_total", "Runs that ended with an error", &of_sink),
+            series.sink = Some(SinkSeries {
+                running: gauge("running", "Whether the run goes on", &sink_labels),
+                failures: counter("failures_total", "Runs that ended with an error", &sink_labels),
                 commits: histogram(
                     "commit_duration_seconds",
                     "From the cut of epochs until they were durable",
-                    &of_sink,
+                    &sink_labels,
                 ),
                 stages: ["apply", "queue", "write", "commit"].map(stage),
             });
@@ -122,12 +124,14 @@ impl Series {
 
     /// `succeeded` is set once, at the run's end.
     pub fn publish(&mut self, metrics: &Metrics, succeeded: Option<bool>) {
-        for (counter, value, told) in &mut self.counters {
-            let new = value(metrics).saturating_sub(*told);
+        for (counter, value, published) in &mut self.counters {
+            let new = value(metrics).saturating_sub(*published);
             counter.increment(new);
-            *told += new;
+            *published += new;
         }
-        self.gauges.iter().for_each(|(gauge, value)| gauge.set(value(metrics)));
+        for (gauge, value) in &self.gauges {
+            gauge.set(value(metrics));
+        }
         if let Some(sink) = &self.sink {
             sink.running.set(u8::from(succeeded.is_none()));
             sink.failures.increment(u64::from(succeeded == Some(false)));
@@ -135,13 +139,15 @@ impl Series {
     }
 
     pub fn on_applied(&self, took: Duration) {
-        self.applying.record(took);
+        self.apply_duration.record(took);
     }
 
     pub fn on_commit(&self, Commit { elapsed, stages, .. }: &Commit) {
         let Some(sink) = &self.sink else { return };
         sink.commits.record(*elapsed);
         let times = [stages.apply, stages.queue, stages.write, stages.commit];
-        sink.stages.iter().zip(times).for_each(|(stage, took)| stage.record(took));
+        for (stage, took) in sink.stages.iter().zip(times) {
+            stage.record(took);
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! `/metrics` and `/health` for a whole process.
+//! The `/metrics` and `/health` endpoints of a whole process.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -16,30 +16,31 @@ use super::meter::Meter;
 /// A run that has stalled for this long is not healthy.
 pub const STALLED: Duration = Duration::from_secs(300);
 
-/// In seconds, from a local commit to a large load.
+/// Histogram buckets in seconds, from a local commit to a large load.
 const BUCKETS: [f64; 18] =
     [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 1800.0];
 
-/// By table and `app_id`, the last run's meter on this process's first worker.
-type Watched = BTreeMap<(String, Option<String>), (usize, Arc<Meter>)>;
+/// For each table and `app_id`, the index of this process's first worker and its meter for the latest run.
+type MeterRegistry = BTreeMap<(String, Option<String>), (usize, Arc<Meter>)>;
 
-static WATCHED: OnceLock<Mutex<Watched>> = OnceLock::new();
+static METERS: OnceLock<Mutex<MeterRegistry>> = OnceLock::new();
 
-fn watched() -> Option<MutexGuard<'static, Watched>> {
-    Some(WATCHED.get()?.lock().unwrap_or_else(PoisonError::into_inner))
+fn registry() -> Option<MutexGuard<'static, MeterRegistry>> {
+    Some(METERS.get()?.lock().unwrap_or_else(PoisonError::into_inner))
 }
 
-pub(super) fn watch(meter: &Arc<Meter>, worker: usize) {
-    let (Some(mut watched), stream) = (watched(), (meter.log_context.table.clone(), meter.log_context.app_id.clone()))
+pub(super) fn register(meter: &Arc<Meter>, worker: usize) {
+    let (Some(mut registry), stream) =
+        (registry(), (meter.log_context.table.clone(), meter.log_context.app_id.clone()))
     else {
         return;
     };
-    if watched.get(&stream).is_none_or(|(first, _)| worker <= *first) {
-        watched.insert(stream, (worker, meter.clone()));
+    if registry.get(&stream).is_none_or(|(first, _)| worker <= *first) {
+        registry.insert(stream, (worker, meter.clone()));
     }
 }
 
-/// Serves `/metrics` for Prometheus, and `/health`, until the process ends. Gives the address that it listens on.
+/// Serves `/metrics` for Prometheus, and `/health`, until the process ends. Returns the address that it listens on.
 ///
 /// Call it once, before any sink is built. It installs the recorder of the `metrics` facade, so the program's own
 /// metrics are served too. A program with another recorder needs none of this, and finds the sinks' metrics there.
@@ -55,27 +56,28 @@ pub fn serve_metrics(address: impl ToString) -> Result<SocketAddr> {
     let recorder = installed.map_err(|_| {
         error!(Options, "the process has a metrics recorder already; serve that one, which gets the sinks' metrics too")
     })?;
-    WATCHED.get_or_init(Mutex::default);
-    let tended = recorder.clone();
-    let answer = move |request: &hyper::http::request::Parts| match request.uri.path() {
+    METERS.get_or_init(Mutex::default);
+    let upkeep = recorder.clone();
+    let handler = move |request: &hyper::http::request::Parts| match request.uri.path() {
         "/metrics" => reply(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", recorder.render()),
         "/health" => health(STALLED),
         _ => reply(StatusCode::NOT_FOUND, TEXT, "There are /metrics and /health here.\n"),
     };
-    http::serve(listener, answer, move || tended.run_upkeep()).map(|()| address)
+    http::serve(listener, handler, move || upkeep.run_upkeep())?;
+    Ok(address)
 }
 
-fn health(patience: Duration) -> Response<String> {
+fn health(stall_after: Duration) -> Response<String> {
     let meters: Vec<_> =
-        watched().iter().flat_map(|watched| watched.values()).map(|(_, meter)| meter.clone()).collect();
+        registry().iter().flat_map(|registry| registry.values()).map(|(_, meter)| meter.clone()).collect();
     let (mut healthy, mut sinks) = (true, Vec::new());
     for meter in meters {
         let metrics = meter.snapshot();
-        // An error may quote a row, so it is left to the log.
-        let status = match meter.course().outcome {
+        // The error's text is left out, because it may quote a row. The log has it.
+        let status = match meter.status().outcome {
             Some(Ok(())) => "finished",
             Some(Err(_)) => "failed",
-            None if metrics.stalled > patience => "stalled",
+            None if metrics.stalled > stall_after => "stalled",
             None => "running",
         };
         healthy &= !matches!(status, "failed" | "stalled");
@@ -99,9 +101,9 @@ mod tests {
 
     #[test]
     fn a_stalled_or_failed_run_is_unhealthy_until_it_goes_on_or_is_replaced() {
-        WATCHED.get_or_init(Mutex::default);
-        let (options, says) = (SinkConfig::new("t"), |patience, status: &str| {
-            let health = health(patience);
+        METERS.get_or_init(Mutex::default);
+        let (options, says) = (SinkConfig::new("t"), |stall_after, status: &str| {
+            let health = health(stall_after);
             assert!(health.body().contains(status), "{health:?}");
             health.status().as_u16()
         });

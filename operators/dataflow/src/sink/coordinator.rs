@@ -1,4 +1,4 @@
-//! What worker 0 does beside writing: it compares the workers, claims the table and runs the committer.
+//! The coordinator on worker 0: it compares the workers' settings, claims the table and runs the committer.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,65 +9,81 @@ use differential_deltalake_core::row::schema;
 use differential_deltalake_delta::stream::fencing::{ResumeState, SinkInput};
 use differential_deltalake_delta::table_statistics::TableStatistics;
 use differential_deltalake_engine::committer::{Claimed, Committer, CommitterEffect};
-use differential_deltalake_engine::message::ToWriter;
+use differential_deltalake_engine::message::{ToCommitter, ToWriter};
 
-use super::io::{IoEventSender, LogThread, LogThreadRequest};
-use crate::control_channel::{ControlChannel, SinkMessage};
+use super::io::{CoordinatorEvent, IoEventSender, LogThread, LogThreadRequest};
+use super::timer::WakeTimer;
+use super::wiring::SinkWiring;
+use crate::control_channel::{COORDINATOR, SinkMessage};
 use crate::metrics::meter::Meter;
-use crate::metrics::{Load, Totals};
+use crate::metrics::{SinkTotals, WorkerLoad};
 
-/// What must be the same on every worker. Storage options may differ between machines, and hold secrets.
+/// Lists the settings that must be the same on every worker.
+///
+/// Storage options are left out, because they may differ between machines and hold secrets.
 pub fn hello(options: &SinkConfig, input: &SinkInput) -> Result<SinkMessage> {
-    let mut facts = vec![
+    let mut settings = vec![
         ("library version", env!("CARGO_PKG_VERSION").into()),
         ("schema", schema::to_json(&input.schema)?),
         ("time type's first epoch", input.first_epoch.to_string()),
     ];
-    facts.extend(options.shared());
-    Ok(SinkMessage::Hello(facts.into_iter().map(|(name, value)| (name.into(), value)).collect()))
+    settings.extend(options.shared());
+    Ok(SinkMessage::Hello(settings.into_iter().map(|(name, value)| (name.into(), value)).collect()))
+}
+
+enum CoordinatorState {
+    /// Some worker has not sent its settings yet.
+    AwaitingWorkers,
+    Claiming(LogThread),
+    Committing(LogThread, Box<Committer>),
 }
 
 pub struct Coordinator {
     input: SinkInput,
-    hellos: Vec<Option<Vec<(String, String)>>>,
-    log: Option<LogThread>,
-    /// From the claim on.
-    pub committer: Option<Committer>,
+    /// Each worker's settings, once they have arrived.
+    settings: Vec<Option<Vec<(String, String)>>>,
+    state: CoordinatorState,
+    timer: WakeTimer,
     meter: Arc<Meter>,
-    pub loads: Vec<Load>,
-    pub table_statistics: TableStatistics,
-    /// As the workers were last told.
-    totals: Totals,
+    loads: Vec<WorkerLoad>,
+    table_statistics: TableStatistics,
+    /// The totals that were last broadcast.
+    totals: SinkTotals,
 }
 
 impl Coordinator {
     pub fn new(input: SinkInput, workers: usize, meter: Arc<Meter>) -> Self {
-        let (hellos, loads) = (vec![None; workers], vec![Load::default(); workers]);
         Self {
             input,
-            hellos,
-            log: None,
-            committer: None,
+            settings: vec![None; workers],
+            state: CoordinatorState::AwaitingWorkers,
+            timer: WakeTimer::default(),
             meter,
-            loads,
+            loads: vec![WorkerLoad::default(); workers],
             table_statistics: TableStatistics::default(),
-            totals: Totals::default(),
+            totals: SinkTotals::default(),
         }
     }
 
-    /// Begins the claim once every worker has said the same.
+    /// `None` until the table is claimed.
+    pub fn committer(&mut self) -> Option<&mut Committer> {
+        if let CoordinatorState::Committing(_, committer) = &mut self.state { Some(committer) } else { None }
+    }
+
+    /// Starts the claim once every worker has sent the same settings.
     pub fn on_hello(
         &mut self,
         from: usize,
-        facts: Vec<(String, String)>,
+        settings: Vec<(String, String)>,
         options: &SinkConfig,
         now: Duration,
         events: &IoEventSender,
     ) -> Result<()> {
-        self.hellos[from] = Some(facts);
-        let Some(all) = self.hellos.iter().map(Option::as_ref).collect::<Option<Vec<_>>>() else { return Ok(()) };
-        for (worker, facts) in all.iter().enumerate() {
-            if let Some(((name, ours), (_, theirs))) = all[0].iter().zip(*facts).find(|(ours, theirs)| ours != theirs) {
+        self.settings[from] = Some(settings);
+        let Some(all) = self.settings.iter().map(Option::as_ref).collect::<Option<Vec<_>>>() else { return Ok(()) };
+        for (worker, settings) in all.iter().enumerate() {
+            let difference = all[0].iter().zip(*settings).find(|(ours, theirs)| ours != theirs);
+            if let Some(((name, ours), (_, theirs))) = difference {
                 bail!(
                     Options,
                     "the workers disagree on the {name}: worker 0 has {ours}, and worker {worker} has {theirs}; start \
@@ -75,26 +91,63 @@ impl Coordinator {
                 );
             }
         }
-        self.log =
-            Some(LogThread::spawn(options.clone(), self.input.clone(), now, self.meter.log_context.clone(), events)?);
+        let log = LogThread::spawn(options.clone(), self.input.clone(), now, self.meter.log_context.clone(), events)?;
+        self.state = CoordinatorState::Claiming(log);
         Ok(())
     }
 
-    pub fn on_claimed(
+    pub fn on_load(&mut self, from: usize, load: WorkerLoad) {
+        self.loads[from] = load;
+    }
+
+    pub fn on_event(
         &mut self,
-        (start, claimed): (ResumeState, Claimed),
+        event: CoordinatorEvent,
         options: &SinkConfig,
         now: Duration,
-        control: &mut ControlChannel,
+        wiring: &mut SinkWiring,
     ) -> Result<()> {
-        self.committer = Some(Committer::new(start.run(options, self.hellos.len())?, claimed, now));
-        control.broadcast(&SinkMessage::Start(Box::new(start)));
+        match (event, self.committer()) {
+            (CoordinatorEvent::Claimed(claimed), _) => self.on_claimed(*claimed, options, now, wiring)?,
+            (CoordinatorEvent::TableStatistics(statistics), _) => self.table_statistics = statistics,
+            (CoordinatorEvent::Log(reply), Some(committer)) => committer.on_reply(reply, now)?,
+            (CoordinatorEvent::JobDone(job, result), Some(committer)) => committer.on_done(job, result, now),
+            (CoordinatorEvent::Log(_) | CoordinatorEvent::JobDone(..), None) => {}
+        }
         Ok(())
     }
 
-    /// Runs the committer, and gives the time at which it is next due.
-    pub fn work(&mut self, now: Duration, control: &mut ControlChannel) -> Result<Option<Duration>> {
-        let (Some(committer), Some(log)) = (&mut self.committer, &self.log) else { return Ok(None) };
+    /// Creates the committer, and starts the workers.
+    fn on_claimed(
+        &mut self,
+        (resume_state, claimed): (ResumeState, Claimed),
+        options: &SinkConfig,
+        now: Duration,
+        wiring: &mut SinkWiring,
+    ) -> Result<()> {
+        let beginning = resume_state.beginning;
+        let mut committer = Committer::new(resume_state.run(options, wiring.workers)?, claimed, now);
+        wiring.control.broadcast(&SinkMessage::Start(Box::new(resume_state)));
+        if wiring.context.clock.is_shared() {
+            // An imported table is complete only from the epoch that the shared clock has reached.
+            let epoch = wiring.context.clock.reserve_snapshot_epoch(beginning.start);
+            if beginning.reconcile || beginning.replace {
+                committer.on_message(COORDINATOR, ToCommitter::Snapshot { epoch });
+            }
+        }
+        self.state = match std::mem::replace(&mut self.state, CoordinatorState::AwaitingWorkers) {
+            CoordinatorState::Claiming(log) => CoordinatorState::Committing(log, Box::new(committer)),
+            _ => unreachable!("only the log thread reports a claim, and it does so once"),
+        };
+        Ok(())
+    }
+
+    /// Runs the committer, carries out its effects, and sets a timer for when it is next due.
+    pub fn work(&mut self, frontier: Option<i64>, now: Duration, wiring: &mut SinkWiring) -> Result<()> {
+        let CoordinatorState::Committing(log, committer) = &mut self.state else { return Ok(()) };
+        if let Some(frontier) = frontier {
+            committer.on_frontier(frontier);
+        }
         let due = committer.work(now);
         self.meter.on_activity(committer.activity());
         let (effects, counters, table_statistics) =
@@ -103,25 +156,37 @@ impl Coordinator {
         if effects.iter().any(is_durable)
             || (counters, table_statistics) != (self.totals.counters, self.totals.table_statistics)
         {
-            let (fed, given) = (self.loads.iter().map(|load| load.fed), self.loads.iter().map(|load| load.given));
-            let load = Load { fed: fed.sum(), given: given.clone().sum() };
-            let skew = given.max().unwrap_or(0) as f64 * self.loads.len() as f64 / load.given.max(1) as f64;
-            self.totals = Totals { counters, table_statistics, load, skew: skew.max(1.0) };
-            control.broadcast(&SinkMessage::Totals(self.totals));
+            let (load, skew) = total_load_and_skew(&self.loads);
+            self.totals = SinkTotals { counters, table_statistics, load, skew };
+            wiring.control.broadcast(&SinkMessage::Totals(self.totals));
         }
-        // Even before an error, so that the workers learn of the last commit.
+        // The effects go out even if `due` is an error, so that the workers learn of the last commit.
         for effect in effects {
             match effect {
-                CommitterEffect::ToWriter(worker, message) => control.send(worker, SinkMessage::Writer(message)),
-                CommitterEffect::ToAll(message) => control.broadcast(&SinkMessage::Writer(message)),
+                CommitterEffect::ToWriter(worker, message) => wiring.control.send(worker, SinkMessage::Writer(message)),
+                CommitterEffect::ToAll(message) => wiring.control.broadcast(&SinkMessage::Writer(message)),
                 CommitterEffect::Log(request) => log.send(LogThreadRequest::Log(request)),
                 CommitterEffect::Job(job) => log.send(LogThreadRequest::Job(job)),
             }
         }
-        due
+        if let Some(due) = due? {
+            self.timer.schedule(due, now, &wiring.write_operator);
+        }
+        Ok(())
     }
 
+    /// Stops the log thread, and waits for it until `deadline`.
     pub fn stop(self, deadline: Instant) {
-        self.log.into_iter().for_each(|log| log.stop(deadline));
+        if let CoordinatorState::Claiming(log) | CoordinatorState::Committing(log, _) = self.state {
+            log.stop(deadline);
+        }
     }
+}
+
+/// Sums the workers' loads. The skew is the busiest worker's updates divided by the mean, and is at least 1.
+fn total_load_and_skew(loads: &[WorkerLoad]) -> (WorkerLoad, f64) {
+    let received = loads.iter().map(|load| load.received);
+    let total = WorkerLoad { fed: loads.iter().map(|load| load.fed).sum(), received: received.clone().sum() };
+    let skew = received.max().unwrap_or(0) as f64 * loads.len() as f64 / total.received.max(1) as f64;
+    (total, skew.max(1.0))
 }

@@ -8,18 +8,18 @@ use std::time::{Duration, Instant};
 
 use differential_deltalake_core::error::{Error, Result, error};
 use differential_deltalake_delta::log_context::log;
-use differential_deltalake_engine::message::{Commit, Offset};
+use differential_deltalake_engine::message::{Commit, Offset, ToCommitter};
 use timely::worker::Worker;
 
 use super::node::SinkNode;
-use crate::epoch::{Epoch, number, time};
+use crate::epoch::{Epoch, to_epoch, to_time};
 use crate::metrics::Metrics;
 use crate::teardown::drop_when;
 
-/// After a wait this long, the log says what might be missing.
-const LONG_WAIT: Duration = Duration::from_secs(60);
+/// After this long without progress, a wait logs what the program may have left undone.
+const WARN_AFTER: Duration = Duration::from_secs(60);
 
-/// Where a stream stood when this run claimed it.
+/// The stored position of a stream when this run claimed it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ResumePoint<T> {
@@ -35,7 +35,7 @@ pub struct ResumePoint<T> {
 pub struct SinkSummary {
     /// The run's last version, which is its claim if it committed nothing.
     pub version: u64,
-    /// The stored frontier, from which the next run goes on.
+    /// The stored frontier, from which the next run resumes.
     pub frontier: i64,
     /// The run's commits, or the last 10,000 of them.
     pub commits: Vec<Commit>,
@@ -53,9 +53,9 @@ pub struct SinkSummary {
 
 /// One worker's handle on a sink.
 ///
-/// It is a guard. In timely a program that fails closes its inputs just as one that succeeds, so only
-/// [`finish`](Self::finish) commits the tail. Dropping the handle unfinished aborts the sink on every
-/// worker, and its dataflow is dropped once they have all let go.
+/// The handle is a guard. In timely a failing program closes its inputs just as a successful one does, so only
+/// [`finish`](Self::finish) commits the last epochs. Dropping an unfinished handle aborts the sink on every worker, and
+/// the dataflow is dropped once all workers have dropped their handles.
 ///
 /// Every wait steps the worker, and returns the sink's error if it has failed anywhere.
 #[must_use = "dropping the handle aborts the sink; call `finish`"]
@@ -71,33 +71,36 @@ impl<T: Epoch> DeltaSink<T> {
         Self { node, worker, dataflow, time: PhantomData }
     }
 
-    /// Waits until the table is claimed, and gives the first epoch that it does not hold.
+    /// Waits until the table is claimed, and returns the first epoch that it does not hold.
     pub fn resume_epoch(&self, worker: &mut Worker) -> Result<T> {
         self.resume_point(worker).map(|point| point.epoch)
     }
 
-    /// Waits until the table is claimed, and gives the resume epoch with the offsets stored before it.
+    /// Waits until the table is claimed, and returns the resume epoch with the offsets stored before it.
     pub fn resume_point(&self, worker: &mut Worker) -> Result<ResumePoint<T>> {
-        let stored = |node: &SinkNode| node.start.as_ref().map(|start| (start.beginning.start, start.offsets.clone()));
+        let stored =
+            |node: &SinkNode| node.resume_state.as_ref().map(|state| (state.beginning.start, state.offsets.clone()));
         let (epoch, offsets) = self.wait(worker, "build the sink on every worker", stored)?;
-        Ok(ResumePoint { epoch: time(epoch)?, offsets })
+        Ok(ResumePoint { epoch: to_time(epoch)?, offsets })
     }
 
-    /// Says where `source` stands once `epoch` is done. That is committed atomically with the epoch.
+    /// Records the offset that `source` has reached at the end of `epoch`. It is committed atomically with the epoch.
     ///
     /// Call it on one worker, before that worker's input moves past the epoch.
     pub fn record_offset(&self, epoch: T, source: impl Into<String>, offset: impl ToString) -> Result<()> {
         self.check()?;
-        let offset = number(&epoch).map(|epoch| Offset { epoch, source: source.into(), offset: offset.to_string() });
+        let offset = to_epoch(&epoch).map(|epoch| Offset { epoch, source: source.into(), offset: offset.to_string() });
         let recorded = offset.and_then(|offset| self.node.borrow_mut().record_offset(offset));
-        // Rows without their offset would be read again after a restart.
-        recorded.unwrap_or_else(|error| self.node.borrow_mut().fail(error));
+        // Fail the sink, because rows committed without their offset would be read again after a restart.
+        if let Err(error) = recorded {
+            self.node.borrow_mut().fail(error);
+        }
         self.check()
     }
 
     /// Every change before this epoch is stored, as far as this worker has heard.
     pub fn durable_frontier(&self) -> T {
-        let durable = self.node.borrow().durable;
+        let durable = self.node.borrow().progress.frontier;
         durable
             .and_then(|frontier| T::from_i64(frontier).or_else(|| T::from_i64(frontier - 1)))
             .unwrap_or_else(T::minimum)
@@ -105,31 +108,32 @@ impl<T: Epoch> DeltaSink<T> {
 
     /// The commits of this run that this worker has heard of, oldest first: at most the last 10,000.
     pub fn commits(&self) -> Vec<Commit> {
-        self.node.borrow().commits.iter().cloned().collect()
+        self.node.borrow().progress.recent_commits.iter().cloned().collect()
     }
 
-    /// What the run has done so far, and how it stands.
+    /// A snapshot of the run's counters and current state.
     pub fn metrics(&self) -> Metrics {
         self.node.borrow().meter.snapshot()
     }
 
-    /// Stops the sink on every worker, as dropping the handle does, with the program's own `cause` in the error that
-    /// the other workers, the log and the run's record get.
+    /// Stops the sink on every worker, as dropping the handle does. The other workers, the log and the run record get
+    /// an error that contains `cause`.
     pub fn abort(self, cause: impl std::fmt::Display) {
         self.node.borrow_mut().abort(error!(Aborted, "{cause}"));
     }
 
     /// The sink's error, if this worker has heard of one. It does not wait.
     pub fn check(&self) -> Result<()> {
-        self.node.borrow().outcome.as_ref().and_then(|outcome| outcome.as_ref().err()).cloned().map_or(Ok(()), Err)
+        self.node.borrow().error().cloned().map_or(Ok(()), Err)
     }
 
     /// Waits until `epoch` is durable. Every worker's input must be advanced past it, and flushed.
     pub fn wait_for(&self, worker: &mut Worker, epoch: T) -> Result<()> {
-        let epoch = number(&epoch)?;
+        let epoch = to_epoch(&epoch)?;
         self.node.borrow_mut().signal_end_of_input(Some(epoch + 1));
-        let durable = |node: &SinkNode| node.durable.filter(|frontier| *frontier > epoch);
-        self.wait(worker, "advance every worker's input past the epoch, and flush it", durable).map(drop)
+        let durable = |node: &SinkNode| node.progress.frontier.filter(|frontier| *frontier > epoch);
+        self.wait(worker, "advance every worker's input past the epoch, and flush it", durable)?;
+        Ok(())
     }
 
     /// Fails the sink on every worker.
@@ -138,10 +142,10 @@ impl<T: Epoch> DeltaSink<T> {
         self.node.borrow_mut().abort(error);
     }
 
-    /// As [`wait_for`](Self::wait_for), but it does not wait for a timed trigger.
+    /// Like [`wait_for`](Self::wait_for), but commits at once instead of waiting for a timed trigger.
     #[doc(hidden)]
     pub fn flush_through(&self, worker: &mut Worker, epoch: T) -> Result<()> {
-        let flush = differential_deltalake_engine::message::ToCommitter::Flush { before: number(&epoch)? + 1 };
+        let flush = ToCommitter::Flush { before: to_epoch(&epoch)? + 1 };
         self.node.borrow_mut().tell_committer(flush);
         self.wait_for(worker, epoch)
     }
@@ -152,30 +156,28 @@ impl<T: Epoch> DeltaSink<T> {
     /// disk. It never waits for an open epoch, so it is safe in the middle of one.
     pub fn wait_for_room(&self, worker: &mut Worker) -> Result<()> {
         worker.step();
-        let room =
-            |node: &SinkNode| (node.start.is_some() && node.outcome.is_none() && node.room.has_room()).then_some(());
-        self.wait(worker, "keep every worker stepping", room)
+        self.wait(worker, "keep every worker stepping", |node| node.accepts_input().then_some(()))
     }
 
     /// Commits all that is left, and ends the run. Every worker closes its inputs first, and then calls this.
     pub fn finish(self, worker: &mut Worker) -> Result<SinkSummary> {
         self.node.borrow_mut().signal_end_of_input(None);
         self.wait(worker, "drop every input, and finish sinks in the same order on every worker", |node| {
-            node.outcome.clone()?.ok()
+            node.outcome()?.clone().ok()
         })
     }
 
     fn wait<R>(&self, worker: &mut Worker, advice: &str, ready: impl Fn(&SinkNode) -> Option<R>) -> Result<R> {
-        let (mut patient_until, mut durable) = (Some(Instant::now() + LONG_WAIT), self.node.borrow().durable);
+        let (mut warn_at, mut durable) = (Some(Instant::now() + WARN_AFTER), self.node.borrow().progress.frontier);
         loop {
             if let Some(result) = ready(&self.node.borrow()) {
                 return Ok(result);
             }
             self.check()?;
-            worker.step_or_park(patient_until.map(|until| until.saturating_duration_since(Instant::now())));
-            if std::mem::replace(&mut durable, self.node.borrow().durable) != durable {
-                patient_until = Some(Instant::now() + LONG_WAIT);
-            } else if patient_until.take_if(|until| *until <= Instant::now()).is_some() {
+            worker.step_or_park(warn_at.map(|until| until.saturating_duration_since(Instant::now())));
+            if std::mem::replace(&mut durable, self.node.borrow().progress.frontier) != durable {
+                warn_at = Some(Instant::now() + WARN_AFTER);
+            } else if warn_at.take_if(|until| *until <= Instant::now()).is_some() {
                 let log_context = self.node.borrow().meter.log_context.clone();
                 log!(WARN, log_context, "still waiting for the sink; unless the store is slow, {advice}");
             }
@@ -193,7 +195,7 @@ impl<T: Epoch> Drop for DeltaSink<T> {
                 self.worker.drop_dataflow(self.dataflow);
             } else {
                 let node = self.node.clone();
-                drop_when(&self.worker, self.dataflow, move || node.borrow().deserted());
+                drop_when(&self.worker, self.dataflow, move || node.borrow().departures.allow_teardown());
             }
         }
     }

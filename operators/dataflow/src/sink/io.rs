@@ -30,13 +30,19 @@ use tokio::sync::Semaphore;
 /// A local file up to this size is stored within a few milliseconds.
 const SMALL_FILE: usize = 1 << 20;
 
+/// What an I/O thread reports to its worker.
 pub enum IoEvent {
+    Coordinator(CoordinatorEvent),
+    Written(Vec<DataFile>, JobSize),
+    Failed(Error),
+}
+
+/// What the log thread and the background jobs report to the coordinator.
+pub enum CoordinatorEvent {
     Claimed(Box<(ResumeState, Claimed)>),
     Log(LogReply),
     TableStatistics(TableStatistics),
-    Done(u64, Result<JobResult>),
-    Written(Vec<DataFile>, JobSize),
-    Failed(Error),
+    JobDone(u64, Result<JobResult>),
 }
 
 /// Sends events to a worker, and wakes it.
@@ -52,25 +58,31 @@ impl IoEventSender {
         (Self { sender, activator: Arc::new(activator) }, receiver)
     }
 
-    /// A worker that is gone needs no news.
+    /// Errors are dropped, because they only mean that the worker has ended.
     fn send(&self, event: IoEvent) {
         self.sender.send(event).unwrap_or_default();
         self.activator.activate().unwrap_or_default();
     }
 
+    fn tell_coordinator(&self, event: CoordinatorEvent) {
+        self.send(IoEvent::Coordinator(event));
+    }
+
+    /// Runs `work` on a new thread, and reports its error or panic as an event.
     fn spawn(&self, name: &str, work: impl FnOnce(&IoEventSender) -> Result<()> + Send + 'static) -> Result<()> {
         let events = self.clone();
         let report =
             move || catching(ErrorKind::Table, || work(&events)).unwrap_or_else(|e| events.send(IoEvent::Failed(e)));
-        runtime::spawn(name, report).map(drop)
+        runtime::spawn(name, report)?;
+        Ok(())
     }
 }
 
-/// Tells a thread to begin nothing more, when dropped.
+/// When dropped, tells a thread to start no more work.
 #[derive(Default)]
-struct Stop(Arc<AtomicBool>);
+struct StopOnDrop(Arc<AtomicBool>);
 
-impl Drop for Stop {
+impl Drop for StopOnDrop {
     fn drop(&mut self) {
         self.0.store(true, Ordering::SeqCst);
     }
@@ -78,14 +90,14 @@ impl Drop for Stop {
 
 pub enum LogThreadRequest {
     Log(LogRequest),
-    /// It gets a thread of its own.
+    /// Each job runs on a thread of its own.
     Job(job::BackgroundJob),
 }
 
-/// Claims the table, and then serves the committer.
+/// The thread that claims the table, and then serves the committer's requests to the log.
 pub struct LogThread {
     requests: Sender<LogThreadRequest>,
-    stop: Stop,
+    stop: StopOnDrop,
     /// Disconnects when the thread ends.
     ended: Receiver<()>,
 }
@@ -98,27 +110,29 @@ impl LogThread {
         log_context: Arc<LogContext>,
         events: &IoEventSender,
     ) -> Result<Self> {
-        let ((requests, queue), (running, ended), stop) = (unbounded(), bounded(0), Stop::default());
+        let ((requests, queue), (running, ended), stop) = (unbounded(), bounded(0), StopOnDrop::default());
         let stopped = stop.0.clone();
         events.spawn("ddlake-log", move |events| {
             let _running: Sender<()> = running;
             let store = Store::open_on(&options.location, &log_context)?;
-            let (start, claimed, mut log) = claim(&store, &options, &input, now.as_millis() as i64)?;
-            // To the committer, these commits are another program's compactions.
+            let (resume_state, claimed, mut log) = claim(&store, &options, &input, now.as_millis() as i64)?;
+            // The committer treats the commits that replace inline deletion vectors as another program's compactions.
             if log.may_have_inline_vectors {
                 inline_vectors::replace(&store, &options)?;
             }
             log.checkpointer.task = Some(vacuum::automatic(options.auto_vacuum));
-            events.send(IoEvent::TableStatistics(log.table_statistics));
-            events.send(IoEvent::Claimed(Box::new((start, claimed))));
+            events.tell_coordinator(CoordinatorEvent::TableStatistics(log.table_statistics));
+            events.tell_coordinator(CoordinatorEvent::Claimed(Box::new((resume_state, claimed))));
             for request in queue.iter().take_while(|_| !stopped.load(Ordering::SeqCst)) {
                 match request {
                     LogThreadRequest::Log(request) => {
                         let (before, reply) = (log.table_statistics, log.handle(request)?);
                         if log.table_statistics != before {
-                            events.send(IoEvent::TableStatistics(log.table_statistics));
+                            events.tell_coordinator(CoordinatorEvent::TableStatistics(log.table_statistics));
                         }
-                        reply.into_iter().for_each(|reply| events.send(IoEvent::Log(reply)))
+                        if let Some(reply) = reply {
+                            events.tell_coordinator(CoordinatorEvent::Log(reply));
+                        }
                     }
                     LogThreadRequest::Job(job) => run_job(store.clone(), job, stopped.clone(), events)?,
                 }
@@ -128,7 +142,7 @@ impl LogThread {
         Ok(Self { requests, stop, ended })
     }
 
-    /// If the thread has failed, its error is on its way.
+    /// A send fails only if the thread has failed, and the thread reports that error itself.
     pub fn send(&self, request: LogThreadRequest) {
         self.requests.send(request).unwrap_or_default();
     }
@@ -136,6 +150,7 @@ impl LogThread {
     /// Stops the thread. Unless the store is stalled, nothing is committed after this returns.
     pub fn stop(self, deadline: Instant) {
         drop((self.stop, self.requests));
+        // Nothing is ever sent: the error is the expected disconnection, or the timeout.
         self.ended.recv_deadline(deadline).unwrap_or_default();
     }
 }
@@ -146,7 +161,7 @@ fn run_job(store: Store, job: job::BackgroundJob, stopped: Arc<AtomicBool>, even
         if let Some(error) = done.as_ref().err().filter(|error| job.compacts && error.kind() != ErrorKind::Aborted) {
             log!(WARN, store.log_context, error = error.to_string(), "a compaction failed, and is tried again later");
         }
-        events.send(IoEvent::Done(job.id, done));
+        events.tell_coordinator(CoordinatorEvent::JobDone(job.id, done));
         Ok(())
     })
 }
@@ -157,49 +172,51 @@ pub enum FileJob {
     ReadBack(i64, Vec<DataFile>, Arc<Layout>),
 }
 
-/// What a job reads.
-pub enum Read {
-    Found(ScannedRows),
-    /// With the files that the store no longer has.
+/// What a scan or a read-back job delivers to the writer.
+pub enum FileReadResult {
+    Scanned(ScannedRows),
+    /// Lists the files that are missing from the store.
     ScanEnded(Vec<(FileId, Error)>),
-    /// `None` is the end.
-    RowsReadBack(Option<(i64, RecordBatch)>),
+    /// Rows of an epoch that was flushed eagerly.
+    RowsReadBack(i64, RecordBatch),
+    ReadBackEnded,
 }
 
 /// Encodes, uploads and scans one worker's data files.
 pub struct FileThread {
     jobs: Sender<FileJob>,
-    /// Bounded, so that reading keeps pace with the worker.
-    pub read: Receiver<Read>,
-    _stop: Stop,
+    /// The channel is bounded, so that reading cannot run far ahead of the worker.
+    pub results: Receiver<FileReadResult>,
+    _stop: StopOnDrop,
 }
 
 impl FileThread {
     pub fn spawn(
         location: TableLocation,
-        start: ResumeState,
+        resume_state: ResumeState,
         worker: usize,
         log_context: Arc<LogContext>,
         events: &IoEventSender,
     ) -> Result<Self> {
-        let ((jobs, queue), (reads, read), stop) = (unbounded(), bounded(8), Stop::default());
+        let ((jobs, queue), (reads, results), stop) = (unbounded(), bounded(8), StopOnDrop::default());
         let stopped = stop.0.clone();
         events.spawn("ddlake-files", move |events| {
             let (store, uploads) = (Store::open_on(&location, &log_context)?, Arc::new(Semaphore::new(PARALLEL)));
-            start.check_visible(&store, worker)?;
+            resume_state.check_visible(&store, worker)?;
             let mut encoder = Encoder::default();
             let deliver = |read| {
                 reads.send(read).map_err(|_| error!(Aborted, "the sink has stopped"))?;
+                // An error means that the worker has ended, which the next send reports.
                 events.activator.activate().unwrap_or_default();
                 Ok(())
             };
             for job in queue.iter().take_while(|_| !stopped.load(Ordering::SeqCst)) {
                 match job {
-                    FileJob::Write(job) => write(&store, &mut encoder, job, (&uploads, &queue), events)?,
+                    FileJob::Write(job) => write_files(&store, &mut encoder, job, (&uploads, &queue), events)?,
                     FileJob::Scan(scan, layout) => {
-                        let scanner = Scanner { store: &store, layout: &layout, seed: start.seed };
-                        let missing = scanner.scan(scan, &mut |found| deliver(Read::Found(found)))?;
-                        deliver(Read::ScanEnded(missing))?;
+                        let scanner = Scanner { store: &store, layout: &layout, seed: resume_state.seed };
+                        let missing = scanner.scan(scan, &mut |found| deliver(FileReadResult::Scanned(found)))?;
+                        deliver(FileReadResult::ScanEnded(missing))?;
                     }
                     FileJob::ReadBack(epoch, files, layout) => {
                         let (reader, picks) = (
@@ -207,26 +224,29 @@ impl FileThread {
                             files.iter().map(|file| (file, Pick::All)),
                         );
                         reader.read(&picks.collect::<Vec<_>>(), &mut |rows| {
-                            deliver(Read::RowsReadBack(Some((epoch, rows.batch))))
+                            deliver(FileReadResult::RowsReadBack(epoch, rows.batch))
                         })?;
-                        deliver(Read::RowsReadBack(None))?;
-                        // One that stays is litter, which vacuum removes.
-                        files.iter().for_each(|file| store.block(store.delete(&file.path)).unwrap_or_default());
+                        deliver(FileReadResult::ReadBackEnded)?;
+                        // A failed delete only leaves an unreferenced file, which vacuum removes.
+                        for file in &files {
+                            store.block(store.delete(&file.path)).unwrap_or_default();
+                        }
                     }
                 }
             }
             Ok(())
         })?;
-        Ok(Self { jobs, read, _stop: stop })
+        Ok(Self { jobs, results, _stop: stop })
     }
 
+    /// A send fails only if the thread has failed, and the thread reports that error itself.
     pub fn send(&self, job: FileJob) {
         self.jobs.send(job).unwrap_or_default();
     }
 }
 
-/// Encodes a job's files. Their uploads overlap the encoding of the next.
-fn write(
+/// Encodes and uploads a job's files. Each upload overlaps with encoding the next file.
+fn write_files(
     store: &Store,
     encoder: &mut Encoder,
     mut job: WriteJob,
@@ -234,7 +254,7 @@ fn write(
     events: &IoEventSender,
 ) -> Result<()> {
     let mut puts = Vec::new();
-    let is_lone = job.files.len() == 1;
+    let is_single_file = job.files.len() == 1;
     for plan in job.files {
         let (file, bytes) = match encoder.encode(&job.layout, &plan)? {
             Encoded::Whole(file, bytes) => (file, bytes),
@@ -243,15 +263,15 @@ fn write(
                 continue;
             }
         };
-        // There is nothing to overlap, and a commit is waiting.
-        if is_lone && store.is_local && bytes.len() <= SMALL_FILE && queue.is_empty() {
+        // Store the file on this thread: there is nothing to overlap with, and a commit is waiting.
+        if is_single_file && store.is_local && bytes.len() <= SMALL_FILE && queue.is_empty() {
             store.put_fresh_now(&file.path, bytes)?;
             events.send(IoEvent::Written(vec![file], job.size));
             return Ok(());
         }
         let (store, uploads) = (store.clone(), uploads.clone());
         puts.push(store.runtime.clone().spawn(async move {
-            let _turn = uploads.acquire().await;
+            let _permit = uploads.acquire().await;
             store.put_fresh(&file.path, bytes).await.map(|()| file)
         }));
     }

@@ -1,299 +1,341 @@
-//! One worker's side of a sink: it moves messages between the mail, the state machines and the I/O threads.
+//! One worker's side of a sink: its life cycle, and the dispatch of messages to its parts.
 //!
-//! The two operators and the handle share it. Its first error is final: it is broadcast, all work
-//! stops, and input is thrown away from then on.
+//! ```text
+//! Starting ─ the table is claimed ─► Running ─ the last commit, or an error ─► Ended
+//!     └──────────────────────────── an error ────────────────────────────────────┘
+//! ```
+//!
+//! The two operators and the handle share the node. Its first error is final: the error is broadcast, all work stops,
+//! and later input is discarded.
 
-use std::collections::VecDeque;
-use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::Instant;
 
-use crossbeam_channel::Receiver;
 use differential_deltalake_core::error::{Error, Result, error};
 use differential_deltalake_core::options::SinkConfig;
 use differential_deltalake_delta::spill::TemporaryFiles;
 use differential_deltalake_delta::stream::fencing::{ResumeState, SinkInput};
-use differential_deltalake_engine::backpressure::{Backpressure, Flow};
-use differential_deltalake_engine::message::{Commit, Offset, ToCommitter, ToWriter};
-use differential_deltalake_engine::partitioner::Partitioner;
-use differential_deltalake_engine::writer::{Writer, WriterEffect};
-use timely::scheduling::Activator;
+use differential_deltalake_engine::backpressure::Backpressure;
+use differential_deltalake_engine::message::{Offset, ToCommitter, ToWriter};
+use differential_deltalake_engine::writer::Writer;
 
 use super::coordinator::{Coordinator, hello};
+use super::end_of_input::EndOfInputSignal;
 use super::handle::SinkSummary;
-use super::io::{FileJob, FileThread, IoEvent, IoEventSender, Read};
-use super::routing::{DataMessage, Payload, Router};
-use super::run_reporter::{self, LAST_PUT, Recorder};
-use crate::cluster::failure_watch::FailureWatcher;
-use crate::context::DataflowContext;
-use crate::control_channel::{COORDINATOR, ControlChannel, SinkMessage};
+use super::io::{FileThread, IoEvent};
+use super::progress::DurableProgress;
+use super::routing::{DataMessage, DataPayload, Router};
+use super::run_reporter::{self, RunRecorder, SHUTDOWN_TIMEOUT};
+use super::timer::MonotonicClock;
+use super::wiring::SinkWiring;
+use super::writer_driver::WriterDriver;
+use crate::control_channel::{COORDINATOR, SinkMessage};
 use crate::metrics::meter::Meter;
+use crate::teardown::Departures;
 
-/// How many commits a handle remembers.
-pub const RECENT_COMMITS: usize = 10_000;
-
-/// How long the writer works before timely gets a turn.
-const TURN: Duration = Duration::from_millis(10);
-
-/// What exists from the claim until the run ends.
-struct RunningSink {
-    writer: Writer,
-    files: FileThread,
-    congested: bool,
+enum SinkState {
+    /// The table is not claimed yet. What arrives for the writer is buffered here.
+    Starting {
+        offsets: Vec<Offset>,
+        messages: Vec<ToWriter>,
+    },
+    Running(Box<RunningSink>),
+    Ended(Result<SinkSummary>),
 }
 
-/// What a node is connected to.
-pub struct Wires {
-    pub worker: usize,
-    pub workers: usize,
-    pub control: ControlChannel,
-    pub events: (IoEventSender, Receiver<IoEvent>),
-    pub route: Activator,
-    pub write: Activator,
-    pub watcher: FailureWatcher,
-    pub context: Rc<DataflowContext>,
+/// The parts that exist from the claim until the run ends.
+struct RunningSink {
+    driver: WriterDriver,
+    router: Router,
 }
 
 pub struct SinkNode {
-    pub wires: Wires,
+    wiring: SinkWiring,
     pub options: SinkConfig,
+    /// Only on worker 0, until the run ends.
     coordinator: Option<Coordinator>,
     pub meter: Arc<Meter>,
-    recorder: Option<Recorder>,
-    /// Messages for the writer that came before the start.
-    early: Vec<ToWriter>,
-    pub start: Option<ResumeState>,
-    running: Option<RunningSink>,
-    pub router: Option<Router>,
-    offsets: Vec<Offset>,
-    pub room: Backpressure,
-    /// What the program has asked to be committed once the input closes, and whether the committer has been told.
-    signalled_end_of_input: Option<(Option<i64>, bool)>,
-    pub durable: Option<i64>,
-    pub commits: VecDeque<Commit>,
-    summary: SinkSummary,
-    pub outcome: Option<Result<SinkSummary>>,
-    /// The workers whose handles are gone.
-    left: Vec<bool>,
-    /// Whether some worker will never step again.
-    peer_died: bool,
-    /// Wall time at an instant. The sum never goes back.
-    clock: (Duration, Instant),
-    timer: Option<Duration>,
+    /// Only on worker 0, until the run ends.
+    recorder: Option<RunRecorder>,
+    state: SinkState,
+    /// Set by the claim. The handle and the sources still read it after the run has ended.
+    pub resume_state: Option<ResumeState>,
+    backpressure: Backpressure,
+    end_of_input: EndOfInputSignal,
+    pub progress: DurableProgress,
+    pub departures: Departures,
+    clock: MonotonicClock,
 }
 
+/// Starting, failing and ending.
 impl SinkNode {
-    pub fn new(wires: Wires, options: &SinkConfig, input: Result<SinkInput>) -> Self {
-        let workers = wires.workers;
-        let (meter, recorder) = run_reporter::begin(options, wires.worker, workers);
+    pub(super) fn new(wiring: SinkWiring, options: &SinkConfig, input: Result<SinkInput>) -> Self {
+        let SinkWiring { worker, workers, .. } = wiring;
+        let (meter, recorder) = run_reporter::start(options, worker, workers);
         let mut node = Self {
-            wires,
+            wiring,
             options: options.clone(),
             coordinator: None,
             meter,
             recorder,
-            early: Vec::new(),
-            start: None,
-            running: None,
-            router: None,
-            offsets: Vec::new(),
-            room: Backpressure::new(options.memory_share(workers), workers),
-            signalled_end_of_input: None,
-            durable: None,
-            commits: VecDeque::new(),
-            summary: SinkSummary::default(),
-            outcome: None,
-            left: vec![false; workers],
-            peer_died: false,
-            clock: (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), Instant::now()),
-            timer: None,
+            state: SinkState::Starting { offsets: Vec::new(), messages: Vec::new() },
+            resume_state: None,
+            backpressure: Backpressure::new(options.memory_share(workers), workers),
+            end_of_input: EndOfInputSignal::NotRequested,
+            progress: DurableProgress::default(),
+            departures: Departures::new(workers),
+            clock: MonotonicClock::start(),
         };
         match options.validate().and(input).and_then(|input| Ok((hello(options, &input)?, input))) {
             Ok((hello, input)) => {
                 node.coordinator =
-                    (node.wires.worker == COORDINATOR).then(|| Coordinator::new(input, workers, node.meter.clone()));
-                node.wires.control.send(COORDINATOR, hello);
+                    (worker == COORDINATOR).then(|| Coordinator::new(input, workers, node.meter.clone()));
+                node.wiring.control.send(COORDINATOR, hello);
             }
             Err(error) => node.fail(error),
         }
         node
     }
 
-    fn now(&self) -> Duration {
-        self.clock.0 + self.clock.1.elapsed()
+    /// Whether input must stay in its channel, because the table's schema is not known yet.
+    pub fn is_starting(&self) -> bool {
+        matches!(self.state, SinkState::Starting { .. })
+    }
+
+    /// Whether the sink is running and applies no backpressure.
+    pub fn accepts_input(&self) -> bool {
+        matches!(self.state, SinkState::Running(_)) && self.backpressure.has_room()
+    }
+
+    /// `None` until the run has ended.
+    pub fn outcome(&self) -> Option<&Result<SinkSummary>> {
+        if let SinkState::Ended(outcome) = &self.state { Some(outcome) } else { None }
+    }
+
+    pub fn error(&self) -> Option<&Error> {
+        self.outcome()?.as_ref().err()
+    }
+
+    pub fn has_succeeded(&self) -> bool {
+        matches!(self.state, SinkState::Ended(Ok(_)))
+    }
+
+    fn has_ended(&self) -> bool {
+        matches!(self.state, SinkState::Ended(_))
+    }
+
+    /// Moves from `Starting` to `Running`, once the coordinator has claimed the table.
+    fn start(&mut self, resume_state: ResumeState) -> Result<()> {
+        let SinkState::Starting { offsets, messages } = &mut self.state else { return Ok(()) };
+        let SinkWiring { worker, workers, .. } = self.wiring;
+        let run = resume_state.run(&self.options, workers)?;
+        let router = Router::new(run.layout.clone(), &resume_state, &self.options, worker, workers);
+        let mut writer = Writer::new(worker, run, Box::<TemporaryFiles>::default());
+        for offset in offsets.drain(..) {
+            writer.on_offset(offset)?;
+        }
+        for message in messages.drain(..) {
+            writer.on_message(message)?;
+        }
+        let (location, log_context) = (self.options.location.clone(), self.meter.log_context.clone());
+        let files = FileThread::spawn(location, resume_state.clone(), worker, log_context, &self.wiring.io_sender)?;
+        self.meter.on_claim(resume_state.beginning.start, resume_state.version);
+        if let Some(recorder) = &self.recorder {
+            recorder.wake();
+        }
+        self.state = SinkState::Running(Box::new(RunningSink { driver: WriterDriver::new(writer, files), router }));
+        self.progress.frontier = Some(resume_state.beginning.start);
+        self.resume_state = Some(resume_state);
+        self.wiring.route_operator.activate();
+        self.wiring.context.sources.activate_all();
+        Ok(())
     }
 
     /// Fails the sink on every worker, for a cause found on this one.
     pub fn fail(&mut self, error: Error) {
-        if self.outcome.is_none() {
+        if !self.has_ended() {
             let error = if self.options.location.path().is_empty() { error } else { error.at(&self.options.location) };
-
-            self.wires.control.broadcast(&SinkMessage::Failed(error.clone()));
+            self.wiring.control.broadcast(&SinkMessage::Failed(error.clone()));
             self.end(Err(error));
         }
     }
 
-    /// Fails the sink for a cause that lies before it, in the program or a source.
+    /// Fails the sink for an upstream cause, in the program or in a source.
     pub fn abort(&mut self, error: Error) {
         self.meter.end(Err(error.clone()), true);
         self.fail(error);
     }
 
-    fn end(&mut self, outcome: Result<SinkSummary>) {
-        self.meter.end(outcome.as_ref().map(drop).map_err(Error::clone), false);
-        self.outcome.get_or_insert(outcome);
-        (self.running, self.router) = (None, None);
-        let deadline = Instant::now() + LAST_PUT;
-        self.recorder.iter().for_each(Recorder::wake);
-        self.coordinator.take().into_iter().for_each(|coordinator| coordinator.stop(deadline));
-        self.recorder.take().into_iter().for_each(|recorder| recorder.stop(deadline));
-        self.wires.route.activate();
-        self.wires.write.activate();
-        self.wires.context.wake_sources();
-    }
-
-    /// The handle, or the dataflow, is gone. Says whether that abandons a run that had not finished.
-    pub fn leave(&mut self, why: &str, died: bool) -> bool {
-        if matches!(self.outcome, Some(Ok(_))) {
-            return false;
-        }
-        let worker = self.wires.worker;
-        let aborted =
-            error!(Aborted, "worker {worker} {why}, so nothing more is committed; see its error, and start again");
-        let error = self.outcome.clone().and_then(Result::err).unwrap_or_else(|| aborted.at(&self.options.location));
-        if !std::mem::replace(&mut self.left[worker], true) || died {
-            self.wires.control.broadcast_shutdown(&SinkMessage::Left { error: error.clone(), died });
-        }
-        self.peer_died |= died;
-        self.end(Err(error));
-        true
-    }
-
-    /// Whether no worker can still be waiting for this one to step the dataflow.
-    pub fn deserted(&self) -> bool {
-        self.peer_died || !self.left.contains(&false)
-    }
-
-    /// Once the input closes, asks for the epochs before `through` to be committed, or with `None` to finish.
-    pub fn signal_end_of_input(&mut self, through: Option<i64>) {
-        let rank = |through: Option<i64>| through.unwrap_or(i64::MAX);
-        if self
-            .signalled_end_of_input
-            .is_none_or(|(old, _)| rank(old) < rank(through) || (old.is_some() && through.is_none()))
-        {
-            self.signalled_end_of_input = Some((through, false));
-            if through.is_none() && self.outcome.is_none() {
-                self.meter.on_finishing();
-            }
-            self.wires.write.activate();
-        }
-    }
-
-    pub fn record_offset(&mut self, offset: Offset) -> Result<()> {
-        match &mut self.running {
-            Some(running) => running.writer.on_offset(offset),
-            None => {
-                self.offsets.push(offset);
-                Ok(())
-            }
-        }
-    }
-
-    pub fn tell_committer(&mut self, message: ToCommitter) {
-        self.wires.control.send(COORDINATOR, SinkMessage::Committer(message));
-    }
-
-    /// Whether input should stay in its channel, because the table's schema is not known yet.
-    pub fn starting(&self) -> bool {
-        self.start.is_none() && self.outcome.is_none()
-    }
-
-    /// Takes what the router has made.
-    pub fn routed(&mut self) -> Vec<DataMessage> {
-        let (Some(router), Some(running)) = (&mut self.router, &mut self.running) else { return Vec::new() };
-        self.meter.on_fed(router.skipped + router.data_messages.iter().map(DataMessage::updates).sum::<u64>());
-        running.writer.on_skipped(std::mem::take(&mut router.skipped));
-        router.fault.take().into_iter().for_each(|fault| running.writer.on_bad_input(fault));
-        self.room.sent(router.data_messages.iter().map(|data_message| data_message.bytes).sum());
-        self.meter.on_room(self.room.has_room());
-        std::mem::take(&mut router.data_messages)
-    }
-
-    pub fn on_data_message(&mut self, data_message: DataMessage) {
-        let Some(running) = &mut self.running else { return };
-        self.meter.on_given(data_message.updates());
-        let DataMessage { from, bytes, payload, .. } = data_message;
-        let routed = match payload {
-            Payload::Routed(routed) => routed,
-            Payload::Columns(epoch, columns) => {
-                let committer = self.coordinator.iter_mut().flat_map(|coordinator| &mut coordinator.committer);
-                return committer
-                    .for_each(|committer| committer.on_columns(epoch, columns.schema_ref().fields().clone()));
-            }
-        };
-
-        if let Err(error) = running.writer.on_routed(routed) {
-            return self.fail(error);
-        }
-        self.room.took(from, bytes).into_iter().for_each(|flow| self.wires.control.send(from, SinkMessage::Flow(flow)));
-    }
-
-    /// Takes in the mail and the I/O threads' events.
-    pub fn receive(&mut self) {
-        while let Some((from, message)) = self.wires.control.receive() {
-            self.on_message(from, message).unwrap_or_else(|error| self.fail(error));
-        }
-        while let Ok(event) = self.wires.events.1.try_recv() {
-            self.on_event(event).unwrap_or_else(|error| self.fail(error));
-        }
-        if let Some(error) = self.wires.watcher.lost().filter(|_| !self.peer_died) {
-            self.peer_died = true;
-            self.follow(error.at(&self.options.location));
-        }
-    }
-
-    /// Fails for a cause that another worker found.
-    fn follow(&mut self, error: Error) {
-        if self.outcome.is_none() {
-            self.wires.watcher.followed(&error);
+    /// Fails this worker's side of the sink, for a cause that another worker found.
+    fn on_peer_failure(&mut self, error: Error) {
+        if !self.has_ended() {
+            self.wiring.watcher.on_peer_error(&error);
             self.end(Err(error));
         }
     }
 
+    /// Handles the drop of the handle or of the dataflow. Returns whether the run had not succeeded.
+    ///
+    /// `died` means that this worker will never step the dataflow again.
+    pub fn leave(&mut self, why: &str, died: bool) -> bool {
+        if self.has_succeeded() {
+            return false;
+        }
+        let worker = self.wiring.worker;
+        let aborted =
+            error!(Aborted, "worker {worker} {why}, so nothing more is committed; see its error, and start again");
+        let error = self.error().cloned().unwrap_or_else(|| aborted.at(&self.options.location));
+        if !self.departures.has_left(worker) || died {
+            self.wiring.control.broadcast_shutdown(&SinkMessage::Left { error: error.clone(), died });
+        }
+        self.departures.on_left(worker, died);
+        self.end(Err(error));
+        true
+    }
+
+    /// Moves to `Ended` and stops the threads. If it is called again, the first outcome stays.
+    fn end(&mut self, outcome: Result<SinkSummary>) {
+        self.meter.end(outcome.as_ref().map(|_| ()).map_err(Error::clone), false);
+        if !self.has_ended() {
+            self.state = SinkState::Ended(outcome);
+        }
+        let deadline = Instant::now() + SHUTDOWN_TIMEOUT;
+        // The recorder is woken first, so that it writes while the log thread stops.
+        if let Some(recorder) = &self.recorder {
+            recorder.wake();
+        }
+        if let Some(coordinator) = self.coordinator.take() {
+            coordinator.stop(deadline);
+        }
+        if let Some(recorder) = self.recorder.take() {
+            recorder.stop(deadline);
+        }
+        self.wiring.route_operator.activate();
+        self.wiring.write_operator.activate();
+        self.wiring.context.sources.activate_all();
+    }
+}
+
+/// Requests from the handle and the sources.
+impl SinkNode {
+    /// Asks for the epochs before `through` to be committed once the input closes. `None` finishes the run.
+    pub fn signal_end_of_input(&mut self, through: Option<i64>) {
+        if self.end_of_input.request(through) {
+            if through.is_none() && !self.has_ended() {
+                self.meter.on_finishing();
+            }
+            self.wiring.write_operator.activate();
+        }
+    }
+
+    pub fn record_offset(&mut self, offset: Offset) -> Result<()> {
+        match &mut self.state {
+            SinkState::Starting { offsets, .. } => offsets.push(offset),
+            SinkState::Running(running) => running.driver.writer.on_offset(offset)?,
+            SinkState::Ended(_) => {}
+        }
+        Ok(())
+    }
+
+    pub fn tell_committer(&mut self, message: ToCommitter) {
+        self.wiring.control.send(COORDINATOR, SinkMessage::Committer(message));
+    }
+}
+
+/// The data path, from the route operator to the write operator.
+impl SinkNode {
+    pub(super) fn router(&mut self) -> Option<&mut Router> {
+        if let SinkState::Running(running) = &mut self.state { Some(&mut running.router) } else { None }
+    }
+
+    /// Takes the router's output, and counts it against the backpressure budget.
+    pub(super) fn take_routed(&mut self) -> Vec<DataMessage> {
+        let SinkState::Running(running) = &mut self.state else { return Vec::new() };
+        let RunningSink { driver, router } = &mut **running;
+        self.meter.on_fed(router.skipped + router.output.iter().map(DataMessage::updates).sum::<u64>());
+        driver.writer.on_skipped(std::mem::take(&mut router.skipped));
+        if let Some(fault) = router.fault.take() {
+            driver.writer.on_bad_input(fault);
+        }
+        self.backpressure.sent(router.output.iter().map(|message| message.bytes).sum());
+        self.meter.on_capacity(self.backpressure.has_room());
+        std::mem::take(&mut router.output)
+    }
+
+    pub(super) fn on_data_message(&mut self, message: DataMessage) {
+        let SinkState::Running(running) = &mut self.state else { return };
+        self.meter.on_received(message.updates());
+        let DataMessage { from, bytes, payload, .. } = message;
+        match payload {
+            DataPayload::Routed(routed) => {
+                if let Err(error) = running.driver.writer.on_routed(routed) {
+                    self.fail(error);
+                } else if let Some(flow) = self.backpressure.took(from, bytes) {
+                    self.wiring.control.send(from, SinkMessage::Flow(flow));
+                }
+            }
+            DataPayload::Columns(epoch, columns) => {
+                if let Some(committer) = self.coordinator.as_mut().and_then(Coordinator::committer) {
+                    committer.on_columns(epoch, columns.schema_ref().fields().clone());
+                }
+            }
+        }
+    }
+}
+
+/// Control messages, I/O events, and the work that follows from them.
+impl SinkNode {
+    /// Handles the control messages and I/O events that have arrived, and notices a lost worker.
+    pub fn receive(&mut self) {
+        while let Some((from, message)) = self.wiring.control.receive() {
+            if let Err(error) = self.on_message(from, message) {
+                self.fail(error);
+            }
+        }
+        while let Ok(event) = self.wiring.io_events.try_recv() {
+            if let Err(error) = self.on_event(event) {
+                self.fail(error);
+            }
+        }
+        if let Some(error) = self.wiring.watcher.lost().filter(|_| !self.departures.any_died()) {
+            self.departures.on_died();
+            self.on_peer_failure(error.at(&self.options.location));
+        }
+    }
+
     fn on_message(&mut self, from: usize, message: SinkMessage) -> Result<()> {
-        let now = self.now();
+        let now = self.clock.now();
         match message {
             SinkMessage::Left { error, died } => {
-                (self.left[from], self.peer_died) = (true, self.peer_died || died);
-                self.follow(error);
+                self.departures.on_left(from, died);
+                self.on_peer_failure(error);
             }
-            SinkMessage::Failed(error) => self.follow(error),
-            // A commit can land just as the sink fails.
+            SinkMessage::Failed(error) => self.on_peer_failure(error),
+            // A commit can land just as the sink fails, and must still be counted.
             SinkMessage::Writer(message @ ToWriter::Durable { .. }) => self.on_writer_message(message)?,
-            _ if self.outcome.is_some() => {}
-            SinkMessage::Hello(facts) => {
-                let mut coordinator = self.coordinator.iter_mut();
-                coordinator.try_for_each(|coordinator| {
-                    coordinator.on_hello(from, facts.clone(), &self.options, now, &self.wires.events.0)
-                })?;
+            _ if self.has_ended() => {}
+            SinkMessage::Hello(settings) => {
+                if let Some(coordinator) = &mut self.coordinator {
+                    coordinator.on_hello(from, settings, &self.options, now, &self.wiring.io_sender)?;
+                }
             }
-            SinkMessage::Start(start) => self.begin(*start)?,
+            SinkMessage::Start(resume_state) => self.start(*resume_state)?,
             SinkMessage::Writer(message) => self.on_writer_message(message)?,
             SinkMessage::Committer(message) => {
-                if let Some(committer) =
-                    self.coordinator.as_mut().and_then(|coordinator| coordinator.committer.as_mut())
-                {
+                if let Some(committer) = self.coordinator.as_mut().and_then(Coordinator::committer) {
                     committer.on_message(from, message);
                 }
             }
             SinkMessage::Load(load) => {
-                self.coordinator.iter_mut().for_each(|coordinator| coordinator.loads[from] = load)
+                if let Some(coordinator) = &mut self.coordinator {
+                    coordinator.on_load(from, load);
+                }
             }
             SinkMessage::Totals(totals) => self.meter.on_totals(totals),
             SinkMessage::Flow(flow) => {
-                self.room.on_flow(from, flow);
-                self.meter.on_room(self.room.has_room());
-                self.wires.context.wake_sources();
+                self.backpressure.on_flow(from, flow);
+                self.meter.on_capacity(self.backpressure.has_room());
+                self.wiring.context.sources.activate_all();
             }
         }
         Ok(())
@@ -302,183 +344,66 @@ impl SinkNode {
     fn on_writer_message(&mut self, message: ToWriter) -> Result<()> {
         match &message {
             ToWriter::Durable { frontier, commit } => {
-                self.durable = Some(*frontier);
-                commit.iter().for_each(|commit| self.remember(commit));
+                self.progress.frontier = Some(*frontier);
+                if let Some(commit) = commit {
+                    self.meter.on_commit(commit);
+                    self.progress.on_commit(commit);
+                }
                 self.meter.on_durable(*frontier);
             }
             ToWriter::Barrier(_) => self.meter.on_barrier(),
             ToWriter::Finished { skipped, stale, version } => {
-                (self.summary.version, self.summary.stale_updates) = (*version, *stale);
-                let (frontier, commits) = (self.durable.unwrap_or_default(), self.commits.clone().into());
-                self.end(Ok(SinkSummary { frontier, commits, skipped_updates: *skipped, ..self.summary.clone() }));
+                self.end(Ok(self.progress.summary(*version, *skipped, *stale)));
             }
             _ => {}
         }
-        match &mut self.running {
-            Some(running) => running.writer.on_message(message)?,
-            None => self.early.push(message),
+        match &mut self.state {
+            SinkState::Starting { messages, .. } => messages.push(message),
+            SinkState::Running(running) => running.driver.writer.on_message(message)?,
+            SinkState::Ended(_) => {}
         }
-        Ok(())
-    }
-
-    fn remember(&mut self, commit: &Commit) {
-        self.meter.on_commit(commit);
-        self.summary.version = commit.version;
-        self.summary.commit_count += 1;
-        self.summary.rows_added += commit.rows_added;
-        self.summary.rows_removed += commit.rows_removed;
-        if self.commits.len() == RECENT_COMMITS {
-            self.commits.pop_front();
-        }
-        self.commits.push_back(commit.clone());
-    }
-
-    fn begin(&mut self, start: ResumeState) -> Result<()> {
-        let (Wires { worker, workers, .. }, options, seed) = (&self.wires, &self.options, start.seed);
-        let (run, beginning) = (start.run(options, *workers)?, start.beginning);
-        self.router = Some(Router {
-            layout: run.layout.clone(),
-            partitioner: Partitioner::new(seed, *worker, *workers),
-            worker: *worker,
-            memory_share: options.memory_share(*workers),
-            skip_before: if beginning.skip_early { beginning.start } else { i64::MIN },
-            last_wins: options.last_wins,
-
-            data_messages: Vec::new(),
-            skipped: 0,
-            fault: None,
-        });
-
-        let mut writer = Writer::new(*worker, run, Box::<TemporaryFiles>::default());
-        self.offsets.drain(..).try_for_each(|offset| writer.on_offset(offset))?;
-        self.early.drain(..).try_for_each(|message| writer.on_message(message))?;
-        let files = FileThread::spawn(
-            options.location.clone(),
-            start.clone(),
-            *worker,
-            self.meter.log_context.clone(),
-            &self.wires.events.0,
-        )?;
-        self.meter.on_claim(beginning.start, start.version);
-        self.recorder.iter().for_each(Recorder::wake);
-        self.running = Some(RunningSink { writer, files, congested: false });
-        (self.summary.version, self.durable, self.start) = (start.version, Some(beginning.start), Some(start));
-        self.wires.route.activate();
-        self.wires.context.wake_sources();
         Ok(())
     }
 
     fn on_event(&mut self, event: IoEvent) -> Result<()> {
-        let now = self.now();
-        match (event, &mut self.coordinator, &mut self.running) {
-            (IoEvent::Failed(error), ..) => return Err(error),
-            (IoEvent::Claimed(claimed), Some(coordinator), _) => {
-                let (beginning, context) = (claimed.0.beginning, &self.wires.context);
-                coordinator.on_claimed(*claimed, &self.options, now, &mut self.wires.control)?;
-                // An imported table is whole only from the epoch that its time has reached.
-                let base = context
-                    .shares_time()
-                    .then(|| context.base(beginning.start))
-                    .filter(|_| beginning.reconcile || beginning.replace);
-                coordinator
-                    .committer
-                    .iter_mut()
-                    .zip(base)
-                    .for_each(|(committer, epoch)| committer.on_message(COORDINATOR, ToCommitter::Snapshot { epoch }));
+        let now = self.clock.now();
+        match event {
+            IoEvent::Failed(error) => return Err(error),
+            IoEvent::Written(files, size) => {
+                if let SinkState::Running(running) = &mut self.state {
+                    running.driver.writer.on_written(files, size);
+                }
             }
-            (IoEvent::TableStatistics(table_statistics), Some(coordinator), _) => {
-                coordinator.table_statistics = table_statistics
+            IoEvent::Coordinator(event) => {
+                if let Some(coordinator) = &mut self.coordinator {
+                    coordinator.on_event(event, &self.options, now, &mut self.wiring)?;
+                }
             }
-            (IoEvent::Log(reply), Some(Coordinator { committer: Some(committer), .. }), _) => {
-                committer.on_reply(reply, now)?
-            }
-            (IoEvent::Done(job, done), Some(Coordinator { committer: Some(committer), .. }), _) => {
-                committer.on_done(job, done, now)
-            }
-            (IoEvent::Written(files, size), _, Some(running)) => running.writer.on_written(files, size),
-            _ => {}
         }
         Ok(())
     }
 
-    /// Does what is due at an input frontier, which is `None` once the input has closed.
+    /// Runs the committer and the writer at an input frontier, which is `None` once the input has closed.
     pub fn work(&mut self, frontier: Result<Option<i64>>) {
         let Err(error) = frontier.and_then(|frontier| self.try_work(frontier)) else { return };
-        // The committer may just have sent word of a last commit, which the run's record should count.
-        while let Some((from, message)) = self.wires.control.receive() {
+        // The committer may just have announced a last commit, which the run record should count.
+        while let Some((from, message)) = self.wiring.control.receive() {
+            // A further error is dropped, because the sink reports only its first.
             self.on_message(from, message).unwrap_or_default();
         }
         self.fail(error);
     }
 
     fn try_work(&mut self, frontier: Option<i64>) -> Result<()> {
-        let now = self.now();
-        frontier.into_iter().filter(|_| self.outcome.is_none()).for_each(|frontier| self.meter.on_frontier(frontier));
+        let now = self.clock.now();
+        if let Some(frontier) = frontier.filter(|_| !self.has_ended()) {
+            self.meter.on_frontier(frontier);
+        }
         if let Some(coordinator) = &mut self.coordinator {
-            coordinator
-                .committer
-                .iter_mut()
-                .zip(frontier)
-                .for_each(|(committer, frontier)| committer.on_frontier(frontier));
-            let due = coordinator.work(now, &mut self.wires.control)?;
-            // Timely cannot cancel a timer, so only one is set at a time.
-            if let Some(due) = due.filter(|due| self.timer.is_none_or(|timer| timer <= now || *due < timer)) {
-                let wait = due.saturating_sub(now).min(Duration::from_secs(3600));
-                self.timer = Some(now + wait);
-                self.wires.write.activate_after(wait);
-            }
+            coordinator.work(frontier, now, &mut self.wiring)?;
         }
-        let Some(RunningSink { writer, files, congested }) = &mut self.running else { return Ok(()) };
-        writer.on_frontier(frontier);
-        for read in files.read.try_iter().take(8) {
-            match read {
-                Read::Found(found) => writer.on_found(found),
-                Read::ScanEnded(missing) => writer.on_scan_ended(missing),
-                Read::RowsReadBack(Some((epoch, batch))) => writer.on_rows_read_back(epoch, batch)?,
-                Read::RowsReadBack(None) => writer.on_read_back_ended(),
-            }
-            self.wires.write.activate();
-        }
-        if let Some((through, told @ false)) = self.signalled_end_of_input.as_mut().filter(|_| frontier.is_none()) {
-            writer.signal_end_of_input(*through);
-            *told = true;
-        }
-        let began = Instant::now();
-        loop {
-            let worked = writer.work()?;
-            // One share at a time, so that the program and its next cut do not wait for more.
-            if !worked && writer.tidy() {
-                self.wires.write.activate();
-            }
-            for effect in writer.take_effects() {
-                if matches!(effect, WriterEffect::ToCommitter(ToCommitter::Report(_) | ToCommitter::Scanned(_))) {
-                    self.wires
-                        .control
-                        .send(COORDINATOR, SinkMessage::Load(self.meter.on_report(writer.rows.index_size())));
-                }
-                match effect {
-                    WriterEffect::ToCommitter(message) => {
-                        self.wires.control.send(COORDINATOR, SinkMessage::Committer(message))
-                    }
-                    WriterEffect::ToWriter(worker, message) => {
-                        self.wires.control.send(worker, SinkMessage::Writer(message))
-                    }
-                    WriterEffect::Write(job) => files.send(FileJob::Write(job)),
-                    WriterEffect::Scan(scan, layout) => files.send(FileJob::Scan(scan, layout)),
-                    WriterEffect::ReadBack(epoch, stored, layout) => {
-                        files.send(FileJob::ReadBack(epoch, stored, layout))
-                    }
-                }
-            }
-            if !worked {
-                break;
-            } else if began.elapsed() > TURN {
-                self.wires.write.activate();
-                break;
-            }
-        }
-        if std::mem::replace(congested, writer.congested()) != *congested {
-            self.wires.control.broadcast(&SinkMessage::Flow(Flow::Congested(*congested)));
+        if let SinkState::Running(running) = &mut self.state {
+            running.driver.work(frontier, &mut self.end_of_input, &mut self.wiring, &self.meter)?;
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! The public operators, and the two timely operators behind them.
+//! The public sink traits, and the route and write operators behind them.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -22,23 +22,24 @@ use timely::progress::frontier::MutableAntichain;
 
 use super::handle::DeltaSink;
 use super::io::IoEventSender;
-use super::node::{SinkNode, Wires};
-use super::routing::{ArrowFeed, DataMessage, Feed, SerdeFeed};
+use super::node::SinkNode;
+use super::routing::{ArrowAdapter, DataMessage, InputAdapter, SerdeAdapter};
+use super::wiring::SinkWiring;
 use crate::cluster::failure_watch::FailureWatcher;
 use crate::context::DataflowContext;
 use crate::control_channel::ControlChannel;
-use crate::epoch::{Epoch, number};
+use crate::epoch::{Epoch, to_epoch};
 use crate::sealed::Sealed;
-use crate::teardown::Installed;
+use crate::teardown::DataflowDropGuard;
 
-/// Fewer serde rows than this wait for more, until their epoch closes.
-const WORTH_A_CHUNK: usize = 1024;
+/// Serde rows are buffered until there are this many, or until their epoch closes.
+const MIN_CHUNK_ROWS: usize = 1024;
 
 /// Sinks a collection of serde rows into a Delta table.
 pub trait SinkDelta<T: Epoch>: Sealed {
-    /// Keeps the table of `options` in step with the collection. Call it on every worker.
+    /// Keeps the table of `options` equal to the collection. Call it on every worker.
     ///
-    /// The table's columns follow from the row type. Nothing fails here: any error comes from the handle.
+    /// The table's columns are derived from the row type. This call never fails: the handle returns any error.
     ///
     /// ```
     /// use differential_dataflow::input::Input;
@@ -75,17 +76,17 @@ where
 {
     fn sink_delta(self, options: &SinkOptions) -> DeltaSink<T> {
         let options = &SinkConfig::from(options.clone());
-        let feed =
-            RowEncoder::new::<D>(options).map(|encoder| (encoder.schema.clone(), SerdeFeed::<D, R>::new(encoder)));
-        build(self.inner, options, feed, true)
+        let adapter =
+            RowEncoder::new::<D>(options).map(|encoder| (encoder.schema.clone(), SerdeAdapter::<D, R>::new(encoder)));
+        build(self.inner, options, adapter, true)
     }
 }
 
-/// Sinks a stream of Arrow batches into a Delta table, without leaving columns.
+/// Sinks a stream of Arrow batches into a Delta table, without converting them to rows.
 pub trait SinkDeltaArrow<T: Epoch>: Sealed {
-    /// As [`SinkDelta::sink_delta`], for batches whose columns are those of `schema`.
+    /// Like [`SinkDelta::sink_delta`], for batches that have the columns of `schema`.
     ///
-    /// With [`SinkOptions::schema_evolution`] and [`SinkOptions::merge_schema`], later batches may have others.
+    /// With [`SinkOptions::schema_evolution`] and [`SinkOptions::merge_schema`], later batches may have other columns.
     ///
     /// ```
     /// use differential_deltalake::arrow::array::{Int64Array, RecordBatch};
@@ -113,22 +114,22 @@ pub trait SinkDeltaArrow<T: Epoch>: Sealed {
 impl<T: Epoch> SinkDeltaArrow<T> for StreamVec<'_, T, DiffBatch> {
     fn sink_delta_arrow(self, schema: SchemaRef, options: &SinkOptions) -> DeltaSink<T> {
         let options = &SinkConfig::from(options.clone());
-        let feed = schema::stored(schema.fields()).and_then(|declared| {
+        let adapter = schema::stored(schema.fields()).and_then(|declared| {
             if !options.column_names.is_empty() {
                 return Err(error!(Options, "`column_names` is for tuples; name the columns in the batches' schema"));
             }
             let fields = options.schema.as_ref().map(|explicit| schema::overridden(declared.fields(), explicit));
             let stored = schema::stored(&fields.transpose()?.unwrap_or_else(|| declared.fields().clone()))?;
-            Ok((Arc::new(stored), ArrowFeed::new(Arc::new(declared))))
+            Ok((Arc::new(stored), ArrowAdapter::new(Arc::new(declared))))
         });
-        build(self, options, feed, false)
+        build(self, options, adapter, false)
     }
 }
 
-fn build<T: Epoch, F: Feed<T>>(
+fn build<T: Epoch, F: InputAdapter<T>>(
     stream: StreamVec<'_, T, F::Item>,
     options: &SinkConfig,
-    feed: Result<(SchemaRef, F)>,
+    adapter: Result<(SchemaRef, F)>,
     is_serde: bool,
 ) -> DeltaSink<T> {
     let scope = stream.scope();
@@ -137,30 +138,33 @@ fn build<T: Epoch, F: Feed<T>>(
     let mut updates = route.new_input(stream, Pipeline);
     let (mut output, data_messages) = route.new_output::<Vec<DataMessage>>();
     let mut write = OperatorBuilder::new("DeltaWrite".into(), scope);
-    let mut data_messages =
-        write.new_input(data_messages, Exchange::new(|data_message: &DataMessage| data_message.to as u64));
+    let mut data_messages = write.new_input(data_messages, Exchange::new(|message: &DataMessage| message.to as u64));
 
     let address = write.operator_info().address;
-    let wires = Wires {
+    let control = ControlChannel::new(worker, address.clone());
+    let (io_sender, io_events) = IoEventSender::channel(worker.sync_activator_for(address.to_vec()));
+    let wiring = SinkWiring {
         worker: worker.index(),
         workers: worker.peers(),
-        control: ControlChannel::new(worker, address.clone()),
-        events: IoEventSender::channel(worker.sync_activator_for(address.to_vec())),
-        route: scope.activator_for(route.operator_info().address),
-        write: scope.activator_for(address.clone()),
+        control,
+        io_sender,
+        io_events,
+        route_operator: scope.activator_for(route.operator_info().address),
+        write_operator: scope.activator_for(address.clone()),
         watcher: FailureWatcher::new(worker, &address),
         context: DataflowContext::of(scope),
     };
-    let input = feed.as_ref().map_err(Clone::clone).and_then(|(schema, _)| {
-        Ok(SinkInput { schema: schema.clone(), is_serde, first_epoch: number(&T::minimum())? })
+    let input = adapter.as_ref().map_err(Clone::clone).and_then(|(schema, _)| {
+        Ok(SinkInput { schema: schema.clone(), is_serde, first_epoch: to_epoch(&T::minimum())? })
     });
-    let node = Rc::new(RefCell::new(SinkNode::new(wires, options, input)));
+    let node = Rc::new(RefCell::new(SinkNode::new(wiring, options, input)));
     DataflowContext::of(scope).add_sink(&node);
 
-    let mut routing = Routing { feed: feed.ok().map(|(_, feed)| feed), node: node.clone(), capability: None };
+    let mut routing =
+        RouteOperator { adapter: adapter.ok().map(|(_, adapter)| adapter), node: node.clone(), capability: None };
     route.build(|_| {
         move |frontiers| {
-            if routing.node.borrow().starting() {
+            if routing.node.borrow().is_starting() {
                 return;
             }
             let mut output = output.activate();
@@ -170,45 +174,49 @@ fn build<T: Epoch, F: Feed<T>>(
             });
             routing.flush(&frontiers[0]);
             routing.send(|capability, data_messages| output.give(capability, data_messages));
-            routing.release();
+            routing.release_capability();
         }
     });
 
-    let installed = Installed(node.clone());
+    let guard = DataflowDropGuard(node.clone());
     write.build_reschedule(|_| {
         move |frontiers| {
-            let mut node = installed.0.borrow_mut();
+            let mut node = guard.0.borrow_mut();
             node.receive();
-            if !node.starting() {
-                data_messages.for_each(|_, data_messages| {
-                    data_messages.drain(..).for_each(|data_message| node.on_data_message(data_message))
+            if !node.is_starting() {
+                data_messages.for_each(|_, messages| {
+                    for message in messages.drain(..) {
+                        node.on_data_message(message);
+                    }
                 });
             }
-            node.work(frontiers[0].frontier().first().map(number).transpose());
-            // A failed sink stays, to hear when the other workers have left.
-            !matches!(node.outcome, Some(Ok(_)))
+            node.work(frontiers[0].frontier().first().map(to_epoch).transpose());
+            // A failed sink keeps its operator, so that it learns when the other workers have left.
+            !node.has_succeeded()
         }
     });
     DeltaSink::new(node, worker.clone(), address[0])
 }
 
-/// The state of the operator that turns input into parcels.
-struct Routing<T: Epoch, F> {
-    feed: Option<F>,
+/// The state of the route operator, which turns input into data messages.
+struct RouteOperator<T: Epoch, F> {
+    adapter: Option<F>,
     node: Rc<RefCell<SinkNode>>,
-    /// For the earliest update that has been accepted and not sent.
+    /// The capability for the earliest update that is buffered and not yet sent.
     capability: Option<Capability<T>>,
 }
 
-impl<T: Epoch, F: Feed<T>> Routing<T, F> {
+impl<T: Epoch, F: InputAdapter<T>> RouteOperator<T, F> {
     fn accept(&mut self, capability: Option<Capability<T>>, items: &mut Vec<F::Item>) {
         let mut node = self.node.borrow_mut();
-        let (Some(feed), Some(router)) = (&mut self.feed, &mut node.router) else { return items.clear() };
+        let (Some(adapter), Some(router)) = (&mut self.adapter, node.router()) else { return items.clear() };
         let Some(capability) = capability else {
             return node
                 .fail(error!(Data, "updates came with no capability, so their epoch may have closed; give them one"));
         };
-        feed.accept(capability.time(), items, router).unwrap_or_else(|error| node.fail(error));
+        if let Err(error) = adapter.accept(capability.time(), items, router) {
+            node.fail(error);
+        }
         if self.capability.as_ref().is_none_or(|held| capability.time() < held.time()) {
             self.capability = Some(capability);
         }
@@ -216,22 +224,24 @@ impl<T: Epoch, F: Feed<T>> Routing<T, F> {
 
     fn flush(&mut self, frontier: &MutableAntichain<T>) {
         let closed = self.capability.as_ref().is_some_and(|held| !frontier.less_equal(held.time()));
-        match (&mut self.feed, &mut self.node.borrow_mut().router) {
-            (Some(feed), Some(router)) if closed || feed.held() >= WORTH_A_CHUNK => feed.flush(router),
-            (feed, None) => *feed = None,
+        match (&mut self.adapter, self.node.borrow_mut().router()) {
+            (Some(adapter), Some(router)) if closed || adapter.buffered_rows() >= MIN_CHUNK_ROWS => {
+                adapter.flush(router)
+            }
+            (adapter, None) => *adapter = None,
             _ => {}
         }
     }
 
     fn send(&mut self, give: impl FnOnce(&Capability<T>, &mut Vec<DataMessage>)) {
-        let mut data_messages = self.node.borrow_mut().routed();
+        let mut data_messages = self.node.borrow_mut().take_routed();
         if let Some(capability) = self.capability.as_ref().filter(|_| !data_messages.is_empty()) {
             give(capability, &mut data_messages);
         }
     }
 
-    fn release(&mut self) {
-        if self.feed.as_ref().is_none_or(|feed| feed.held() == 0) {
+    fn release_capability(&mut self) {
+        if self.adapter.as_ref().is_none_or(|adapter| adapter.buffered_rows() == 0) {
             self.capability = None;
         }
     }

@@ -1,4 +1,4 @@
-//! The two ways in, serde rows and Arrow batches, turned into chunks for their owners.
+//! Converts a sink's input, serde rows or Arrow batches, into chunks for the workers that own the rows.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -6,29 +6,31 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use differential_deltalake_core::diff_batch::DiffBatch;
-use differential_deltalake_core::error::{Result, error};
+use differential_deltalake_core::error::{Error, Result, error};
+use differential_deltalake_core::options::SinkConfig;
 use differential_deltalake_core::row::evolution::Evolution;
 use differential_deltalake_core::row::layout::{Layout, table_schema};
 use differential_deltalake_core::row::schema::{self, ByName};
 use differential_deltalake_core::row::serde_rows::RowEncoder;
 use differential_deltalake_core::row::wire::{WireBatch, bytes_of};
+use differential_deltalake_delta::stream::fencing::ResumeState;
 use differential_deltalake_engine::message::Fault;
 use differential_deltalake_engine::partitioner::{Partitioner, Routed};
 use serde::{Deserialize, Serialize};
 
 use crate::control_channel::COORDINATOR;
-use crate::epoch::{Epoch, number};
+use crate::epoch::{Epoch, to_epoch};
 
 /// Serde rows are converted this many at a time, which keeps them in the cache.
-const ROWS: usize = 8192;
+const ROWS_PER_BATCH: usize = 8192;
 
-/// Arrow batches are cut to about this size, or to what the memory limit allows.
-const BYTES: usize = 8 << 20;
+/// Arrow batches are sliced to about this size, or less if the memory limit requires it.
+const BYTES_PER_BATCH: usize = 8 << 20;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub enum Payload {
+pub enum DataPayload {
     Routed(Routed),
-    /// For the committer, as an empty batch: the columns of some rows of an epoch.
+    /// Tells the committer the columns of some rows of an epoch, as an empty batch.
     Columns(i64, WireBatch),
 }
 
@@ -38,33 +40,56 @@ pub struct DataMessage {
     pub from: usize,
     pub to: usize,
     pub bytes: usize,
-    pub payload: Payload,
+    pub payload: DataPayload,
 }
 
 impl DataMessage {
     pub fn updates(&self) -> u64 {
-        if let Payload::Routed(Routed::Updates(chunk)) = &self.payload { chunk.len() as u64 } else { 0 }
+        if let DataPayload::Routed(Routed::Updates(chunk)) = &self.payload { chunk.len() as u64 } else { 0 }
     }
 }
 
-/// Makes parcels of input rows.
+/// Partitions input rows into data messages.
 pub struct Router {
-    /// As the run began.
-    pub layout: Arc<Layout>,
-    pub partitioner: Partitioner,
-    pub worker: usize,
-    pub memory_share: usize,
+    /// The layout at the start of the run.
+    layout: Arc<Layout>,
+    partitioner: Partitioner,
+    worker: usize,
+    memory_share: usize,
     /// Updates before this epoch are dropped unconverted.
-    pub skip_before: i64,
-    pub last_wins: bool,
-    pub data_messages: Vec<DataMessage>,
+    skip_before: i64,
+    last_wins: bool,
+    pub output: Vec<DataMessage>,
+    /// How many updates were dropped because of `skip_before`.
     pub skipped: u64,
+    /// The bad input with the earliest epoch.
     pub fault: Option<Fault>,
 }
 
 impl Router {
-    /// Routes the rows that `batch` gives, which are in epoch order. A bad one is a fault of its epoch,
-    /// and the epochs before it still go through.
+    pub fn new(
+        layout: Arc<Layout>,
+        resume_state: &ResumeState,
+        options: &SinkConfig,
+        worker: usize,
+        workers: usize,
+    ) -> Self {
+        let beginning = resume_state.beginning;
+        Self {
+            layout,
+            partitioner: Partitioner::new(resume_state.seed, worker, workers),
+            worker,
+            memory_share: options.memory_share(workers),
+            skip_before: if beginning.skip_early { beginning.start } else { i64::MIN },
+            last_wins: options.last_wins,
+            output: Vec::new(),
+            skipped: 0,
+            fault: None,
+        }
+    }
+
+    /// Routes the rows that `batch` returns, which are in epoch order. A bad row fails its own epoch, and the epochs
+    /// before it still go through.
     fn route(
         &mut self,
         layout: &Layout,
@@ -81,9 +106,9 @@ impl Router {
                 if self.last_wins { rows.clone().map(|row| first_line + row as u64).collect() } else { Vec::new() };
             for (to, routed) in self.partitioner.route(layout, &batch(rows)?, (epochs, diffs, lines))? {
                 let bytes = if let Routed::Updates(chunk) = &routed { chunk.bytes() } else { 0 };
-                self.data_messages.push(DataMessage { from: self.worker, to, bytes, payload: Payload::Routed(routed) });
+                self.output.push(DataMessage { from: self.worker, to, bytes, payload: DataPayload::Routed(routed) });
             }
-            Ok::<_, differential_deltalake_core::error::Error>(())
+            Ok::<_, Error>(())
         };
         if start == epochs.len() || send(start..epochs.len()).is_ok() {
             return;
@@ -91,69 +116,69 @@ impl Router {
         let mut at = start;
         for run in epochs[start..].chunk_by(|a, b| a == b) {
             if let Err(error) = send(at..at + run.len()) {
-                return self.refuse(run[0], error);
+                return self.reject(run[0], error);
             }
             at += run.len();
         }
     }
 
-    fn refuse(&mut self, epoch: i64, error: differential_deltalake_core::error::Error) {
+    fn reject(&mut self, epoch: i64, error: Error) {
         Fault { epoch, by_rule: false, error: error.at(format_args!("epoch {epoch}")) }.keep_earliest(&mut self.fault);
     }
 }
 
-/// One way in.
-pub trait Feed<T>: 'static {
+/// Adapts one kind of input to the router.
+pub trait InputAdapter<T>: 'static {
     type Item: 'static;
 
     /// Takes a message's items, and routes them now or at a later `flush`.
     fn accept(&mut self, time: &T, items: &mut Vec<Self::Item>, router: &mut Router) -> Result<()>;
 
-    /// How many rows are held back.
-    fn held(&self) -> usize {
+    /// How many rows wait for a `flush`.
+    fn buffered_rows(&self) -> usize {
         0
     }
 
     fn flush(&mut self, _: &mut Router) {}
 }
 
-pub struct SerdeFeed<D, R> {
+pub struct SerdeAdapter<D, R> {
     encoder: RowEncoder,
     updates: Vec<(D, i64, i64)>,
     diff: std::marker::PhantomData<R>,
 }
 
-impl<D, R> SerdeFeed<D, R> {
+impl<D, R> SerdeAdapter<D, R> {
     pub fn new(encoder: RowEncoder) -> Self {
         Self { encoder, updates: Vec::new(), diff: std::marker::PhantomData }
     }
 }
 
-impl<T: Epoch, D: Serialize + 'static, R: TryInto<i64> + 'static> Feed<T> for SerdeFeed<D, R> {
+impl<T: Epoch, D: Serialize + 'static, R: TryInto<i64> + 'static> InputAdapter<T> for SerdeAdapter<D, R> {
     type Item = (D, T, R);
 
-    /// A message may hold updates of many times, so each goes by its own.
+    /// A timely message may hold updates of many times, so each update's own time gives its epoch.
     fn accept(&mut self, earliest: &T, items: &mut Vec<(D, T, R)>, router: &mut Router) -> Result<()> {
-        let earliest = number(earliest)?;
+        let earliest = to_epoch(earliest)?;
         for (row, time, diff) in items.drain(..) {
-            let epoch = number(&time)?;
+            let epoch = to_epoch(&time)?;
             match diff.try_into() {
                 Ok(0) => {}
-                _ if epoch < earliest => router.refuse(
+                _ if epoch < earliest => router.reject(
                     earliest,
                     error!(Data, "an update of epoch {epoch} came this late; send it with an earlier capability"),
                 ),
                 Ok(diff) => self.updates.push((row, epoch, diff)),
-                Err(_) => router.refuse(epoch, error!(Data, "a diff does not fit 64 bits; correct it")),
+                Err(_) => router.reject(epoch, error!(Data, "a diff does not fit 64 bits; correct it")),
             }
-            if self.updates.len() >= ROWS {
-                Feed::<T>::flush(self, router);
+            if self.updates.len() >= ROWS_PER_BATCH {
+                InputAdapter::<T>::flush(self, router);
             }
         }
         Ok(())
     }
 
-    fn held(&self) -> usize {
+    fn buffered_rows(&self) -> usize {
         self.updates.len()
     }
 
@@ -169,27 +194,28 @@ impl<T: Epoch, D: Serialize + 'static, R: TryInto<i64> + 'static> Feed<T> for Se
     }
 }
 
-pub struct ArrowFeed {
+pub struct ArrowAdapter {
     /// The stored form of the schema that the sink was built with.
     declared: SchemaRef,
-    /// The schema of the last batch, and the layout that takes it.
+    /// The schema of the last batch, and the layout that fits it.
     checked: Option<(SchemaRef, Arc<Layout>)>,
     /// The last epoch for which the committer was told of that layout.
     announced: Option<i64>,
 }
 
-impl ArrowFeed {
+impl ArrowAdapter {
     pub fn new(declared: SchemaRef) -> Self {
         Self { declared, checked: None, announced: None }
     }
 
-    /// What the run's first layout becomes for a batch. That rests on no other batch, so their order does not matter.
+    /// Evolves the run's first layout to fit a batch. The result depends on no other batch, so their order does not
+    /// matter.
     fn layout(&mut self, batch: &RecordBatch, first: &Arc<Layout>) -> Result<Arc<Layout>> {
         if let Some((_, layout)) = self.checked.as_ref().filter(|(schema, _)| schema == batch.schema_ref()) {
             return Ok(layout.clone());
         }
         let (own, options) = (schema::stored(batch.schema_ref().fields())?, &first.options);
-        // A column that the options give another type is converted, if it comes as it was declared.
+        // If the options override a column's type, convert the column, provided that it arrives with its declared type.
         let (declared, given) =
             (ByName::new(self.declared.fields()), options.schema.as_ref().map(|given| ByName::new(given.fields())));
         let converted = own.fields().iter().map(|field| {
@@ -198,36 +224,36 @@ impl ArrowFeed {
             given.as_ref().and_then(|given| given.field(field.name())).filter(|_| as_declared).unwrap_or(field).clone()
         });
         let wanted = table_schema(&schema::stored(&converted.collect())?, options.write_mode)?;
-        let takes_it = Evolution::new(options, &first.table_spec).fit(first.table.fields(), wanted.fields())?
+        let fits = Evolution::new(options, &first.table_spec).fit(first.table.fields(), wanted.fields())?
             == *first.table.fields();
-        let layout = if takes_it { first.clone() } else { first.evolve(wanted.fields())? };
+        let layout = if fits { first.clone() } else { first.evolve(wanted.fields())? };
         (self.checked, self.announced) = (Some((batch.schema(), layout.clone())), None);
         Ok(layout)
     }
 }
 
-impl<T: Epoch> Feed<T> for ArrowFeed {
+impl<T: Epoch> InputAdapter<T> for ArrowAdapter {
     type Item = DiffBatch;
 
     fn accept(&mut self, time: &T, items: &mut Vec<DiffBatch>, router: &mut Router) -> Result<()> {
-        let epoch = number(time)?;
+        let epoch = to_epoch(time)?;
         for updates in items.drain(..) {
             let batch = updates.batch();
             let layout = match self.layout(batch, &router.layout) {
                 Ok(layout) => layout,
-                // The table holds that epoch already, and has since outgrown such rows.
+                // The table already holds this epoch, so its rows are skipped even if they no longer fit the schema.
                 Err(_) if epoch < router.skip_before => router.layout.clone(),
                 Err(error) => {
-                    router.refuse(epoch, error);
+                    router.reject(epoch, error);
                     continue;
                 }
             };
             if layout.options.schema_evolution && batch.num_rows() > 0 && self.announced.replace(epoch) != Some(epoch) {
-                let payload = Payload::Columns(epoch, RecordBatch::new_empty(layout.table.clone()).into());
-                router.data_messages.push(DataMessage { from: router.worker, to: COORDINATOR, bytes: 0, payload });
+                let payload = DataPayload::Columns(epoch, RecordBatch::new_empty(layout.table.clone()).into());
+                router.output.push(DataMessage { from: router.worker, to: COORDINATOR, bytes: 0, payload });
             }
             let row_bytes = bytes_of(batch) / batch.num_rows().max(1) + 64;
-            let step = (BYTES.min(router.memory_share / 16) / row_bytes).max(64);
+            let step = (BYTES_PER_BATCH.min(router.memory_share / 16) / row_bytes).max(64);
             for (diffs, first) in updates.diffs().chunks(step).zip((0..).step_by(step)) {
                 let rows = |rows: Range<usize>| Ok(batch.slice(first + rows.start, rows.len()));
                 router.route(&layout, &vec![epoch; diffs.len()], diffs, updates.first_line() + first as u64, rows);

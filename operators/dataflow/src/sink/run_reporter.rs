@@ -1,4 +1,5 @@
-//! Tells the world how a run is going, whatever its worker is doing: the metrics facade, and the run's record.
+//! Background reporting of a run's status, to the `metrics` facade and to the run record in the table. It keeps going
+//! while the worker is busy or blocked.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -20,17 +21,17 @@ use crate::metrics::meter::Meter;
 const PUBLISH_EVERY: Duration = Duration::from_millis(500);
 
 /// How long a run that ends waits for a put that is already under way.
-pub const LAST_PUT: Duration = Duration::from_secs(5);
+pub(super) const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Keeps a run's record, on a thread of its own. No failure of it stops the run.
-pub struct Recorder {
+/// Writes the run record from a thread of its own. Its failures never stop the run.
+pub(super) struct RunRecorder {
     wake: Sender<()>,
     /// Disconnects when the thread ends.
     ended: Receiver<()>,
 }
 
-/// A worker's meter, which publishes itself from now on, and on worker 0 the recorder.
-pub fn begin(options: &SinkConfig, worker: usize, workers: usize) -> (Arc<Meter>, Option<Recorder>) {
+/// Creates a worker's meter and starts publishing it. On worker 0, also starts the recorder.
+pub(super) fn start(options: &SinkConfig, worker: usize, workers: usize) -> (Arc<Meter>, Option<RunRecorder>) {
     let meter = Meter::new(options, worker);
     let published = Arc::downgrade(&meter);
     let publish = async move {
@@ -38,35 +39,45 @@ pub fn begin(options: &SinkConfig, worker: usize, workers: usize) -> (Arc<Meter>
             tokio::time::sleep(PUBLISH_EVERY).await;
         }
     };
-    // Without threads the sink fails too, and says why.
-    runtime::handle().map(|runtime| drop(runtime.spawn(publish))).unwrap_or_default();
+    // If the runtime cannot start, the sink fails too and reports why.
+    if let Ok(runtime) = runtime::handle() {
+        runtime.spawn(publish);
+    }
     let period = options.heartbeat.filter(|_| worker == COORDINATOR && options.validate().is_ok());
-    let recorder = period.and_then(|period| Recorder::spawn(options, workers, period, meter.clone()).ok());
+    let recorder = period.and_then(|period| RunRecorder::spawn(options, workers, period, meter.clone()).ok());
     (meter, recorder)
 }
 
-/// Reports for a job that has no sink, because it has nothing to write yet or has failed before it could.
-pub struct Standby(Arc<Meter>, Option<Recorder>);
+/// Reports the status of a job that has no sink, because it has nothing to write yet or failed before it built one.
+pub struct Standby {
+    meter: Arc<Meter>,
+    recorder: Option<RunRecorder>,
+}
 
 impl Standby {
     pub fn new(options: &SinkConfig, workers: usize) -> Self {
-        let (meter, recorder) = begin(options, COORDINATOR, workers);
-        Self(meter, recorder)
+        let (meter, recorder) = start(options, COORDINATOR, workers);
+        Self { meter, recorder }
     }
 
-    /// Shows it as a run that waits for input.
+    /// Reports the job as a run that waits for input.
     pub fn idle(self) -> Self {
-        self.0.on_idle();
-        self.1.iter().for_each(Recorder::wake);
+        self.meter.on_idle();
+        if let Some(recorder) = &self.recorder {
+            recorder.wake();
+        }
         self
     }
 
     pub fn end(self, outcome: Result<()>) {
-        self.0.end(outcome, true);
-        self.1.into_iter().for_each(|recorder| recorder.stop(Instant::now() + LAST_PUT));
+        self.meter.end(outcome, true);
+        if let Some(recorder) = self.recorder {
+            recorder.stop(Instant::now() + SHUTDOWN_TIMEOUT);
+        }
     }
 
-    /// For a job that found nothing new. It leaves a record only to say that its stream's trouble is over.
+    /// Reports a job that found nothing new. It writes a record only if the stream's last run failed or never ended, to
+    /// show that the stream has recovered.
     pub fn succeed(options: &SinkConfig, workers: usize) {
         let last = runtime::apart(|| {
             let store = Store::open(&options.location)?;
@@ -78,7 +89,7 @@ impl Standby {
     }
 }
 
-impl Recorder {
+impl RunRecorder {
     fn spawn(options: &SinkConfig, workers: usize, period: Duration, meter: Arc<Meter>) -> Result<Self> {
         let ((wake, woken), (running, ended)) = (unbounded(), bounded(0));
         let mut record = RunRecord {
@@ -96,6 +107,7 @@ impl Recorder {
             let _running: Sender<()> = running;
             let Ok(store) = Store::open_on(&location, &meter.log_context) else { return };
             while !record.ended {
+                // A timeout is the heartbeat, so every result leads to a write.
                 woken.recv_timeout(period).unwrap_or_default();
                 update(&mut record, &meter);
                 if let Err(error) = store.block(write(&store, &record, &path)) {
@@ -106,50 +118,52 @@ impl Recorder {
         Ok(Self { wake, ended })
     }
 
-    /// Has the record written now.
+    /// Asks for the record to be written now.
     pub fn wake(&self) {
+        // An error means that the thread has ended, and has nothing more to write.
         self.wake.send(()).unwrap_or_default();
     }
 
-    /// Waits for the last record, once the meter has ended.
+    /// Waits for the final record. Call it after the meter has ended.
     pub fn stop(self, deadline: Instant) {
         self.wake();
+        // Nothing is ever sent: the error is the expected disconnection, or the timeout.
         self.ended.recv_deadline(deadline).unwrap_or_default();
     }
 }
 
-/// A run that is yet to claim its table touches it only if its stream has been there, and then only to say that it
-/// failed, or has nothing to write. No run writes where its table has been removed.
+/// Writes the record, but only if the stream's marker exists, so that a removed table is not recreated. Before its
+/// claim, a run writes only to say that it failed or has nothing to write.
 async fn write(store: &Store, record: &RunRecord, path: &str) -> Result<()> {
-    let may_be_told =
+    let is_worth_recording =
         record.error_kind.map_or(record.stage != Some(Activity::Start), |kind| kind != ErrorKind::Storage);
-    if (record.version.is_some() || may_be_told) && store.exists(&marker(&record.app_id)).await? {
+    if (record.version.is_some() || is_worth_recording) && store.exists(&marker(&record.app_id)).await? {
         record.write(store, path).await?;
     }
     Ok(())
 }
 
 fn update(record: &mut RunRecord, meter: &Meter) {
-    // In this order, so that the record of an ended run has its last numbers.
-    let (course, metrics) = (meter.course(), meter.snapshot());
-    let error: Option<&Error> = course.outcome.as_ref().and_then(|outcome| outcome.as_ref().err());
+    // Read the status first, so that the record of an ended run has its final numbers.
+    let (status, metrics) = (meter.status(), meter.snapshot());
+    let error: Option<&Error> = status.outcome.as_ref().and_then(|outcome| outcome.as_ref().err());
     *record = RunRecord {
         updated: runtime::now().max(record.updated),
-        ended: course.outcome.is_some(),
+        ended: status.outcome.is_some(),
         error: error.map(|error| error.to_string().chars().take(LONGEST_ERROR).collect()),
         error_kind: error.map(Error::kind),
-        stage: Some(course.activity),
-        stage_ms: course.spent.iter().map(|(stage, spent)| (*stage, spent.as_millis() as u64)).collect(),
+        stage: Some(status.activity),
+        stage_ms: status.spent.iter().map(|(stage, spent)| (*stage, spent.as_millis() as u64)).collect(),
         version: metrics.version,
         durable_frontier: metrics.durable_frontier,
         lag_ms: metrics.lag.as_millis() as u64,
         stalled_ms: metrics.stalled.as_millis() as u64,
         commits: metrics.commit_count,
-        updates_in: course.load.fed,
-        updates_applied: course.load.given,
+        updates_in: status.load.fed,
+        updates_applied: status.load.received,
         rows_added: metrics.rows_added,
         rows_removed: metrics.rows_removed,
-        latency: course.latency.map(|(version, took)| (version, took.as_micros() as u64)),
+        latency: status.latency.map(|(version, took)| (version, took.as_micros() as u64)),
         ..std::mem::take(record)
     };
 }

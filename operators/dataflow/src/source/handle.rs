@@ -14,15 +14,16 @@ use crate::epoch::Epoch;
 /// One worker's handle on a source.
 ///
 /// A source that fails keeps its frontier where it is, and fails the sinks of its dataflow. So a program with a sink
-/// needs no more than the sink's handle, and any other waits through this one.
+/// needs only the sink's handle. A program without one waits through this handle.
 ///
-/// In a dataflow without sinks, dropping it stops a source that follows, and drops the dataflow of one that fails.
+/// In a dataflow without sinks, dropping the handle stops the source from following its table. If the source then
+/// fails, its dataflow is dropped.
 #[must_use = "without a sink, only the handle tells that the source has failed"]
 pub struct DeltaSource {
     pub(super) node: Rc<RefCell<SourceNode>>,
     pub(super) worker: Worker,
     pub(super) dataflow: usize,
-    /// The operator holds its other end.
+    /// The operator holds a weak reference to this, to notice when the handle is dropped.
     pub(super) _alive: Rc<()>,
 }
 
@@ -37,18 +38,18 @@ impl DeltaSource {
         self.node.borrow().summary
     }
 
-    /// Whether it has given all that it will, on this worker.
+    /// Whether the source has emitted all its updates on this worker.
     pub fn is_finished(&self) -> bool {
         matches!(self.node.borrow().outcome, Some(Ok(())))
     }
 
-    /// Holds this worker's updates back, for a consumer that has fallen behind. Sinks do so by themselves.
+    /// Pauses this worker's updates, for a consumer that has fallen behind. Sinks apply backpressure by themselves.
     pub fn set_paused(&self, paused: bool) {
         self.node.borrow_mut().paused = paused;
         self.node.borrow().activator.activate();
     }
 
-    /// Has a source that follows end at the version that is the table's latest now. One worker's call is enough.
+    /// Makes a following source end at the table's current latest version. One worker's call is enough.
     pub fn stop_following(&self) {
         self.node.borrow_mut().stop_following();
     }
@@ -58,7 +59,7 @@ impl DeltaSource {
         self.wait(worker, || !probe.less_equal(&epoch))
     }
 
-    /// Steps the worker until the source has ended, which one that follows does only when it is stopped.
+    /// Steps the worker until the source has ended. A following source ends only when it is stopped.
     pub fn finish(self, worker: &mut Worker) -> Result<SourceSummary> {
         self.wait(worker, || self.is_finished()).map(|()| self.summary())
     }

@@ -1,4 +1,4 @@
-//! The threads that do a source's I/O. Each runs a little ahead, and ends once its channels are gone.
+//! The threads that do a source's I/O. Each reads a little ahead, and ends once its channels are dropped.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,34 +14,35 @@ use differential_deltalake_delta::source::step::{ReadRequest, ReadTask, SourceSu
 use differential_deltalake_delta::store::Store;
 use timely::scheduling::SyncActivator;
 
-/// A thread's two channels.
-pub struct Thread<In, Out> {
-    pub orders: Sender<In>,
+/// The request and result channels of an I/O thread.
+pub struct SourceThread<In, Out> {
+    pub requests: Sender<In>,
     pub results: Receiver<Result<Out>>,
 }
 
-impl<In: Send + 'static, Out: Send + 'static> Thread<In, Out> {
+impl<In: Send + 'static, Out: Send + 'static> SourceThread<In, Out> {
     fn spawn(
         name: &str,
         activator: Arc<SyncActivator>,
         work: impl FnOnce(&Receiver<In>, &dyn Fn(Out) -> Result<()>) -> Result<()> + Send + 'static,
     ) -> Result<Self> {
-        let ((orders, queue), (sender, results)) = (unbounded(), bounded(4));
+        let ((requests, queue), (sender, results)) = (unbounded(), bounded(4));
         runtime::spawn(name, move || {
             let send = |result| {
                 sender.send(result).map_err(|_| error!(Aborted, "the source has stopped"))?;
                 activator.activate().map_err(|_| error!(Aborted, "the worker has stopped"))
             };
+            // If the error cannot be sent, the source has stopped and nobody is left to tell.
             catching(ErrorKind::Table, || work(&queue, &|result| send(Ok(result))))
                 .or_else(|error| send(Err(error)))
                 .unwrap_or_default();
         })?;
-        Ok(Self { orders, results })
+        Ok(Self { requests, results })
     }
 
-    /// If the thread has failed, its error is on its way.
-    pub fn send(&self, order: In) {
-        self.orders.send(order).unwrap_or_default();
+    /// A send fails only if the thread has ended, and a thread that failed reports its error itself.
+    pub fn send(&self, request: In) {
+        self.requests.send(request).unwrap_or_default();
     }
 }
 
@@ -50,32 +51,33 @@ pub enum ToFollower {
     StopFollowing,
 }
 
-/// What the director needs to know of the table.
+/// What the split enumerator needs to know about the table.
 pub struct OpenedTable {
     pub id: String,
     pub changelog: bool,
     pub bucketing: String,
 }
 
-pub enum Followed {
+pub enum FollowerEvent {
     /// Answered by [`ToFollower::Begin`].
     Opened(OpenedTable),
     Step(Box<VersionRead>),
     End,
 }
 
-pub fn follow(options: SourceConfig, activator: Arc<SyncActivator>) -> Result<Thread<ToFollower, Followed>> {
-    Thread::spawn("ddlake-follow", activator, move |orders, send| {
+/// Starts the thread that reads the log, on worker 0.
+pub fn follow(options: SourceConfig, activator: Arc<SyncActivator>) -> Result<SourceThread<ToFollower, FollowerEvent>> {
+    SourceThread::spawn("ddlake-follow", activator, move |requests, send| {
         let store = Store::open(&options.location)?;
         let opening = Opening::new(&store, &options)?;
-        send(Followed::Opened(OpenedTable {
+        send(FollowerEvent::Opened(OpenedTable {
             id: opening.id.clone(),
             changelog: opening.changelog,
             bucketing: opening.bucketing(),
         }))?;
         let mut stop = false;
         let mut follower = loop {
-            match orders.recv() {
+            match requests.recv() {
                 Ok(ToFollower::Begin(begin)) => break opening.begin(begin)?,
                 Ok(ToFollower::StopFollowing) => stop = true,
                 Err(_) => return Ok(()),
@@ -87,33 +89,37 @@ pub fn follow(options: SourceConfig, activator: Arc<SyncActivator>) -> Result<Th
                 follower.stop_following()?;
             }
             let wait = match follower.next()? {
-                NextVersion::Step(step) => send(Followed::Step(step)).map(|()| Duration::ZERO)?,
+                NextVersion::Step(step) => send(FollowerEvent::Step(step)).map(|()| Duration::ZERO)?,
                 NextVersion::Wait => poll.max(Duration::from_millis(1)),
-                NextVersion::End => return send(Followed::End),
+                NextVersion::End => return send(FollowerEvent::End),
             };
-            stop = match orders.recv_timeout(wait) {
+            stop = match requests.recv_timeout(wait) {
                 Err(RecvTimeoutError::Disconnected) => return Ok(()),
-                order => order.is_ok(),
+                request => request.is_ok(),
             };
         }
     })
 }
 
-pub enum Fetched {
+pub enum FetchEvent {
     Updates(FetchedUpdates),
-    /// That was all of one order.
+    /// One assignment has been read completely.
     Done(SourceSummary),
 }
 
-/// A version, and one worker's share of it.
+/// A version, and the tasks of it that one worker reads.
 pub type SplitAssignment = (u64, ReadRequest, Vec<ReadTask>);
 
-pub fn fetcher(location: TableLocation, activator: Arc<SyncActivator>) -> Result<Thread<SplitAssignment, Fetched>> {
-    Thread::spawn("ddlake-fetch", activator, move |orders: &Receiver<SplitAssignment>, send| {
+/// Starts the thread that reads and decodes one worker's data files.
+pub fn fetcher(
+    location: TableLocation,
+    activator: Arc<SyncActivator>,
+) -> Result<SourceThread<SplitAssignment, FetchEvent>> {
+    SourceThread::spawn("ddlake-fetch", activator, move |requests: &Receiver<SplitAssignment>, send| {
         let store = Store::open(&location)?;
-        orders.iter().try_for_each(|(version, request, tasks)| {
-            let counts = fetch(&store, &request, &tasks, &mut |updates| send(Fetched::Updates(updates)));
-            send(Fetched::Done(counts.map_err(|error| error.at(format_args!("version {version}")))?))
+        requests.iter().try_for_each(|(version, request, tasks)| {
+            let counts = fetch(&store, &request, &tasks, &mut |updates| send(FetchEvent::Updates(updates)));
+            send(FetchEvent::Done(counts.map_err(|error| error.at(format_args!("version {version}")))?))
         })
     })
 }

@@ -1,4 +1,4 @@
-//! One worker's side of a source: it has its share of each version read, and moves its capability.
+//! One worker's side of a source: it fetches its splits of each version, and decides when its capability advances.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -9,16 +9,16 @@ use differential_deltalake_delta::source::step::SourceSummary;
 use serde::{Deserialize, Serialize};
 use timely::scheduling::Activator;
 
-use super::io::{Fetched, SplitAssignment, Thread, ToFollower};
+use super::io::{FetchEvent, SourceThread, SplitAssignment, ToFollower};
 use super::split_enumerator::SplitEnumerator;
 use crate::cluster::failure_watch::FailureWatcher;
 use crate::context::DataflowContext;
 use crate::control_channel::{COORDINATOR, ControlChannel};
 
-/// When a version's updates happen.
+/// The epoch of a version's updates, and the frontier after them.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Share {
-    /// Of all its updates, or in a change log of the last.
+pub struct VersionTiming {
+    /// The epoch of all its updates. In a change log, whose rows have their own epochs, it is the last one.
     pub epoch: i64,
     pub frontier: i64,
     /// Whether a change log's rows from before the source's frontier are in the sinks already.
@@ -27,24 +27,25 @@ pub struct Share {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum SourceMessage {
-    /// With what has been read so far.
-    Read(Share, Option<Box<SplitAssignment>>, SourceSummary),
+    /// A version to emit, the recipient's splits of it if there are any, and the summary so far.
+    Read(VersionTiming, Option<Box<SplitAssignment>>, SourceSummary),
     Advance(i64),
     End(SourceSummary),
-    /// To the director: the sender has given its share of one more version.
+    /// To the split enumerator: the sender has emitted its splits of one more version.
     Done(SourceSummary),
     StopFollowing,
     Failed(Error),
 }
 
-enum Due {
-    /// With whether anything is being fetched for it.
-    Share(Share, bool),
+/// What the split enumerator has told this worker to do, in order.
+enum QueuedStep {
+    /// The flag says whether this worker fetches any splits of the version.
+    Version(VersionTiming, bool),
     Advance(i64),
     End(SourceSummary),
 }
 
-/// What the operator is to do.
+/// What the operator must do next.
 pub enum SourceOutput {
     Updates(i64, FetchedUpdates),
     Frontier(i64),
@@ -59,8 +60,8 @@ pub struct SourceNode {
     pub activator: Activator,
     watcher: FailureWatcher,
     pub enumerator: Option<SplitEnumerator>,
-    pub fetcher: Option<Thread<SplitAssignment, Fetched>>,
-    due: VecDeque<Due>,
+    pub fetcher: Option<SourceThread<SplitAssignment, FetchEvent>>,
+    queue: VecDeque<QueuedStep>,
     frontier: i64,
     pub paused: bool,
     pub summary: SourceSummary,
@@ -84,7 +85,7 @@ impl SourceNode {
             watcher,
             enumerator: None,
             fetcher: None,
-            due: VecDeque::new(),
+            queue: VecDeque::new(),
             frontier: i64::MIN,
             paused: false,
             summary: SourceSummary::default(),
@@ -101,7 +102,7 @@ impl SourceNode {
         }
     }
 
-    /// The handle or the dataflow is gone.
+    /// Fails the source because its handle or its dataflow was dropped.
     pub fn leave(&mut self, why: &str) {
         self.fail(error!(
             Aborted,
@@ -123,26 +124,32 @@ impl SourceNode {
         }
     }
 
-    /// Takes in the mail, and directs.
+    /// Handles the control messages that have arrived, notices failures elsewhere, and runs the split enumerator.
     pub fn receive(&mut self) {
         while let Some((from, message)) = self.control.receive() {
             match message {
                 _ if self.outcome.is_some() => {}
-                SourceMessage::Read(share, order, summary) => {
-                    self.due.push_back(Due::Share(share, order.is_some()));
-                    self.fetcher.iter().zip(order).for_each(|(fetcher, order)| fetcher.send(*order));
+                SourceMessage::Read(timing, assignment, summary) => {
+                    self.queue.push_back(QueuedStep::Version(timing, assignment.is_some()));
+                    if let (Some(fetcher), Some(assignment)) = (&self.fetcher, assignment) {
+                        fetcher.send(*assignment);
+                    }
                     self.summary = summary;
                 }
-                SourceMessage::Advance(frontier) => self.due.push_back(Due::Advance(frontier)),
-                SourceMessage::End(summary) => self.due.push_back(Due::End(summary)),
+                SourceMessage::Advance(frontier) => self.queue.push_back(QueuedStep::Advance(frontier)),
+                SourceMessage::End(summary) => self.queue.push_back(QueuedStep::End(summary)),
                 SourceMessage::Done(counts) => {
-                    self.enumerator.iter_mut().for_each(|enumerator| enumerator.on_done(from, counts))
+                    if let Some(enumerator) = &mut self.enumerator {
+                        enumerator.on_done(from, counts);
+                    }
                 }
                 SourceMessage::StopFollowing => {
-                    self.enumerator.iter().for_each(|enumerator| enumerator.follower.send(ToFollower::StopFollowing))
+                    if let Some(enumerator) = &self.enumerator {
+                        enumerator.follower.send(ToFollower::StopFollowing);
+                    }
                 }
                 SourceMessage::Failed(error) => {
-                    self.watcher.followed(&error);
+                    self.watcher.on_peer_error(&error);
                     self.end(Err(error));
                 }
             }
@@ -163,20 +170,20 @@ impl SourceNode {
         }
     }
 
-    /// The next thing to do, if any can be done now.
+    /// Returns the next output, if one is ready.
     pub fn next(&mut self) -> Result<Option<SourceOutput>> {
-        let counts = match self.due.front().filter(|_| self.outcome.is_none()) {
+        let counts = match self.queue.front().filter(|_| self.outcome.is_none()) {
             None => return Ok(None),
-            Some(Due::Share(share, true)) => loop {
-                let fetcher = self.fetcher.as_ref().filter(|_| !self.paused && self.context.has_room());
+            Some(QueuedStep::Version(timing, true)) => loop {
+                let fetcher = self.fetcher.as_ref().filter(|_| !self.paused && self.context.sinks.accept_input());
                 match fetcher.and_then(|fetcher| fetcher.results.try_recv().ok()).transpose()? {
                     None => return Ok(None),
-                    Some(Fetched::Done(counts)) => break counts,
-                    Some(Fetched::Updates(updates)) => match updates.epoch {
-                        Some(epoch) if epoch < self.frontier && share.drops_early => {}
+                    Some(FetchEvent::Done(counts)) => break counts,
+                    Some(FetchEvent::Updates(updates)) => match updates.epoch {
+                        Some(epoch) if epoch < self.frontier && timing.drops_early => {}
                         epoch => {
                             return Ok(Some(SourceOutput::Updates(
-                                epoch.unwrap_or(share.epoch).min(share.epoch).max(self.frontier),
+                                epoch.unwrap_or(timing.epoch).min(timing.epoch).max(self.frontier),
                                 updates,
                             )));
                         }
@@ -185,13 +192,13 @@ impl SourceNode {
             },
             Some(_) => SourceSummary::default(),
         };
-        self.frontier = match self.due.pop_front() {
-            Some(Due::Share(share, _)) => {
+        self.frontier = match self.queue.pop_front() {
+            Some(QueuedStep::Version(timing, _)) => {
                 self.control.send(COORDINATOR, SourceMessage::Done(counts));
-                share.frontier
+                timing.frontier
             }
-            Some(Due::Advance(frontier)) => frontier,
-            Some(Due::End(summary)) => {
+            Some(QueuedStep::Advance(frontier)) => frontier,
+            Some(QueuedStep::End(summary)) => {
                 self.summary = summary;
                 self.end(Ok(()));
                 return Ok(Some(SourceOutput::End));

@@ -1,4 +1,4 @@
-//! The public operators, and the timely operator behind them.
+//! The public source trait, and the timely operator behind it.
 
 use std::cell::RefCell;
 use std::rc::{Rc, Weak};
@@ -23,19 +23,19 @@ use super::split_enumerator::SplitEnumerator;
 use crate::cluster::failure_watch::FailureWatcher;
 use crate::context::DataflowContext;
 use crate::control_channel::{COORDINATOR, ControlChannel};
-use crate::epoch::{Epoch, number, time};
+use crate::epoch::{Epoch, to_epoch, to_time};
 use crate::sealed::Sealed;
 use crate::teardown::drop_when;
 
-/// How many rows a worker gives before the rest of the dataflow gets a turn.
-const ROWS_A_TURN: usize = 8192;
+/// How many rows the operator emits before it yields to the rest of the dataflow.
+const ROWS_PER_ACTIVATION: usize = 8192;
 
 /// Reads a Delta table into a dataflow.
 pub trait SourceDelta<'scope, T: Epoch>: Sealed {
-    /// The table of `options` as a collection of serde rows. Call it on every worker.
+    /// Reads the table of `options` as a collection of serde rows. Call it on every worker.
     ///
-    /// Only the columns of the row type are read. If the dataflow has sinks, the source goes on from the position that
-    /// they have committed. Nothing fails here: any error comes from the handle, and from those sinks.
+    /// Only the columns of the row type are read. If the dataflow has sinks, the source resumes from the position that
+    /// they have committed. This call never fails: the handle and those sinks return any error.
     ///
     /// ```
     /// use differential_deltalake::{Cluster, Restart, SinkDelta, SinkOptions, SourceDelta, SourceOptions};
@@ -64,7 +64,8 @@ pub trait SourceDelta<'scope, T: Epoch>: Sealed {
         options: &SourceOptions,
     ) -> (VecCollection<'scope, T, D, isize>, DeltaSource);
 
-    /// As [`source_delta`](Self::source_delta), as Arrow batches. They gain and widen columns as the table does.
+    /// Like [`source_delta`](Self::source_delta), but yields Arrow batches. They gain and widen columns as the table
+    /// does.
     ///
     /// [`SourceOptions::read_schema`] gives their schema for a sink.
     ///
@@ -128,22 +129,28 @@ fn build<'scope, T: Epoch, I: Clone + 'static>(
     let address = builder.operator_info().address;
     let (activator, waker) =
         (scope.activator_for(address.clone()), Arc::new(worker.sync_activator_for(address.to_vec())));
-    context.add_source(activator.clone());
-    let (control, watcher, links) =
+    context.sources.add(activator.clone());
+    let (control, watcher, context_and_activator) =
         (ControlChannel::new(worker, address.clone()), FailureWatcher::new(worker, &address), (context, activator));
-    let mut node = SourceNode::new(options.location.to_string(), worker.index(), control, links.clone(), watcher);
+    let mut node =
+        SourceNode::new(options.location.to_string(), worker.index(), control, context_and_activator.clone(), watcher);
     let started = convert.and_then(|convert| {
         node.fetcher = Some(io::fetcher(options.location.clone(), waker.clone())?);
         if worker.index() == COORDINATOR {
             let follower = io::follow(options.clone(), waker)?;
-            node.enumerator =
-                Some(SplitEnumerator::new(follower, options.clone(), links, number(&T::minimum())?, worker.peers()));
+            node.enumerator = Some(SplitEnumerator::new(
+                follower,
+                options.clone(),
+                context_and_activator,
+                to_epoch(&T::minimum())?,
+                worker.peers(),
+            ));
         }
         Ok(convert)
     });
     let convert = started.map_err(|error| node.fail(error)).ok();
     let (node, alive, dataflow) = (Rc::new(RefCell::new(node)), Rc::new(()), address[0]);
-    let mut running = SourceOperator {
+    let mut operator = SourceOperator {
         node: node.clone(),
         handle: Rc::downgrade(&alive),
         worker: Some(worker.clone()),
@@ -155,12 +162,12 @@ fn build<'scope, T: Epoch, I: Clone + 'static>(
         move |_| {
             let mut output = output.activate();
             if let Some(convert) = &convert {
-                running.turn(&mut capability, |capability, updates| {
+                operator.emit(&mut capability, |capability, updates| {
                     output.give(capability, &mut catching(ErrorKind::Schema, || convert(updates, capability.time()))?);
                     Ok(())
                 });
             }
-            running.without_handle();
+            operator.end_if_orphaned();
         }
     });
     (stream, DeltaSource { node, worker: worker.clone(), dataflow, _alive: alive })
@@ -170,48 +177,55 @@ fn build<'scope, T: Epoch, I: Clone + 'static>(
 struct SourceOperator {
     node: Rc<RefCell<SourceNode>>,
     handle: Weak<()>,
-    /// To drop the dataflow with, until the source has ended.
+    /// Kept until the source has ended, in case the dataflow must be dropped.
     worker: Option<Worker>,
     dataflow: usize,
     stopped: bool,
 }
 
 impl SourceOperator {
-    fn turn<T: Epoch>(
+    fn emit<T: Epoch>(
         &mut self,
         capability: &mut Option<Capability<T>>,
         mut give: impl FnMut(&Capability<T>, FetchedUpdates) -> Result<()>,
     ) {
         let mut node = self.node.borrow_mut();
         node.receive();
-        let mut turn = |node: &mut SourceNode| {
+        let mut emit = |node: &mut SourceNode| {
             let mut rows = 0;
-            while rows < ROWS_A_TURN {
+            while rows < ROWS_PER_ACTIVATION {
                 let (Some(output), Some(held)) = (node.next()?, capability.as_mut()) else { return Ok(()) };
                 match output {
                     SourceOutput::Updates(epoch, updates) => {
                         rows += updates.diffs.len();
-                        give(&held.delayed(&time::<T>(epoch)?.max(held.time().clone())), updates)?;
+                        give(&held.delayed(&to_time::<T>(epoch)?.max(held.time().clone())), updates)?;
                     }
-                    SourceOutput::Frontier(frontier) => held.downgrade(&time::<T>(frontier)?.max(held.time().clone())),
+                    SourceOutput::Frontier(frontier) => {
+                        held.downgrade(&to_time::<T>(frontier)?.max(held.time().clone()))
+                    }
                     SourceOutput::End => *capability = None,
                 }
             }
             node.activator.activate();
             Ok(())
         };
-        turn(&mut node).unwrap_or_else(|error| node.fail(error));
+        if let Err(error) = emit(&mut node) {
+            node.fail(error);
+        }
     }
 
-    /// With no handle and no sink, nobody else would end a source that follows or has failed.
-    fn without_handle(&mut self) {
+    /// Ends a source that has neither a handle nor a sink, since nothing else would stop it following or clean up after
+    /// its failure.
+    fn end_if_orphaned(&mut self) {
         let mut node = self.node.borrow_mut();
-        let is_orphan = self.handle.strong_count() == 0 && !node.context.has_sinks();
+        let is_orphan = self.handle.strong_count() == 0 && node.context.sinks.is_empty();
         match &node.outcome {
             None if is_orphan && !std::mem::replace(&mut self.stopped, true) => node.stop_following(),
             Some(Err(error)) if is_orphan => {
                 tracing::warn!(table = node.table, error = error.to_string(), "a source failed");
-                self.worker.take().into_iter().for_each(|worker| drop_when(&worker, self.dataflow, || true));
+                if let Some(worker) = self.worker.take() {
+                    drop_when(&worker, self.dataflow, || true);
+                }
             }
             Some(Ok(())) => self.worker = None,
             _ => {}

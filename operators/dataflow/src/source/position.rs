@@ -1,4 +1,4 @@
-//! How far a sink holds a source's table, as an offset of that sink.
+//! A source's position in its table, stored as an offset in each sink.
 
 use std::collections::BTreeMap;
 
@@ -11,10 +11,10 @@ use serde::{Deserialize, Serialize};
 pub struct Position {
     /// The last version whose changes the sink holds.
     pub version: Option<u64>,
-    /// Whether it also holds the first epochs of a change log's next version.
+    /// Whether the sink also holds the first epochs of a change log's next version.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub begun: bool,
-    /// Where the table was.
+    /// The table's location when the position was stored.
     pub path: String,
     /// A hash of which rows and columns were read.
     #[serde(default)]
@@ -22,11 +22,12 @@ pub struct Position {
 }
 
 impl Position {
-    /// The offset's name. It goes by the table's id, which outlasts a move.
+    /// The offset's name. It uses the table's id, which stays the same when the table is moved.
     pub fn source(id: &str, options: &SourceConfig) -> String {
         format!("{DELTA_SOURCE}{id}{}", options.name.as_ref().map(|name| format!(":{name}")).unwrap_or_default())
     }
 
+    /// Hashes the options that choose rows and columns. The hash is stored, so it must not change.
     pub fn selection(options: &SourceConfig) -> String {
         let mut columns: Vec<_> = options.columns.iter().flatten().map(|name| name.to_lowercase()).collect();
         columns.sort();
@@ -34,7 +35,8 @@ impl Position {
         format!("{:016x}", xxhash_rust::xxh3::xxh3_64(all.to_string().as_bytes()))
     }
 
-    /// Refuses to go on with a mirror whose rows came of another selection, which would then be neither's.
+    /// Refuses to resume a mirror that was written with another filter or other columns, because its rows would then
+    /// match neither selection.
     pub fn check_selection(&self, options: &SourceConfig) -> Result<()> {
         if self.version.is_some() && self.selection != Self::selection(options) {
             bail!(
@@ -53,7 +55,7 @@ impl Position {
         local.map_or_else(|| location.to_string().trim_end_matches('/').into(), |path| path.display().to_string())
     }
 
-    /// A source's position among a sink's offsets.
+    /// Finds a source's position among a sink's offsets. Fails if the sink read an earlier table at the same path.
     pub fn find(offsets: &BTreeMap<String, String>, id: &str, options: &SourceConfig) -> Result<Self> {
         if let Some(offset) = offsets.get(&Self::source(id, options)) {
             return serde_json::from_str(offset).map_err(|cause| {

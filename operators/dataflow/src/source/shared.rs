@@ -25,7 +25,7 @@ type Trace<T, K, V> = TraceAgent<ValSpine<K, V, T, isize>>;
 
 /// A table that is read once and held in memory by key, for any of the worker's dataflows to join with.
 ///
-/// The dataflows that import it count their sources' epochs together with it, and their sinks fail if it does.
+/// The dataflows that import it share one epoch clock with it, and their sinks fail if it does.
 ///
 /// ```
 #[doc = differential_deltalake_delta::sample_lake!()]
@@ -52,7 +52,8 @@ pub struct SharedTable<T: Epoch + Lattice, K: ExchangeData, V: ExchangeData> {
 }
 
 impl<T: Epoch + Lattice, K: ExchangeData + Hash, V: ExchangeData> SharedTable<T, K, V> {
-    /// Reads the table in a dataflow of its own, and arranges what `split` makes of each row. Call it on every worker.
+    /// Reads the table in a dataflow of its own, and arranges the `(key, value)` that `split` returns for each row.
+    /// Call it on every worker.
     pub fn read<D: DeserializeOwned + Clone + 'static>(
         worker: &mut Worker,
         options: &SourceOptions,
@@ -63,13 +64,14 @@ impl<T: Epoch + Lattice, K: ExchangeData + Hash, V: ExchangeData> SharedTable<T,
     {
         worker.dataflow(|scope: Scope<T>| {
             let context = DataflowContext::of(scope);
-            context.share_time(scope);
-            // Taken now, so that it lies before the epoch of any dataflow that imports the table.
-            context.base(T::minimum().to_i64().unwrap_or(i64::MIN));
+            context.clock.share(scope);
+            // Reserve the snapshot's epoch now, so that it lies before the epoch of any dataflow that imports the
+            // table.
+            context.clock.reserve_snapshot_epoch(T::minimum().to_i64().unwrap_or(i64::MIN));
             let (rows, source) = scope.source_delta::<D>(options);
             let Arranged { stream, trace } = rows.map(split).arrange_by_key();
             let trace = Rc::new(RefCell::new(trace));
-            // A later import needs the table as it is, and none of its history.
+            // Compact the trace, because a later import needs only the table's current rows.
             let held = Rc::downgrade(&trace);
             stream.sink(Pipeline, "ForgetHistory", move |(input, frontier)| {
                 input.for_each(|_, _| {});
@@ -86,17 +88,17 @@ impl<T: Epoch + Lattice, K: ExchangeData + Hash, V: ExchangeData> SharedTable<T,
         })
     }
 
-    /// The table in another dataflow: its rows as they are now, and then its changes.
+    /// Imports the table into another dataflow: first its current rows, and then its changes.
     pub fn import<'scope>(&self, scope: Scope<'scope, T>) -> Arranged<'scope, Trace<T, K, V>> {
         let importer = DataflowContext::of(scope);
-        importer.share_time(scope);
+        importer.clock.share(scope);
         self.context.add_importer(&importer);
         let arranged = self.trace.borrow_mut().import(scope);
-        // A sink that is built later in that dataflow must still find its circuit.
-        arranged
-            .stream
-            .clone()
-            .sink(Pipeline, "KeepCircuit", move |(input, _)| input.for_each(|_, _| drop(importer.clone())));
+        // Keep the importer's context alive, so that a sink which is built later in that dataflow finds the same one.
+        arranged.stream.clone().sink(Pipeline, "KeepContext", move |(input, _)| {
+            let _keep_alive = &importer;
+            input.for_each(|_, _| {});
+        });
         arranged
     }
 
@@ -105,7 +107,7 @@ impl<T: Epoch + Lattice, K: ExchangeData + Hash, V: ExchangeData> SharedTable<T,
         &self.source
     }
 
-    /// Gives up importing it, and keeps the handle on its source.
+    /// Drops the ability to import the table, and returns the handle on its source.
     pub fn into_source(self) -> DeltaSource {
         self.source
     }

@@ -1,4 +1,4 @@
-//! What worker 0 does beside reading: it resumes from the sinks, gives versions their epochs, and deals out the files.
+//! The split enumerator on worker 0: it resumes from the sinks, maps versions to epochs, and assigns files to workers.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -11,43 +11,51 @@ use differential_deltalake_delta::source::step::{SourceSummary, VersionRead, ass
 use differential_deltalake_engine::message::Offset;
 use timely::scheduling::Activator;
 
-use super::io::{Followed, OpenedTable, Thread, ToFollower};
-use super::node::{Share, SourceMessage};
+use super::io::{FollowerEvent, OpenedTable, SourceThread, ToFollower};
+use super::node::{SourceMessage, VersionTiming};
 use super::position::Position;
 use super::version_epochs::{RequestedEpoch, SinkPosition, VersionEpochs};
 use crate::context::{ClaimedStream, DataflowContext};
 use crate::control_channel::ControlChannel;
 
 /// How many versions the fastest worker may be ahead of the slowest.
-const WINDOW: usize = 32;
+const MAX_VERSIONS_IN_FLIGHT: usize = 32;
 
-/// What exists once the sinks have said where they stand.
+/// The state that exists once every sink has reported its position.
 struct Enumeration {
     version_epochs: VersionEpochs,
     changelog: bool,
-    /// The name of its offsets, unless it stores none.
+    /// The name under which the sinks store this source's position, unless it stores none.
     source: Option<String>,
     position: Position,
-    /// The epoch of the snapshot, if the source counts together with others.
-    base: Option<i64>,
-    /// While a change log is replayed: the last version that the sinks have rows of, whether it may be the next with
-    /// rows, and their frontier. Later versions must not come before that, whatever their own epochs.
-    replayed: Option<(u64, bool, i64)>,
-    /// The next version, once any snapshot has been placed.
-    next: Option<u64>,
+    /// The epoch of the snapshot, if the source takes its epochs from the dataflow's clock.
+    snapshot_epoch: Option<i64>,
+    replay: Option<ChangeLogReplay>,
+    /// The next version to read. `None` while the snapshot still has no epoch.
+    next_version: Option<u64>,
+}
+
+/// The replay of a change log up to where the sinks stand.
+struct ChangeLogReplay {
+    /// The last version that the sinks have rows of.
+    last_version: u64,
+    /// Whether the sinks hold only part of it. It is then the first version with rows from `last_version` on.
+    is_partial: bool,
+    /// The sinks' frontier. Later versions must not come before it, whatever their own epochs.
+    frontier: i64,
 }
 
 pub struct SplitEnumerator {
-    pub follower: Thread<ToFollower, Followed>,
+    pub follower: SourceThread<ToFollower, FollowerEvent>,
     options: SourceConfig,
     context: Rc<DataflowContext>,
     activator: Activator,
     first_epoch: i64,
     opened: Option<OpenedTable>,
     running: Option<Enumeration>,
-    /// The versions that have been dealt out, and that some worker is not done with.
-    under_way: VecDeque<u64>,
-    /// How many of those each worker is done with.
+    /// The versions that have been assigned, and that some worker has not finished.
+    in_flight: VecDeque<u64>,
+    /// How many of those versions each worker has finished.
     done: Vec<usize>,
     pub summary: SourceSummary,
     ended: bool,
@@ -55,13 +63,13 @@ pub struct SplitEnumerator {
 
 impl SplitEnumerator {
     pub fn new(
-        follower: Thread<ToFollower, Followed>,
+        follower: SourceThread<ToFollower, FollowerEvent>,
         options: SourceConfig,
         (context, activator): (Rc<DataflowContext>, Activator),
         first_epoch: i64,
         workers: usize,
     ) -> Self {
-        let (under_way, done, summary) = (VecDeque::new(), vec![0; workers], SourceSummary::default());
+        let (in_flight, done, summary) = (VecDeque::new(), vec![0; workers], SourceSummary::default());
         Self {
             follower,
             options,
@@ -70,7 +78,7 @@ impl SplitEnumerator {
             first_epoch,
             opened: None,
             running: None,
-            under_way,
+            in_flight,
             done,
             summary,
             ended: false,
@@ -81,63 +89,52 @@ impl SplitEnumerator {
         self.summary.add(counts);
         self.done[worker] += 1;
         if !self.done.contains(&0) {
-            self.done.iter_mut().for_each(|done| *done -= 1);
-            self.summary.version = self.under_way.pop_front();
+            for done in &mut self.done {
+                *done -= 1;
+            }
+            self.summary.version = self.in_flight.pop_front();
         }
     }
 
-    /// Says whether the source has ended.
+    /// Assigns the versions that the follower has found. Returns whether the source has ended.
     pub fn work(&mut self, control: &mut ControlChannel<SourceMessage>) -> Result<bool> {
-        while self.under_way.len() < WINDOW {
+        while self.in_flight.len() < MAX_VERSIONS_IN_FLIGHT {
             match self.follower.results.try_recv().ok().transpose()? {
-                Some(Followed::Opened(opened)) => self.opened = Some(opened),
-                Some(Followed::Step(step)) => self.assign_tasks(*step, control)?,
-                Some(Followed::End) => self.ended = true,
+                Some(FollowerEvent::Opened(opened)) => self.opened = Some(opened),
+                Some(FollowerEvent::Step(step)) => self.assign_tasks(*step, control)?,
+                Some(FollowerEvent::End) => self.ended = true,
                 None => break,
             }
         }
-        if let Some((stood, opened)) =
-            self.opened.as_ref().and_then(|_| self.context.stood()).and_then(|stood| Some((stood, self.opened.take()?)))
+        if self.opened.is_some()
+            && let Some(sinks) = self.context.sinks.claimed_streams()
+            && let Some(opened) = self.opened.take()
         {
-            let floor = self.begin(&stood, opened)?;
+            let floor = self.begin(&sinks, opened)?;
             control.broadcast(&SourceMessage::Advance(floor));
         }
-        // A source that has nothing to say must not hold the others back.
-        if let Some(Enumeration { version_epochs, base: Some(_), next: Some(next), .. }) = &mut self.running
-            && version_epochs.is_news(*next)
-            && self.context.next_epoch() > version_epochs.frontier
+        // An idle source advances with the clock, so that it does not hold back the other inputs.
+        if let Some(Enumeration { version_epochs, snapshot_epoch: Some(_), next_version: Some(next_version), .. }) =
+            &mut self.running
+            && version_epochs.is_new_to_all_sinks(*next_version)
+            && self.context.clock.next_epoch() > version_epochs.frontier
         {
-            version_epochs.frontier = self.context.next_epoch();
+            version_epochs.frontier = self.context.clock.next_epoch();
             control.broadcast(&SourceMessage::Advance(version_epochs.frontier));
         }
-        Ok(self.ended && self.under_way.is_empty())
+        Ok(self.ended && self.in_flight.is_empty())
     }
 
-    /// Refuses what only the dataflow's other sources make wrong.
-    fn check_others(&self, opened: &OpenedTable, source: Option<&String>) -> Result<()> {
-        let mut facts = self.context.facts.borrow_mut();
-        if source.is_some_and(|source| facts.insert(source.clone(), String::new()).is_some()) {
-            bail!(
-                Options,
-                "two sources of one dataflow read this table, and would share a position; give one a `name`"
-            );
-        }
-        let first = self.options.by_bucket.then(|| facts.entry("buckets".into()).or_insert(opened.bucketing.clone()));
-        match first.filter(|first| **first != opened.bucketing) {
-            Some(first) => bail!(
-                Options,
-                "it has {}, and another source with `by_bucket` has {first}; bucket them alike",
-                opened.bucketing
-            ),
-            None => Ok(()),
-        }
-    }
-
-    /// Gives the first frontier.
+    /// Decides from the sinks' positions where reading begins, and returns the first frontier.
     fn begin(&mut self, sinks: &[ClaimedStream], opened: OpenedTable) -> Result<i64> {
         let options = &self.options;
         let source = (!options.reload && !sinks.is_empty()).then(|| Position::source(&opened.id, options));
-        self.check_others(&opened, source.as_ref())?;
+        if let Some(name) = &source {
+            self.context.constraints.reserve_offset_name(name)?;
+        }
+        if options.by_bucket {
+            self.context.constraints.check_bucketing(&opened.bucketing)?;
+        }
         let restart = sinks.first().map_or(Restart::Resume, |sink| sink.restart);
         let (reconciles, has_snapshot) =
             (restart == Restart::Reconcile, !matches!(options.start, SourceStart::Changes(_)));
@@ -152,34 +149,40 @@ impl SplitEnumerator {
                 "`on_restart = reconcile` needs the whole table, and `changes_from` gives none of it; begin with a snapshot"
             );
         }
-        let position = |sink: &ClaimedStream| match source.is_some() && !reconciles {
-            true => Position::find(&sink.offsets, &opened.id, options),
-            false => Ok(Position::default()),
+        let position = |sink: &ClaimedStream| {
+            if source.is_some() && !reconciles {
+                Position::find(&sink.offsets, &opened.id, options)
+            } else {
+                Ok(Position::default())
+            }
         };
         let positions = sinks.iter().map(position).collect::<Result<Vec<_>>>()?;
         let frontiers = || sinks.iter().map(|sink| sink.frontier);
         let (lowest, highest) =
             (frontiers().min().unwrap_or(self.first_epoch), frontiers().max().unwrap_or(self.first_epoch));
         let floor = if restart == Restart::Resume { lowest } else { self.first_epoch };
-        let mut mirrored = sinks.iter().zip(&positions).filter(|(sink, _)| sink.mirrors);
-        mirrored.try_for_each(|(_, position)| position.check_selection(options))?;
+        for (sink, position) in sinks.iter().zip(&positions) {
+            if sink.mirrors {
+                position.check_selection(options)?;
+            }
+        }
         let earliest =
             positions.iter().min_by_key(|position| (position.version, position.begun)).cloned().unwrap_or_default();
         let catches_up =
             opened.changelog && restart == Restart::Replay && (earliest.version.is_some() || earliest.begun);
         let begin = match (earliest.version, positions.iter().filter_map(|position| position.version).min()) {
-            (Some(held), _) if restart == Restart::Resume => Begin::After(held),
-            (_, Some(held)) => Begin::NoLaterThan(held),
+            (Some(stored), _) if restart == Restart::Resume => Begin::After(stored),
+            (_, Some(stored)) => Begin::NoLaterThan(stored),
             (_, None) => Begin::AsAsked,
         };
-        // A table that is looked things up in must be there for the sink that is furthest behind. So must a change
-        // log's rows, which bring their own epochs.
-        let is_free = !reconciles && (options.reload || opened.changelog);
-        let held = frontiers()
+        // A lookup table (`reload`) must be present for the sink that is furthest behind. So must a change log's rows,
+        // which bring their own epochs.
+        let ignores_sink_positions = !reconciles && (options.reload || opened.changelog);
+        let stored = frontiers()
             .zip(&positions)
             .map(|(frontier, position)| SinkPosition { frontier, version: position.version });
         let mut running = Enumeration {
-            version_epochs: VersionEpochs::new(held.filter(|_| !is_free).collect(), floor),
+            version_epochs: VersionEpochs::new(stored.filter(|_| !ignores_sink_positions).collect(), floor),
             changelog: opened.changelog,
             source,
             position: Position {
@@ -188,26 +191,27 @@ impl SplitEnumerator {
                 begun: earliest.begun && restart == Restart::Resume,
                 ..earliest
             },
-            replayed: catches_up.then_some((
-                earliest.version.map_or(0, |held| held + u64::from(earliest.begun)),
-                earliest.begun,
-                lowest,
-            )),
-            base: (self.context.has_several() && !options.original_epochs).then(|| self.context.base(highest)),
-            next: match (begin, options.start) {
-                (Begin::After(held), _) => Some(held + 1),
+            replay: catches_up.then_some(ChangeLogReplay {
+                last_version: earliest.version.map_or(0, |stored| stored + u64::from(earliest.begun)),
+                is_partial: earliest.begun,
+                frontier: lowest,
+            }),
+            snapshot_epoch: (self.context.uses_clock() && !options.original_epochs)
+                .then(|| self.context.clock.reserve_snapshot_epoch(highest)),
+            next_version: match (begin, options.start) {
+                (Begin::After(stored), _) => Some(stored + 1),
                 (_, SourceStart::Changes(first)) => Some(first),
                 _ => None,
             },
         };
-        if let Some(base) = &mut running.base {
-            self.context.follow_clock(self.activator.clone());
-            *base = if is_free { floor } else { *base };
+        if let Some(snapshot_epoch) = &mut running.snapshot_epoch {
+            self.context.clock.subscribe(self.activator.clone());
+            *snapshot_epoch = if ignores_sink_positions { floor } else { *snapshot_epoch };
         }
         if restart == Restart::Resume {
-            self.context.restart_together(floor);
+            self.context.sinks.restart_together(floor);
         }
-        self.summary.version = if let Begin::After(held) = begin { Some(held) } else { None };
+        self.summary.version = if let Begin::After(stored) = begin { Some(stored) } else { None };
         self.follower.send(ToFollower::Begin(begin));
         self.running = Some(running);
         Ok(floor)
@@ -217,26 +221,26 @@ impl SplitEnumerator {
         let Some(running) = &mut self.running else { return Ok(()) };
         let VersionRead { version, is_snapshot, epochs, request, tasks, skipped } = step;
         let (is_empty, from) = (tasks.is_empty() && !is_snapshot, running.version_epochs.frontier);
-        let (epoch, frontier) = match (self.options.original_epochs, running.base) {
+        let (epoch, frontier) = match (self.options.original_epochs, running.snapshot_epoch) {
             (true, _) => epochs.map_or((None, i64::MIN), |(epoch, frontier)| (Some(epoch), frontier)),
-            (false, Some(base)) if is_snapshot => (Some(base), i64::MIN),
+            (false, Some(snapshot_epoch)) if is_snapshot => (Some(snapshot_epoch), i64::MIN),
             // An empty version takes an epoch too, or the stored position could fall behind the log's retention.
-            (false, Some(_)) => (Some(self.context.next_epoch()), i64::MIN),
+            (false, Some(_)) => (Some(self.context.clock.next_epoch()), i64::MIN),
             (false, None) => (Some(version as i64), i64::MIN),
         };
-        let epoch = running.version_epochs.place(RequestedEpoch { version, epoch, frontier, is_empty })?;
-        let replayed = running.replayed.take_if(|(last, begun, _)| version >= *last && !(*begun && is_empty));
+        let epoch = running.version_epochs.assign_epoch(RequestedEpoch { version, epoch, frontier, is_empty })?;
+        let replayed =
+            running.replay.take_if(|replay| version >= replay.last_version && !(replay.is_partial && is_empty));
         running.version_epochs.frontier =
-            replayed.map_or(i64::MIN, |(.., frontier)| frontier).max(running.version_epochs.frontier);
+            replayed.map_or(i64::MIN, |replay| replay.frontier).max(running.version_epochs.frontier);
         let (frontier, position) = (running.version_epochs.frontier, &mut running.position);
         if let Some(epoch) = epoch.filter(|_| is_snapshot) {
-            self.context.on_snapshot(epoch);
+            self.context.sinks.announce_snapshot(epoch);
         }
         let record = |epoch, position: &Position| {
             let offset = serde_json::to_string(position).expect("a position has string keys");
-            running.source.iter().try_for_each(|source| {
-                self.context.record_offset(&Offset { epoch, source: source.clone(), offset: offset.clone() })
-            })
+            let Some(source) = &running.source else { return Ok(()) };
+            self.context.sinks.record_offset(&Offset { epoch, source: source.clone(), offset })
         };
         let drops_early = position.begun;
         if let Some(epoch) = epoch {
@@ -246,20 +250,24 @@ impl SplitEnumerator {
             (position.version, position.begun) = (Some(version), position.begun && is_empty);
             record(epoch, position)?;
         }
-        running.next = Some(version + 1);
-        if self.context.has_several() {
-            self.context.advance_clock(frontier);
+        running.next_version = Some(version + 1);
+        if self.context.uses_clock() {
+            self.context.clock.advance_to(frontier);
         }
         self.summary.add(skipped);
-        self.under_way.push_back(version);
+        self.in_flight.push_back(version);
         let (workers, epoch) = (self.done.len(), epoch.unwrap_or(from));
         for (worker, tasks) in
             assign_tasks(tasks, workers, self.options.by_bucket, version as usize % workers).into_iter().enumerate()
         {
-            let order = (!tasks.is_empty()).then(|| (version, request.clone(), tasks));
+            let assignment = (!tasks.is_empty()).then(|| (version, request.clone(), tasks));
             control.send(
                 worker,
-                SourceMessage::Read(Share { epoch, frontier, drops_early }, order.map(Box::new), self.summary),
+                SourceMessage::Read(
+                    VersionTiming { epoch, frontier, drops_early },
+                    assignment.map(Box::new),
+                    self.summary,
+                ),
             );
         }
         Ok(())

@@ -1,11 +1,12 @@
-//! Which epoch each version gets. No timely, and no I/O.
+//! The version-to-epoch map of a source. It uses no timely and does no I/O.
 //!
-//! A sink with frontier F and position P drops what comes before F. So a version must come before F if it is at most
-//! P, and from F on otherwise. Within that, it gets the epoch that the source's way of counting asks for.
+//! A sink with frontier F that holds versions up to P drops all updates before F. So a version up to P must get an
+//! epoch before F, and a later version must get F or later. Within those bounds, a version gets the epoch that it
+//! requests.
 
 use differential_deltalake_core::error::{Result, bail};
 
-/// What a sink holds of the source's table.
+/// A sink's frontier, and the last version of the source's table that it holds.
 #[derive(Clone, Copy, Debug)]
 pub struct SinkPosition {
     pub frontier: i64,
@@ -16,16 +17,16 @@ pub struct SinkPosition {
 #[derive(Clone, Copy, Debug)]
 pub struct RequestedEpoch {
     pub version: u64,
-    /// `None` to join whichever epoch is next, and leave that open.
+    /// `None` means to use the current frontier's epoch, and to leave that epoch open.
     pub epoch: Option<i64>,
-    /// The least frontier after it.
+    /// The least frontier after this version.
     pub frontier: i64,
     pub is_empty: bool,
 }
 
 pub struct VersionEpochs {
     sinks: Vec<SinkPosition>,
-    /// Nothing more comes before this.
+    /// No later version gets an epoch before this.
     pub frontier: i64,
 }
 
@@ -35,12 +36,12 @@ impl VersionEpochs {
     }
 
     /// Whether no sink holds this version or a later one.
-    pub fn is_news(&self, version: u64) -> bool {
+    pub fn is_new_to_all_sinks(&self, version: u64) -> bool {
         self.sinks.iter().all(|sink| sink.version < Some(version))
     }
 
-    /// The first epoch that every sink which lacks `version` takes.
-    fn least(&self, version: u64) -> i64 {
+    /// The first epoch that is accepted by every sink that lacks `version`.
+    fn earliest_epoch(&self, version: u64) -> i64 {
         self.sinks
             .iter()
             .filter(|sink| sink.version < Some(version))
@@ -48,25 +49,27 @@ impl VersionEpochs {
             .fold(self.frontier, i64::max)
     }
 
-    /// Gives a version its epoch and moves the frontier. `None` if it is empty, and its epoch has been taken.
-    pub fn place(&mut self, requested: RequestedEpoch) -> Result<Option<i64>> {
-        let least = self.least(requested.version);
-        if !self.is_news(requested.version) {
-            if self.sinks.iter().any(|sink| sink.version >= Some(requested.version) && sink.frontier <= least) {
+    /// Assigns a version its epoch and advances the frontier. Returns `None` for an empty version that requests no
+    /// epoch, or one that has passed.
+    pub fn assign_epoch(&mut self, requested: RequestedEpoch) -> Result<Option<i64>> {
+        let earliest_epoch = self.earliest_epoch(requested.version);
+        if !self.is_new_to_all_sinks(requested.version) {
+            if self.sinks.iter().any(|sink| sink.version >= Some(requested.version) && sink.frontier <= earliest_epoch)
+            {
                 bail!(
                     Conflict,
                     "one sink is at a later epoch than another, and at an earlier version of this table; start with \
                      `on_restart = reconcile`, or run that sink alone until it has caught up"
                 );
             }
-            self.frontier = self.least(requested.version + 1).max(least);
-            return Ok(Some(least));
+            self.frontier = self.earliest_epoch(requested.version + 1).max(earliest_epoch);
+            return Ok(Some(earliest_epoch));
         }
-        if requested.is_empty && requested.epoch.is_none_or(|epoch| epoch < least) {
-            self.frontier = least.max(requested.frontier);
+        if requested.is_empty && requested.epoch.is_none_or(|epoch| epoch < earliest_epoch) {
+            self.frontier = earliest_epoch.max(requested.frontier);
             return Ok(None);
         }
-        let epoch = requested.epoch.map_or(least, |epoch| epoch.max(least));
+        let epoch = requested.epoch.map_or(earliest_epoch, |epoch| epoch.max(earliest_epoch));
         self.frontier = requested.frontier.max(epoch.saturating_add(requested.epoch.is_some().into()));
         Ok(Some(epoch))
     }
@@ -87,13 +90,13 @@ mod tests {
                 let first = sinks.iter().map(|(sink, _)| sink.version).min().flatten().map_or(0, |held| held + 1);
                 let floor = sinks.iter().map(|(sink, _)| sink.frontier).min().unwrap();
                 let mut version_epochs = VersionEpochs::new(sinks.iter().map(|(sink, _)| *sink).collect(), floor);
-                // Each run counts otherwise, as sources that count together do.
+                // Each run requests different epochs, as sources that share a clock do.
                 let stride = rng.random_range(0..4);
                 let placed = (first..30).map(|version| {
                     let requested =
                         RequestedEpoch { version, epoch: Some(version as i64 * stride), frontier: 0, is_empty: false };
                     let before = version_epochs.frontier;
-                    let epoch = version_epochs.place(requested).unwrap().unwrap();
+                    let epoch = version_epochs.assign_epoch(requested).unwrap().unwrap();
                     assert!(before <= epoch && epoch <= version_epochs.frontier);
                     (version, epoch)
                 });
@@ -111,7 +114,9 @@ mod tests {
                     sink.frontier = sink.frontier.max(upper);
                 }
             }
-            sinks.iter().for_each(|(_, got)| assert_eq!(*got, (0..30).collect::<Vec<_>>(), "seed {seed}"));
+            for (_, got) in &sinks {
+                assert_eq!(*got, (0..30).collect::<Vec<_>>(), "seed {seed}");
+            }
         }
     }
 }

@@ -1,6 +1,6 @@
-//! Numbers and times as people read them.
+//! Formats numbers and times for people.
 
-/// Milliseconds since 1970, in UTC.
+/// Formats milliseconds since 1970, in UTC.
 pub fn instant(time: i64, format: &str) -> String {
     chrono::DateTime::from_timestamp_millis(time).map_or("?".into(), |time| time.format(format).to_string())
 }
@@ -25,7 +25,7 @@ pub fn number(number: u64) -> String {
     indicatif::HumanCount(number).to_string()
 }
 
-/// For an axis.
+/// Abbreviates a number for a chart's axis, such as `1.5M`.
 pub fn short(value: f64) -> String {
     let (unit, name) =
         [(1e9, "G"), (1e6, "M"), (1e3, "k")].into_iter().find(|(unit, _)| value >= *unit).unwrap_or((1.0, ""));

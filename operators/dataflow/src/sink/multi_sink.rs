@@ -6,13 +6,13 @@ use differential_deltalake_engine::message::ToCommitter;
 use timely::worker::Worker;
 
 use super::handle::{DeltaSink, ResumePoint};
-use crate::epoch::{Epoch, number, time};
+use crate::epoch::{Epoch, to_epoch, to_time};
 
-/// Where sinks that share an input go on from.
+/// The resume points of sinks that share an input.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ResumePoints<T> {
-    /// Where to feed from: the lowest of the sinks' points, or if they reconcile the highest.
+    /// Where the input resumes: the lowest of the sinks' points, or the highest if they reconcile.
     pub shared: ResumePoint<T>,
     /// Each sink's own point, in the order given.
     pub sinks: Vec<ResumePoint<T>>,
@@ -20,9 +20,9 @@ pub struct ResumePoints<T> {
 
 /// Restarts sinks that share an input, which a crash may have left at different frontiers.
 ///
-/// A sink that is ahead drops the updates before its own frontier. So feed again, before that frontier,
-/// exactly the records before that sink's own offsets. Sinks that reconcile all do so at the highest
-/// frontier. Call this on each worker that feeds, before it feeds anything.
+/// A sink that is ahead drops the updates before its own frontier. So the records that you feed again before that
+/// frontier must be exactly those before that sink's own offsets. Sinks that reconcile all do so at the highest
+/// frontier. Call this on each worker that feeds input, before it feeds any.
 pub fn resume_together<T: Epoch>(worker: &mut Worker, sinks: &[&DeltaSink<T>]) -> Result<ResumePoints<T>> {
     let reconciles = |sink: &&DeltaSink<T>| sink.node.borrow().options.on_restart == Some(Restart::Reconcile);
     if sinks.iter().any(reconciles) && !sinks.iter().all(reconciles) {
@@ -36,8 +36,10 @@ pub fn resume_together<T: Epoch>(worker: &mut Worker, sinks: &[&DeltaSink<T>]) -
     let Some(shared) = if sinks.iter().any(reconciles) { highest } else { lowest }.cloned() else {
         bail!(Options, "`resume_together` was given no sink; give it those that share an input");
     };
-    let epoch = number(&shared.epoch)?;
-    sinks.iter().for_each(|sink| sink.node.borrow_mut().tell_committer(ToCommitter::RestartTogether { epoch }));
+    let epoch = to_epoch(&shared.epoch)?;
+    for sink in sinks {
+        sink.node.borrow_mut().tell_committer(ToCommitter::RestartTogether { epoch });
+    }
     Ok(ResumePoints { shared, sinks: points })
 }
 
@@ -62,15 +64,17 @@ pub fn common_epoch<T: Epoch>(sinks: &[&DeltaSink<T>]) -> Result<Option<CommonEp
         let (table, trigger) = (&options.location, options.trigger);
         bail!(Options, "{table} has `trigger = {trigger}`, so not every epoch has a version; set `trigger = epoch`");
     }
-    let Some(frontier) = nodes.iter().map(|node| node.durable).min().flatten() else { return Ok(None) };
+    let Some(frontier) = nodes.iter().map(|node| node.progress.frontier).min().flatten() else { return Ok(None) };
     let versions = nodes.iter().map(|node| {
-        let start = node.start.as_ref().filter(|start| start.beginning.start < frontier)?;
-        // A commit by epoch changes rows at its last epoch only, except the first of a run that replaces them.
-        let held = node.commits.partition_point(|commit| commit.epochs.end <= frontier);
-        let whole_run = node.commits.front().is_none_or(|first| first.epochs.start == start.beginning.start);
+        let commits = &node.progress.recent_commits;
+        let start = node.resume_state.as_ref().filter(|start| start.beginning.start < frontier)?;
+        // With `Trigger::Epoch` a commit changes rows only at its last epoch. The exception is the first commit of a
+        // run that replaces or reconciles the rows.
+        let covered = commits.partition_point(|commit| commit.epochs.end <= frontier);
+        let whole_run = commits.front().is_none_or(|first| first.epochs.start == start.beginning.start);
         let unchanged = whole_run && !start.beginning.replace && !start.beginning.reconcile;
-        held.checked_sub(1).map(|last| node.commits[last].version).or(unchanged.then_some(start.version))
+        covered.checked_sub(1).map(|last| commits[last].version).or(unchanged.then_some(start.version))
     });
     let Some(versions) = versions.collect() else { return Ok(None) };
-    Ok(Some(CommonEpoch { epoch: time(frontier - 1)?, versions }))
+    Ok(Some(CommonEpoch { epoch: to_time(frontier - 1)?, versions }))
 }
