@@ -1,7 +1,7 @@
-//! A commit's change files.
+//! Writes a commit's files of the change data feed.
 //!
-//! The old rows are read from the pages that hold them, so they are exact whatever the input's retractions held.
-//! A key that both loses and gains a row is an update.
+//! Deleted rows are read back from the data pages that hold them, so they are exact whatever values the input's
+//! retractions had. If a key both loses and gains a row, the two are recorded as an update.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -17,6 +17,7 @@ use crate::data_files::encode::NewFile;
 use crate::data_files::read::{DataFileReader, Pick, ReadRows};
 
 impl Rewriter<'_> {
+    /// Stores the change files that record `changes`, with separate files for each partition.
     pub fn change_files(&mut self, changes: &ChangedRows) -> Result<Vec<DataFile>> {
         let Self { store, layout, on_rows, .. } = *self;
         let seed = self.owners.map_or(0, |owners| owners.seed);
@@ -28,9 +29,15 @@ impl Rewriter<'_> {
         if layout.keyed && !inserted.is_empty() {
             let reader = DataFileReader { store, layout, columns: &layout.identity };
             let keys = |rows: ReadRows| layout.keys(rows.batch.columns(), seed).all(rows.positions.len());
-            reader.read(inserted, &mut |rows| on_rows(0).map(|()| new_keys.extend(keys(rows))))?;
+            reader.read(inserted, &mut |rows| {
+                on_rows(0)?;
+                new_keys.extend(keys(rows));
+                Ok(())
+            })?;
             reader.read(deleted, &mut |rows| {
-                on_rows(0).map(|()| updated.extend(keys(rows).into_iter().filter(|key| new_keys.remove(key))))
+                on_rows(0)?;
+                updated.extend(keys(rows).into_iter().filter(|key| new_keys.remove(key)));
+                Ok(())
             })?;
         }
         drop(new_keys);
@@ -58,7 +65,9 @@ impl Rewriter<'_> {
                     on_rows(batch.num_rows() as u64)
                 },
             )?;
-            stored.extend(open.map(|file| file.store(store, (self.new_id)())).transpose()?);
+            if let Some(file) = open {
+                stored.push(file.store(store, (self.new_id)())?);
+            }
         }
         Ok(stored)
     }

@@ -1,8 +1,9 @@
-//! The checksums in what this library stores. Other readers ignore them.
+//! The checksums in the JSON and Parquet files that this library writes. Other readers ignore them.
 //!
-//! A JSON file has a member `crc32`: the CRC-32 of the whole file, with that member's eight digits taken as zeros. A
-//! Parquet file has such a text in its footer, where it covers the footer and lists the CRC-32 of each other part,
-//! and then of each page. So a reader checks just what it fetches.
+//! A JSON file has a member `crc32`: the CRC-32 of the whole file, computed with that member's eight digits set to
+//! zero. A Parquet file has a JSON entry of this kind in its footer. Its `crc32` covers the footer, and it lists the
+//! CRC-32 of every other part of the file and then of every page. So a reader can check exactly the ranges that it
+//! fetches.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -10,27 +11,28 @@ use std::ops::Range;
 use parquet::file::metadata::{KeyValue, ParquetMetaData};
 use parquet::file::page_index::offset_index::PageLocation;
 
-/// The value of a `crc32` until [`seal_json`] fills it in.
+/// The placeholder value of a `crc32`, until [`seal_json`] fills it in.
 pub const BLANK: &str = "00000000";
 
 const MEMBER: &[u8] = b"\"crc32\":\"";
 const FOOTER_KEY: &str = "ddlake.checksums";
 
-/// Some programs copy a footer's keys into the files that they write. They do not copy this.
+/// Marks a Parquet file as ours. The checksum entry cannot, because some programs copy a footer's keys into the files
+/// that they write. They do not copy `created_by`.
 pub const CREATED_BY: &str =
     concat!("differential-deltalake version ", env!("CARGO_PKG_VERSION"), " (build parquet-rs)");
 
 const BUILD: &str = "(build parquet-rs)";
 
-/// Parquet's magic number, which begins a file.
+/// The length of the magic number at the start of a Parquet file.
 const MAGIC_LENGTH: u64 = 4;
 
 fn hex(bytes: &[u8]) -> String {
     format!("{:08x}", crc32fast::hash(bytes))
 }
 
-/// The checksum of `bytes`, whose own digits begin `at`.
-fn around(bytes: &[u8], at: usize) -> Option<String> {
+/// The checksum of `bytes`, computed with the eight digits at offset `at` set to zero.
+fn checksum_around(bytes: &[u8], at: usize) -> Option<String> {
     let mut hasher = crc32fast::Hasher::new();
     for part in [&bytes[..at], BLANK.as_bytes(), bytes.get(at + BLANK.len()..)?] {
         hasher.update(part);
@@ -39,20 +41,21 @@ fn around(bytes: &[u8], at: usize) -> Option<String> {
 }
 
 fn seal(bytes: &mut [u8], at: usize) {
-    let digits = around(bytes, at).expect("the blank is there");
+    let digits = checksum_around(bytes, at).expect("the blank is there");
     bytes[at..][..BLANK.len()].copy_from_slice(digits.as_bytes());
 }
 
-fn is_sound(bytes: &[u8], at: usize) -> bool {
-    around(bytes, at).is_some_and(|digits| bytes[at..].starts_with(digits.as_bytes()))
+fn is_intact(bytes: &[u8], at: usize) -> bool {
+    checksum_around(bytes, at).is_some_and(|digits| bytes[at..].starts_with(digits.as_bytes()))
 }
 
-/// In JSON, the member comes before any text of users.
+/// The offset of the checksum's digits in a JSON file. The first match is ours, as it precedes any text from users.
 fn first_member(bytes: &[u8]) -> Option<usize> {
     bytes.windows(MEMBER.len()).position(|text| text == MEMBER).map(|at| at + MEMBER.len())
 }
 
-/// In a footer, it comes after the statistics, which may hold any text.
+/// The offset of the checksum's digits in a footer. The last match is ours, as it follows the statistics, which may
+/// hold any text.
 fn last_member(bytes: &[u8]) -> Option<usize> {
     bytes.windows(MEMBER.len()).rposition(|text| text == MEMBER).map(|at| at + MEMBER.len())
 }
@@ -65,9 +68,9 @@ pub fn seal_json(mut bytes: Vec<u8>) -> bytes::Bytes {
     bytes.into()
 }
 
-/// Whether a JSON file that has a `crc32` is as it was written.
-pub fn is_sound_json(bytes: &[u8]) -> bool {
-    first_member(bytes).is_some_and(|at| is_sound(bytes, at))
+/// Whether a JSON file has a `crc32` that matches its contents.
+pub fn is_intact_json(bytes: &[u8]) -> bool {
+    first_member(bytes).is_some_and(|at| is_intact(bytes, at))
 }
 
 /// The parts of a Parquet file before its footer: each column chunk, the magic number, the column index and the
@@ -82,10 +85,11 @@ fn parts(footer: &ParquetMetaData, footer_start: u64) -> Vec<Range<u64>> {
     parts
 }
 
-/// How many parts are no column chunk.
+/// How many of a file's parts are not column chunks.
 const OTHER_PARTS: usize = 3;
 
-/// The dictionary page of each column chunk, which may be empty, and its data pages. The footer has its offset index.
+/// The byte ranges of each column chunk's dictionary page (which may be empty) and data pages. `footer` must have its
+/// offset index loaded.
 fn pages(footer: &ParquetMetaData) -> Vec<Range<u64>> {
     let chunks = footer.row_groups().iter().flat_map(|group| group.columns());
     let mut pages = Vec::new();
@@ -98,7 +102,8 @@ fn pages(footer: &ParquetMetaData) -> Vec<Range<u64>> {
     pages
 }
 
-/// The footer's entry for a file of so many column chunks and data pages, which [`seal_parquet`] fills in.
+/// A placeholder footer entry, sized for the given numbers of column chunks and data pages. [`seal_parquet`] fills it
+/// in.
 pub fn blank_entry(chunks: usize, data_pages: usize) -> KeyValue {
     let digits = BLANK.repeat(2 * chunks + OTHER_PARTS + data_pages);
     KeyValue::new(FOOTER_KEY.into(), format!(r#"{{"crc32":"{BLANK}","parts":"{digits}"}}"#))
@@ -109,9 +114,10 @@ pub fn footer_length(tail: &[u8]) -> Option<u64> {
     Some(u64::from(u32::from_le_bytes(*tail.last_chunk::<8>()?.first_chunk()?)) + 8)
 }
 
-/// How far the digits of the parts lie behind those of the footer.
+/// The distance from the digits of the footer's own checksum to the digits of the first part's.
 const PARTS_AFTER: usize = BLANK.len() + r#"","parts":""#.len();
 
+/// Fills in the placeholder checksums in the footer of a finished Parquet file.
 pub fn seal_parquet(file: &mut [u8], footer: &ParquetMetaData) {
     let start = file.len() as u64 - footer_length(file).expect("the file has been ended");
     let parts = parts(footer, start).into_iter().chain(pages(footer));
@@ -122,7 +128,8 @@ pub fn seal_parquet(file: &mut [u8], footer: &ParquetMetaData) {
     seal(tail, at);
 }
 
-/// Whether this library wrote a footer. Its name in it may be the very part that is damaged.
+/// Whether this library wrote a footer. Either end of `created_by` is enough, because the damage may be in that very
+/// text.
 fn is_ours(tail: &[u8], footer: &ParquetMetaData) -> bool {
     match footer.file_metadata().created_by() {
         Some(text) => text.split(' ').next() == CREATED_BY.split(' ').next() || text.ends_with(BUILD),
@@ -130,23 +137,24 @@ fn is_ours(tail: &[u8], footer: &ParquetMetaData) -> bool {
     }
 }
 
-/// The checksums of a Parquet file's parts. Another program's file has none, and nor has one of format 1.
+/// The checksums of a Parquet file's parts. Files of other programs and files of format 1 have none.
 #[derive(Default)]
 pub struct Checksums {
     of_parts: HashMap<Range<u64>, [u8; BLANK.len()]>,
-    /// The parts that are no column chunk.
+    /// The parts that are not column chunks, and so are not fetched by a read of all rows.
     pub unread_parts: Vec<Range<u64>>,
-    /// The rest of the footer from the digits of the pages on, until it is known where those lie.
+    /// The pages' checksums, followed by the rest of the footer. They wait here until the offset index gives the pages'
+    /// ranges.
     of_pages: Vec<[u8; BLANK.len()]>,
 }
 
 impl Checksums {
-    /// From the `tail` of a file of `size` bytes, which is its footer. `None` if that is damaged.
+    /// Parses the checksums from `tail`, the footer of a file of `size` bytes. `None` if the footer is damaged.
     pub fn read(tail: &[u8], size: u64, footer: &ParquetMetaData) -> Option<Self> {
         if !is_ours(tail, footer) {
             return Some(Self::default());
         }
-        let at = last_member(tail).filter(|at| is_sound(tail, *at))?;
+        let at = last_member(tail).filter(|at| is_intact(tail, *at))?;
         let parts = parts(footer, size.checked_sub(tail.len() as u64)?);
         let (digits, of_pages) = tail.get(at + PARTS_AFTER..)?.as_chunks().0.split_at_checked(parts.len())?;
         let unread_parts = parts[parts.len() - OTHER_PARTS..].iter().filter(|part| !part.is_empty()).cloned().collect();
@@ -154,7 +162,7 @@ impl Checksums {
         Some(Self { of_parts, unread_parts, of_pages: of_pages.into() })
     }
 
-    /// Learns where the pages lie, from a footer that has its offset index.
+    /// Pairs the pages' checksums with their byte ranges. `footer` must have its offset index loaded.
     pub fn add_pages(&mut self, footer: &ParquetMetaData) {
         if !self.of_parts.is_empty() {
             self.of_parts.extend(pages(footer).into_iter().zip(std::mem::take(&mut self.of_pages)));

@@ -1,7 +1,7 @@
-//! Deletion vectors. Those of a commit are packed into one file.
+//! Encodes and reads deletion vectors. All the vectors of a commit are packed into one file.
 //!
-//! The protocol lets a small one stand in the log. Those are read and never written: Spark's VACUUM fails on one, and
-//! Trino refuses it.
+//! The protocol allows a small vector to be inline in the log. This library reads those but never writes them: Spark's
+//! VACUUM fails on one, and Trino refuses it.
 //!
 //! The framing is done here, because the kernel's writer rebuilds each bitmap from its positions and
 //! its reader downloads a whole file for each vector in it.
@@ -15,28 +15,28 @@ use futures::{StreamExt, TryStreamExt};
 use roaring::{RoaringBitmap, RoaringTreemap};
 use uuid::Uuid;
 
-use crate::log::actions::{Vector, decode_path};
+use crate::log::actions::{VectorDescriptor, decode_path};
 use crate::store::{PARALLEL, Store};
 
 const FILE_VERSION: u8 = 1;
 const MAGIC: [u8; 4] = 1_681_511_377u32.to_le_bytes();
 
-/// The storage types of a vector: in the log, in a file of the table that is named by a UUID, and at an absolute path.
+/// The storage types of a vector: inline in the log, in a file of the table named by a UUID, and at an absolute path.
 pub const INLINE: &str = "i";
 const RELATIVE: &str = "u";
 pub const ABSOLUTE: &str = "p";
 
-/// Bitmaps up to this size are searched for runs.
+/// Bitmaps up to this many bytes are run-length encoded where that helps.
 const LONGEST_COMPRESSED: usize = 16 << 10;
 
 /// One commit's deletion vectors.
-pub struct Packed {
-    pub vectors: Vec<Vector>,
+pub struct PackedVectors {
+    pub vectors: Vec<VectorDescriptor>,
     /// `None` if there is no vector.
     pub file: Option<(String, Bytes)>,
 }
 
-pub fn pack<'a>(bitmaps: impl Iterator<Item = &'a RoaringBitmap> + Clone) -> Result<Packed> {
+pub fn pack<'a>(bitmaps: impl Iterator<Item = &'a RoaringBitmap> + Clone) -> Result<PackedVectors> {
     let id = Uuid::new_v4();
     let size: usize = bitmaps.clone().map(|bitmap| bitmap.serialized_size() + 24).sum();
     if size >= i32::MAX as usize {
@@ -51,7 +51,7 @@ pub fn pack<'a>(bitmaps: impl Iterator<Item = &'a RoaringBitmap> + Clone) -> Res
         let length = file.len() - offset - 4;
         file[offset..offset + 4].copy_from_slice(&(length as u32).to_be_bytes());
         file.extend(crc32fast::hash(&file[offset + 4..]).to_be_bytes());
-        Vector {
+        VectorDescriptor {
             storage_type: RELATIVE.into(),
             path_or_inline_dv: z85::encode(id.as_bytes()),
             offset: Some(offset as i32),
@@ -60,10 +60,10 @@ pub fn pack<'a>(bitmaps: impl Iterator<Item = &'a RoaringBitmap> + Clone) -> Res
         }
     });
     let vectors = vectors.collect();
-    Ok(Packed { vectors, file: (file.len() > 1).then(|| (format!("deletion_vector_{id}.bin"), file.into())) })
+    Ok(PackedVectors { vectors, file: (file.len() > 1).then(|| (format!("deletion_vector_{id}.bin"), file.into())) })
 }
 
-/// Writes a 64-bit bitmap of one bucket, for the positions below 2^32.
+/// Writes a 64-bit Roaring bitmap with a single 32-bit bucket, since all positions are below 2^32.
 fn encode(bitmap: &RoaringBitmap, out: &mut Vec<u8>) {
     out.extend(MAGIC);
     out.extend(1u64.to_le_bytes());
@@ -76,7 +76,7 @@ fn encode(bitmap: &RoaringBitmap, out: &mut Vec<u8>) {
 }
 
 /// Reads vectors, fetching each of their files once.
-pub async fn read(store: &Store, vectors: &[&Vector]) -> Result<Vec<RoaringBitmap>> {
+pub async fn read(store: &Store, vectors: &[&VectorDescriptor]) -> Result<Vec<RoaringBitmap>> {
     let mut by_file = HashMap::<_, Vec<_>>::new();
     for (at, vector) in vectors.iter().enumerate() {
         by_file.entry(path(vector)?).or_default().push(at);
@@ -103,8 +103,8 @@ pub async fn read(store: &Store, vectors: &[&Vector]) -> Result<Vec<RoaringBitma
     Ok(bitmaps)
 }
 
-/// The file that holds a vector, or `None` if it is in the log.
-pub fn path(vector: &Vector) -> Result<Option<String>> {
+/// The file that holds a vector, or `None` if the vector is inline.
+pub fn path(vector: &VectorDescriptor) -> Result<Option<String>> {
     let text = &vector.path_or_inline_dv;
     match vector.storage_type.as_str() {
         INLINE => Ok(None),
@@ -120,7 +120,7 @@ pub fn path(vector: &Vector) -> Result<Option<String>> {
     }
 }
 
-fn unframe<'a>(file: &'a [u8], vector: &Vector) -> Option<&'a [u8]> {
+fn unframe<'a>(file: &'a [u8], vector: &VectorDescriptor) -> Option<&'a [u8]> {
     let frame = file.get(usize::try_from(vector.offset.unwrap_or(1)).ok()?..)?;
     let (length, rest) = frame.split_first_chunk()?;
     let (data, rest) = rest.split_at_checked(u32::from_be_bytes(*length) as usize)?;

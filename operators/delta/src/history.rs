@@ -14,10 +14,10 @@ use crate::runtime;
 use crate::store::{PARALLEL, Store};
 use crate::stream::progress::StreamProgress;
 
-/// Enough for nearly any `commitInfo`, which is the first line of our commits.
+/// The byte range that covers nearly any `commitInfo`, which is the first line of our commits.
 const FIRST_LINE: Range<u64> = 0..16 << 10;
 
-/// One version of a table. The fields of a sink's commit are `None` where another program wrote it.
+/// One version of a table. The fields that describe a sink's commit are `None` if another program wrote it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Version {
@@ -25,7 +25,7 @@ pub struct Version {
     pub version: u64,
     /// When it was written, by its writer's clock.
     pub time: Option<SystemTime>,
-    /// What its writer called it.
+    /// The operation name that its writer recorded.
     pub operation: Option<String>,
     /// The stream that wrote it.
     pub app_id: Option<String>,
@@ -35,19 +35,19 @@ pub struct Version {
     pub rows_added: Option<u64>,
     /// Rows deleted.
     pub rows_removed: Option<u64>,
-    /// The sources whose offsets it moved, such as the files of `ddlake load`.
+    /// The sources whose offsets it advanced, such as the files of `ddlake load`.
     pub inputs: Vec<String>,
     /// The first and last epoch at which the rows may have changed.
     changed: Option<(i64, i64)>,
 }
 
-/// Where to read the table as it stood once an epoch was done.
+/// Which version shows the table as it was when an epoch completed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum EpochVersion {
     /// This version holds exactly the updates up to and including the epoch.
     Exact(u64),
-    /// The epoch was grouped with later ones, and no version holds just its state.
+    /// The epoch was committed together with later ones, so no version holds exactly its state.
     Between {
         /// The version that holds the updates before the group.
         before: u64,
@@ -56,7 +56,7 @@ pub enum EpochVersion {
     },
     /// The stream has not committed the epoch yet.
     Pending,
-    /// Log cleanup has removed the versions that would tell.
+    /// Log cleanup has removed the versions that are needed to answer.
     Expired,
 }
 
@@ -82,7 +82,7 @@ pub struct History {
 }
 
 impl History {
-    /// Reads the log. Epochs are those of the default `app_id`, until [`Self::app_id`] names another.
+    /// Reads the log. The epochs are those of the default `app_id`, unless [`Self::app_id`] names another.
     pub fn read(table: impl Into<TableLocation>) -> Result<Self> {
         let location = table.into();
         runtime::apart(|| Self::read_from(&Store::open(&location)?)).map_err(|error| error.at(&location))
@@ -92,7 +92,7 @@ impl History {
     pub fn read_from(store: &Store) -> Result<Self> {
         let listing = store.block(LogListing::read(store))?;
         let Some(latest) = listing.latest() else { bail!(Table, "there is no Delta table here; check the path") };
-        // The first version from which every commit is there.
+        // The first version after which the log has no gap.
         let unbroken = (0..=latest).rev().take_while(|version| listing.commits.contains(version)).last();
         let unbroken = unbroken.unwrap_or(latest + 1);
         let (oldest, transactions) = match listing.checkpoints.range(unbroken.saturating_sub(1)..).next() {
@@ -105,7 +105,7 @@ impl History {
         Ok(Self { versions: store.block(versions)?, app_id: DEFAULT_APP_ID.into(), oldest, transactions })
     }
 
-    /// Maps the epochs of the stream `app_id`.
+    /// Selects the stream whose epochs are mapped to versions.
     #[must_use]
     pub fn app_id(mut self, app_id: impl Into<String>) -> Self {
         self.app_id = app_id.into();
@@ -121,7 +121,7 @@ impl History {
         self.versions.iter().filter(|version| version.app_id.as_ref() == Some(&self.app_id))
     }
 
-    /// The stream's last interval at the oldest version.
+    /// The stream's last committed interval as of the oldest version.
     fn base(&self) -> Option<StreamProgress> {
         StreamProgress::read(&self.app_id, &self.transactions)
     }
@@ -132,7 +132,7 @@ impl History {
         logged.or_else(|| self.base().filter(|base| base.version == version).map(|base| base.lower..base.upper))
     }
 
-    /// The frontier of any version: it holds the stream's updates before this epoch, and no others.
+    /// The stream's frontier at any version: the version holds the updates before this epoch, and no others.
     pub fn frontier_at(&self, version: u64) -> Option<i64> {
         let logged = self.own().rev().filter(|own| own.version <= version).find_map(|own| own.epochs.as_ref());
         logged.map(|epochs| epochs.end).or(self.base().filter(|base| base.version <= version).map(|base| base.upper))
@@ -148,7 +148,7 @@ impl History {
         if self.frontier().is_none_or(|frontier| epoch >= frontier) {
             return EpochVersion::Pending;
         }
-        // The oldest version shows every epoch from the stream's last change before it.
+        // The oldest version is the answer for every epoch since the stream's last change at or before that version.
         let known_from = self.base().map_or(i64::MIN, |base| {
             let earlier = || self.own().filter(|own| own.version <= self.oldest);
             let last_change = earlier().rev().find_map(|own| own.changed).map(|(_, last)| last);
@@ -172,7 +172,7 @@ impl History {
     }
 }
 
-/// A commit's `commitInfo`, from the start of its file if it is there.
+/// Reads a commit's `commitInfo`. Unless `read_whole` is set, it first tries the start of the file alone.
 async fn info(store: &Store, version: u64, read_whole: bool) -> Result<Option<CommitInfo>> {
     let start = if read_whole { None } else { store.get_ranges(&commit_path(version), &[FIRST_LINE]).await.ok() };
     let start = start.flatten().and_then(|mut ranges| ranges.pop());

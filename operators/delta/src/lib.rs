@@ -1,8 +1,22 @@
-//! A Delta table in a store: its log, data files, statistics and deletion vectors. All I/O, and no timely.
+//! All I/O on a Delta table: its store, log, data files, statistics and deletion vectors. It does not use timely.
 //!
-//! The Delta kernel loads snapshots and reconciles checkpoints. The commit loop and the feature gate are
-//! our own, because `deltalake`'s relist the log for each commit, rebase in silence, and cannot
-//! recognise a commit as their own.
+//! The Delta kernel loads snapshots and reconciles checkpoints. The commit loop and the feature gate are our own,
+//! because `deltalake`'s commit loop lists the log again for each commit, rebases silently, and cannot recognise its
+//! own commit.
+//!
+//! | Modules | Job |
+//! |---|---|
+//! | `store` | Requests to a local folder or an object store, with retries |
+//! | `log` | Actions, commits, snapshots and checkpoints in `_delta_log` |
+//! | `table_metadata`, `table_features` | The protocol and metadata, and which features are refused |
+//! | `data_files`, `deletion_vectors`, `change_feed`, `checksum` | The files that commits reference |
+//! | `stream` | Fencing, and each stream's progress, state and run records |
+//! | `commit_log` | A sink's commits, as its committer requests them |
+//! | `compaction` | File rewrites, Z-order and [`Optimize`] |
+//! | `maintenance` | [`Vacuum`], [`Verify`], [`Restore`], [`Advise`] and type widening |
+//! | `source` | A table as a snapshot followed by each version's changes |
+//! | `history`, `table_statistics` | The version-to-epoch map, and counts of the live files |
+//! | `runtime`, `spill`, `log_context` | The I/O threads, temporary files, and the fields of log events |
 
 mod change_feed;
 mod checksum;

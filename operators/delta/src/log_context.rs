@@ -1,9 +1,9 @@
-//! Which table an event is about, and where its stream stands.
+//! The fields that every log event has: the table, the stream, and the current epoch and version.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::{Mutex, PoisonError};
 
-/// The target of the event that ends a failed run, whose error the caller also gets.
+/// The `tracing` target of the event that ends a failed run. The caller gets the same error as a value.
 pub const FAILURES: &str = "differential_deltalake::failure";
 
 /// Shared by a worker and its I/O threads.
@@ -20,7 +20,7 @@ impl LogContext {
         Self { table, app_id, ..Self::default() }
     }
 
-    /// The epoch at hand, and the last version.
+    /// The current epoch, and the last version.
     pub fn place(&self) -> (Option<i64>, Option<u64>) {
         *self.place.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -30,7 +30,7 @@ impl LogContext {
     }
 }
 
-/// Logs an event with a trail's fields.
+/// Logs an event with the fields of a [`LogContext`].
 #[macro_export]
 macro_rules! log_event {
     (target: $target:expr, $level:ident, $log_context:expr, $($rest:tt)+) => {{

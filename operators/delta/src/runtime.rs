@@ -1,7 +1,7 @@
 //! The library's own tokio runtime, and the threads that wait on it.
 //!
-//! Only threads that the library started ever block on the runtime. So users need none, and may also
-//! call from inside one of theirs.
+//! Only threads that the library started ever block on the runtime. So users need no runtime, and may also call the
+//! library from inside one of their own.
 
 use std::sync::OnceLock;
 use std::thread::{Builder, JoinHandle};
@@ -30,7 +30,7 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHan
     Builder::new().name(name.into()).spawn(work).map_err(|cause| no_thread(&cause))
 }
 
-/// Runs work that blocks on the runtime, on behalf of a thread that may belong to another.
+/// Runs work that blocks on the runtime in a new thread, because the calling thread may belong to another runtime.
 pub fn apart<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     std::thread::scope(|scope| {
         let thread = Builder::new().spawn_scoped(scope, || catching(ErrorKind::Table, work));

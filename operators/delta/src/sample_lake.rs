@@ -1,7 +1,7 @@
 //! The table that the examples in the documentation read.
 
-/// Hidden lines for an example. They move to a new folder, and write `lake/orders` there: the row `("ada", 1)` of
-/// `customer` and `day` in epoch 0 and version 1, and `("bob", 2)` in the next.
+/// Hidden setup lines for a doc example. They change to a temporary folder and write the table `lake/orders`, with the
+/// columns `customer` and `day`: `("ada", 1)` in epoch 0 and version 1, and `("bob", 2)` in epoch 1 and version 2.
 #[macro_export]
 macro_rules! sample_lake {
     () => {

@@ -9,7 +9,8 @@ use std::rc::{Rc, Weak};
 use differential_deltalake_core::error::{Error, Result, error};
 use differential_deltalake_engine::writer::buffer::{Spill, Spilled};
 
-/// A file is freed once all that it holds is read back, so a long backlog is spread over several.
+/// The size at which a new file starts. A file is freed only once all of it is read back, so a long backlog uses
+/// several.
 const FILE_SIZE: u64 = 256 << 20;
 
 #[derive(Default)]

@@ -1,7 +1,7 @@
-//! The feature gate.
+//! The feature gate: which Delta table features this library can read and write.
 //!
-//! A feature that a table lists but does not use is no obstacle. One that is active, and that the
-//! sink cannot honour, is refused by name before anything is written.
+//! A feature that a table lists but does not use is accepted. An active feature that the sink cannot honour is refused
+//! by name, before anything is written.
 
 use arrow::datatypes::DataType;
 use differential_deltalake_core::error::{Result, bail};
@@ -13,8 +13,8 @@ use serde_json::{Value, json};
 
 use crate::table_metadata::TableMetadata;
 
-/// Features that ask nothing more of this writer, or only when something else shows them active.
-const HARMLESS: &[&str] = &[
+/// Features that this writer honours, or that matter only when a property or a column shows them to be active.
+const ACCEPTED_FEATURES: &[&str] = &[
     "allowColumnDefaults",
     "appendOnly",
     "changeDataFeed",
@@ -40,11 +40,11 @@ const HARMLESS: &[&str] = &[
 ];
 
 /// Features that are active while a table property is true.
-const SWITCHED: &[(&str, &str)] =
+const PROPERTY_FEATURES: &[(&str, &str)] =
     &[("delta.enableIcebergCompatV1", "icebergCompatV1"), ("delta.enableIcebergCompatV2", "icebergCompatV2")];
 
-/// Features that are active while a column's metadata has a key that starts so.
-const ON_COLUMNS: &[(&str, &str)] = &[
+/// Features that are active while a column's metadata has a key with this prefix.
+const COLUMN_FEATURES: &[(&str, &str)] = &[
     ("delta.invariants", "invariants"),
     ("delta.generationExpression", "generatedColumns"),
     ("delta.identity.", "identityColumns"),
@@ -58,8 +58,8 @@ impl TableMetadata {
             bail!(Table, "the table needs reader version {reader} and writer version {writer}; use a newer library");
         }
         let mut lacking: Vec<_> =
-            self.writer_features().into_iter().filter(|name| !HARMLESS.contains(&&**name)).collect();
-        lacking.extend(SWITCHED.iter().filter(|(key, _)| self.is_on(key)).map(|(_, name)| name.to_string()));
+            self.writer_features().into_iter().filter(|name| !ACCEPTED_FEATURES.contains(&&**name)).collect();
+        lacking.extend(PROPERTY_FEATURES.iter().filter(|(key, _)| self.is_on(key)).map(|(_, name)| name.to_string()));
         if self.metadata.configuration().keys().any(|key| key.starts_with("delta.constraints.")) {
             lacking.push("checkConstraints".into());
         }
@@ -67,7 +67,7 @@ impl TableMetadata {
         lacking.extend(field_rules::variant_columns(schema).first().map(|_| "variantType".into()));
         field_rules::for_each_field(schema, &mut |_, field| {
             for key in field["metadata"].as_object().into_iter().flat_map(|metadata| metadata.keys()) {
-                let used = ON_COLUMNS.iter().filter(|(start, _)| key.starts_with(start));
+                let used = COLUMN_FEATURES.iter().filter(|(start, _)| key.starts_with(start));
                 lacking.extend(used.map(|(_, name)| name.to_string()));
             }
         });
@@ -130,7 +130,7 @@ impl TableMetadata {
     /// Refuses a table that this library cannot read.
     pub fn check_readable(&self) -> Result<()> {
         let mut features = self.protocol.reader_features().into_iter().flatten().map(ToString::to_string);
-        match features.find(|feature| !HARMLESS.contains(&feature.as_str())) {
+        match features.find(|feature| !ACCEPTED_FEATURES.contains(&feature.as_str())) {
             Some(feature) => {
                 bail!(Table, "reading the table needs {feature}, which this library lacks; use a newer one")
             }
@@ -181,7 +181,7 @@ impl TableMetadata {
 
     /// Refuses a name and properties for a new table that the existing one contradicts.
     pub fn check_properties(&self, options: &SinkConfig) -> Result<()> {
-        // A retention that cannot be read is the concern of checkpoints and vacuum.
+        // Ignore a retention that cannot be parsed. Checkpoints and vacuum report it.
         let plain = self.clone().with_plain_retention().unwrap_or_else(|_| self.clone());
         let name = options.table_name.iter().map(|name| ("table_name", name, self.metadata.name()));
         let properties = options

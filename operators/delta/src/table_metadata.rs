@@ -1,4 +1,4 @@
-//! A table's protocol and metadata: what they say, and how they are made and altered.
+//! A table's protocol and metadata: reading, creating and altering them.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -42,7 +42,7 @@ const LEGACY: &[&[&str]] = &[
     &["identityColumns"],
 ];
 
-/// What the log says of a table, apart from its files.
+/// A table's `protocol` and `metaData` actions.
 #[derive(Clone, PartialEq)]
 pub struct TableMetadata {
     pub protocol: Protocol,
@@ -50,7 +50,7 @@ pub struct TableMetadata {
 }
 
 impl TableMetadata {
-    /// A new table, with the lowest protocol that serves it.
+    /// A new table, with the lowest protocol that it needs.
     pub fn create(columns: &Schema, options: &SinkConfig, now: i64) -> Result<Self> {
         let mut configuration = options.table_properties.clone();
         configuration.remove(ENABLE_LOCAL_TIMES);
@@ -84,10 +84,12 @@ impl TableMetadata {
         Ok(table_metadata)
     }
 
-    /// Turns on the features that `options` ask for, and sets their retention.
+    /// Turns on the features that `options` ask for, and sets the retention properties that they give.
     pub fn grant(&mut self, options: &SinkConfig) -> Result<()> {
         for key in [FILE_RETENTION, LOG_RETENTION, CLEAN_LOG] {
-            options.table_properties.get(key).map(|value| self.set(key, Some(value.clone()))).transpose()?;
+            if let Some(value) = options.table_properties.get(key) {
+                self.set(key, Some(value.clone()))?;
+            }
         }
         if options.deletion_vectors == Some(true) {
             self.enable(ENABLE_VECTORS, "deletionVectors")?;
@@ -160,7 +162,8 @@ impl TableMetadata {
         self.support_not_null()
     }
 
-    /// Spark takes NOT NULL for an invariant, and will not even read a table that has one and lacks that feature.
+    /// Spark treats NOT NULL as an invariant, and will not even read a table that has one without the `invariants`
+    /// feature.
     fn support_not_null(&mut self) -> Result<()> {
         let mut has_not_null = false;
         field_rules::for_each_field(self.metadata.schema_string(), &mut |_, field| {
@@ -187,7 +190,7 @@ impl TableMetadata {
         }
     }
 
-    /// Whether each commit must say its own time.
+    /// Whether each commit must have an in-commit timestamp.
     pub fn has_timestamps(&self) -> bool {
         self.is_on("delta.enableInCommitTimestamps") && self.supports("inCommitTimestamp")
     }
@@ -197,7 +200,8 @@ impl TableMetadata {
         self.is_on(CREATED)
     }
 
-    /// How long the files of old versions are kept, and their log. `None` if the log is never cleaned.
+    /// The retention of the files of old versions, and that of the log. The latter is `None` if the log is never
+    /// cleaned up.
     pub fn retention(&self) -> Result<(Duration, Option<Duration>)> {
         let cleans = self.property(CLEAN_LOG).is_none() || self.is_on(CLEAN_LOG);
         let log = cleans.then(|| self.duration(LOG_RETENTION)).transpose()?;
@@ -205,7 +209,7 @@ impl TableMetadata {
     }
 
     fn duration(&self, key: &str) -> Result<Option<Duration>> {
-        // To fall back on a default could remove what the table's owner meant to keep.
+        // Falling back on a default could remove files that the table's owner meant to keep.
         let parse = |text| {
             durations::parse(text).ok_or_else(|| {
                 error!(
@@ -217,7 +221,7 @@ impl TableMetadata {
         self.property(key).map(parse).transpose()
     }
 
-    /// The same, with each retention in the one form that the kernel reads.
+    /// This metadata with each retention in the one spelling that the kernel parses.
     pub fn with_plain_retention(mut self) -> Result<Self> {
         for key in RETENTIONS {
             self.set(key, self.duration(key)?.map(durations::plain))?;
@@ -230,8 +234,8 @@ impl TableMetadata {
         self.property(STATS_AS_JSON).is_none() || self.is_on(STATS_AS_JSON)
     }
 
-    /// Says so if the table has got a column that keeps Spark from altering it, since it was as `before`.
-    pub fn warn_of_names(&self, store: &Store, before: Option<&Self>) {
+    /// Warns if the table has a column name that keeps Spark from altering it, unless it already had one `before`.
+    pub fn warn_about_column_names(&self, store: &Store, before: Option<&Self>) {
         let refused = |table_metadata: &Self| field_rules::names_spark_refuses(table_metadata.metadata.schema_string());
         let is_mapped = self.table_spec().is_ok_and(|table_spec| table_spec.mapping != Mapping::None);
         if let Some(column) =
@@ -247,7 +251,8 @@ impl TableMetadata {
         }
     }
 
-    /// As [`Self::table_spec`], with the features that `options` allow. Those raise the protocol once a column needs them.
+    /// As [`Self::table_spec`], with the features that `options` allow. They raise the protocol only once a column
+    /// needs them.
     pub fn table_spec_for(&self, options: &SinkConfig) -> Result<TableSpec> {
         let (table_spec, asked) = (self.table_spec()?, |key| options.table_properties.get(key));
         let widening = asked(ENABLE_WIDENING).map_or(table_spec.widening, |value| value == "true");
@@ -302,7 +307,8 @@ impl TableMetadata {
         Layout::new(self.table_spec()?, SinkConfig::new(""))
     }
 
-    /// The table with nothing of its columns and layout left, but `columns` and those of `options`.
+    /// The specification of the table if its schema is replaced by `columns`, and its partitions and buckets by those
+    /// of `options`.
     pub fn replacement(&self, columns: &Schema, options: &SinkConfig) -> Result<TableSpec> {
         let old = self.table_spec_for(options)?;
         let table_spec = TableSpec {
@@ -318,11 +324,13 @@ impl TableMetadata {
         // The options may spell names in another case.
         let layout = Layout::new(table_spec.clone(), options.clone())?;
         table_spec.partition_columns = layout.names(&layout.partitions);
-        table_spec.buckets.iter_mut().for_each(|buckets| buckets.columns = layout.names(&layout.buckets));
+        if let Some(buckets) = &mut table_spec.buckets {
+            buckets.columns = layout.names(&layout.buckets);
+        }
         Ok(table_spec)
     }
 
-    /// Gives the table the columns and layout of `table_spec`. An id that column mapping gave out stays taken.
+    /// Gives the table the columns and layout of `table_spec`. Column-mapping ids are never reused.
     pub fn follow(&mut self, table_spec: &TableSpec) -> Result<()> {
         let old = self.table_spec()?;
         self.alter("schemaString", json!(table_spec.schema))?;

@@ -3,9 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use crate::log::CommitFile;
-use crate::log::actions::{Action, Add, Remove, Vector};
+use crate::log::actions::{Action, Add, Remove, VectorDescriptor};
 
-/// A table's live files, or what a commit changes about them.
+/// Totals over a table's live files, or the change that a commit makes to them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TableStatistics {
     pub files: i64,
@@ -15,7 +15,7 @@ pub struct TableStatistics {
 }
 
 impl TableStatistics {
-    /// Those below a quarter of `target` bytes are small.
+    /// Counts `files`. A file is small if it is below a quarter of `target` bytes.
     pub fn of<'a>(files: impl IntoIterator<Item = &'a Add>, target: u64) -> Self {
         files.into_iter().fold(Self::default(), |table_statistics, add| table_statistics.with(add, target))
     }
@@ -30,7 +30,7 @@ impl TableStatistics {
 
     pub fn after_commit(self, commit: &CommitFile, target: u64) -> Self {
         let mut removes = commit.lines.iter().filter_map(|line| line.remove.as_ref()).peekable();
-        // Such a commit only gives live files new statistics.
+        // A commit that removes nothing and changes no data only adds live files again, with new statistics.
         if removes.peek().is_none() && !commit.changes_data() {
             return self;
         }
@@ -42,7 +42,7 @@ impl TableStatistics {
             .fold(table_statistics, |table_statistics, add| table_statistics.with(add, target))
     }
 
-    /// With a `change` made or, if `sign` is -1, undone.
+    /// Adds `change`, or subtracts it if `sign` is -1.
     pub fn plus(self, change: Self, sign: i64) -> Self {
         let sum = |own: i64, change: i64| own.saturating_add(change.saturating_mul(sign));
         Self {
@@ -61,7 +61,7 @@ impl TableStatistics {
         self.counting(-1, remove.size.unwrap_or(0), remove.deletion_vector.as_ref(), target)
     }
 
-    fn counting(self, sign: i64, size: i64, vector: Option<&Vector>, target: u64) -> Self {
+    fn counting(self, sign: i64, size: i64, vector: Option<&VectorDescriptor>, target: u64) -> Self {
         let (small_files, dead_rows) =
             (i64::from(size.unsigned_abs() < target / 4), vector.map_or(0, |vector| vector.cardinality));
         self.plus(Self { files: 1, small_files, bytes: size, dead_rows }, sign)

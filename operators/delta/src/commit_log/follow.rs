@@ -11,10 +11,10 @@ use super::CommitLog;
 use crate::log::actions::{Add, decode_path};
 use crate::log::live_files::is_tracked;
 use crate::log::{CommitFile, commit_path};
-use crate::stream::foreign_restores::Undo;
+use crate::stream::foreign_restores::ForeignRestore;
 use crate::stream::progress::Counter;
 
-/// The action that some commits leave each file with that they name, by its name in the store.
+/// For each file that a range of commits names, by path in the store: its last `add`, or `None` if it was removed.
 type LastActions = BTreeMap<String, Option<Add>>;
 
 impl CommitLog {
@@ -30,11 +30,12 @@ impl CommitLog {
                 if self.staged.as_ref().is_some_and(|staged| entry.token == Some(staged.token)) {
                     return self.anchor.check_after_put(&store).map(|()| Some(std::mem::take(entry)));
                 }
-                if !self.take_in(commit, entry, &mut changes)? {
+                if !self.apply_foreign_commit(commit, entry, &mut changes)? {
                     return before.check(&store).map(|()| Some(std::mem::take(entry)));
                 }
             }
-            // Only now does the absence of the next version show that it never existed.
+            // Check this last: a missing next version proves that we are at the head only if the log was neither
+            // replaced nor cleaned up.
             before.check(&store)?;
             let Some(found) = &mut entry else { return Ok(None) };
             match self.apply(&changes, found) {
@@ -45,8 +46,13 @@ impl CommitLog {
         }
     }
 
-    /// Adds another writer's commit to `entry` and `changes`, and says whether the sink can go on after it.
-    fn take_in(&mut self, commit: CommitFile, entry: &mut LogEntry, changes: &mut LastActions) -> Result<bool> {
+    /// Adds another writer's commit to `entry` and `changes`. Returns whether the sink can continue after it.
+    fn apply_foreign_commit(
+        &mut self,
+        commit: CommitFile,
+        entry: &mut LogEntry,
+        changes: &mut LastActions,
+    ) -> Result<bool> {
         let (version, mode) = (entry.version, self.options.write_mode);
         self.anchor.advance(commit.start.clone());
         entry.operation = commit.operation().into();
@@ -58,7 +64,7 @@ impl CommitLog {
         if let Some(settled) =
             self.settled.filter(|_| !mode.mirrors() && self.options.after_restore != Some(AfterRestore::Skip))
         {
-            let undo = Undo::of(&self.store, version, &commit)?.filter(|undo| undo.undoes(settled));
+            let undo = ForeignRestore::of(&self.store, version, &commit)?.filter(|undo| undo.undoes(settled));
             entry.unfit = undo.map(|undo| undo.error(&self.options.app_id));
         }
         if self.options.follows_overwrites && commit.changes_data() && commit.operation() == "OVERWRITE" {
@@ -68,7 +74,7 @@ impl CommitLog {
         }
         if entry.unfit.is_none() && commit.alters_table() {
             let place = format!("another program changed the table in version {version} ({})", entry.operation);
-            entry.unfit = self.adapt(&commit, entry).err().map(|error| error.at(place));
+            entry.unfit = self.apply_metadata_change(&commit, entry).err().map(|error| error.at(place));
         }
         self.timestamp = commit.timestamp();
         self.table_statistics = self.table_statistics.after_commit(&commit, self.options.target_file_size);
@@ -79,7 +85,8 @@ impl CommitLog {
         Ok(entry.unfit.is_none() && !(entry.changes_data && mode.mirrors()))
     }
 
-    /// Brings the live files up to date, and says in `entry` which have changed. After an error it can be called again.
+    /// Applies `changes` to the live files, and lists the added and removed files in `entry`. Safe to retry after an
+    /// error.
     fn apply(&mut self, changes: &LastActions, entry: &mut LogEntry) -> Result<()> {
         let mut adds = Vec::new();
         for (path, add) in changes {
@@ -91,7 +98,8 @@ impl CommitLog {
             };
             let old = self.files.add(id);
             match add {
-                // Only its statistics or tags are new, or where its deletion vector is stored.
+                // The live rows are the same. Only the statistics, the tags or the location of the deletion vector
+                // changed.
                 Some(add)
                     if add.deletion_vector == old.deletion_vector
                         || (!entry.changes_data && dead(add) == dead(old)) =>
@@ -110,21 +118,22 @@ impl CommitLog {
         Ok(())
     }
 
-    /// Goes on under another writer's metadata and protocol, if the sink still can.
-    fn adapt(&mut self, commit: &CommitFile, entry: &mut LogEntry) -> Result<()> {
+    /// Switches to the metadata and protocol that another writer committed, or fails if the sink cannot write under
+    /// them.
+    fn apply_metadata_change(&mut self, commit: &CommitFile, entry: &mut LogEntry) -> Result<()> {
         let table_metadata = commit.apply_to(self.table_metadata.clone());
         table_metadata.check_for(&self.options)?;
         let (layout, schemas) = (
             table_metadata.layout()?,
             [&self.table_metadata, &table_metadata].map(|table_metadata| table_metadata.metadata.schema_string()),
         );
-        // A mirror's rows are its view's, so it has no value for a new column.
-        let suits =
+        // A mirror's rows come from its view alone, so it has no values for a new column.
+        let is_compatible =
             layout.extends(&self.layout) && (!self.options.write_mode.mirrors() || layout.table == self.layout.table);
-        if !suits {
+        if !is_compatible {
             bail!(Conflict, "its columns or partitions are now different; start again with rows that have its columns");
         }
-        // The workers check their input by the rules that the run began with.
+        // The workers validate their input with the defaults and lengths from the start of the run.
         let [before, after] = schemas.map(|schema| {
             let mut lengths = field_rules::with_metadata(schema, field_rules::LENGTHS);
             lengths.retain(|(path, _)| {

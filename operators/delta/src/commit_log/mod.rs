@@ -1,4 +1,4 @@
-//! Carries out the committer's requests on the table's log.
+//! The I/O side of the committer: stages a commit's files, puts the commit, and reads other writers' commits.
 
 mod follow;
 
@@ -16,50 +16,51 @@ use futures::future::{try_join_all, try_join4};
 use crate::data_files::encode;
 use crate::log::actions::{self, Action, Add, Cdc, CommitInfo, Provenance, encode_path};
 use crate::log::checkpoint::Checkpointer;
-use crate::log::continuity::Anchor;
+use crate::log::continuity::LogAnchor;
 use crate::log::live_files::LiveFiles;
 use crate::log::{commit_path, commit_turns, start_of, token_text};
 use crate::log_context::log;
 use crate::store::Store;
 use crate::stream::progress::{Counter, NOTE, StreamProgress};
-use crate::stream::side_files::{self, Extension, StateManifest};
+use crate::stream::side_files;
+use crate::stream::state_manifest::{PendingIncrement, StateManifest};
 use crate::table_metadata::TableMetadata;
 use crate::table_statistics::TableStatistics;
 use crate::{deletion_vectors, runtime};
 
-/// Vacuum takes a file that no commit names for a leftover once it is a day old. So a commit makes sure of those
-/// that may be older than this many milliseconds.
-pub const LONG_STAGED: i64 = 3_600_000;
+/// Vacuum removes a file that no commit references once it is a day old. So if files were staged more than this many
+/// milliseconds ago, the commit first checks that they still exist.
+pub const RECHECK_STAGED_AFTER_MS: i64 = 3_600_000;
 
-/// What was stored for the attempt under way.
-struct Staged {
+/// The files that were stored for the current commit attempt.
+struct StagedCommit {
     token: Token,
     now: i64,
-    vectors: BTreeMap<FileId, actions::Vector>,
-    side: Option<Extension>,
+    vectors: BTreeMap<FileId, actions::VectorDescriptor>,
+    increment: Option<PendingIncrement>,
     inputs: Vec<String>,
     paths: Vec<String>,
     bytes: u64,
-    proposed: Option<Proposed>,
+    proposed: Option<ProposedCommit>,
 }
 
-/// What was last put.
-struct Proposed {
+/// The commit that was last put, and the state to switch to once it is confirmed.
+struct ProposedCommit {
     proposal: Proposal,
     /// The first bytes of its commit.
     start: Bytes,
-    /// The actions of the live files that got a vector.
+    /// The `add` actions of the existing files that got a new deletion vector.
     kept: Vec<(FileId, Add)>,
-    /// Those of the new files.
+    /// The `add` actions of the new files.
     new: Vec<Add>,
     altered: Option<(TableMetadata, Layout)>,
     timestamp: Option<i64>,
     table_statistics: TableStatistics,
 }
 
-/// The table as a claim has left it. The fields are those of [`CommitLog`].
+/// The state of the table just after a claim. The fields mean the same as those of [`CommitLog`].
 pub(super) struct ClaimedTable {
-    pub anchor: Anchor,
+    pub anchor: LogAnchor,
     pub table_metadata: TableMetadata,
     pub files: LiveFiles,
     pub manifest: StateManifest,
@@ -69,25 +70,27 @@ pub(super) struct ClaimedTable {
     pub last_checkpoint: Option<u64>,
 }
 
+/// A sink's view of its table's log. It keeps the live files in memory, so a commit lists nothing and loads no
+/// snapshot.
 pub struct CommitLog {
     store: Store,
     options: SinkConfig,
     table_metadata: TableMetadata,
-    /// Of `table_metadata`.
+    /// Derived from `table_metadata`.
     layout: Layout,
     files: LiveFiles,
     manifest: StateManifest,
     pub checkpointer: Checkpointer,
-    /// Of all live files, as of the last version that was read or stored.
+    /// Covers all live files, as of the last version that was read or stored.
     pub table_statistics: TableStatistics,
     /// The last version's in-commit timestamp.
     timestamp: i64,
-    staged: Option<Staged>,
-    anchor: Anchor,
-    /// The last version in which the stream's state changed. A restore to an earlier one undoes its input.
+    staged: Option<StagedCommit>,
+    anchor: LogAnchor,
+    /// The last version in which the stream's state changed. A restore to an earlier version undoes some of its input.
     settled: Option<u64>,
-    requests: commit_turns::Requests,
-    /// Whether the log may hold deletion vectors of format 1.
+    turn_requests: commit_turns::TurnRequests,
+    /// Whether the log may hold inline deletion vectors, which format 1 wrote.
     pub may_have_inline_vectors: bool,
 }
 
@@ -108,7 +111,7 @@ impl CommitLog {
             checkpointer: Checkpointer::new(options.checkpoint_interval.or(of_table), last_checkpoint),
             layout: table_metadata.layout()?,
             staged: None,
-            requests: commit_turns::Requests::new(),
+            turn_requests: commit_turns::TurnRequests::new(),
             store,
             options,
             table_metadata,
@@ -137,11 +140,11 @@ impl CommitLog {
 
     fn stage(&mut self, staging: Staging) -> Result<LogReply> {
         let Staging { token, has_epochs, vectors, offsets, tombstones, now } = staging;
-        let mut staged = Staged {
+        let mut staged = StagedCommit {
             token,
             now,
             vectors: BTreeMap::new(),
-            side: None,
+            increment: None,
             inputs: Vec::new(),
             paths: Vec::new(),
             bytes: 0,
@@ -157,25 +160,27 @@ impl CommitLog {
             staged.inputs =
                 offsets.iter().filter(|(_, own)| !own.starts_with(NOTE)).map(|(name, _)| name.clone()).collect();
             let tombstones: Vec<_> = tombstones.iter().map(|batch| RecordBatch::clone(batch)).collect();
-            tombstones.first().map(|batch| self.manifest.recast(batch.schema_ref())).transpose()?;
+            if let Some(batch) = tombstones.first() {
+                self.manifest.recast(batch.schema_ref())?;
+            }
             let horizon = now.saturating_sub(self.options.tombstone_millis());
-            let side = staged.side.insert(self.manifest.extension(offsets, &tombstones, horizon)?);
-            let spares = side_files::is_open_to_trino(&self.store, &self.table_metadata);
-            files.extend(side_files::with_spares(std::mem::take(&mut side.files), spares));
+            let increment = staged.increment.insert(self.manifest.next_increment(offsets, &tombstones, horizon)?);
+            let backups = side_files::is_writable_by_trino(&self.store, &self.table_metadata);
+            files.extend(side_files::with_backups(std::mem::take(&mut increment.files), backups));
         }
         staged.bytes = files.iter().map(|(_, bytes)| bytes.len() as u64).sum();
         staged.paths = files.iter().map(|(path, _)| path.clone()).collect();
-        // The last put may block this thread, so the other requests are begun before it.
+        // The last put may block this thread, so it goes last in the join, after the other requests have started.
         let (last, store) = (files.pop(), &self.store);
         let puts = files.iter().map(|(path, bytes)| store.put_fresh(path, bytes.clone()));
-        let last = last.iter().map(|(path, bytes)| store.put_fresh_here(path, bytes.clone()));
+        let last = last.iter().map(|(path, bytes)| store.put_fresh_blocking(path, bytes.clone()));
         let (is_same, ..) = store.block(try_join4(
-            self.anchor.look(store),
-            self.requests.look(store),
+            self.anchor.probe(store),
+            self.turn_requests.probe(store),
             try_join_all(puts),
             try_join_all(last),
         ))?;
-        self.anchor.conclude(store, is_same)?;
+        self.anchor.check_probe(store, is_same)?;
         self.staged = Some(staged);
         Ok(LogReply::Staged)
     }
@@ -193,26 +198,28 @@ impl CommitLog {
         let mut vectors = staged.vectors.clone();
         let new = proposal.added.iter().map(|file| {
             let add = encode::add(layout, file, now, data_change);
-            vectors.remove(&file.id).into_iter().fold(add, |add, vector| add.with_vector(vector, file.rows))
+            match vectors.remove(&file.id) {
+                Some(vector) => add.with_vector(vector, file.rows),
+                None => add,
+            }
         });
         let new: Vec<_> = new.collect();
         let kept: Vec<_> = vectors.into_iter().map(|(id, vector)| (id, self.files.with_vector(id, vector))).collect();
         let mut actions = Vec::new();
         if let Some((table_metadata, _)) = &altered {
-            actions.extend(
-                (table_metadata.protocol != self.table_metadata.protocol)
-                    .then_some(Action::Protocol(&table_metadata.protocol)),
-            );
+            if table_metadata.protocol != self.table_metadata.protocol {
+                actions.push(Action::Protocol(&table_metadata.protocol));
+            }
             actions.push(Action::MetaData(&table_metadata.metadata));
         }
         let epochs = proposal.epochs.as_ref().map(|epochs| (epochs.start, epochs.end));
-        actions.extend(
-            epochs.into_iter().flat_map(|(lower, upper)| StreamProgress { lower, upper, version }.actions(app_id)),
-        );
+        if let Some((lower, upper)) = epochs {
+            actions.extend(StreamProgress { lower, upper, version }.actions(app_id));
+        }
         if data_change && proposal.rows_added + proposal.rows_removed > 0 {
             actions.push(Counter::Written.set(app_id, now));
         }
-        actions.extend(staged.side.as_ref().map(|side| Counter::State.set(app_id, side.id())));
+        actions.extend(staged.increment.as_ref().map(|increment| Counter::State.set(app_id, increment.id())));
         let removed = proposal.removed.iter().chain(kept.iter().map(|(id, _)| id));
         actions.extend(removed.map(|id| Action::Remove(self.files.add(*id).remove(now, data_change))));
         actions.extend(kept.iter().map(|(_, add)| add).chain(&new).map(Action::Add));
@@ -242,13 +249,13 @@ impl CommitLog {
         let bytes = actions::encode(info, &actions);
         let table_statistics = self.table_statistics.after(&actions, self.options.target_file_size);
         let size = staged.bytes + bytes.len() as u64;
-        if runtime::now().saturating_sub(proposal.begun) > LONG_STAGED {
+        if runtime::now().saturating_sub(proposal.begun) > RECHECK_STAGED_AFTER_MS {
             let files = proposal.added.iter().chain(&proposal.change_files).map(|file| &file.path);
             self.store.block(check_staged(&self.store, files.chain(&staged.paths).map(String::as_str)))?;
         }
         staged.proposed =
-            Some(Proposed { proposal, start: start_of(&bytes), kept, new, altered, timestamp, table_statistics });
-        self.store.block(self.requests.grant(&self.store, version))?;
+            Some(ProposedCommit { proposal, start: start_of(&bytes), kept, new, altered, timestamp, table_statistics });
+        self.store.block(self.turn_requests.grant(&self.store, version))?;
         self.anchor.check_before_put(&self.store)?;
         let outcome = self.store.block(self.store.put_if_absent(&commit_path(version), bytes))?;
         match &outcome {
@@ -264,19 +271,28 @@ impl CommitLog {
         Ok(LogReply::Put(outcome, size))
     }
 
+    /// Applies the last put to the in-memory state, once the committer knows that it succeeded.
     fn confirm(&mut self) -> Result<()> {
         let staged = self.staged.take().expect("only what was staged is confirmed");
-        let Proposed { proposal, start, kept, new, altered, timestamp, table_statistics } =
+        let ProposedCommit { proposal, start, kept, new, altered, timestamp, table_statistics } =
             staged.proposed.expect("only what was put is confirmed");
-        staged.side.into_iter().for_each(|side| self.manifest.extend(side));
-        proposal.removed.iter().for_each(|id| self.files.remove(*id));
-        kept.into_iter().for_each(|(id, add)| self.files.update(id, add, true));
+        if let Some(increment) = staged.increment {
+            self.manifest.extend(increment);
+        }
+        for id in &proposal.removed {
+            self.files.remove(*id);
+        }
+        for (id, add) in kept {
+            self.files.update(id, add, true);
+        }
         let tracked = proposal.added.iter().zip(new).filter(|(file, _)| self.options.tracks(file.size));
-        tracked.for_each(|(file, add)| self.files.insert(file.id, add, file.rows));
+        for (file, add) in tracked {
+            self.files.insert(file.id, add, file.rows);
+        }
         self.anchor.advance(start);
         self.settled = proposal.epochs.as_ref().map(|_| proposal.version).or(self.settled);
         if let Some(altered) = altered {
-            altered.0.warn_of_names(&self.store, Some(&self.table_metadata));
+            altered.0.warn_about_column_names(&self.store, Some(&self.table_metadata));
             (self.table_metadata, self.layout) = altered;
         }
         (self.timestamp, self.table_statistics) = (timestamp.unwrap_or_default(), table_statistics);
@@ -284,7 +300,7 @@ impl CommitLog {
     }
 }
 
-/// Makes sure that vacuum has not removed what a commit is about to name.
+/// Checks that vacuum has not removed the files that a commit is about to reference.
 pub async fn check_staged(store: &Store, paths: impl IntoIterator<Item = &str>) -> Result<()> {
     match store.missing(paths).await?.first() {
         Some(path) => bail!(Conflict, "{path} waited so long for its commit that it was vacuumed; start again"),

@@ -1,4 +1,4 @@
-//! Carries out the committer's jobs.
+//! Runs the committer's background jobs: file rewrites and change files.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -9,7 +9,7 @@ use differential_deltalake_engine::message::FileId;
 use super::rewrite::Rewriter;
 use crate::store::Store;
 
-/// Stores a job's files, unless it is `stopped` first.
+/// Writes and stores a job's files. It aborts once `stopped` is set.
 pub fn run(store: &Store, job: &BackgroundJob, stopped: &AtomicBool) -> Result<JobResult> {
     let mut number = 0;
     let mut rewriter = Rewriter {

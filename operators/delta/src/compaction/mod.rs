@@ -1,4 +1,5 @@
-//! Rewrites data files: for a sink's compactions and copy on write, and for `Optimize`. The engine plans a sink's.
+//! Rewrites data files, for a sink's compaction and copy on write, and for `Optimize`. The engine plans a sink's
+//! rewrites.
 
 mod external_sort;
 pub mod jobs;

@@ -1,4 +1,4 @@
-//! Compaction and Z-order on demand.
+//! The `Optimize` command: compaction and Z-order on demand.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
@@ -11,32 +11,32 @@ use differential_deltalake_engine::message::{FileGroup, FileId, LiveFile};
 use roaring::RoaringBitmap;
 
 use super::rewrite::Rewriter;
-use crate::commit_log::{LONG_STAGED, check_staged};
+use crate::commit_log::{RECHECK_STAGED_AFTER_MS, check_staged};
 use crate::data_files::{encode, statistics};
-use crate::log::actions::{Action, Provenance, Vector};
-use crate::log::head::Head;
+use crate::log::actions::{Action, Provenance, VectorDescriptor};
+use crate::log::head::TableHead;
 use crate::log::live_files::{LiveFiles, is_inside};
 use crate::log::snapshot::Snapshot;
 use crate::log::{checkpoint, checkpoint_file};
 use crate::log_context::log;
-use crate::maintenance::progress::{Listener, Progress};
+use crate::maintenance::progress::{Progress, ProgressListener};
 use crate::maintenance::{inline_vectors, on_table};
 use crate::store::Store;
 use crate::{deletion_vectors, runtime};
 
-/// The most rows that are ordered together. Where each one went takes four bytes.
+/// The most rows that are sorted together. The row remap takes four bytes for each.
 const MAX_ROWS: u64 = 1 << 26;
 
-/// A commit holds about this many full files, or else this many tasks.
-const FILES_A_COMMIT: u64 = 8;
-const TASKS_A_COMMIT: usize = 500;
+/// A commit ends after about this many full-sized files, or after this many tasks.
+const FILES_PER_COMMIT: u64 = 8;
+const TASKS_PER_COMMIT: usize = 500;
 
-/// How often the files of a group are planned, if other writers keep changing them.
+/// How many times a group's files are planned, if other writers keep changing them.
 const ROUNDS: usize = 4;
 
-/// Merges a table's small files and purges its dead rows, or puts all its rows in Z-order.
+/// Merges a table's small files and purges its deleted rows, or puts all its rows in Z-order.
 ///
-/// It is safe beside a live sink, whose deletes it carries over. Its commits change no row.
+/// It is safe to run beside a live sink: rows that the sink deletes meanwhile stay deleted. Its commits change no row.
 ///
 /// ```
 #[doc = crate::sample_lake!()]
@@ -50,12 +50,12 @@ const ROUNDS: usize = 4;
 #[must_use]
 pub struct Optimize {
     options: SinkConfig,
-    listener: Listener,
+    listener: ProgressListener,
 }
 
-/// The files that a round looks at.
+/// The files that a round considers.
 #[derive(Clone, Copy)]
-enum Scope<'a> {
+enum RoundScope<'a> {
     All,
     Groups(&'a BTreeSet<FileGroup>),
     Files(&'a HashSet<String>),
@@ -65,7 +65,7 @@ enum Scope<'a> {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Optimized {
-    /// Its last commit, or else the version that it found.
+    /// The version of its last commit or, if it made none, the version that it found.
     pub version: u64,
     /// How many commits it made.
     pub commit_count: u64,
@@ -73,20 +73,20 @@ pub struct Optimized {
     pub files_removed: u64,
     /// Files that it wrote in their place.
     pub files_added: u64,
-    /// The size of the former.
+    /// The size of the replaced files.
     pub bytes_removed: u64,
-    /// The size of the latter.
+    /// The size of the new files.
     pub bytes_written: u64,
     /// Files that it left as they were, because other writers kept changing them.
     pub files_skipped: u64,
-    /// The version that it wrote a checkpoint of, since 100 or more had passed without one.
+    /// The version for which it wrote a checkpoint. It writes one if 100 or more versions have passed without one.
     pub checkpoint: Option<u64>,
 }
 
 impl Optimize {
-    /// For a table that exists.
+    /// Optimizes an existing table.
     pub fn new(table: impl Into<TableLocation>) -> Self {
-        Self { options: SinkConfig::new(table), listener: Listener::default() }
+        Self { options: SinkConfig::new(table), listener: ProgressListener::default() }
     }
 
     /// Rewrites every file, so that filters on any of these columns skip most of them.
@@ -99,7 +99,7 @@ impl Optimize {
         Self { options: SinkConfig { target_file_size: bytes, ..self.options }, ..self }
     }
 
-    /// The bytes of rows that ordering holds, past which it uses temporary files. Default: 512 MiB.
+    /// How many bytes of rows the sort keeps in memory before it spills to temporary files. Default: 512 MiB.
     pub fn memory_limit(self, bytes: u64) -> Self {
         Self { options: SinkConfig { memory_limit: Some(bytes), ..self.options }, ..self }
     }
@@ -109,24 +109,28 @@ impl Optimize {
         Self { options: SinkConfig { compression: Some(compression), ..self.options }, ..self }
     }
 
-    /// Calls `listener` as the work goes on.
+    /// Calls `listener` with progress reports.
     pub fn on_progress(self, listener: impl Fn(Progress) + Send + Sync + 'static) -> Self {
-        Self { listener: Listener::new(listener), ..self }
+        Self { listener: ProgressListener::new(listener), ..self }
     }
 
-    /// Does it. After an error, what was committed stays.
+    /// Runs the optimization. After an error, the commits that it has already made remain.
     pub fn run(&self) -> Result<Optimized> {
         self.options.validate()?;
         on_table(&self.options.location, |store| {
-            let mut head = Head::of(store, &Snapshot::existing(store)?)?;
+            let mut head = TableHead::of(store, &Snapshot::existing(store)?)?;
             head.table_metadata.check()?;
             head.table_metadata.check_data_files()?;
             let mut optimized = Optimized { version: head.version, ..Optimized::default() };
             let mut again = None;
             for _ in 0..ROUNDS {
                 optimized.files_skipped = 0;
-                let groups =
-                    self.round(store, &mut head, again.as_ref().map_or(Scope::All, Scope::Groups), &mut optimized)?;
+                let groups = self.round(
+                    store,
+                    &mut head,
+                    again.as_ref().map_or(RoundScope::All, RoundScope::Groups),
+                    &mut optimized,
+                )?;
                 if again.insert(groups).is_empty() {
                     break;
                 }
@@ -143,24 +147,25 @@ impl Optimize {
         })
     }
 
-    /// One that writes files as a sink with `options` does.
-    pub(crate) fn like(options: &SinkConfig) -> Self {
+    /// An `Optimize` that writes files with the size, codec and memory limit of a sink with `options`.
+    pub(crate) fn for_sink(options: &SinkConfig) -> Self {
         let SinkConfig { target_file_size, memory_limit, compression, .. } = *options;
         let options = SinkConfig { target_file_size, memory_limit, compression, ..SinkConfig::new(&options.location) };
-        Self { options, listener: Listener::default() }
+        Self { options, listener: ProgressListener::default() }
     }
 
-    /// Rewrites the files of these names without their dead rows.
-    pub(crate) fn purge(&self, store: &Store, head: &mut Head, paths: &HashSet<String>) -> Result<()> {
-        self.round(store, head, Scope::Files(paths), &mut Optimized::default()).map(drop)
+    /// Rewrites the files at `paths` without their deleted rows.
+    pub(crate) fn purge(&self, store: &Store, head: &mut TableHead, paths: &HashSet<String>) -> Result<()> {
+        self.round(store, head, RoundScope::Files(paths), &mut Optimized::default())?;
+        Ok(())
     }
 
-    /// Works through the files of `scope`, and gives the groups that need another round.
+    /// Plans, rewrites and commits the files of `scope`. Returns the groups that need another round.
     fn round(
         &self,
         store: &Store,
-        head: &mut Head,
-        scope: Scope,
+        head: &mut TableHead,
+        scope: RoundScope,
         optimized: &mut Optimized,
     ) -> Result<BTreeSet<FileGroup>> {
         let layout = &Layout::new(head.table_metadata.table_spec()?, self.options.clone())?;
@@ -175,7 +180,7 @@ impl Optimize {
         for at in layout
             .zorder
             .iter()
-            .filter(|at| matches!(scope, Scope::All) && leaves_before(**at) >= layout.table_spec.stats_columns)
+            .filter(|at| matches!(scope, RoundScope::All) && leaves_before(**at) >= layout.table_spec.stats_columns)
         {
             let column = layout.table.field(*at).name();
             log!(
@@ -185,16 +190,16 @@ impl Optimize {
                 "no file can be skipped by a column past `delta.dataSkippingNumIndexedCols`"
             );
         }
-        let is_named = |path| !matches!(scope, Scope::Files(paths) if !paths.contains(path));
+        let is_named = |path| !matches!(scope, RoundScope::Files(paths) if !paths.contains(path));
         let adds = head.files.iter().filter(|(path, add)| is_named(*path) && is_inside(add));
         let mut adds: Vec<_> = adds.map(|(_, add)| add.clone()).collect();
         adds.sort_by(|a, b| (a.modification_time, &a.path).cmp(&(b.modification_time, &b.path)));
         let mut files = store.block(LiveFiles::default().adopt(store, layout, adds))?;
-        if let Scope::Groups(groups) = scope {
+        if let RoundScope::Groups(groups) = scope {
             files.retain(|live| groups.contains(&live.file.group));
         }
         let tasks = plan(files, layout);
-        // Each row is read, and then written.
+        // Each row counts twice: once when it is read, and once when it is written.
         let stage = self.listener.stage("rewriting", 2 * tasks.iter().flatten().map(LiveFile::live_rows).sum::<u64>());
         let (mut number, mut again, mut rest) = (0, BTreeSet::new(), &tasks[..]);
         let new_id = &mut || {
@@ -208,12 +213,15 @@ impl Optimize {
         let mut rewriter = Rewriter { store, layout, owners: None, new_id, on_rows };
         while !rest.is_empty() {
             let (begun, mut done, mut bytes, mut rows) = (runtime::now(), Vec::new(), 0, 0);
-            while bytes / FILES_A_COMMIT < self.options.target_file_size
+            while bytes / FILES_PER_COMMIT < self.options.target_file_size
                 && rows < MAX_ROWS
-                && done.len() < TASKS_A_COMMIT
+                && done.len() < TASKS_PER_COMMIT
             {
                 let Some(task) = rest.split_off_first() else { break };
-                task.iter().for_each(|live| (bytes, rows) = (bytes + live.live_bytes(), rows + live.file.rows));
+                for live in task {
+                    bytes += live.live_bytes();
+                    rows += live.file.rows;
+                }
                 done.push((task, rewriter.rewrite(task, true)?));
             }
             let outcomes = commit(store, head, layout, &done, begun)?;
@@ -233,7 +241,7 @@ impl Optimize {
                     task.iter().filter(|live| removed.contains(&live.file.id)).map(|live| live.file.size).sum::<u64>();
                 optimized.files_added += added.len() as u64;
                 optimized.bytes_written += added.iter().map(|(file, _)| file.size).sum::<u64>();
-                // Rows that have just got their buckets join those that were there.
+                // Files that were just bucketed may now be merged with the files that their buckets already had.
                 again.extend(added.into_iter().map(|(file, _)| file.group).filter(|new| new != group));
             }
         }
@@ -241,46 +249,53 @@ impl Optimize {
     }
 }
 
+/// Chooses the files to rewrite, and packs those of each group into tasks.
 fn plan(files: Vec<LiveFile>, layout: &Layout) -> Vec<RewriteTask> {
     let (target, mut groups) = (layout.options.target_file_size, BTreeMap::<_, Vec<_>>::new());
-    files.into_iter().for_each(|live| groups.entry(live.file.group.clone()).or_default().push(live));
+    for live in files {
+        groups.entry(live.file.group.clone()).or_default().push(live);
+    }
     let mut tasks = Vec::<RewriteTask>::new();
     for (group, files) in groups {
         let arranges = !layout.zorder.is_empty() || (layout.table_spec.buckets.is_some() && group.bucket.is_none());
         let (mut own, mut bytes, mut rows) = (Vec::<RewriteTask>::new(), 0, 0);
         for live in files.into_iter().filter(|live| arranges || !live.dead.is_empty() || live.file.size < target / 2) {
             if live.file.is_cell() && !arranges {
-                tasks.extend((!live.dead.is_empty()).then(|| vec![live]));
+                if !live.dead.is_empty() {
+                    tasks.push(vec![live]);
+                }
                 continue;
             }
-            let fits = rows + live.file.rows <= MAX_ROWS && (arranges || bytes / FILES_A_COMMIT < target);
+            let fits = rows + live.file.rows <= MAX_ROWS && (arranges || bytes / FILES_PER_COMMIT < target);
             if !fits || own.is_empty() {
                 (bytes, rows) = (0, 0);
                 own.push(Vec::new());
             }
             (bytes, rows) = (bytes + live.live_bytes(), rows + live.file.rows);
-            own.last_mut().into_iter().for_each(|task| task.push(live.clone()));
+            if let Some(task) = own.last_mut() {
+                task.push(live);
+            }
         }
         tasks.extend(own.into_iter().filter(|task| arranges || task.len() > 1 || !task[0].dead.is_empty()));
     }
     tasks
 }
 
-/// Commits the tasks that are still of use, and says what became of each.
+/// Commits the finished tasks, and returns the outcome of each: `None` if another writer's commit made it obsolete.
 fn commit(
     store: &Store,
-    head: &mut Head,
+    head: &mut TableHead,
     layout: &Layout,
     done: &[(&RewriteTask, Rewritten)],
     begun: i64,
 ) -> Result<Vec<Option<Carried>>> {
-    if runtime::now() - begun > LONG_STAGED {
+    if runtime::now() - begun > RECHECK_STAGED_AFTER_MS {
         store
             .block(check_staged(store, done.iter().flat_map(|(_, done)| &done.files).map(|file| file.path.as_str())))?;
     }
     let inputs: HashMap<_, _> =
         done.iter().flat_map(|(task, _)| *task).map(|live| (live.file.id, &live.file.path)).collect();
-    let (mut dead, none) = (HashMap::<FileId, (Vector, RoaringBitmap)>::new(), RoaringBitmap::new());
+    let (mut dead, none) = (HashMap::<FileId, (VectorDescriptor, RoaringBitmap)>::new(), RoaringBitmap::new());
     head.prepare()?;
     loop {
         let vector = |id: &FileId| head.files.get(inputs[id]).map(|add| add.deletion_vector.as_ref());
@@ -290,9 +305,9 @@ fn commit(
         let bitmaps = store.block(deletion_vectors::read(store, &unread))?;
         dead.extend(ids.into_iter().zip(unread.into_iter().cloned().zip(bitmaps)));
         let dead_now = |live: &LiveFile| Some(vector(&live.file.id)?.map_or(&none, |_| &dead[&live.file.id].1));
-        let suits = head.table_metadata.layout()?.extends(layout);
+        let is_compatible = head.table_metadata.layout()?.extends(layout);
         let carry = |(task, done): &(&RewriteTask, Rewritten)| {
-            done.carry(task, dead_now, head.table_metadata.has_vectors()).filter(|_| suits)
+            done.carry(task, dead_now, head.table_metadata.has_vectors()).filter(|_| is_compatible)
         };
         let outcomes: Vec<_> = done.iter().map(carry).collect();
         if outcomes.iter().all(Option::is_none) {

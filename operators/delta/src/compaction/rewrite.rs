@@ -1,4 +1,4 @@
-//! Writes the live rows of some files again: as they come, in Z-order, or dealt into buckets.
+//! Rewrites the live rows of some files: in their existing order, in Z-order, or partitioned into buckets.
 
 use std::sync::Arc;
 
@@ -10,32 +10,33 @@ use differential_deltalake_engine::compaction::job::{Owners, RewriteTask, Rewrit
 use differential_deltalake_engine::compaction::row_remap::RowRemap;
 use differential_deltalake_engine::message::{FileGroup, FileId, LiveFile};
 
-use super::external_sort::{Sorter, keys_of};
-use super::zorder::Curve;
+use super::external_sort::{ExternalSorter, keys_of};
+use super::zorder::ZOrderCurve;
 use crate::data_files::encode::NewFile;
-use crate::data_files::read::{DataFileReader, Extras, Pick, ReadRows};
+use crate::data_files::read::{DataFileReader, Pick, ReadExtras, ReadRows};
 use crate::store::Store;
 
-/// The most files that one task's Z-order plans. Cells that are then too large are cut by size.
+/// The most Z-order cells, and so files, that one task plans. A cell that is then too large is split by size.
 const MAX_CELLS: u64 = 4096;
 
 pub struct Rewriter<'a> {
     pub store: &'a Store,
-    /// Its options give the size of files, the codec, the memory and the Z-order.
+    /// Its options give the file size, the codec, the memory limit and the Z-order columns.
     pub layout: &'a Layout,
     pub owners: Option<Owners>,
     pub new_id: &'a mut dyn FnMut() -> FileId,
-    /// Told of rows as they are read and as they are written. An error stops the rewrite.
+    /// Called with the number of rows as they are read, and again as they are written. An error stops the rewrite.
     pub on_rows: &'a dyn Fn(u64) -> Result<()>,
 }
 
 enum Arrangement {
-    Curve(Curve),
+    ZOrderCurve(ZOrderCurve),
     Buckets(u32),
 }
 
 impl Rewriter<'_> {
-    /// With `arrange`, rows that have no bucket yet get theirs, and others are put in Z-order if there is one.
+    /// Rewrites a task's files. With `arrange`, rows that have no bucket yet are bucketed, and other rows are put in
+    /// Z-order if the options have one.
     pub fn rewrite(&mut self, task: &RewriteTask, arrange: bool) -> Result<Rewritten> {
         let Self { store, layout, on_rows, .. } = *self;
         let (options, group) = (&layout.options, &task[0].file.group);
@@ -46,7 +47,7 @@ impl Rewriter<'_> {
             _ if layout.zorder.is_empty() => None,
             _ => {
                 let files = bytes.div_ceil(options.target_file_size).clamp(1, MAX_CELLS.min(rows)) as u32;
-                Some(Arrangement::Curve(Curve::sample(
+                Some(Arrangement::ZOrderCurve(ZOrderCurve::sample(
                     &DataFileReader { store, layout, columns: &layout.zorder },
                     task,
                     files,
@@ -55,24 +56,27 @@ impl Rewriter<'_> {
         };
         let remap = RowRemap::new(task, self.owners);
         let firsts: Vec<_> = (0..task.len()).map(|nth| remap.first_of(nth)).collect();
-        let slack = if matches!(arrangement, Some(Arrangement::Curve(_))) { 2 } else { 1 };
+        let slack = if matches!(arrangement, Some(Arrangement::ZOrderCurve(_))) { 2 } else { 1 };
         let full_size = options.target_file_size.saturating_mul(slack);
         let full_rows =
             (u128::from(full_size) * u128::from(rows) / u128::from(bytes.max(1))).min(i32::MAX as u128) as u64;
         let rewritten = Rewritten { files: Vec::new(), remap };
-        let has_cells = matches!(&arrangement, Some(Arrangement::Curve(curve)) if curve.leaves > curve.leaves_a_file);
+        let has_cells =
+            matches!(&arrangement, Some(Arrangement::ZOrderCurve(curve)) if curve.leaves > curve.leaves_per_file);
         let is_cell = has_cells || (task.len() == 1 && task[0].file.is_cell());
         let mut output =
             RewriteOutput { rewriter: self, is_cell, rewritten, open: None, full_size, full_rows, left: rows };
         let files: Vec<_> = task.iter().map(|LiveFile { file, dead }| (file, Pick::Except(dead))).collect();
         let read = |deliver: &mut dyn FnMut(RecordBatch, Vec<u32>) -> Result<()>| {
-            let extras = Extras { exact: true, ..Extras::default() };
+            let extras = ReadExtras { exact: true, ..ReadExtras::default() };
             DataFileReader { store, layout, columns: &layout.all() }.read_with(
                 &files,
                 &extras,
                 &mut |ReadRows { nth, mut positions, batch }| {
                     on_rows(positions.len() as u64)?;
-                    positions.iter_mut().for_each(|position| *position += firsts[nth]);
+                    for position in &mut positions {
+                        *position += firsts[nth];
+                    }
                     deliver(batch, positions)
                 },
             )
@@ -80,7 +84,7 @@ impl Rewriter<'_> {
         match arrangement {
             None => read(&mut |batch, from| output.write(group, 0, &batch, &from))?,
             Some(arrangement) => {
-                let mut sorter = Sorter::new(arrangement.keys(), rows, options.memory_share(1) / 8);
+                let mut sorter = ExternalSorter::new(arrangement.keys(), rows, options.memory_share(1) / 8);
                 read(&mut |batch, from| {
                     sorter.push(with_numbers(&batch, [from, arrangement.place(layout, &batch)?])?)
                 })?;
@@ -92,7 +96,7 @@ impl Rewriter<'_> {
     }
 }
 
-/// `batch` with two more columns: where each row came from, and its key.
+/// `batch` with two more columns: each row's position among the input rows, and its sort key.
 fn with_numbers(batch: &RecordBatch, numbers: [Vec<u32>; 2]) -> Result<RecordBatch> {
     let fields = batch
         .schema_ref()
@@ -109,14 +113,14 @@ fn with_numbers(batch: &RecordBatch, numbers: [Vec<u32>; 2]) -> Result<RecordBat
 impl Arrangement {
     fn keys(&self) -> u32 {
         match self {
-            Self::Curve(curve) => curve.leaves,
+            Self::ZOrderCurve(curve) => curve.leaves,
             Self::Buckets(count) => *count,
         }
     }
 
     fn place(&self, layout: &Layout, batch: &RecordBatch) -> Result<Vec<u32>> {
         match self {
-            Self::Curve(curve) => {
+            Self::ZOrderCurve(curve) => {
                 curve.place(&layout.zorder.iter().map(|at| batch.column(*at).clone()).collect::<Vec<_>>())
             }
             Self::Buckets(_) => {
@@ -125,12 +129,12 @@ impl Arrangement {
         }
     }
 
-    /// Writes sorted rows, each cell or bucket into files of its own.
+    /// Writes sorted rows, starting a new file for each cell or bucket.
     fn write(&self, sorted: &RecordBatch, group: &FileGroup, output: &mut RewriteOutput) -> Result<()> {
         let (columns, mut first) = (sorted.num_columns() - 2, 0);
         let from = sorted.column(columns).as_primitive::<UInt32Type>().values();
         let rows = sorted.project(&(0..columns).collect::<Vec<_>>()).expect("the columns are there");
-        let cell = |key: &u32| if let Self::Curve(curve) = self { key / curve.leaves_a_file } else { *key };
+        let cell = |key: &u32| if let Self::ZOrderCurve(curve) = self { key / curve.leaves_per_file } else { *key };
         for run in keys_of(sorted).chunk_by(|a, b| cell(a) == cell(b)) {
             let bucket = if let Self::Buckets(_) = self { Some(run[0]) } else { group.bucket };
             let group = FileGroup { bucket, ..group.clone() };
@@ -144,11 +148,11 @@ impl Arrangement {
 struct RewriteOutput<'a, 'b> {
     rewriter: &'a mut Rewriter<'b>,
     rewritten: Rewritten,
-    /// With its cell.
+    /// The file being written, with its id and its cell.
     open: Option<(NewFile<&'b Layout>, FileId, u32)>,
     is_cell: bool,
     full_size: u64,
-    /// The rows that make that size in the inputs. The encoder's own guess is too high until it compresses.
+    /// How many input rows take `full_size` bytes. The encoder's own estimate is too high until it has compressed them.
     full_rows: u64,
     left: u64,
 }
@@ -157,7 +161,7 @@ impl RewriteOutput<'_, '_> {
     fn write(&mut self, group: &FileGroup, cell: u32, batch: &RecordBatch, from: &[u32]) -> Result<()> {
         let (layout, step) = (self.rewriter.layout, (self.full_rows as usize / 8).max(64));
         for (from, first) in from.chunks(step).zip((0..).step_by(step)) {
-            // A short tail stays with the file before it.
+            // A file is not ended if only a few rows remain, since they would make a small file.
             let is_full = |file: &NewFile<_>| {
                 file.size() >= self.full_size && (self.full_rows..=2 * self.left).contains(&file.rows())
             };

@@ -1,8 +1,8 @@
-//! Z-order, with cuts that follow the data.
+//! Z-order, with split points that follow the data.
 //!
-//! A Z-curve halves each column in turn. Here each cut falls at the median of a sample, so skewed and correlated
-//! columns of any type give cells of equal size. A file is exactly one cell, whose bounds are then a tight box: with
-//! N files and c columns, a narrow filter on any one of them reads about N^(1 - 1/c) files.
+//! A Z-curve halves each column in turn. Here each split is at the median of a sample, so skewed and correlated columns
+//! of any type give cells of equal size. A file is exactly one cell, so its bounds form a tight box: with N files and c
+//! columns, a narrow filter on any one column reads about N^(1 - 1/c) files.
 
 use std::cmp::Ordering;
 use std::ops::Range;
@@ -16,23 +16,23 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::data_files::read::{DataFileReader, Pick};
 
-/// A sampled value is cut to this many bytes, which can only make cells less even.
+/// A sampled value is truncated to this many bytes. At worst that makes the cells less even.
 const LONGEST_VALUE: usize = 256;
 
-/// A value of each column, as bytes that compare as the values do.
+/// One value of each column, encoded as bytes that sort as the values do.
 type Point = Vec<Box<[u8]>>;
 
 enum CurveNode {
     Leaf(u32),
-    Cut { axis: usize, at: Point, sides: Box<[CurveNode; 2]> },
+    Split { axis: usize, at: Point, sides: Box<[CurveNode; 2]> },
 }
 
-/// Numbers the leaves of a tree of cuts along the curve.
-pub struct Curve {
+/// A binary tree of splits, whose leaves are numbered along the Z-curve.
+pub struct ZOrderCurve {
     root: CurveNode,
     pub leaves: u32,
-    /// A file's cell is cut further, which orders its row groups and pages.
-    pub leaves_a_file: u32,
+    /// A file's cell is split further into this many leaves, which orders its row groups and pages.
+    pub leaves_per_file: u32,
 }
 
 fn comparable(columns: &[ArrayRef]) -> Result<Vec<Rows>> {
@@ -47,19 +47,19 @@ fn comparable(columns: &[ArrayRef]) -> Result<Vec<Rows>> {
         .map_err(|cause| error!(Options, "rows cannot be ordered: {cause}"))
 }
 
-/// Along one axis. The others break ties, so that a column with few values still halves a cell.
+/// Compares two points along one axis. The other axes break ties, so that a column with few values still halves a cell.
 fn compare<'a>(axis: usize, value: impl Fn(usize) -> &'a [u8], other: &Point) -> Ordering {
     let axes = (axis..other.len()).chain(0..axis);
     axes.map(|axis| value(axis).cmp(&other[axis])).find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
 }
 
-impl Curve {
-    /// Samples the columns of `reader`, and cuts their space into `files` cells.
+impl ZOrderCurve {
+    /// Samples the columns of `reader`, and splits their space into `files` cells.
     pub fn sample(reader: &DataFileReader, inputs: &[LiveFile], files: u32) -> Result<Self> {
         let rows: u64 = inputs.iter().map(LiveFile::live_rows).sum();
         let stride = (rows / (u64::from(files) * 128).max(16_384)).max(1);
         let picked = inputs.iter().zip(0u64..).map(|(live, nth)| {
-            // At a random place in each stride, since data is often periodic.
+            // Sample a random position in each stride, because data is often periodic.
             let place = |start: u64| start + xxh3_64(&(nth << 32 | start).to_le_bytes()) % stride;
             let places = (0..live.file.rows).step_by(stride as usize).map(place).filter(|at| *at < live.file.rows);
             places.map(|at| at as u32).collect::<RoaringBitmap>() - &*live.dead
@@ -75,9 +75,9 @@ impl Curve {
             );
             Ok(())
         })?;
-        let leaves_a_file = (sample.len() as u32 / files / 8).clamp(1, 256).next_power_of_two();
-        let leaves = files * leaves_a_file;
-        Ok(Self { root: cut(&mut sample, 0..leaves, leaves_a_file, 0), leaves, leaves_a_file })
+        let leaves_per_file = (sample.len() as u32 / files / 8).clamp(1, 256).next_power_of_two();
+        let leaves = files * leaves_per_file;
+        Ok(Self { root: split(&mut sample, 0..leaves, leaves_per_file, 0), leaves, leaves_per_file })
     }
 
     /// The leaf of each row.
@@ -88,7 +88,7 @@ impl Curve {
             loop {
                 match node {
                     CurveNode::Leaf(leaf) => return *leaf,
-                    CurveNode::Cut { axis, at, sides } => {
+                    CurveNode::Split { axis, at, sides } => {
                         node = &sides[usize::from(compare(*axis, |axis| columns[axis].row(row).data(), at).is_ge())];
                     }
                 }
@@ -98,20 +98,20 @@ impl Curve {
     }
 }
 
-fn cut(sample: &mut [Point], leaves: Range<u32>, leaves_a_file: u32, depth: usize) -> CurveNode {
+fn split(sample: &mut [Point], leaves: Range<u32>, leaves_per_file: u32, depth: usize) -> CurveNode {
     let count = leaves.len() as u32;
     if count < 2 || sample.len() < 2 {
         return CurveNode::Leaf(leaves.start);
     }
-    let unit = if count > leaves_a_file { leaves_a_file } else { 1 };
+    let unit = if count > leaves_per_file { leaves_per_file } else { 1 };
     let (lower, axis) = (count / unit / 2 * unit, depth % sample[0].len());
     let middle = sample.len() * lower as usize / count as usize;
     let at = sample.select_nth_unstable_by(middle, |a, b| compare(axis, |axis| &a[axis], b)).1.clone();
     let ((below, above), middle) = (sample.split_at_mut(middle), leaves.start + lower);
     let sides = [(below, leaves.start..middle), (above, middle..leaves.end)];
-    CurveNode::Cut {
+    CurveNode::Split {
         axis,
         at,
-        sides: sides.map(|(sample, leaves)| cut(sample, leaves, leaves_a_file, depth + 1)).into(),
+        sides: sides.map(|(sample, leaves)| split(sample, leaves, leaves_per_file, depth + 1)).into(),
     }
 }

@@ -1,4 +1,4 @@
-//! New data and change files: their columns, their names, and how the log describes them.
+//! Encodes new data files and change files, names them, and builds their `add` actions.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -17,15 +17,16 @@ use uuid::Uuid;
 
 use super::parquet_file::{PAGE_ROWS, ParquetFile};
 use super::statistics;
-use crate::log::actions::{Add, Strings, UNRESERVED, encode_path};
+use crate::log::actions::{Add, StringMap, UNRESERVED, encode_path};
 use crate::store::Store;
 
 pub const CHANGE_FOLDER: &str = "_change_data";
 
-/// A folder's name is cut to this many bytes. Readers take partition values from the log, not from it.
+/// A partition folder's name is truncated to this many bytes. That is safe, as readers take partition values from the
+/// log.
 const LONGEST_FOLDER: usize = 160;
 
-/// With a change feed, a deleted row costs the pages that hold it.
+/// Pages are small in a table with a change feed, because each deleted row is read back with its whole page.
 const FEED_PAGE_ROWS: usize = 1024;
 
 /// A file that is being encoded.
@@ -47,7 +48,7 @@ impl<L: Deref<Target = Layout>> NewFile<L> {
         Self { is_cell, ..Self::new(layout, group, false) }
     }
 
-    /// Its batches have the type of change as a last column.
+    /// A change file. Its batches have the change type as their last column.
     pub fn changes(layout: L, group: FileGroup) -> Self {
         Self::new(layout, FileGroup { bucket: None, ..group }, true)
     }
@@ -69,7 +70,7 @@ impl<L: Deref<Target = Layout>> NewFile<L> {
         self.parquet.size() as u64
     }
 
-    /// `columns` are all the table's.
+    /// Appends rows. `columns` has all the table's columns, including the partition columns.
     pub fn write(&mut self, columns: &[ArrayRef]) -> Result<()> {
         let stored =
             self.layout.data.iter().map(|at| &columns[*at]).chain(columns.last().filter(|_| self.is_change_file));
@@ -79,7 +80,7 @@ impl<L: Deref<Target = Layout>> NewFile<L> {
         self.parquet.write(batch.map_err(refuse)?).map_err(refuse)
     }
 
-    /// Ends the file, and waits until it is stored.
+    /// Finishes the file, and waits until it is stored.
     pub fn store(self, store: &Store, id: FileId) -> Result<DataFile> {
         let (file, bytes) = self.finish(id)?;
         store.put_fresh_now(&file.path, bytes).map(|()| file)
@@ -93,28 +94,27 @@ impl<L: Deref<Target = Layout>> NewFile<L> {
             names.zip(group.logged_partition()).map(|(name, value)| folder(name, value.as_deref())).collect();
         let (uuid, bucket) =
             (Uuid::new_v4(), group.bucket.map(|bucket| format!(".bucket-{bucket:05}")).unwrap_or_default());
-        let (path, stats) = match self.is_change_file {
-            true => (format!("{CHANGE_FOLDER}/{folders}cdc-{uuid}.parquet"), None),
-            false => {
-                let stats = statistics::collect(self.schema.fields(), &footer, layout.table_spec.stats_columns);
-                let mark = if self.is_cell { CELL_MARK } else { "" };
-                (format!("{folders}part-{uuid}{bucket}{mark}.parquet"), Some(stats))
-            }
+        let (path, stats) = if self.is_change_file {
+            (format!("{CHANGE_FOLDER}/{folders}cdc-{uuid}.parquet"), None)
+        } else {
+            let stats = statistics::collect(self.schema.fields(), &footer, layout.table_spec.stats_columns);
+            let mark = if self.is_cell { CELL_MARK } else { "" };
+            (format!("{folders}part-{uuid}{bucket}{mark}.parquet"), Some(stats))
         };
         Ok((DataFile { id, path, size: bytes.len() as u64, rows, group, stats }, bytes))
     }
 }
 
-/// Encodes one writer's plans, in their order.
+/// Encodes one writer's file plans, in order.
 #[derive(Default)]
 pub struct Encoder {
-    /// A writer leaves one file unended at a time.
-    unended: Option<NewFile<Arc<Layout>>>,
+    /// The file that the next plan continues. A writer has at most one unfinished file.
+    unfinished: Option<NewFile<Arc<Layout>>>,
 }
 
 pub enum Encoded {
     Whole(DataFile, Bytes),
-    /// With about its size so far.
+    /// The file stays open for another plan. The value is its approximate size so far.
     Unended(u64),
 }
 
@@ -122,17 +122,20 @@ impl Encoder {
     pub fn encode(&mut self, layout: &Arc<Layout>, plan: &FilePlan) -> Result<Encoded> {
         let mut file = match plan.first {
             0 => NewFile::data(layout.clone(), plan.group.clone(), false),
-            _ => self.unended.take().expect("a plan goes on with a file that was left unended"),
+            _ => self.unfinished.take().expect("a plan goes on with a file that was left unended"),
         };
-        plan.batches(layout)?.iter().try_for_each(|batch| file.write(batch.columns()))?;
-        match plan.ends {
-            true => file.finish(plan.id).map(|(file, bytes)| Encoded::Whole(file, bytes)),
-            false => Ok(Encoded::Unended(self.unended.insert(file).size())),
+        for batch in &plan.batches(layout)? {
+            file.write(batch.columns())?;
+        }
+        if plan.ends {
+            file.finish(plan.id).map(|(file, bytes)| Encoded::Whole(file, bytes))
+        } else {
+            Ok(Encoded::Unended(self.unfinished.insert(file).size()))
         }
     }
 }
 
-/// `Some` if the name at the end of `path` is one that this library gives, with the bucket that it holds.
+/// `Some` if the file name in `path` is one that this library generates. The inner value is the file's bucket, if any.
 pub fn parse_name(path: &str) -> Option<Option<u32>> {
     let name = path.rsplit('/').next()?.strip_suffix(".parquet")?;
     let name = name.strip_prefix("part-").or_else(|| name.strip_prefix("cdc-"))?;
@@ -142,7 +145,7 @@ pub fn parse_name(path: &str) -> Option<Option<u32>> {
     bucket.map(str::parse).transpose().ok()
 }
 
-pub fn partition_values(layout: &Layout, file: &DataFile) -> Strings {
+pub fn partition_values(layout: &Layout, file: &DataFile) -> StringMap {
     layout
         .partitions
         .iter()
@@ -165,7 +168,7 @@ pub fn add(layout: &Layout, file: &DataFile, now: i64, data_change: bool) -> Add
     }
 }
 
-/// A Hive-style folder, in which no value can name another place.
+/// A Hive-style partition folder. The value is escaped, so that it cannot point outside the folder.
 fn folder(column: &str, value: Option<&str>) -> String {
     let escape = |text, longest: usize| {
         let mut escaped = utf8_percent_encode(text, UNRESERVED).to_string();

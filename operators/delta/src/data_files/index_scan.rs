@@ -20,14 +20,16 @@ pub struct Scanner<'a> {
 }
 
 impl Scanner<'_> {
-    /// Hands over what it finds in batches, until `deliver` fails. Gives the files that the store no longer has:
+    /// Delivers the scanned rows in batches, until `deliver` fails. Returns the files that the store no longer has:
     /// another program may have replaced and vacuumed them since the log was read.
     pub fn scan(
         &self,
         mut scan: Scan,
         deliver: &mut dyn FnMut(ScannedRows) -> Result<()>,
     ) -> Result<Vec<(FileId, Error)>> {
-        scan.tombstones.iter().try_for_each(|batch| deliver(self.tombstones(batch)))?;
+        for batch in &scan.tombstones {
+            deliver(self.tombstones(batch))?;
+        }
         let mut missing = Vec::new();
         loop {
             let mut last = None;
@@ -36,7 +38,7 @@ impl Scanner<'_> {
                 deliver(found)
             });
             let Err(error) = read else { return Ok(missing) };
-            // What was handed over is not read again.
+            // Skip the rows that were already delivered.
             if let Some((nth, position)) = last {
                 scan.files.drain(..nth);
                 Arc::make_mut(&mut scan.files[0].dead).insert_range(0..=position);
@@ -51,11 +53,11 @@ impl Scanner<'_> {
         }
     }
 
-    /// Hands over the rows of the files in order, each batch with its file's position among them.
+    /// Delivers the rows of the files in order, each batch with the index of its file in `scan.files`.
     fn files(&self, scan: &Scan, deliver: &mut dyn FnMut(usize, ScannedRows) -> Result<()>) -> Result<()> {
         let Self { store, layout, seed } = *self;
         let whole_rows = scan.whole_rows && layout.keyed;
-        // Only what the index needs: the keys first, and then the sequence or the rest.
+        // Read only what the index needs: the key columns first, and then the sequence column or all others.
         let mut columns = layout.tombstone_columns();
         let rest: Vec<_> = layout.all().into_iter().filter(|at| whole_rows && !columns.contains(at)).collect();
         columns.extend(rest);

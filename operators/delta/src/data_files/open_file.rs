@@ -21,16 +21,16 @@ const BATCH_ROWS: usize = 16_384;
 /// A file up to this size is fetched whole, in one request.
 const SMALL_FILE: u64 = 256 << 10;
 
-/// Enough for most footers.
+/// How much of a file's end is fetched first. It covers most footers.
 const TAIL: u64 = 16 << 10;
 
-/// A whole file is checked this many parts at a time.
+/// A check of a whole file fetches this many parts at a time.
 const PARTS_AT_ONCE: usize = 32;
 
-/// Reads the rows of an [`OpenFile`].
-pub type RowReader = ParquetRecordBatchStreamBuilder<OpenFile>;
+/// Reads the rows of a [`CheckedParquetFile`].
+pub type RowReader = ParquetRecordBatchStreamBuilder<CheckedParquetFile>;
 
-pub struct OpenFile {
+pub struct CheckedParquetFile {
     parts: CheckedRanges,
     pub footer: Arc<ParquetMetaData>,
 }
@@ -57,7 +57,7 @@ pub fn unreadable(path: &str, cause: ParquetError) -> Error {
 }
 
 impl CheckedRanges {
-    fn cut_short(&self) -> Error {
+    fn truncated(&self) -> Error {
         error!(Table, "the file {} is cut short or damaged; restore it from a copy", self.path)
     }
 
@@ -74,26 +74,24 @@ impl CheckedRanges {
             Some(whole) => {
                 let part =
                     |range: &Range<u64>| Some(whole.slice_ref(whole.get(range.start as usize..range.end as usize)?));
-                ranges.iter().map(part).collect::<Option<_>>().ok_or_else(|| self.cut_short())?
+                ranges.iter().map(part).collect::<Option<_>>().ok_or_else(|| self.truncated())?
             }
-            None => store.get_fixed(path, ranges).await?.ok_or_else(|| missing(path))?,
+            None => store.get_immutable(path, ranges).await?.ok_or_else(|| missing(path))?,
         };
-        match ranges.iter().zip(&fetched).all(|(range, bytes)| self.checksums.accept(range, bytes)) {
-            true => Ok(fetched),
-            false => Err(self.mismatch()),
-        }
+        let is_intact = ranges.iter().zip(&fetched).all(|(range, bytes)| self.checksums.accept(range, bytes));
+        if is_intact { Ok(fetched) } else { Err(self.mismatch()) }
     }
 
     async fn last(&mut self, length: u64) -> Result<Bytes> {
-        let start = self.size.checked_sub(length).ok_or_else(|| self.cut_short())?;
+        let start = self.size.checked_sub(length).ok_or_else(|| self.truncated())?;
         let tail = self.fetch(std::slice::from_ref(&(start..self.size))).await?.pop();
-        tail.filter(|tail| tail.len() as u64 == length).ok_or_else(|| self.cut_short())
+        tail.filter(|tail| tail.len() as u64 == length).ok_or_else(|| self.truncated())
     }
 
-    async fn open(mut self) -> Result<OpenFile> {
+    async fn open(mut self) -> Result<CheckedParquetFile> {
         let tail = self.last(TAIL.min(self.size)).await?;
         let length =
-            checksum::footer_length(&tail).filter(|_| tail.ends_with(b"PAR1")).ok_or_else(|| self.cut_short())?;
+            checksum::footer_length(&tail).filter(|_| tail.ends_with(b"PAR1")).ok_or_else(|| self.truncated())?;
         let tail = match tail.len().checked_sub(length as usize) {
             Some(start) => tail.slice(start..),
             None => self.last(length).await?,
@@ -101,19 +99,19 @@ impl CheckedRanges {
         let footer = differential_deltalake_core::row::parquet_footer::decode(&tail[..tail.len() - 8]);
         let footer = footer.map_err(|cause| unreadable(&self.path, cause))?;
         self.checksums = Checksums::read(&tail, self.size, &footer).ok_or_else(|| self.mismatch())?;
-        Ok(OpenFile { parts: self, footer: footer.into() })
+        Ok(CheckedParquetFile { parts: self, footer: footer.into() })
     }
 }
 
-impl OpenFile {
-    /// Reads the footer of a file that never changes.
+impl CheckedParquetFile {
+    /// Opens an immutable file, and reads its footer.
     pub async fn open(store: &Store, path: &str, size: u64) -> Result<Self> {
         CheckedRanges { store: store.clone(), path: path.into(), size, whole: None, checksums: Checksums::default() }
             .open()
             .await
     }
 
-    /// For a file that has been fetched whole.
+    /// Opens a file that has already been fetched whole.
     pub async fn of_bytes(store: &Store, path: &str, bytes: Bytes) -> Result<Self> {
         let (size, checksums) = (bytes.len() as u64, Checksums::default());
         CheckedRanges { store: store.clone(), path: path.into(), size, whole: Some(bytes), checksums }.open().await
@@ -121,7 +119,8 @@ impl OpenFile {
 
     /// Checks the parts that no read of rows fetches.
     pub async fn check_unread_parts(&mut self) -> Result<()> {
-        self.parts.fetch(&self.parts.checksums.unread_parts.clone()).await.map(drop)
+        self.parts.fetch(&self.parts.checksums.unread_parts.clone()).await?;
+        Ok(())
     }
 
     /// Checks every part.
@@ -134,7 +133,7 @@ impl OpenFile {
         Ok(())
     }
 
-    /// With `by_page`, a selection of rows fetches only the pages that hold them.
+    /// A reader of the file's rows. With `by_page`, a row selection fetches only the pages that hold the selected rows.
     pub async fn rows(mut self, by_page: bool) -> Result<(RowReader, Decoding)> {
         let path = self.parts.path.clone();
         if by_page && self.parts.whole.is_none() {
@@ -144,7 +143,7 @@ impl OpenFile {
             self.footer = footer.map_err(|cause| unreadable(&path, cause))?.into();
             self.parts.checksums.add_pages(&self.footer);
         }
-        // The Arrow types that another writer noted in it are not Delta's.
+        // Ignore any Arrow schema that another writer embedded, because its types are not Delta's.
         let file =
             ArrowReaderMetadata::try_new(self.footer.clone(), ArrowReaderOptions::new().with_skip_arrow_metadata(true));
         let (file, decoding) =
@@ -153,7 +152,7 @@ impl OpenFile {
     }
 }
 
-impl AsyncFileReader for OpenFile {
+impl AsyncFileReader for CheckedParquetFile {
     fn get_bytes(&mut self, range: Range<u64>) -> BoxFuture<'_, Result<Bytes, ParquetError>> {
         Box::pin(async move { Ok(self.get_byte_ranges(vec![range]).await?.pop().unwrap_or_default()) })
     }

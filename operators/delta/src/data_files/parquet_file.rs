@@ -20,13 +20,13 @@ use parquet::file::writer::SerializedFileWriter;
 
 use crate::checksum;
 
-/// How many values of a column show whether it is worth a dictionary.
+/// How many values of a column are sampled to decide on a dictionary.
 const SAMPLE: usize = 512;
 
-/// How many bytes of a column show whether it is worth compressing.
+/// How many bytes of a column are sampled to decide on compression.
 const SAMPLE_BYTES: usize = 8 << 10;
 
-/// Readers share a file among their threads by row group, and hold one at a time.
+/// The limits of a row group. Readers divide a file among their threads by row group, and hold one in memory at a time.
 const GROUP_ROWS: usize = 1 << 18;
 const GROUP_BYTES: usize = 64 << 20;
 
@@ -34,23 +34,23 @@ pub const PAGE_ROWS: usize = 20_000;
 
 pub struct ParquetFile {
     schema: SchemaRef,
-    /// `None` is Snappy where that pays.
+    /// `None` means Snappy, except for columns that it hardly shrinks.
     compression: Option<Compression>,
     page_rows: usize,
-    /// The first rows, until they are enough of a sample.
+    /// The first rows, buffered until there are enough to choose the encodings from.
     sample: Vec<RecordBatch>,
     sample_bytes: usize,
-    open: Option<Open>,
+    open: Option<OpenParquetWriter>,
     pub rows: usize,
 }
 
-struct Open {
+struct OpenParquetWriter {
     file: SerializedFileWriter<Vec<u8>>,
     factory: ArrowRowGroupWriterFactory,
-    /// The leaves of the row group under way, each with whether it holds a NaN.
+    /// The leaf column writers of the current row group, each with whether it has seen a NaN.
     leaves: Vec<(ArrowColumnWriter, bool)>,
     rows: usize,
-    /// Of the row groups that have ended.
+    /// The data pages in the finished row groups.
     data_pages: usize,
 }
 
@@ -59,7 +59,7 @@ impl ParquetFile {
         Self { schema, compression, page_rows, sample: Vec::new(), sample_bytes: 0, open: None, rows: 0 }
     }
 
-    /// About how large it would be if it ended now.
+    /// The approximate size of the file if it were finished now.
     pub fn size(&self) -> usize {
         self.open.as_ref().map_or(0, |open| open.file.bytes_written() + open.group_size())
     }
@@ -77,7 +77,7 @@ impl ParquetFile {
         Ok(())
     }
 
-    fn begin(&mut self) -> Result<Open> {
+    fn begin(&mut self) -> Result<OpenParquetWriter> {
         let sample = concat_batches(&self.schema, &std::mem::take(&mut self.sample))?;
         let mut properties = WriterProperties::builder()
             .set_compression(self.compression.unwrap_or_default().codec())
@@ -89,7 +89,7 @@ impl ParquetFile {
             let column = sample.column(leaves.get_column_root_idx(at));
             if all_distinct(column) {
                 properties = properties.set_column_dictionary_enabled(leaf.path().clone(), false);
-                if self.compression.is_none() && is_noise(column) {
+                if self.compression.is_none() && is_incompressible(column) {
                     properties =
                         properties.set_column_compression(leaf.path().clone(), basic::Compression::UNCOMPRESSED);
                 }
@@ -99,7 +99,7 @@ impl ParquetFile {
         let writer =
             ArrowWriter::try_new_with_options(Vec::new(), self.schema.clone(), options.with_parquet_schema(leaves))?;
         let (file, factory) = writer.into_serialized_writer()?;
-        let mut open = Open { file, factory, leaves: Vec::new(), rows: 0, data_pages: 0 };
+        let mut open = OpenParquetWriter { file, factory, leaves: Vec::new(), rows: 0, data_pages: 0 };
         open.write(&sample)?;
         Ok(open)
     }
@@ -118,7 +118,7 @@ impl ParquetFile {
     }
 }
 
-impl Open {
+impl OpenParquetWriter {
     fn group_size(&self) -> usize {
         self.leaves.iter().map(|(leaf, _)| leaf.get_estimated_total_bytes()).sum()
     }
@@ -132,13 +132,14 @@ impl Open {
         }
         let mut leaves = self.leaves.iter_mut();
         for (field, column) in batch.schema_ref().fields().iter().zip(batch.columns()) {
-            compute_leaves(field, column)?
-                .iter()
-                .zip(&mut leaves)
-                .try_for_each(|(values, (leaf, _))| leaf.write(values))?;
+            for (values, (leaf, _)) in compute_leaves(field, column)?.iter().zip(&mut leaves) {
+                leaf.write(values)?;
+            }
         }
         let mut flags = self.leaves.iter_mut().map(|(_, has_nan)| has_nan);
-        batch.columns().iter().for_each(|column| mark_nan(column, &mut flags));
+        for column in batch.columns() {
+            mark_nan(column, &mut flags);
+        }
         self.rows += batch.num_rows();
         if self.rows >= GROUP_ROWS || self.group_size() >= GROUP_BYTES { self.end_group() } else { Ok(()) }
     }
@@ -151,7 +152,7 @@ impl Open {
         for (leaf, has_nan) in self.leaves.drain(..) {
             let mut chunk = leaf.close()?;
             self.data_pages += chunk.close_mut().offset_index.as_ref().map_or(0, |index| index.page_locations().len());
-            // Parquet's bounds leave NaN out, though engines order it above every number.
+            // Drop the statistics: Parquet's bounds leave NaN out, but query engines order it above every number.
             if has_nan {
                 let closed = chunk.close_mut();
                 closed.metadata = closed.metadata.clone().into_builder().clear_statistics().build()?;
@@ -159,24 +160,32 @@ impl Open {
             }
             chunk.append_to_row_group(&mut group)?;
         }
-        group.close().map(drop)
+        group.close()?;
+        Ok(())
     }
 }
 
 /// Sets the flag of each leaf of `array` that holds a NaN.
 fn mark_nan<'a>(array: &dyn Array, flags: &mut impl Iterator<Item = &'a mut bool>) {
     let found = match array.data_type() {
-        DataType::Struct(_) => return array.as_struct().columns().iter().for_each(|child| mark_nan(child, flags)),
+        DataType::Struct(_) => {
+            for child in array.as_struct().columns() {
+                mark_nan(child, flags);
+            }
+            return;
+        }
         DataType::List(_) => return mark_nan(array.as_list::<i32>().values(), flags),
         DataType::Map(..) => return mark_nan(array.as_map().entries(), flags),
         DataType::Float32 => array.as_primitive::<Float32Type>().values().iter().any(|value| value.is_nan()),
         DataType::Float64 => array.as_primitive::<Float64Type>().values().iter().any(|value| value.is_nan()),
         _ => false,
     };
-    flags.next().into_iter().for_each(|flag| *flag |= found);
+    if let Some(flag) = flags.next() {
+        *flag |= found;
+    }
 }
 
-/// Whether a sample of a flat column hardly repeats itself. A dictionary would then cost time and save nothing.
+/// Whether nearly all sampled values of a flat column are distinct. A dictionary would then cost time and save nothing.
 fn all_distinct(column: &arrow::array::ArrayRef) -> bool {
     let sample = column.len().min(SAMPLE);
     if column.data_type().is_nested() || sample == 0 {
@@ -187,9 +196,9 @@ fn all_distinct(column: &arrow::array::ArrayRef) -> bool {
     distinct.len() * 100 >= sample * 98
 }
 
-/// Whether Snappy saves less than an eighth of a sample of text or bytes. On such values it takes longer than all
-/// other encoding together.
-fn is_noise(column: &dyn Array) -> bool {
+/// Whether Snappy saves less than an eighth on a sample of a string or binary column. On such values it takes longer
+/// than all other encoding together.
+fn is_incompressible(column: &dyn Array) -> bool {
     let (offsets, values) = match column.data_type() {
         DataType::Utf8 => (column.as_string::<i32>().offsets(), column.as_string::<i32>().values()),
         DataType::Binary => (column.as_binary::<i32>().offsets(), column.as_binary::<i32>().values()),

@@ -1,4 +1,4 @@
-//! Reads rows of a data file as the table's columns, whatever the table was like when it was written.
+//! Reads the rows of data files in the table's current schema, whatever schema they were written with.
 
 use std::sync::Arc;
 
@@ -18,7 +18,7 @@ use parquet::arrow::arrow_reader::RowSelection;
 use parquet::arrow::async_reader::ParquetRecordBatchStream;
 use roaring::RoaringBitmap;
 
-use super::open_file::{OpenFile, RowReader, unreadable};
+use super::open_file::{CheckedParquetFile, RowReader, unreadable};
 use crate::store::{PARALLEL, Store};
 
 /// Which rows of a file to read.
@@ -26,11 +26,11 @@ use crate::store::{PARALLEL, Store};
 pub enum Pick<'a> {
     All,
     Except(&'a RoaringBitmap),
-    /// Only the pages that hold them are fetched.
+    /// Only the pages that hold these rows are fetched.
     Only(&'a RoaringBitmap),
 }
 
-/// Some rows of the `nth` file.
+/// A batch of rows from the `nth` file of a read.
 pub struct ReadRows {
     pub nth: usize,
     pub positions: Vec<u32>,
@@ -41,48 +41,48 @@ pub struct ReadRows {
 pub struct DataFileReader<'a> {
     pub store: &'a Store,
     pub layout: &'a Layout,
-    /// Positions in the table.
+    /// The columns to read, as positions in the table's schema.
     pub columns: &'a [usize],
 }
 
 /// A file that is ready to be read.
 struct OpenedFile {
-    batches: ParquetRecordBatchStream<OpenFile>,
+    batches: ParquetRecordBatchStream<CheckedParquetFile>,
     decoding: Decoding,
-    /// The rows that will come, unless that is all.
+    /// The rows that `batches` yields. `None` means all of them.
     picked: Option<RoaringBitmap>,
 }
 
-/// The count of rows of a file for which the log gives none.
+/// The row count of a file whose statistics in the log have none.
 pub const UNCOUNTED: u64 = u64::MAX;
 
-/// What only some reads need.
+/// Options that only some reads need.
 #[derive(Default)]
-pub struct Extras<'a> {
-    /// Whether the files are change files, whose type of change then comes as a last column.
+pub struct ReadExtras<'a> {
+    /// Whether the files are change files. The change type is then read as the last column.
     pub change_type: bool,
-    /// Gives the rows of a file that need not be read.
+    /// Returns the rows of a file that can be skipped.
     pub skip: Option<Skip<'a>>,
-    /// Whether the rows will be stored again, so that no value may depend on the zone of its reader.
+    /// Whether the rows will be written again, in which case no value may depend on the reader's time zone.
     pub exact: bool,
-    /// Whether a `char(n)` comes without its padding.
+    /// Whether to strip the padding from `char(n)` values.
     pub unpads: bool,
-    /// Whether the parts of a file that hold no rows are checked too, as they are in a rewrite.
+    /// Whether to verify the checksums of the parts that hold no rows too. A read with `exact` always does.
     pub checks_all: bool,
 }
 
 type Skip<'a> = &'a dyn Fn(&RowReader, &Decoding) -> RoaringBitmap;
 
 impl DataFileReader<'_> {
-    /// Hands over the picked rows of `files` in order, until `deliver` fails.
+    /// Delivers the selected rows of `files` in order, until `deliver` fails.
     pub fn read(&self, files: &[(&DataFile, Pick)], deliver: &mut dyn FnMut(ReadRows) -> Result<()>) -> Result<()> {
-        self.read_with(files, &Extras::default(), deliver)
+        self.read_with(files, &ReadExtras::default(), deliver)
     }
 
     pub fn read_with(
         &self,
         files: &[(&DataFile, Pick)],
-        extras: &Extras,
+        extras: &ReadExtras,
         deliver: &mut dyn FnMut(ReadRows) -> Result<()>,
     ) -> Result<()> {
         let change_type = extras.change_type.then(|| Arc::new(Field::new(CHANGE_TYPE_COLUMN, DataType::Utf8, true)));
@@ -118,9 +118,9 @@ impl DataFileReader<'_> {
         Ok(())
     }
 
-    async fn open(&self, file: &DataFile, pick: Pick<'_>, extras: &Extras<'_>) -> Result<OpenedFile> {
+    async fn open(&self, file: &DataFile, pick: Pick<'_>, extras: &ReadExtras<'_>) -> Result<OpenedFile> {
         let layout = self.layout;
-        let mut opened = OpenFile::open(self.store, &file.path, file.size).await?;
+        let mut opened = CheckedParquetFile::open(self.store, &file.path, file.size).await?;
         if extras.checks_all || extras.exact {
             opened.check_unread_parts().await?;
         }
@@ -159,7 +159,7 @@ impl DataFileReader<'_> {
         file: &DataFile,
         batch: &RecordBatch,
         schema: &SchemaRef,
-        extras: &Extras,
+        extras: &ReadExtras,
     ) -> Result<RecordBatch> {
         let (layout, rows, mapping) = (self.layout, batch.num_rows(), self.layout.table_spec.mapping);
         let refuse = |cause: arrow::error::ArrowError| error!(Table, "{cause}");

@@ -1,7 +1,7 @@
-//! A data file's statistics for the log, taken from its Parquet footer.
+//! A data file's statistics in the log: building them from the Parquet footer, and parsing them.
 //!
-//! A bound is written only where every reader parses it to a value that is safe to skip by. Where
-//! that is in doubt it is left out, which costs a reader time and never a row.
+//! A bound is written only if every reader parses it to a value that is safe for data skipping. In doubt it is left
+//! out, which may cost a reader time but never a row.
 
 use std::collections::BTreeMap;
 
@@ -27,7 +27,7 @@ enum Bound {
 /// The members of `minValues`, `maxValues` and `nullCount`, as JSON.
 type StatisticsMembers = [Vec<String>; 3];
 
-/// The statistics of a file of `fields`, for its first `columns` leaves.
+/// The statistics of a file with the schema `fields`, as JSON. Only the first `columns` leaf columns get any.
 pub fn collect(fields: &Fields, footer: &ParquetMetaData, mut columns: usize) -> String {
     let [min, max, nulls] = members(fields, footer, &mut 0, &mut columns).map(|members| members.join(","));
     let rows = footer.file_metadata().num_rows();
@@ -54,7 +54,7 @@ fn members(fields: &Fields, footer: &ParquetMetaData, leaf: &mut usize, columns:
     all
 }
 
-/// How many of the columns that get statistics a field takes.
+/// How many columns a field counts as towards `delta.dataSkippingNumIndexedCols`.
 pub fn columns_in(field: &arrow::datatypes::Field) -> usize {
     if let DataType::Struct(fields) = field.data_type() {
         fields.iter().map(|field| columns_in(field)).sum()
@@ -71,7 +71,7 @@ fn leaves(data_type: &DataType) -> usize {
     }
 }
 
-/// `None` if the footer has no statistics for the leaf, as for floats with a NaN among them.
+/// A leaf column's minimum, maximum and null count. `None` if the footer has none, as for floats that include a NaN.
 fn of_leaf(data_type: &DataType, footer: &ParquetMetaData, leaf: usize) -> Option<[Option<String>; 3]> {
     let (mut nulls, mut groups) = (0, Vec::new());
     for group in footer.row_groups() {
@@ -100,7 +100,7 @@ fn bounds(statistics: &Statistics) -> Option<(Bound, Bound)> {
         Statistics::Int64(values) => both(values, |value| Some(Bound::Integer((*value).into()))),
         Statistics::Float(values) => both(values, |value| Some(Bound::Float((*value).into()))),
         Statistics::Double(values) => both(values, |value| Some(Bound::Float(*value))),
-        // The writer has already cut long texts short, and raised the upper bound to make up for it.
+        // The Parquet writer has already truncated long strings, and raised the upper bound to compensate.
         Statistics::ByteArray(values) => both(values, |value| Some(Bound::Text(value.as_utf8().ok()?.into()))),
         Statistics::FixedLenByteArray(values) => both(values, |value| {
             let (first, rest) = value.data().split_first()?;
@@ -119,7 +119,7 @@ fn json(bound: Bound, data_type: &DataType, is_upper: bool) -> Option<String> {
         (Bound::Text(text), DataType::Utf8) => Some(quoted(&text)),
         (Bound::Float(value), _) => serde_json::Number::from_f64(value).map(|number| number.to_string()),
         (Bound::Integer(days), DataType::Date32) => time(days as i64 * (MICROS_A_DAY / 1000), "%Y-%m-%d"),
-        // The log keeps milliseconds. The upper bound rounds up, since not every reader allows for that.
+        // The log keeps milliseconds. Round the upper bound up, because not every reader allows for truncation.
         (Bound::Integer(micros), DataType::Timestamp(_, zone)) => {
             let millis = (micros + if is_upper { 999 } else { 0 }).div_euclid(1000) as i64;
             time(millis, if zone.is_some() { "%Y-%m-%dT%H:%M:%S%.3fZ" } else { "%Y-%m-%dT%H:%M:%S%.3f" })
@@ -139,17 +139,19 @@ fn quoted(text: &str) -> String {
     serde_json::Value::from(text).to_string()
 }
 
-/// Statistics as raw members, so that no number is rounded on its way through.
+/// Parses statistics into raw JSON members, so that no number is rounded. Statistics are optional, so malformed ones
+/// count as absent.
 fn parse(stats: Option<&str>) -> BTreeMap<String, Box<RawValue>> {
     stats.and_then(|stats| serde_json::from_str(stats).ok()).unwrap_or_default()
 }
 
-/// The rows in a file, if its statistics say.
+/// The number of rows in a file, if its statistics have it.
 pub fn rows(stats: Option<&str>) -> Option<u64> {
     parse(stats).get("numRecords")?.get().parse().ok()
 }
 
-/// A file's statistics as they must be beside a deletion vector: all its rows, and bounds that are not tight.
+/// A file's statistics in the form that a deletion vector requires: `numRecords` counts the deleted rows too, and
+/// `tightBounds` is false.
 pub fn widened(stats: Option<&str>, rows: u64) -> String {
     let members = parse(stats).into_iter().filter(|(name, _)| name != "numRecords" && name != "tightBounds");
     let members: String = members.map(|(name, value)| format!(",{}:{value}", quoted(&name))).collect();
@@ -158,18 +160,18 @@ pub fn widened(stats: Option<&str>, rows: u64) -> String {
 
 pub type StatisticsObject<'a> = BTreeMap<String, &'a RawValue>;
 
-/// The members of a JSON object, or none if it is not one.
+/// The members of a JSON object. Anything else has none, since statistics that cannot be parsed only prevent skipping.
 pub fn object(json: Option<&RawValue>) -> StatisticsObject<'_> {
     json.and_then(|json| serde_json::from_str(json.get()).ok()).unwrap_or_default()
 }
 
-/// A bound from the log, as one value of its column's type.
+/// Parses a bound from the log into an array of one value of the column's type.
 pub fn bound(json: &RawValue, data_type: &DataType) -> Option<ArrayRef> {
     let text = serde_json::from_str::<Option<String>>(json.get()).unwrap_or_else(|_| Some(json.get().into()))?;
     text::parse(&StringArray::from(vec![text]), data_type, true).ok()
 }
 
-/// Whether a decimal bound has so few digits that a writer who held it as a double kept them all.
+/// Whether a decimal bound has so few digits that it is exact even if its writer held it as a double.
 pub fn is_exact(json: &RawValue) -> bool {
     let digits: String = json.get().chars().filter(char::is_ascii_digit).collect();
     digits.trim_start_matches('0').len() < EXACT_DIGITS && !json.get().contains(['e', 'E'])

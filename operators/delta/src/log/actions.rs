@@ -1,7 +1,7 @@
 //! The log's actions, as JSON.
 //!
-//! A path stays exactly as the log spells it. `deltalake`'s own types decode and encode it again, and
-//! a `remove` that is spelled otherwise than its `add` removes nothing.
+//! A path is kept exactly as the log spells it. `deltalake`'s types decode it and encode it again, and a `remove` whose
+//! path is spelled differently from its `add` removes nothing.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -12,14 +12,15 @@ use serde_json::Value;
 
 use crate::checksum;
 
-/// The version of what this library stores: its `txn` names, its `commitInfo` and its side files.
+/// The version of this library's stored format: its `txn` names, its `commitInfo` and its side files.
 pub const FORMAT: u32 = 2;
 
-pub type Strings = BTreeMap<String, Option<String>>;
+pub type StringMap = BTreeMap<String, Option<String>>;
 
+/// The protocol's descriptor of a deletion vector: where it is stored, and how many rows it deletes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Vector {
+pub struct VectorDescriptor {
     pub storage_type: String,
     pub path_or_inline_dv: String,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -33,16 +34,16 @@ pub struct Vector {
 pub struct Add {
     pub path: String,
     #[serde(default)]
-    pub partition_values: Strings,
+    pub partition_values: StringMap,
     pub size: i64,
     pub modification_time: i64,
     pub data_change: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stats: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub tags: Option<Strings>,
+    pub tags: Option<StringMap>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub deletion_vector: Option<Vector>,
+    pub deletion_vector: Option<VectorDescriptor>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -52,10 +53,10 @@ pub struct Remove {
     pub deletion_timestamp: Option<i64>,
     pub data_change: bool,
     pub extended_file_metadata: Option<bool>,
-    pub partition_values: Option<Strings>,
+    pub partition_values: Option<StringMap>,
     pub size: Option<i64>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub deletion_vector: Option<Vector>,
+    pub deletion_vector: Option<VectorDescriptor>,
 }
 
 /// A file of the change data feed.
@@ -64,7 +65,7 @@ pub struct Remove {
 pub struct Cdc {
     pub path: String,
     #[serde(default)]
-    pub partition_values: Strings,
+    pub partition_values: StringMap,
     pub size: i64,
     #[serde(default)]
     pub data_change: bool,
@@ -98,13 +99,13 @@ pub struct Txn {
 #[serde(rename_all = "camelCase", default)]
 pub struct Provenance {
     pub format: u32,
-    /// Of the whole commit. Absent from format 1.
+    /// The checksum of the whole commit. Absent from format 1.
     pub crc32: Option<String>,
     /// Empty in a commit that belongs to no stream.
     pub app_id: String,
-    /// Unique to one attempt, so that a writer knows its own commit.
+    /// Unique to one commit attempt, so that a writer can recognise its own commit.
     pub token: String,
-    /// How many actions follow, so that a file that is cut short is known.
+    /// How many actions follow, so that a truncated file is detected.
     pub actions: usize,
     /// `[lower, upper)`. Absent from a claim.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -114,15 +115,15 @@ pub struct Provenance {
     pub changed: Option<(i64, i64)>,
     pub rows_added: u64,
     pub rows_removed: u64,
-    /// The sources whose offsets moved.
+    /// The sources whose offsets advanced.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub inputs: Vec<String>,
-    /// The version of the run's last commit of epochs, and the microseconds that this took.
+    /// The version of the run's previous data commit, and that commit's latency in microseconds.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub latency: Option<(u64, u64)>,
 }
 
-/// The protocol lets a `commitInfo` hold any JSON, so others' fields are read leniently.
+/// The protocol allows any JSON in a `commitInfo`, so the fields that other writers also set are untyped.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct CommitInfo {
@@ -151,7 +152,8 @@ impl CommitInfo {
         }
     }
 
-    /// With `previous`, the table has in-commit timestamps, and that is the last.
+    /// Sets the in-commit timestamp to a time after `previous`, the last version's. `None` means that the table has
+    /// none.
     pub fn after(mut self, previous: Option<i64>) -> Self {
         let own = previous.map(|previous| previous.saturating_add(1).max(self.timestamp.as_i64().unwrap_or_default()));
         self.in_commit_timestamp = own.into();
@@ -172,7 +174,7 @@ pub enum Action<'a> {
     Cdc(Cdc),
 }
 
-/// A line of a commit. Actions that mean nothing to a sink leave it empty.
+/// One parsed line of a commit. All fields are `None` for an action that this library does not use.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct CommitLine {
@@ -199,7 +201,7 @@ pub fn encode(mut info: CommitInfo, actions: &[Action]) -> bytes::Bytes {
     checksum::seal_json(bytes)
 }
 
-/// What a commit does, under the names that Spark's DESCRIBE HISTORY shows for its own.
+/// A commit's `operationMetrics`, under the names that Spark uses in DESCRIBE HISTORY.
 fn metrics(provenance: &Provenance, actions: &[Action]) -> Value {
     let (mut added, mut removed, mut change_files) = (Vec::new(), Vec::new(), 0);
     for action in actions {
@@ -231,10 +233,10 @@ fn metrics(provenance: &Provenance, actions: &[Action]) -> Value {
     all.into_iter().map(|(name, count)| (name, count.to_string())).collect()
 }
 
-/// What needs no escape in a folder's name, or in a URI.
+/// The characters to escape in a folder name or a URI: all but letters, digits, `-`, `_` and `.`.
 pub const UNRESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
-/// A name in the store, as the log spells it.
+/// Percent-encodes a path in the store for the log.
 pub fn encode_path(name: &str) -> String {
     const PATH: &AsciiSet = &UNRESERVED.remove(b'/').remove(b'=');
     utf8_percent_encode(name, PATH).to_string()
@@ -244,20 +246,20 @@ pub fn decode_path(uri: &str) -> String {
     percent_decode_str(uri).decode_utf8_lossy().into_owned()
 }
 
-/// Whether a path from the log is a whole URL, or starts at a root.
+/// Whether a path from the log is a full URL or begins with `/`.
 pub fn is_absolute(uri: &str) -> bool {
     let is_scheme = |text: &str| text.chars().all(|letter| letter.is_ascii_alphanumeric() || "+-.".contains(letter));
     uri.starts_with('/') || uri.split_once(":/").is_some_and(|(scheme, _)| is_scheme(scheme))
 }
 
 impl Add {
-    /// Whether its deletion vector is written into the log, as format 1 wrote small ones.
+    /// Whether the file's deletion vector is inline in the log. Format 1 wrote small vectors that way.
     pub fn has_inline_vector(&self) -> bool {
-        self.deletion_vector.as_ref().is_some_and(Vector::is_inline)
+        self.deletion_vector.as_ref().is_some_and(VectorDescriptor::is_inline)
     }
 
-    /// The action with a deletion vector, for a file of so many `rows`.
-    pub fn with_vector(self, vector: Vector, rows: u64) -> Self {
+    /// This action with a deletion vector. `rows` is the file's row count, including deleted rows.
+    pub fn with_vector(self, vector: VectorDescriptor, rows: u64) -> Self {
         Self {
             stats: Some(crate::data_files::statistics::widened(self.stats.as_deref(), rows)),
             deletion_vector: Some(vector),
@@ -266,7 +268,7 @@ impl Add {
     }
 }
 
-impl Vector {
+impl VectorDescriptor {
     pub fn is_inline(&self) -> bool {
         self.storage_type == crate::deletion_vectors::INLINE
     }

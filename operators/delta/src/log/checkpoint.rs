@@ -1,7 +1,8 @@
-//! Checkpoints, written in the background so that no commit waits for one.
+//! Schedules checkpoints, and writes them on a background thread so that no commit waits for one.
 //!
-//! A checkpoint keeps a `remove` for every file that left the table within its retention, so it grows with the commits.
-//! At a fixed interval their bytes would grow with the square of that. So unless an interval is set, it grows too.
+//! A checkpoint keeps a `remove` for every file that left the table within the retention period, so it grows with the
+//! number of commits. At a fixed interval, the total checkpoint bytes would grow quadratically. So unless an interval
+//! is configured, the interval grows with the checkpoint's size.
 
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -17,37 +18,39 @@ use crate::{log, runtime};
 
 pub const DEFAULT_INTERVAL: u64 = 100;
 
-/// A checkpoint waits for one commit for every so many actions of the last, which is then what a commit costs.
-const ACTIONS_A_COMMIT: u64 = 100;
+/// The interval is one commit for this many actions in the last checkpoint. That bounds the checkpoint cost per commit.
+const ACTIONS_PER_COMMIT: u64 = 100;
 
-/// Within this time of the last it waits for more commits. One that is replaced at once helps no reader.
+/// The interval is longer while the last checkpoint is this recent. A checkpoint that is replaced at once helps no
+/// reader.
 const RECENT: Duration = Duration::from_secs(60);
-const ACTIONS_A_COMMIT_IF_RECENT: u64 = 8;
+const ACTIONS_PER_COMMIT_IF_RECENT: u64 = 8;
 
-/// How many commits follow a checkpoint of so many `actions` before the next, if no interval is set.
+/// How many commits to wait after a checkpoint with this many `actions`, if no interval is configured.
 pub fn interval_after(actions: u64, is_recent: bool) -> u64 {
-    (actions / if is_recent { ACTIONS_A_COMMIT_IF_RECENT } else { ACTIONS_A_COMMIT }).max(DEFAULT_INTERVAL)
+    (actions / if is_recent { ACTIONS_PER_COMMIT_IF_RECENT } else { ACTIONS_PER_COMMIT }).max(DEFAULT_INTERVAL)
 }
 
-/// Work that follows each checkpoint, on its thread.
+/// Work that runs after each checkpoint, on the checkpoint thread.
 pub type MaintenanceTask = Box<dyn FnMut(&Store, &Snapshot) + Send>;
 
 enum CheckpointRequest {
     /// A multiple of the interval has been passed.
     Passed(u64),
     /// This version gets a checkpoint, whatever the interval.
-    Owed(u64),
+    Forced(u64),
     /// The run ends at this version.
     Last(u64),
 }
 
+/// The committer's handle on the checkpoint thread, which starts with the first request.
 pub struct Checkpointer {
     pub task: Option<MaintenanceTask>,
     /// Whether the next commit gets a checkpoint, whatever the interval.
-    pub is_owed: bool,
-    /// `None` if neither the options nor the table give one.
+    pub is_forced: bool,
+    /// `None` if neither the options nor the table's properties set one.
     interval: Option<u64>,
-    /// The last version that the thread was told of.
+    /// The last version that was sent to the thread.
     last: u64,
     /// The last version that this run committed.
     latest: u64,
@@ -56,15 +59,15 @@ pub struct Checkpointer {
 
 impl Checkpointer {
     pub fn new(interval: Option<u64>, last: Option<u64>) -> Self {
-        Self { task: None, is_owed: false, interval, last: last.unwrap_or(0), latest: 0, thread: None }
+        Self { task: None, is_forced: false, interval, last: last.unwrap_or(0), latest: 0, thread: None }
     }
 
-    /// Asks for a checkpoint of `version`, if a multiple of the interval has been passed since the last.
+    /// Requests a checkpoint of `version` if one is forced, or if a multiple of the interval was passed since the last.
     pub fn committed(&mut self, store: &Store, version: u64) -> Result<()> {
         self.latest = version;
         let interval = self.interval.unwrap_or(DEFAULT_INTERVAL).max(1);
-        let request = if std::mem::take(&mut self.is_owed) {
-            CheckpointRequest::Owed(version)
+        let request = if std::mem::take(&mut self.is_forced) {
+            CheckpointRequest::Forced(version)
         } else if version / interval > self.last / interval {
             CheckpointRequest::Passed(version)
         } else {
@@ -82,22 +85,24 @@ impl Checkpointer {
             self.thread = Some((requests, runtime::spawn("ddlake-checkpoint", move || writer.run(&queue))?));
         }
         if let Some((requests, _)) = &self.thread {
-            requests.send(request).unwrap_or_default();
+            // The send fails only if the thread has panicked, and the table is complete without checkpoints.
+            let _ = requests.send(request);
         }
         Ok(())
     }
 
-    /// Waits for the checkpoints that were asked for. Unless an interval is set, a run that wrote any ends with one,
-    /// since every reader would replay its last commits for as long as the table rests.
+    /// Waits for the requested checkpoints. Unless an interval is configured, a run that wrote any checkpoint also ends
+    /// with one. Otherwise every reader would replay the run's last commits for as long as the table is idle.
     pub fn finish(&mut self) {
         if let Some((requests, thread)) = self.thread.take() {
-            requests.send(CheckpointRequest::Last(self.latest)).unwrap_or_default();
-            thread.join().unwrap_or_default();
+            // Both fail only if the thread has panicked. A missing checkpoint must not fail a run that has committed.
+            let _ = requests.send(CheckpointRequest::Last(self.latest));
+            let _ = thread.join();
         }
     }
 }
 
-/// The thread's side.
+/// The state of the checkpoint thread.
 struct CheckpointWriter {
     store: Store,
     task: Option<MaintenanceTask>,
@@ -118,7 +123,7 @@ impl CheckpointWriter {
             for request in first.into_iter().chain(queue.try_iter()) {
                 match request {
                     CheckpointRequest::Passed(version) => waiting = Some(version),
-                    CheckpointRequest::Owed(version) => self.write(version),
+                    CheckpointRequest::Forced(version) => self.write(version),
                     CheckpointRequest::Last(version) => last = Some(version),
                 }
             }
@@ -135,7 +140,7 @@ impl CheckpointWriter {
     }
 
     fn is_due(&self, version: u64) -> bool {
-        // Without the hint the size is not known, and to write one too many does no harm.
+        // Without `_last_checkpoint` the size is unknown, so write one: an extra checkpoint does no harm.
         let hint = self.grows.then(|| self.store.block(log::hint(&self.store)).ok()).flatten().flatten();
         let is_recent = self.written.is_some_and(|(_, at)| at.elapsed() < RECENT);
         let interval = hint.map_or(0, |last| interval_after(last.size, is_recent));
@@ -149,10 +154,12 @@ impl CheckpointWriter {
             if snapshot.checkpoint_version() != Some(version) {
                 write(store, &snapshot)?;
             }
-            task.iter_mut().for_each(|task| task(store, &snapshot));
+            if let Some(task) = task {
+                task(store, &snapshot);
+            }
             Ok(())
         };
-        // The table is whole without it, and the next one makes up for it.
+        // Only warn: the table is complete without this checkpoint, and the next one covers the same commits.
         if let Err(error) = catching(ErrorKind::Table, work) {
             log!(
                 WARN,

@@ -1,11 +1,11 @@
 //! Writes a checkpoint, without the `remove` actions that protect no file.
 //!
-//! A checkpoint keeps a `remove` so that any program's vacuum spares the data file and the deletion-vector file that
-//! it names. Every new vector of a file leaves one, so a sink makes them by the million. The latest for each file
-//! protects it for longest, and so only those are kept.
+//! A checkpoint keeps a `remove` so that any program's vacuum retains the data file and the deletion-vector file that
+//! it names. Each new vector of a file leaves a `remove`, so a sink produces millions. The latest `remove` of a file
+//! protects it for longest, so only that one is kept.
 //!
-//! Spark's VACUUM fails on a `remove` whose vector is inline, as those of format 1 can be. Such a vector needs no
-//! protection, so it is left out.
+//! Spark's VACUUM fails on a `remove` with an inline vector, which format 1 could write. An inline vector has no file
+//! to protect, so it is dropped from the action.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -23,24 +23,25 @@ use serde_json::json;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::snapshot::Snapshot;
-use super::{FOLDER, HINT, hinted_checkpoint};
+use super::{FOLDER, LAST_CHECKPOINT, hinted_checkpoint};
 use crate::data_files::parquet_file::{PAGE_ROWS, ParquetFile};
 use crate::deletion_vectors::INLINE;
 use crate::store::Store;
 
 #[derive(Default)]
-struct Checkpoint {
+struct CheckpointBuilder {
     file: Option<ParquetFile>,
     /// The hashes of the live files' names.
     live: HashSet<u128>,
     /// By the hash of a file's name, the time of the latest `remove` that was kept for it.
     protected: HashMap<u128, i64>,
-    /// The `remove` actions with an inline vector that protect a data file, unless that turns out to be live.
+    /// The `remove` actions that have an inline vector and protect a data file. Those of live files are dropped at the
+    /// end.
     inline: Vec<RecordBatch>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Fate {
+enum RemoveFate {
     Kept,
     Inline,
     Dropped,
@@ -58,11 +59,11 @@ fn hash(name: &str) -> u128 {
     xxh3_128(name.as_bytes())
 }
 
-/// A field with the usual names inside its lists and maps. Those of Spark's legacy Parquet layout are others.
-fn with_usual_names(field: &FieldRef) -> FieldRef {
-    let inner = |field: &FieldRef| with_usual_names(field).data_type().clone();
+/// `field` with the standard names for list elements and map entries. Spark's legacy Parquet layout uses other names.
+fn with_standard_names(field: &FieldRef) -> FieldRef {
+    let inner = |field: &FieldRef| with_standard_names(field).data_type().clone();
     let data_type = match field.data_type() {
-        DataType::Struct(fields) => DataType::Struct(fields.iter().map(with_usual_names).collect()),
+        DataType::Struct(fields) => DataType::Struct(fields.iter().map(with_standard_names).collect()),
         DataType::List(item) => list_of(inner(item), item.is_nullable()),
         DataType::Map(entries, _) if let Some((key, value)) = map_fields(entries) => {
             map_of(inner(key), inner(value), value.is_nullable())
@@ -72,9 +73,9 @@ fn with_usual_names(field: &FieldRef) -> FieldRef {
     retyped(field, data_type)
 }
 
-impl Checkpoint {
-    /// What becomes of each row. `None` if they have no `remove` of the form that is known here.
-    fn fates(&mut self, batch: &RecordBatch) -> Option<Vec<Fate>> {
+impl CheckpointBuilder {
+    /// Decides which rows of `batch` to keep. `None` if the batch has no `remove` column of the expected form.
+    fn fates(&mut self, batch: &RecordBatch) -> Option<Vec<RemoveFate>> {
         let remove = batch.column_by_name("remove")?;
         let (times, vector) =
             (member(remove, "deletionTimestamp")?.as_primitive_opt::<Int64Type>()?, member(remove, "deletionVector")?);
@@ -82,31 +83,38 @@ impl Checkpoint {
             (text(remove, "path")?, text(vector, "storageType")?, text(vector, "pathOrInlineDv")?);
         let fate = |row: usize| {
             if remove.is_null(row) || times.is_null(row) {
-                return Fate::Kept;
+                return RemoveFate::Kept;
             }
             let (time, is_inline) = (times.value(row), vector.is_valid(row) && kinds.value(row) == INLINE);
             let mut protects = |name: &str| {
                 let until = self.protected.entry(hash(name)).or_insert(i64::MIN);
                 std::mem::replace(until, time.max(*until)) < time
             };
-            match protects(paths.value(row)) | (vector.is_valid(row) && !is_inline && protects(vectors.value(row))) {
-                true if is_inline => Fate::Inline,
-                true => Fate::Kept,
-                false => Fate::Dropped,
+            // Not `||`: the vector's file must be recorded even if the data file's is.
+            let is_needed =
+                protects(paths.value(row)) | (vector.is_valid(row) && !is_inline && protects(vectors.value(row)));
+            if !is_needed {
+                RemoveFate::Dropped
+            } else if is_inline {
+                RemoveFate::Inline
+            } else {
+                RemoveFate::Kept
             }
         };
         Some((0..batch.num_rows()).map(fate).collect())
     }
 
     fn take(&mut self, batch: RecordBatch) -> DeltaResult<()> {
-        let fields: Fields = batch.schema_ref().fields().iter().map(with_usual_names).collect();
+        let fields: Fields = batch.schema_ref().fields().iter().map(with_standard_names).collect();
         let columns = batch.columns().iter().zip(&fields).map(|(column, field)| relabel(column, field.data_type()));
         let columns = columns.collect::<Result<_, _>>()?;
         let mut batch = RecordBatch::try_new(Arc::new(Schema::new(fields)), columns)?;
         if let Some(fates) = self.fates(&batch) {
             let with = |wanted| filter_record_batch(&batch, &fates.iter().map(|fate| *fate == wanted).collect());
-            self.inline.extend(fates.contains(&Fate::Inline).then(|| with(Fate::Inline)).transpose()?);
-            batch = with(Fate::Kept)?;
+            if fates.contains(&RemoveFate::Inline) {
+                self.inline.push(with(RemoveFate::Inline)?);
+            }
+            batch = with(RemoveFate::Kept)?;
         }
         if let Some((adds, paths)) = batch.column_by_name("add").and_then(|adds| Some((adds, text(adds, "path")?))) {
             self.live.extend((0..adds.len()).filter(|row| adds.is_valid(*row)).map(|row| hash(paths.value(row))));
@@ -115,7 +123,7 @@ impl Checkpoint {
         Ok(self.file.get_or_insert_with(new).write(batch)?)
     }
 
-    /// A batch of `remove` actions without their vectors, and without those of live files.
+    /// Clears the vectors in a batch of `remove` actions, and drops the actions that name live files.
     fn without_vectors(&self, batch: &RecordBatch) -> Result<RecordBatch, ArrowError> {
         let (schema, mut columns, rows) = batch.clone().into_parts();
         let remove = &mut columns[schema.index_of("remove")?];
@@ -130,10 +138,10 @@ impl Checkpoint {
     }
 }
 
-/// Writes the checkpoint of a version, in the place of any that it has.
+/// Writes the checkpoint of a version, replacing any that it already has.
 pub fn write(store: &Store, snapshot: &Snapshot) -> Result<()> {
     snapshot.check()?;
-    let (version, mut checkpoint) = (snapshot.version(), snapshot.reconciled(Checkpoint::take)?);
+    let (version, mut checkpoint) = (snapshot.version(), snapshot.reconciled(CheckpointBuilder::take)?);
     let Some(mut file) = checkpoint.file.take() else { return Ok(()) };
     let inline = checkpoint.inline.iter().try_for_each(|batch| file.write(checkpoint.without_vectors(batch)?));
     let (actions, adds) = (file.rows, checkpoint.live.len());
@@ -146,7 +154,7 @@ pub fn write(store: &Store, snapshot: &Snapshot) -> Result<()> {
         if hinted_checkpoint(store).await? > Some(version) {
             Ok(())
         } else {
-            store.put_whole(HINT, hint.to_string().into()).await
+            store.put_whole(LAST_CHECKPOINT, hint.to_string().into()).await
         }
     })
 }

@@ -1,7 +1,8 @@
-//! How a command gets a version beside a sink that never pauses.
+//! Lets a maintenance command take a turn to commit beside a sink that never pauses.
 //!
-//! To commit after a sink's version, `optimize` must read that version's deletion vectors and store its own, and by then
-//! the sink has the next. So it leaves a request in the table. A sink looks for one about once a second, and waits.
+//! To commit after a sink's version, `optimize` must read that version's deletion vectors and store its own. By then
+//! the sink has committed the next version. So the command leaves a request file in the table. A sink polls for that
+//! file about once a second, and then waits for the command's commit.
 
 use std::time::{Duration, Instant};
 
@@ -13,10 +14,10 @@ use crate::store::Store;
 
 const REQUEST: &str = "_ddlake/waiting";
 
-/// How often a sink looks for a request, and a command makes a new one.
+/// How often a sink polls for a request, and how often a command renews its request.
 pub const PERIOD: Duration = Duration::from_secs(1);
 
-/// How long a sink waits for the command, which may have been killed.
+/// How long a sink waits for the command, which may have crashed.
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
 
 /// Asks the table's sinks to leave a version free.
@@ -28,33 +29,33 @@ pub async fn withdraw(store: &Store) -> Result<()> {
     store.delete(REQUEST).await
 }
 
-/// A sink's side.
-pub struct Requests {
-    looked: Instant,
-    /// The last request that it has seen. Each is granted once.
+/// A sink's record of the requests for a turn.
+pub struct TurnRequests {
+    last_polled: Instant,
+    /// The last request that the sink has seen. Each request is granted once.
     seen: Option<Bytes>,
-    is_open: bool,
+    is_pending: bool,
 }
 
-impl Requests {
+impl TurnRequests {
     pub fn new() -> Self {
-        Self { looked: Instant::now(), seen: None, is_open: false }
+        Self { last_polled: Instant::now(), seen: None, is_pending: false }
     }
 
-    /// Looks for a request, if that is due.
-    pub async fn look(&mut self, store: &Store) -> Result<()> {
-        if self.looked.elapsed() >= PERIOD {
+    /// Reads the request file, at most once per [`PERIOD`].
+    pub async fn probe(&mut self, store: &Store) -> Result<()> {
+        if self.last_polled.elapsed() >= PERIOD {
             let request = store.get(REQUEST).await?;
-            self.is_open = request.is_some() && request != self.seen;
-            (self.looked, self.seen) = (Instant::now(), request);
+            self.is_pending = request.is_some() && request != self.seen;
+            (self.last_polled, self.seen) = (Instant::now(), request);
         }
         Ok(())
     }
 
-    /// If there is a request, waits for the command to take `version`.
+    /// If a request is pending, waits for the command to commit `version`.
     pub async fn grant(&mut self, store: &Store, version: u64) -> Result<()> {
-        let (began, is_open) = (Instant::now(), std::mem::take(&mut self.is_open));
-        while is_open && began.elapsed() < LONGEST_WAIT && !store.exists(&commit_path(version)).await? {
+        let (began, is_pending) = (Instant::now(), std::mem::take(&mut self.is_pending));
+        while is_pending && began.elapsed() < LONGEST_WAIT && !store.exists(&commit_path(version)).await? {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
         Ok(())

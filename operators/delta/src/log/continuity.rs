@@ -1,8 +1,8 @@
-//! Whether the log that a writer knows is still the table's.
+//! Detects that a table was replaced, or its log cleaned up, under a writer.
 //!
-//! A put of version N+1 succeeds wherever that name is free: also in another table at the same path, and in a log from
-//! which cleanup has removed another writer's N+1, where nobody would read it. Cleanup goes oldest first, and every
-//! commit is unique. So if commit N is still there, with the bytes that it had, neither has happened.
+//! A put of version N+1 succeeds wherever that name is free. It is also free in another table at the same path, and in
+//! a log where cleanup has removed another writer's N+1, so that nobody would read ours. Cleanup removes the oldest
+//! commits first, and every commit is unique. So if commit N still has the bytes that it had, neither has happened.
 
 use std::time::{Duration, Instant};
 
@@ -18,22 +18,22 @@ const TRUSTED_FOR: Duration = Duration::from_secs(1);
 
 /// The last version that a writer has read or written.
 #[derive(Clone)]
-pub struct Anchor {
+pub struct LogAnchor {
     pub version: u64,
-    /// The first bytes of its commit. `None` if only a checkpoint is left of it.
+    /// The first bytes of that version's commit. `None` if only its checkpoint remains.
     start: Option<Bytes>,
     table_id: String,
     checked: Instant,
 }
 
-/// What has become of a writer's log.
-enum Loss {
+/// Why the log no longer continues from a writer's last version.
+enum Discontinuity {
     Removed,
     Replaced,
     Cleaned,
 }
 
-impl Anchor {
+impl LogAnchor {
     pub fn new(version: u64, commit: Option<&CommitFile>, table_id: &str) -> Self {
         Self {
             version,
@@ -48,8 +48,9 @@ impl Anchor {
         (self.version, self.start) = (self.version + 1, Some(start));
     }
 
-    /// The usual half of a check, which is one request and can go beside others. `None` if the commit is gone.
-    pub async fn look(&mut self, store: &Store) -> Result<Option<bool>> {
+    /// The first half of a check: one request, which can run concurrently with others. Returns whether the commit is
+    /// unchanged, or `None` if it is gone.
+    pub async fn probe(&mut self, store: &Store) -> Result<Option<bool>> {
         self.checked = Instant::now();
         let Some(start) = &self.start else { return Ok(None) };
         let found =
@@ -57,14 +58,14 @@ impl Anchor {
         Ok(found.map(|parts| parts.first() == Some(start)))
     }
 
-    /// The other half, given what [`Self::look`] found.
-    pub fn conclude(&self, store: &Store, is_same: Option<bool>) -> Result<()> {
-        self.loss(store, is_same)?.map_or(Ok(()), |loss| Err(self.explain(&loss)))
+    /// The second half of a check, given the result of [`Self::probe`].
+    pub fn check_probe(&self, store: &Store, is_same: Option<bool>) -> Result<()> {
+        self.discontinuity(store, is_same)?.map_or(Ok(()), |discontinuity| Err(self.explain(&discontinuity)))
     }
 
     pub fn check(&mut self, store: &Store) -> Result<()> {
-        let is_same = store.block(self.look(store))?;
-        self.conclude(store, is_same)
+        let is_same = store.block(self.probe(store))?;
+        self.check_probe(store, is_same)
     }
 
     /// Checks again, if the last check is no longer recent.
@@ -73,23 +74,25 @@ impl Anchor {
         if self.checked.elapsed() > recent { self.check(store) } else { Ok(()) }
     }
 
-    /// Makes sure that the next version, which was just stored, went into this log. If it did not, it is removed.
+    /// Checks that the next version, which was just stored, went into the same log. If it did not, removes it.
     pub fn check_after_put(&mut self, store: &Store) -> Result<()> {
         if !store.is_local && self.checked.elapsed() <= TRUSTED_FOR {
             return Ok(());
         }
-        let is_same = store.block(self.look(store))?;
-        let Some(loss) = self.loss(store, is_same)? else { return Ok(()) };
-        // To remove a commit that another has followed would leave a gap in a log that is read.
-        if matches!(loss, Loss::Cleaned) || !store.block(store.exists(&commit_path(self.version + 2)))? {
+        let is_same = store.block(self.probe(store))?;
+        let Some(discontinuity) = self.discontinuity(store, is_same)? else { return Ok(()) };
+        // If another commit already follows ours, removing ours would leave a gap in a log that readers use.
+        if matches!(discontinuity, Discontinuity::Cleaned)
+            || !store.block(store.exists(&commit_path(self.version + 2)))?
+        {
             store.block(store.delete(&commit_path(self.version + 1)))?;
         }
-        Err(self.explain(&loss))
+        Err(self.explain(&discontinuity))
     }
 
-    fn loss(&self, store: &Store, is_same: Option<bool>) -> Result<Option<Loss>> {
+    fn discontinuity(&self, store: &Store, is_same: Option<bool>) -> Result<Option<Discontinuity>> {
         if let Some(is_same) = is_same {
-            return Ok((!is_same).then_some(Loss::Replaced));
+            return Ok((!is_same).then_some(Discontinuity::Replaced));
         }
         let latest = match Snapshot::latest(store) {
             Err(error) if error.kind() == ErrorKind::Table => None,
@@ -97,23 +100,25 @@ impl Anchor {
         };
         let checkpoints = store.block(LogListing::read(store))?.checkpoints;
         Ok(match latest {
-            None => Some(Loss::Removed),
+            None => Some(Discontinuity::Removed),
             Some(latest)
                 if latest.table_metadata().metadata.id() != self.table_id || latest.version() < self.version =>
             {
-                Some(Loss::Replaced)
+                Some(Discontinuity::Replaced)
             }
             // Cleanup keeps the commit of the checkpoint that it stops at, and all later ones.
             Some(_) if checkpoints.range(self.version..=self.version + 1).next().is_some() => None,
-            Some(_) => Some(Loss::Cleaned),
+            Some(_) => Some(Discontinuity::Cleaned),
         })
     }
 
-    fn explain(&self, loss: &Loss) -> Error {
-        let (what, remedy) = match loss {
-            Loss::Removed => ("was removed", "remove what is left of its folder, and start again to make a new one"),
-            Loss::Replaced => ("was replaced by another", "start again to write to the new one"),
-            Loss::Cleaned => ("moved on and its log was cleaned up", "start again"),
+    fn explain(&self, discontinuity: &Discontinuity) -> Error {
+        let (what, remedy) = match discontinuity {
+            Discontinuity::Removed => {
+                ("was removed", "remove what is left of its folder, and start again to make a new one")
+            }
+            Discontinuity::Replaced => ("was replaced by another", "start again to write to the new one"),
+            Discontinuity::Cleaned => ("moved on and its log was cleaned up", "start again"),
         };
         error!(Conflict, "the table {what} while this writer was at version {}; {remedy}", self.version)
     }

@@ -1,4 +1,4 @@
-//! The latest version of a table, kept up as others commit, for a command that commits beside them.
+//! The latest version of a table, kept current for a maintenance command that commits concurrently with other writers.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -7,58 +7,69 @@ use differential_deltalake_core::error::{Result, bail};
 use roaring::RoaringBitmap;
 
 use super::actions::{self, Action, Add, CommitInfo, Provenance};
-use super::continuity::Anchor;
+use super::continuity::LogAnchor;
 use super::snapshot::Snapshot;
-use super::{AddsByPath, CommitFile, by_path, check_conditional_put, commit_turns, settle, token_text};
+use super::{AddsByPath, CommitFile, by_path, check_conditional_put, commit_turns, put_commit, token_text};
 use crate::store::Store;
 use crate::table_metadata::TableMetadata;
 use crate::{deletion_vectors, runtime};
 
-/// A commit gives up once it has lost its version this often in a row, over at least this long.
-const MAX_LOSSES: u32 = 100;
-const MAX_LOSING: Duration = Duration::from_secs(60);
+/// A commit gives up once it has lost this many races in a row, over at least this much time.
+const MAX_LOST_RACES: u32 = 100;
+const MAX_RACE_TIME: Duration = Duration::from_secs(60);
 
-/// After this many losses it asks the table's sinks for a turn.
-const LOSSES_BEFORE_ASKING: u32 = 2;
+/// After this many lost races, a commit asks the table's sinks for a turn.
+const LOST_RACES_BEFORE_ASKING: u32 = 2;
 
-/// The versions that the commit under way has lost.
-struct Losses {
+/// The races for a version that the current commit has lost.
+struct LostRaces {
     count: u32,
     since: Instant,
     asked: Option<Instant>,
 }
 
-pub struct Head<'a> {
+pub struct TableHead<'a> {
     store: &'a Store,
     pub version: u64,
     pub table_metadata: TableMetadata,
     pub files: AddsByPath,
     pub transactions: HashMap<String, i64>,
-    anchor: Anchor,
+    anchor: LogAnchor,
     timestamp: i64,
-    losses: Option<Losses>,
-    /// The deletion-vector file of the next try.
+    lost_races: Option<LostRaces>,
+    /// The deletion-vector file that was stored for the next attempt.
     staged: Option<String>,
 }
 
-impl<'a> Head<'a> {
+impl<'a> TableHead<'a> {
     pub fn of(store: &'a Store, snapshot: &Snapshot) -> Result<Self> {
         snapshot.check()?;
         let (version, table_metadata) = (snapshot.version(), snapshot.table_metadata());
         let (files, transactions) = (by_path(snapshot.files()?), snapshot.transactions()?);
         let commit = store.block(CommitFile::read(store, version))?;
-        let anchor = Anchor::new(version, commit.as_ref(), table_metadata.metadata.id());
+        let anchor = LogAnchor::new(version, commit.as_ref(), table_metadata.metadata.id());
         let timestamp = commit.map_or(0, |commit| commit.timestamp());
-        Ok(Self { store, version, table_metadata, files, transactions, anchor, timestamp, losses: None, staged: None })
+        Ok(Self {
+            store,
+            version,
+            table_metadata,
+            files,
+            transactions,
+            anchor,
+            timestamp,
+            lost_races: None,
+            staged: None,
+        })
     }
 
-    /// Gets ready to commit, after work that may have taken long.
+    /// Checks the store and catches up with the log. Call it before committing, as the preceding work may have taken
+    /// long.
     pub fn prepare(&mut self) -> Result<()> {
         self.store.block(check_conditional_put(self.store))?;
         self.catch_up(None)
     }
 
-    /// Takes in the commits up to the log's head, of which the `first` may have been read already.
+    /// Applies the commits up to the log's head. `first` is the next commit, if the caller has already read it.
     fn catch_up(&mut self, mut first: Option<CommitFile>) -> Result<()> {
         let (store, mut before) = (self.store, self.anchor.clone());
         while let Some(commit) = first
@@ -82,7 +93,8 @@ impl<'a> Head<'a> {
             .extend(commit.lines.into_iter().filter_map(|line| line.txn).map(|txn| (txn.app_id, txn.version)));
     }
 
-    /// Stores the deletion vectors of the next try. Each file comes with its count of rows, and those that are dead.
+    /// Stores the deletion vectors for the next attempt, and returns the actions with their descriptors. Each file
+    /// comes with its row count and its deleted rows.
     pub fn stage_vectors(&mut self, files: Vec<(Add, u64, &RoaringBitmap)>) -> Result<Vec<Add>> {
         let packed = deletion_vectors::pack(files.iter().map(|(.., dead)| *dead).filter(|dead| !dead.is_empty()))?;
         if let Some((path, bytes)) = packed.file {
@@ -90,14 +102,13 @@ impl<'a> Head<'a> {
             self.staged = Some(path);
         }
         let mut vectors = packed.vectors.into_iter();
-        let with_vector = |(add, rows, dead): (Add, u64, &RoaringBitmap)| match dead.is_empty() {
-            true => add,
-            false => add.with_vector(vectors.next().expect("each bitmap was packed"), rows),
+        let with_vector = |(add, rows, dead): (Add, u64, &RoaringBitmap)| {
+            if dead.is_empty() { add } else { add.with_vector(vectors.next().expect("each bitmap was packed"), rows) }
         };
         Ok(files.into_iter().map(with_vector).collect())
     }
 
-    /// Tries the next version, and says whether it got it. If not, the head is now later.
+    /// Tries to commit the next version, and returns whether it succeeded. If not, `self` has caught up with the log.
     pub fn try_commit(&mut self, operation: &str, provenance: Provenance, actions: &[Action]) -> Result<bool> {
         let (store, token, version) = (self.store, uuid::Uuid::new_v4().as_u128(), self.version + 1);
         let info =
@@ -105,32 +116,34 @@ impl<'a> Head<'a> {
         let bytes =
             actions::encode(info.after(self.table_metadata.has_timestamps().then_some(self.timestamp)), actions);
         self.anchor.check_before_put(store)?;
-        let commit = store.block(settle(store, version, &bytes))?;
+        let commit = store.block(put_commit(store, version, &bytes))?;
         let (commit, staged) = (commit.map_or_else(|| CommitFile::parse(version, &bytes), Ok)?, self.staged.take());
         if commit.token() == Some(token) {
             self.anchor.check_after_put(store)?;
             self.apply(commit);
-            if self.losses.take().is_some_and(|losses| losses.asked.is_some()) {
-                // A request that stays costs each sink one wait.
-                store.block(commit_turns::withdraw(store)).unwrap_or_default();
+            if self.lost_races.take().is_some_and(|lost_races| lost_races.asked.is_some()) {
+                // The commit has succeeded, so ignore a failure: a leftover request only makes each sink wait once.
+                let _ = store.block(commit_turns::withdraw(store));
             }
             return Ok(true);
         }
-        staged.map(|path| store.block(store.delete(&path))).transpose()?;
-        self.lose()?;
+        if let Some(path) = staged {
+            store.block(store.delete(&path))?;
+        }
+        self.record_lost_race()?;
         self.catch_up(Some(commit)).map(|()| false)
     }
 
-    fn lose(&mut self) -> Result<()> {
-        let losses = self.losses.get_or_insert(Losses { count: 0, since: Instant::now(), asked: None });
-        losses.count += 1;
-        if losses.count >= MAX_LOSSES && losses.since.elapsed() >= MAX_LOSING {
-            let count = losses.count;
+    fn record_lost_race(&mut self) -> Result<()> {
+        let lost_races = self.lost_races.get_or_insert(LostRaces { count: 0, since: Instant::now(), asked: None });
+        lost_races.count += 1;
+        if lost_races.count >= MAX_LOST_RACES && lost_races.since.elapsed() >= MAX_RACE_TIME {
+            let count = lost_races.count;
             bail!(Conflict, "other writers took {count} versions in a row first; try again when they are less busy");
-        } else if losses.count >= LOSSES_BEFORE_ASKING
-            && losses.asked.is_none_or(|at| at.elapsed() >= commit_turns::PERIOD)
+        } else if lost_races.count >= LOST_RACES_BEFORE_ASKING
+            && lost_races.asked.is_none_or(|at| at.elapsed() >= commit_turns::PERIOD)
         {
-            losses.asked = Some(Instant::now());
+            lost_races.asked = Some(Instant::now());
             self.store.block(commit_turns::ask(self.store))?;
         }
         Ok(())

@@ -11,23 +11,23 @@ use differential_deltalake_core::row::schema::same_name;
 use differential_deltalake_engine::message::{DataFile, FileGroup, FileId, LiveFile};
 use futures::{StreamExt, TryStreamExt};
 
-use super::actions::{Add, Strings, Vector, decode_path, is_absolute};
-use crate::data_files::open_file::OpenFile;
+use super::actions::{Add, StringMap, VectorDescriptor, decode_path, is_absolute};
+use crate::data_files::open_file::CheckedParquetFile;
 use crate::data_files::{encode, read, statistics};
 use crate::deletion_vectors;
 use crate::store::{PARALLEL, Store};
 
-struct Known {
+struct TrackedFile {
     add: Add,
     rows: u64,
-    /// Whether its statistics are known to suit a deletion vector.
+    /// Whether the statistics are known to be in the form that a deletion vector requires.
     widened: bool,
 }
 
 #[derive(Default)]
 pub struct LiveFiles {
-    known: HashMap<FileId, Known>,
-    /// By name in the store.
+    known: HashMap<FileId, TrackedFile>,
+    /// By path in the store.
     ids: HashMap<String, FileId>,
     found: u64,
 }
@@ -37,26 +37,28 @@ impl LiveFiles {
         &self.known[&id].add
     }
 
-    /// The live file of a name in the store.
+    /// The id of the live file at a path in the store.
     pub fn id_of(&self, path: &str) -> Option<FileId> {
         self.ids.get(path).copied()
     }
 
     /// The action that adds a live file again, with another deletion vector.
-    pub fn with_vector(&self, id: FileId, vector: Vector) -> Add {
-        let Known { add, rows, widened } = &self.known[&id];
+    pub fn with_vector(&self, id: FileId, vector: VectorDescriptor) -> Add {
+        let TrackedFile { add, rows, widened } = &self.known[&id];
         let stats = if *widened { add.stats.clone() } else { Some(statistics::widened(add.stats.as_deref(), *rows)) };
         Add { stats, data_change: true, deletion_vector: Some(vector), ..add.clone() }
     }
 
     pub fn insert(&mut self, id: FileId, add: Add, rows: u64) {
         self.ids.insert(decode_path(&add.path), id);
-        self.known.insert(id, Known { add, rows, widened: false });
+        self.known.insert(id, TrackedFile { add, rows, widened: false });
     }
 
-    /// Replaces a live file's action. With `ours`, it came from [`Self::with_vector`].
+    /// Replaces a live file's action. `ours` says that the action came from [`Self::with_vector`].
     pub fn update(&mut self, id: FileId, add: Add, ours: bool) {
-        self.known.entry(id).and_modify(|known| (known.add, known.widened) = (add, ours));
+        if let Some(known) = self.known.get_mut(&id) {
+            (known.add, known.widened) = (add, ours);
+        }
     }
 
     pub fn remove(&mut self, id: FileId) {
@@ -65,13 +67,14 @@ impl LiveFiles {
         }
     }
 
-    /// Takes in files that are already in the log, reading their deletion vectors. One that it has keeps its id.
+    /// Starts tracking files that are already in the log, and reads their deletion vectors. A tracked file keeps its
+    /// id.
     pub async fn adopt(&mut self, store: &Store, layout: &Layout, adds: Vec<Add>) -> Result<Vec<LiveFile>> {
         let described: Vec<_> = adds.iter().filter_map(|add| add.deletion_vector.as_ref()).collect();
         let mut bitmaps = deletion_vectors::read(store, &described).await?.into_iter();
         let counts: Vec<u64> =
             futures::stream::iter(&adds).map(|add| count_rows(store, add)).buffered(PARALLEL).try_collect().await?;
-        let mut describer = Describer::default();
+        let mut describer = FileDescriber::default();
         let adopted = adds.into_iter().zip(counts).map(|(add, rows)| {
             self.found += 1;
             let id = self.id_of(&decode_path(&add.path)).unwrap_or(FileId::Found(self.found));
@@ -84,14 +87,15 @@ impl LiveFiles {
     }
 }
 
-/// Describes the files of one layout as the log gives them, but for their ids and their counts of rows.
+/// Builds a [`DataFile`] from a log entry, leaving its id and row count unset. It caches groups, so it serves one
+/// layout.
 #[derive(Default)]
-pub struct Describer {
-    groups: HashMap<Strings, FileGroup>,
+pub struct FileDescriber {
+    groups: HashMap<StringMap, FileGroup>,
 }
 
-impl Describer {
-    pub fn describe(&mut self, layout: &Layout, uri: &str, values: &Strings, size: i64) -> Result<DataFile> {
+impl FileDescriber {
+    pub fn describe(&mut self, layout: &Layout, uri: &str, values: &StringMap, size: i64) -> Result<DataFile> {
         let group = match self.groups.get(values) {
             Some(known) => known.clone(),
             None => self.groups.entry(values.clone()).or_insert(group(layout, values)?).clone(),
@@ -103,7 +107,7 @@ impl Describer {
     }
 }
 
-/// Whether a sink with `options` must know of a file. One that only compacts leaves those of other tables alone.
+/// Whether a sink with `options` must track a file. A sink that only compacts ignores files outside the table's folder.
 pub fn is_tracked(options: &SinkConfig, add: &Add) -> bool {
     options.removes_rows() || (options.tracks(add.size as u64) && is_inside(add))
 }
@@ -114,8 +118,8 @@ pub fn is_inside(add: &Add) -> bool {
         && add.deletion_vector.as_ref().is_none_or(|vector| vector.storage_type != deletion_vectors::ABSOLUTE)
 }
 
-/// The group of a file with these partition values, but for its bucket.
-fn group(layout: &Layout, given: &Strings) -> Result<FileGroup> {
+/// The group of a file with these partition values, without its bucket.
+fn group(layout: &Layout, given: &StringMap) -> Result<FileGroup> {
     let (mut partition, mut logged, mut has_zoneless) = (Vec::new(), Vec::new(), false);
     for at in &layout.partitions {
         let field = layout.table.field(*at);
@@ -130,12 +134,12 @@ fn group(layout: &Layout, given: &Strings) -> Result<FileGroup> {
     Ok(FileGroup { partition, bucket: None, zoneless: has_zoneless.then_some(logged) })
 }
 
-/// The rows in a file, dead ones included.
+/// The number of rows in a file, including deleted ones.
 pub async fn count_rows(store: &Store, add: &Add) -> Result<u64> {
     let path = decode_path(&add.path);
     let rows = match statistics::rows(add.stats.as_deref()) {
         Some(rows) => rows,
-        None => OpenFile::open(store, &path, add.size as u64).await?.footer.file_metadata().num_rows() as u64,
+        None => CheckedParquetFile::open(store, &path, add.size as u64).await?.footer.file_metadata().num_rows() as u64,
     };
     if rows >= u32::MAX.into() {
         bail!(Table, "{path} holds {rows} rows, and the index allows a file {}; rewrite it as smaller files", u32::MAX);

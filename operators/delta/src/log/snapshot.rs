@@ -18,45 +18,46 @@ use futures::TryStreamExt;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::actions::{Add, Strings, Txn, Vector};
+use super::actions::{Add, StringMap, Txn, VectorDescriptor};
 use super::{CommitFile, FOLDER, LogListing};
-use crate::data_files::open_file::OpenFile;
+use crate::data_files::open_file::CheckedParquetFile;
 use crate::store::{Store, is_transient};
 use crate::table_metadata::TableMetadata;
 
-/// The kernel is given a store that is rooted at the table, so it has no path to encode twice. Under
-/// `file:` it sorts listings itself, which any store may need.
+/// The kernel gets a store that is rooted at the table, so it has no path that it could encode twice. The scheme is
+/// `file:` because the kernel then sorts listings itself, which any store may need.
 const ROOT: &str = "file:///";
 
-/// How many files of the log the kernel opens at once. Each takes a descriptor and a decoder's buffers, so its own 1,000
-/// exceed the usual limit on open files. A remote store's latency is hidden only by asking for many.
-const LOCAL_AHEAD: NonZero<usize> = NonZero::new(4).unwrap();
-const REMOTE_AHEAD: NonZero<usize> = NonZero::new(64).unwrap();
+/// How many log files the kernel opens at once. Each takes a file descriptor and a decoder's buffers, so the kernel's
+/// default of 1,000 exceeds the usual limit on open files. A remote store needs many requests to hide its latency.
+const LOCAL_READ_AHEAD: NonZero<usize> = NonZero::new(4).unwrap();
+const REMOTE_READ_AHEAD: NonZero<usize> = NonZero::new(64).unwrap();
 
 #[derive(Clone)]
 pub struct Snapshot {
     store: Store,
     engine: Arc<dyn Engine>,
     inner: SnapshotRef,
-    /// The first bytes of its commit, if it was loaded as the latest version and the log has that.
+    /// The first bytes of the version's commit, if it was loaded as the latest version and the commit is still in the
+    /// log.
     start: Option<Bytes>,
 }
 
-/// What vacuum needs of a `remove`.
+/// The fields of a `remove` that vacuum needs.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Removal {
     pub path: String,
     pub deletion_timestamp: Option<i64>,
-    pub deletion_vector: Option<Vector>,
+    pub deletion_vector: Option<VectorDescriptor>,
 }
 
 #[derive(Deserialize)]
-struct Row<A> {
+struct ActionRow<A> {
     action: Option<A>,
 }
 
-fn structure(fields: &[(&str, DataType)]) -> DeltaResult<StructType> {
+fn struct_type(fields: &[(&str, DataType)]) -> DeltaResult<StructType> {
     StructType::try_new(fields.iter().map(|(name, data_type)| StructField::nullable(*name, data_type.clone())))
 }
 
@@ -82,17 +83,17 @@ impl Snapshot {
     }
 
     fn with_start(self) -> Result<Self> {
-        // The kernel takes an empty file for a commit with no actions, and this does not.
+        // Read the commit ourselves, because the kernel accepts an empty file as a commit with no actions.
         let commit = self.store.block(CommitFile::read(&self.store, self.version()))?;
         Ok(Self { start: commit.map(|commit| commit.start), ..self })
     }
 
-    /// For the latest version: whether this is the commit that it had when it was loaded.
+    /// For a snapshot of the latest version: whether `commit` is the one that the version had when it was loaded.
     pub fn ends_with(&self, commit: Option<&CommitFile>) -> bool {
         self.start.as_ref() == commit.map(|commit| &commit.start)
     }
 
-    /// Checks the commits and the checkpoint that it rests on against their checksums, which the kernel does not.
+    /// Verifies the checksums of the commits and the checkpoint that the snapshot was built from. The kernel does not.
     pub fn check(&self) -> Result<()> {
         let commits = self.inner.log_segment().listed.ascending_commit_files.iter().map(|commit| commit.version);
         self.store.block(CommitFile::read_all(&self.store, commits).try_for_each(|_| std::future::ready(Ok(()))))?;
@@ -108,7 +109,7 @@ impl Snapshot {
         let path = format!("{FOLDER}/{}", part.filename);
         // A checkpoint can be replaced, so it is not read through the cache.
         let store = self.store.without_cache();
-        store.block(async { OpenFile::open(&store, &path, part.location.size).await?.check().await })
+        store.block(async { CheckedParquetFile::open(&store, &path, part.location.size).await?.check().await })
     }
 
     pub fn at(store: &Store, version: u64) -> Result<Self> {
@@ -118,10 +119,15 @@ impl Snapshot {
     fn load(store: &Store, version: Option<u64>) -> Result<Self> {
         let executor = Arc::new(TokioMultiThreadExecutor::new(store.runtime.clone()));
         let engine = DefaultEngineBuilder::new(store.objects.clone()).with_task_executor(executor);
-        let engine = Arc::new(engine.with_buffer_size(if store.is_local { LOCAL_AHEAD } else { REMOTE_AHEAD }).build());
-        let inner = run(store, || {
-            let builder = delta_kernel::Snapshot::builder_for(ROOT);
-            version.into_iter().fold(builder, |builder, version| builder.at_version(version)).build(&*engine)
+        let engine = Arc::new(
+            engine.with_buffer_size(if store.is_local { LOCAL_READ_AHEAD } else { REMOTE_READ_AHEAD }).build(),
+        );
+        let inner = call_kernel(store, || {
+            let mut builder = delta_kernel::Snapshot::builder_for(ROOT);
+            if let Some(version) = version {
+                builder = builder.at_version(version);
+            }
+            builder.build(&*engine)
         })?;
         Ok(Self { store: store.clone(), engine, inner, start: None })
     }
@@ -139,22 +145,24 @@ impl Snapshot {
         TableMetadata { protocol: table.protocol().clone(), metadata: table.metadata().clone() }
     }
 
-    /// Goes through the actions of one kind since the checkpoint, newest first, and then through the checkpoint's.
+    /// Folds the actions of one kind: those since the checkpoint, newest first, and then those in the checkpoint.
     fn fold<A: DeserializeOwned, S: Default>(
         &self,
         (kind, fields): (&str, &[(&str, DataType)]),
         take: impl Fn(&mut S, A),
     ) -> Result<S> {
-        run(&self.store, || {
-            let schema = StructType::try_new([StructField::nullable(kind, structure(fields)?)])?;
+        call_kernel(&self.store, || {
+            let schema = StructType::try_new([StructField::nullable(kind, struct_type(fields)?)])?;
             let mut state = S::default();
             for batch in self.inner.log_segment().read_actions(&*self.engine, Arc::new(schema))? {
                 let batch = ArrowEngineData::try_from_engine_data(batch?.actions)?;
                 let Some(actions) = batch.record_batch().column_by_name(kind) else { continue };
                 let actions = RecordBatch::try_from_iter([("action", actions.clone())])?;
-                let actions: Vec<Row<A>> =
+                let actions: Vec<ActionRow<A>> =
                     serde_arrow::from_record_batch(&actions).map_err(delta_kernel::Error::generic)?;
-                actions.into_iter().filter_map(|row| row.action).for_each(|action| take(&mut state, action));
+                for action in actions.into_iter().filter_map(|row| row.action) {
+                    take(&mut state, action);
+                }
             }
             Ok(state)
         })
@@ -176,7 +184,7 @@ impl Snapshot {
             ("sizeInBytes", DataType::INTEGER),
             ("cardinality", DataType::LONG),
         ];
-        let vector = structure(&vector).map_err(|cause| explain(&self.store, &cause))?.into();
+        let vector = struct_type(&vector).map_err(|cause| explain(&self.store, &cause))?.into();
         let fields = [("path", DataType::STRING), ("deletionTimestamp", DataType::LONG), ("deletionVector", vector)];
         self.fold(("remove", &fields), take)
     }
@@ -196,21 +204,21 @@ impl Snapshot {
     pub fn files(&self) -> Result<Vec<Add>> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
-        struct Row {
+        struct ScanFileRow {
             path: String,
             size: i64,
             modification_time: Option<i64>,
             stats: Option<String>,
-            deletion_vector: Option<Vector>,
+            deletion_vector: Option<VectorDescriptor>,
             file_constant_values: Constants,
         }
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
         struct Constants {
-            partition_values: Option<Strings>,
-            tags: Option<Strings>,
+            partition_values: Option<StringMap>,
+            tags: Option<StringMap>,
         }
-        run(&self.store, || {
+        call_kernel(&self.store, || {
             let mut files = Vec::new();
             // The kernel turns a checkpoint's `stats_parsed` back into JSON only if it is asked for both.
             let statistics = if self.table_metadata().has_json_statistics() {
@@ -220,16 +228,18 @@ impl Snapshot {
             };
             let scan = self.inner.clone().scan_builder().with_stats(statistics).without_row_transforms().build()?;
             for batch in scan.scan_metadata(&*self.engine)? {
-                files.extend(rows::<Row>(batch?.scan_files.apply_selection_vector()?)?.into_iter().map(|row| Add {
-                    path: row.path,
-                    partition_values: row.file_constant_values.partition_values.unwrap_or_default(),
-                    size: row.size,
-                    modification_time: row.modification_time.unwrap_or_default(),
-                    data_change: true,
-                    stats: row.stats,
-                    tags: row.file_constant_values.tags,
-                    deletion_vector: row.deletion_vector,
-                }));
+                files.extend(rows::<ScanFileRow>(batch?.scan_files.apply_selection_vector()?)?.into_iter().map(
+                    |row| Add {
+                        path: row.path,
+                        partition_values: row.file_constant_values.partition_values.unwrap_or_default(),
+                        size: row.size,
+                        modification_time: row.modification_time.unwrap_or_default(),
+                        data_change: true,
+                        stats: row.stats,
+                        tags: row.file_constant_values.tags,
+                        deletion_vector: row.deletion_vector,
+                    },
+                ));
             }
             Ok(files)
         })
@@ -237,9 +247,9 @@ impl Snapshot {
 
     /// Folds the actions that a checkpoint of this version holds.
     pub fn reconciled<S: Default>(&self, take: impl Fn(&mut S, RecordBatch) -> DeltaResult<()>) -> Result<S> {
-        // The kernel drops old actions by the table's retention, and reads only one spelling of that.
+        // The kernel drops old actions according to the table's retention, and parses only one spelling of a duration.
         let TableMetadata { protocol, metadata } = self.table_metadata().with_plain_retention()?;
-        run(&self.store, || {
+        call_kernel(&self.store, || {
             let table = TableConfiguration::try_new(
                 metadata.clone(),
                 protocol.clone(),
@@ -267,7 +277,7 @@ fn rows<T: DeserializeOwned>(data: Box<dyn EngineData>) -> DeltaResult<Vec<T>> {
     serde_arrow::from_record_batch(&batch).map_err(delta_kernel::Error::generic)
 }
 
-/// The store's error behind a kernel's, if there is one.
+/// The store error that caused a kernel error, if any.
 fn store_error(error: &delta_kernel::Error) -> Option<&object_store::Error> {
     match error {
         delta_kernel::Error::Backtraced { source, .. } => store_error(source),
@@ -278,12 +288,12 @@ fn store_error(error: &delta_kernel::Error) -> Option<&object_store::Error> {
     }
 }
 
-/// Runs a kernel call, and again while the store fails it for passing reasons.
-fn run<T>(store: &Store, call: impl Fn() -> DeltaResult<T>) -> Result<T> {
+/// Runs a kernel call, and retries it after transient store errors.
+fn call_kernel<T>(store: &Store, call: impl Fn() -> DeltaResult<T>) -> Result<T> {
     let transient = |error: &delta_kernel::Error| store_error(error).is_some_and(is_transient);
     // The kernel blocks, so it is called outside the runtime's context.
-    let outside = || std::future::ready(tokio::task::block_in_place(&call));
-    store.block(store.retry(transient, outside)).map_err(|cause| explain(store, &cause))
+    let external = || std::future::ready(tokio::task::block_in_place(&call));
+    store.block(store.retry(transient, external)).map_err(|cause| explain(store, &cause))
 }
 
 fn explain(store: &Store, error: &delta_kernel::Error) -> Error {

@@ -1,7 +1,7 @@
-//! A review of a table's layout and history.
+//! The `Advise` command: a review of a table's layout and history.
 //!
-//! Each threshold lies beyond what a sink on default options leaves, so such a table gets no finding that its own
-//! upkeep would cure.
+//! Each threshold lies beyond what a sink with default options produces. So such a table gets no finding that the
+//! sink's own maintenance would fix.
 
 use std::collections::BTreeMap;
 
@@ -16,15 +16,15 @@ use serde::Serialize;
 use super::vacuum::Vacuum;
 use super::{file_overlap, on_table};
 use crate::log::actions::Add;
-use crate::log::live_files::{Describer, count_rows, is_inside};
+use crate::log::live_files::{FileDescriber, count_rows, is_inside};
 use crate::log::snapshot::Snapshot;
-use crate::log::{self, Hint, checkpoint};
+use crate::log::{self, CheckpointHint, checkpoint};
 use crate::store::Store;
 use crate::stream::run_record;
 use crate::table_statistics::TableStatistics;
 
-/// This many files of a group are a crowd. Compaction merges eight of a size.
-const CROWD: usize = 16;
+/// This many files in one group count as too many. For comparison, compaction merges eight files of similar size.
+const MANY_FILES: usize = 16;
 const MANY_PARTITIONS: usize = 100;
 const LONG_LOG: u64 = 500;
 
@@ -50,23 +50,24 @@ pub struct Advise {
 #[non_exhaustive]
 pub struct Finding {
     /// `small_files`, `many_partitions`, `skewed_partitions`, `dead_rows`, `many_vectors`, `poor_skipping`,
-    /// `long_log` or `reclaimable_space`. There may be more in time.
+    /// `long_log` or `reclaimable_space`. Later releases may add more.
     pub kind: &'static str,
     /// What was measured.
     pub evidence: String,
-    /// The command that cures it, quoted for a POSIX shell. It lacks the storage options, which may be secrets.
+    /// The command that fixes it, quoted for a POSIX shell. It omits the storage options, which may be secrets.
     pub command: String,
-    /// What keeps it from coming back.
+    /// How to keep it from recurring.
     pub advice: String,
 }
 
 impl Advise {
-    /// For a table that exists.
+    /// Reviews an existing table.
     pub fn new(table: impl Into<TableLocation>) -> Self {
         Self { location: table.into(), filter_columns: Vec::new(), target_file_size: None }
     }
 
-    /// The columns that queries filter by, the most important first. By default any one column will do.
+    /// The columns that queries filter by, the most important first. By default, good skipping on any one column is
+    /// enough.
     pub fn filter_columns(self, columns: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { filter_columns: strings(columns), ..self }
     }
@@ -76,7 +77,8 @@ impl Advise {
         Self { target_file_size: Some(bytes), ..self }
     }
 
-    /// Does it. A healthy table has no findings, and one that the cures could not write to is refused.
+    /// Runs the review. A healthy table has no findings. A table that the suggested commands could not write is
+    /// refused.
     pub fn run(&self) -> Result<Vec<Finding>> {
         on_table(&self.location, |store| {
             let snapshot = Snapshot::existing(store)?;
@@ -85,12 +87,12 @@ impl Advise {
             let options = SinkConfig { target_file_size: target, ..SinkConfig::new(&self.location) };
             options.validate()?;
             let layout = Layout::new(snapshot.table_metadata().table_spec()?, options)?;
-            let (adds, mut describer, mut files) = (snapshot.files()?, Describer::default(), Vec::new());
+            let (adds, mut describer, mut files) = (snapshot.files()?, FileDescriber::default(), Vec::new());
             for add in adds.iter().filter(|add| is_inside(add)) {
                 let file = describer.describe(&layout, &add.path, &add.partition_values, add.size)?;
                 files.push((DataFile { rows: store.block(count_rows(store, add))?, ..file }, add));
             }
-            let review = Review { layout, files, target };
+            let review = TableReview { layout, files, target };
             let findings = [
                 review.small_files(),
                 review.partitions(snapshot.table_metadata().is_append_only()),
@@ -109,7 +111,7 @@ async fn last_target(store: &Store) -> Result<u64> {
     Ok(run_record::latest(store, |run| run.commits > 0).await?.map_or(DEFAULT_FILE_SIZE, |run| run.target_file_size))
 }
 
-struct Review<'a> {
+struct TableReview<'a> {
     layout: Layout,
     files: Vec<(DataFile, &'a Add)>,
     target: u64,
@@ -129,13 +131,13 @@ fn percent(part: u64, whole: u64) -> f64 {
     100.0 * part as f64 / whole.max(1) as f64
 }
 
-impl Review<'_> {
+impl TableReview<'_> {
     fn table(&self) -> String {
         let table = self.layout.options.location.to_string();
         if table.starts_with('-') { format!("./{table}") } else { table }
     }
 
-    /// `ddlake COMMAND TABLE ARGUMENTS`, with the target size for those that write files.
+    /// Formats `ddlake COMMAND TABLE ARGUMENTS`, adding the target file size for the commands that write files.
     fn command(&self, command: &str, arguments: &[&str]) -> String {
         let (table, target) = (self.table(), format!("target_file_size={}", self.target));
         let mut words = [&["ddlake", command, &table], arguments].concat();
@@ -143,6 +145,7 @@ impl Review<'_> {
             words.extend(["--set", &target]);
         }
         let is_plain = |word: &str| word.chars().all(|c| c.is_ascii_alphanumeric() || "=,_-./:".contains(c));
+        // Quoting fails only on a NUL byte, which no command line can hold anyway.
         let quote = |word: &str| {
             if is_plain(word) { word.into() } else { shlex::try_quote(word).unwrap_or_default().into_owned() }
         };
@@ -164,7 +167,7 @@ impl Review<'_> {
         for (file, _) in self.files.iter().filter(|(file, _)| self.is_small(file)) {
             tiers.entry((&file.group, file.size.max(1).ilog(4))).or_default().push(file.size);
         }
-        let crowded: Vec<_> = tiers.into_values().filter(|tier| tier.len() >= CROWD).flatten().collect();
+        let crowded: Vec<_> = tiers.into_values().filter(|tier| tier.len() >= MANY_FILES).flatten().collect();
         (!crowded.is_empty() && crowded.len() * 20 >= self.files.len()).then(|| Finding {
             kind: "small_files",
             evidence: format!(
@@ -279,8 +282,8 @@ impl Review<'_> {
         for (file, add) in self.files.iter().filter(|(file, _)| !self.is_small(file)) {
             groups.entry(&file.group).or_default().push(add);
         }
-        groups.retain(|_, files| files.len() >= CROWD);
-        // An order needs twice the files for each further column, so none can serve more than these.
+        groups.retain(|_, files| files.len() >= MANY_FILES);
+        // A Z-order needs twice as many files for each further column, so the smallest group limits the columns.
         let fewest = groups.values().map(Vec::len).min().filter(|_| !named.is_empty());
         columns.truncate(fewest.map_or(usize::MAX, |files| files.ilog2() as usize - 1));
         let files: usize = groups.values().map(Vec::len).sum();
@@ -307,7 +310,7 @@ impl Review<'_> {
         }))
     }
 
-    fn long_log(&self, snapshot: &Snapshot, last: Hint) -> Option<Finding> {
+    fn long_log(&self, snapshot: &Snapshot, last: CheckpointHint) -> Option<Finding> {
         let commits = snapshot.version() - snapshot.checkpoint_version().unwrap_or(0);
         (commits >= LONG_LOG.max(2 * checkpoint::interval_after(last.size, true))).then(|| Finding {
             kind: "long_log",
@@ -318,19 +321,19 @@ impl Review<'_> {
     }
 
     fn reclaimable(&self, store: &Store) -> Result<Option<Finding>> {
-        let waste = Vacuum::new("").dry_run(true).run_in(store)?;
-        if waste.bytes < 1 << 20 {
+        let unreferenced = Vacuum::new("").dry_run(true).run_in(store)?;
+        if unreferenced.bytes < 1 << 20 {
             return Ok(None);
         }
-        let stored = sum(store.block(store.inventory(""))?.iter().map(|file| file.size));
-        Ok((percent(waste.bytes, stored) >= 10.0).then(|| Finding {
+        let stored = sum(store.block(store.list_files(""))?.iter().map(|file| file.size));
+        Ok((percent(unreferenced.bytes, stored) >= 10.0).then(|| Finding {
             kind: "reclaimable_space",
             evidence: format!(
                 "{} of {} lie in {} files that no version of the last {} needs",
-                size(waste.bytes),
+                size(unreferenced.bytes),
                 size(stored),
-                waste.paths.len() + waste.log_paths.len(),
-                humantime::format_duration(waste.retention)
+                unreferenced.paths.len() + unreferenced.log_paths.len(),
+                humantime::format_duration(unreferenced.retention)
             ),
             command: self.command("vacuum", &[]),
             advice: "With `auto_vacuum` on, a sink does this after its checkpoints.".into(),

@@ -1,4 +1,4 @@
-//! How well files' statistics tell them apart by a column.
+//! Measures how much the files' ranges of a column overlap, which decides how well data skipping works.
 
 use arrow::array::Array;
 use arrow::compute::{concat, rank};
@@ -17,9 +17,10 @@ pub fn has_bounds(layout: &Layout, at: usize) -> bool {
             < layout.table_spec.stats_columns
 }
 
-/// The share of pairs of files whose ranges of a column overlap: 1 if the rows are in no order.
+/// The fraction of pairs of files whose ranges of a column overlap. It is 1 if the rows are in no order.
 ///
-/// A file with one value or none overlaps nothing, since no order could do better. One without statistics overlaps all.
+/// A file with one value or none overlaps nothing, since no order could do better. A file without statistics, or with
+/// malformed ones, overlaps all others.
 pub fn share(layout: &Layout, files: &[&Add], at: usize) -> f64 {
     let (name, data_type) = (layout.physical[at].name(), layout.table.field(at).data_type());
     let (mut ends, mut unknown) = (Vec::new(), 0);
@@ -33,6 +34,7 @@ pub fn share(layout: &Layout, files: &[&Add], at: usize) -> f64 {
         }
     }
     let ends: Vec<&dyn Array> = ends.iter().map(|end| &**end).collect();
+    // `concat` fails if no file has bounds, and then there is nothing to rank.
     let ranks = concat(&ends).and_then(|ends| rank(&ends, None)).unwrap_or_default();
     let (mut mins, maxes): (Vec<_>, Vec<_>) =
         ranks.chunks_exact(2).filter(|range| range[0] < range[1]).map(|range| (range[0], range[1])).unzip();

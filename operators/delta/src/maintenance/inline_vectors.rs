@@ -1,7 +1,7 @@
-//! Takes out of a table the deletion vectors that format 1 wrote into the log.
+//! Migrates the inline deletion vectors that format 1 wrote into the log.
 //!
-//! Spark's VACUUM fails on one, in a live file's `add` and in a recent `remove` alike. So each live one moves into a
-//! file, and then a checkpoint leaves out those of the `remove` actions.
+//! Spark's VACUUM fails on an inline vector, both in a live file's `add` and in a recent `remove`. So each live vector
+//! is moved into a file, and then a checkpoint drops the vectors of the `remove` actions.
 
 use std::collections::HashSet;
 
@@ -13,15 +13,15 @@ use differential_deltalake_engine::log_requests::OPTIMIZE;
 use crate::compaction::optimize::Optimize;
 use crate::log::actions::{Action, Add, Provenance};
 use crate::log::checkpoint_file;
-use crate::log::head::Head;
+use crate::log::head::TableHead;
 use crate::log::live_files::LiveFiles;
 use crate::log::snapshot::{Removal, Snapshot};
 use crate::runtime;
 use crate::store::Store;
 
-/// Replaces them all, without changing a row. It does nothing to a table that has none.
+/// Replaces all inline vectors, without changing a row. It does nothing to a table that has none.
 pub fn replace(store: &Store, options: &SinkConfig) -> Result<()> {
-    let mut head = Head::of(store, &Snapshot::existing(store)?)?;
+    let mut head = TableHead::of(store, &Snapshot::existing(store)?)?;
     if head.files.values().any(Add::has_inline_vector) {
         purge_past_limit(store, &mut head, options)?;
         head.prepare()?;
@@ -34,23 +34,23 @@ pub fn replace(store: &Store, options: &SinkConfig) -> Result<()> {
     if latest.removals(has_inline)? { checkpoint_file::write(store, &latest) } else { Ok(()) }
 }
 
-/// Rewrites the files whose vectors may not go into a file. Inline ones did not count towards the readers' limit.
-pub(super) fn purge_past_limit(store: &Store, head: &mut Head, options: &SinkConfig) -> Result<()> {
-    let marked: Vec<_> = head.files.values().filter(|add| add.deletion_vector.is_some()).cloned().collect();
-    let files = store.block(LiveFiles::default().adopt(store, &head.table_metadata.layout()?, marked))?;
+/// Rewrites files until the remaining vectors fit `max_files_with_vectors`, towards which inline ones did not count. If
+/// the table no longer allows deletion vectors, it rewrites every file that has one.
+pub(super) fn purge_past_limit(store: &Store, head: &mut TableHead, options: &SinkConfig) -> Result<()> {
+    let with_vectors: Vec<_> = head.files.values().filter(|add| add.deletion_vector.is_some()).cloned().collect();
+    let files = store.block(LiveFiles::default().adopt(store, &head.table_metadata.layout()?, with_vectors))?;
     let costs = files.iter().map(|live| (live.live_bytes(), live.file.id)).collect();
-    let purged: HashSet<_> = match head.table_metadata.has_vectors() {
-        true => vector_limit::to_purge(costs, options.max_files_with_vectors.unwrap_or(usize::MAX)),
-        false => files.iter().map(|live| live.file.id).collect(),
-    }
-    .into_iter()
-    .collect();
+    let purged: HashSet<_> = if head.table_metadata.has_vectors() {
+        vector_limit::to_purge(costs, options.max_files_with_vectors.unwrap_or(usize::MAX)).into_iter().collect()
+    } else {
+        files.iter().map(|live| live.file.id).collect()
+    };
     let paths = files.iter().filter(|live| purged.contains(&live.file.id)).map(|live| live.file.path.clone());
-    Optimize::like(options).purge(store, head, &paths.collect())
+    Optimize::for_sink(options).purge(store, head, &paths.collect())
 }
 
-/// Says whether the table now has no live file with an inline vector.
-fn try_to_move(store: &Store, head: &mut Head) -> Result<bool> {
+/// Makes one attempt to commit the inline vectors as a file. Returns whether no live file has an inline vector now.
+fn try_to_move(store: &Store, head: &mut TableHead) -> Result<bool> {
     let old: Vec<_> = head.files.values().filter(|add| add.has_inline_vector()).cloned().collect();
     if old.is_empty() {
         return Ok(true);

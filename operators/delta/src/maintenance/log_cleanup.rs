@@ -1,4 +1,4 @@
-//! Which files of the log no version inside its retention needs.
+//! Finds the log files that no version within the log retention needs.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
@@ -10,10 +10,10 @@ use crate::log::{FOLDER, hinted_checkpoint, parse_name};
 use crate::store::{ListedFile, Store};
 use crate::table_metadata::DAY;
 
-/// The log, as a listing shows it.
+/// The log's commits and checkpoints, from a listing of the table.
 pub struct LogFiles<'a> {
     all: &'a [ListedFile],
-    /// When each was written.
+    /// The modification time of each commit, by version.
     pub commits: BTreeMap<u64, i64>,
     checkpoints: BTreeSet<u64>,
 }
@@ -23,15 +23,19 @@ impl<'a> LogFiles<'a> {
         let mut log = Self { all, commits: BTreeMap::new(), checkpoints: BTreeSet::new() };
         for file in all {
             match parse_name(&file.path) {
-                Some((version, "json")) => drop(log.commits.insert(version, file.modified)),
-                Some((version, kind)) if kind.starts_with("checkpoint.") => drop(log.checkpoints.insert(version)),
+                Some((version, "json")) => {
+                    log.commits.insert(version, file.modified);
+                }
+                Some((version, kind)) if kind.starts_with("checkpoint.") => {
+                    log.checkpoints.insert(version);
+                }
                 _ => {}
             }
         }
         log
     }
 
-    /// The version that was the latest at `time`. A commit's time that is out of order errs towards an older one.
+    /// The version that was the latest at `time`. If commit times are out of order, it errs towards an older version.
     pub fn version_at(&self, time: i64) -> Option<u64> {
         self.commits.iter().take_while(|(_, written)| **written <= time).last().map(|(version, _)| *version)
     }
@@ -41,37 +45,37 @@ impl<'a> LogFiles<'a> {
         self.checkpoints.first().copied().filter(|_| !self.commits.contains_key(&0))
     }
 
-    /// Of the checkpoints from version `start` on, those from before `cutoff` that are not the first of their day.
-    /// The commits stand in for them.
-    pub fn surplus(&self, store: &Store, start: u64, cutoff: i64) -> Result<Vec<ListedFile>> {
+    /// The checkpoints from version `start` on that are older than `cutoff` and not the first of their day. Readers can
+    /// replay the commits instead.
+    pub fn redundant_checkpoints(&self, store: &Store, start: u64, cutoff: i64) -> Result<Vec<ListedFile>> {
         let newest = store.block(hinted_checkpoint(store))?.min(self.checkpoints.last().copied());
         let whole = self.all.iter().filter_map(|file| {
             parse_name(&file.path).filter(|(_, kind)| *kind == "checkpoint.parquet").map(|(version, _)| (version, file))
         });
-        let (mut last, mut surplus) = (None::<(u64, i64)>, Vec::new());
+        let (mut last, mut redundant_checkpoints) = (None::<(u64, i64)>, Vec::new());
         for (version, file) in whole.collect::<BTreeMap<_, _>>().split_off(&start) {
             let day = file.modified.div_euclid(DAY.as_millis() as i64);
             let follows = |(earlier, its_day): (u64, i64)| {
                 its_day == day && self.commits.range(earlier + 1..=version).count() as u64 == version - earlier
             };
             if file.modified <= cutoff && Some(version) < newest && last.is_some_and(follows) {
-                surplus.push(file.clone());
+                redundant_checkpoints.push(file.clone());
             }
             last = Some((version, day));
         }
-        Ok(surplus)
+        Ok(redundant_checkpoints)
     }
 
-    /// The files before the checkpoint that the version at `cutoff` rests on, oldest first, and the sidecars from
-    /// before `long_ago` that only such checkpoints name.
+    /// The log files that precede the checkpoint from which the version at `cutoff` is loaded, oldest first. They are
+    /// followed by the sidecars older than `long_ago` that only expired checkpoints reference.
     pub fn expired(&self, store: &Store, cutoff: i64, long_ago: i64) -> Result<Vec<ListedFile>> {
         let Some(version) = self.version_at(cutoff) else { return Ok(Vec::new()) };
-        // Some readers fail if the checkpoint that this names is gone.
+        // Some readers fail if the checkpoint that `_last_checkpoint` names is gone.
         let hint = store.block(hinted_checkpoint(store))?;
         let Some(&checkpoint) = self.checkpoints.range(..=version.min(hint.unwrap_or(u64::MAX))).next_back() else {
             return Ok(Vec::new());
         };
-        // A checkpoint that lacks parts is passed over by the kernel.
+        // The kernel skips a checkpoint that lacks parts, so ask it which one it used.
         let snapshot = Snapshot::at(store, checkpoint)?;
         let kept = snapshot.checkpoint_version().unwrap_or(0);
         let mut expired: Vec<_> = self
@@ -83,7 +87,7 @@ impl<'a> LogFiles<'a> {
         if expired.is_empty() {
             return Ok(expired);
         }
-        // It is about to be the only record of these.
+        // The checkpoint is about to become the only record of the expired commits, so check that it can be read.
         snapshot.check()?;
         snapshot.files()?;
         expired.sort_by(|a, b| a.path.cmp(&b.path));

@@ -1,7 +1,7 @@
-//! What keeps a table fast, small and sound: compaction, Z-order, vacuum, log cleanup, checks, advice and restores.
+//! Table maintenance: vacuum, log cleanup, verification, advice, restore and migrations. See also `compaction`.
 //!
-//! A sink runs the first four by itself. On demand, only a restore claims the table, so the others are safe
-//! beside a live sink.
+//! A sink runs compaction, Z-order, vacuum and log cleanup by itself. Of the commands, only a restore fences the
+//! table's writers, so the others are safe beside a live sink.
 
 pub mod advise;
 mod file_overlap;
@@ -21,7 +21,7 @@ use differential_deltalake_core::options::TableLocation;
 use crate::runtime;
 use crate::store::Store;
 
-/// Runs a command on a thread of the library's own.
+/// Opens a table's store, and runs a command on a thread that the library owns.
 pub(crate) fn on_table<T: Send>(
     location: &TableLocation,
     command: impl FnOnce(&Store) -> Result<T> + Send,

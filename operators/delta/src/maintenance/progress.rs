@@ -1,17 +1,17 @@
-//! How a long command says how far it is.
+//! Progress reports from long-running commands.
 
 use std::cell::Cell;
 use std::sync::Arc;
 
-/// How far a command is with one of its stages.
+/// The progress of one stage of a command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Progress {
-    /// What it is doing, in words for people, such as `rewriting rows`.
+    /// What the command is doing, for display, such as `rewriting rows`.
     pub stage: &'static str,
-    /// How many of the stage's things are done.
+    /// How many of the stage's units of work are done.
     pub done: u64,
-    /// How many there are.
+    /// How many units the stage has.
     pub total: u64,
 }
 
@@ -22,36 +22,38 @@ impl Progress {
     }
 }
 
-/// Whoever asked to be told.
+/// The caller's progress callback, if there is one.
 #[derive(Clone, Default)]
-pub struct Listener(Option<Arc<dyn Fn(Progress) + Send + Sync>>);
+pub struct ProgressListener(Option<Arc<dyn Fn(Progress) + Send + Sync>>);
 
-impl std::fmt::Debug for Listener {
+impl std::fmt::Debug for ProgressListener {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(if self.0.is_some() { "Some(..)" } else { "None" })
     }
 }
 
-impl Listener {
+impl ProgressListener {
     pub fn new(listener: impl Fn(Progress) + Send + Sync + 'static) -> Self {
         Self(Some(Arc::new(listener)))
     }
 
-    pub fn stage(&self, stage: &'static str, total: u64) -> Stage<'_> {
-        let stage = Stage { listener: self, progress: Cell::new(Progress { stage, done: 0, total }) };
+    pub fn stage(&self, stage: &'static str, total: u64) -> ProgressStage<'_> {
+        let stage = ProgressStage { listener: self, progress: Cell::new(Progress { stage, done: 0, total }) };
         stage.advance(0);
         stage
     }
 }
 
-pub struct Stage<'a> {
-    listener: &'a Listener,
+pub struct ProgressStage<'a> {
+    listener: &'a ProgressListener,
     progress: Cell<Progress>,
 }
 
-impl Stage<'_> {
+impl ProgressStage<'_> {
     pub fn advance(&self, done: u64) {
         self.progress.update(|progress| Progress { done: progress.done + done, ..progress });
-        self.listener.0.iter().for_each(|listener| listener(self.progress.get()));
+        if let Some(listener) = &self.listener.0 {
+            listener(self.progress.get());
+        }
     }
 }

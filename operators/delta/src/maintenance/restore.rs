@@ -1,4 +1,4 @@
-//! Returns a table to an earlier version, in one new commit.
+//! The `Restore` command, which returns a table to an earlier version in one new commit.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -10,18 +10,18 @@ use super::{inline_vectors, on_table};
 use crate::data_files::statistics;
 use crate::log::LogListing;
 use crate::log::actions::{Action, Add, Provenance, decode_path};
-use crate::log::head::Head;
+use crate::log::head::TableHead;
 use crate::log::live_files::{LiveFiles, count_rows};
 use crate::log::snapshot::Snapshot;
 use crate::store::Store;
 use crate::stream::foreign_restores;
 use crate::stream::progress::{self, Counter};
-use crate::stream::side_files::StateManifest;
+use crate::stream::state_manifest::StateManifest;
 use crate::{deletion_vectors, runtime};
 
 /// Returns a table's rows, columns and layout to an earlier version, with each stream's offsets and tombstones.
 ///
-/// It stops the table's live sinks. Their frontiers stay, so what is loaded again comes at later epochs.
+/// It stops the table's live sinks. Their frontiers do not go back, so input that is loaded again gets later epochs.
 ///
 /// ```
 #[doc = crate::sample_lake!()]
@@ -45,17 +45,17 @@ pub struct Restore {
 pub struct Restored {
     /// The table's latest version: the new one, unless this was a dry run.
     pub version: u64,
-    /// Files that came back, or got their earlier deletion vector back.
+    /// Files that were added back, or got their earlier deletion vector back.
     pub files_added: u64,
-    /// Files that left, or lost their later deletion vector.
+    /// Files that were removed, or lost their later deletion vector.
     pub files_removed: u64,
-    /// The table's rows before.
+    /// The table's row count before the restore.
     pub rows_before: u64,
-    /// Its rows after.
+    /// The row count after it.
     pub rows_after: u64,
     /// Whether its columns, partitions or buckets changed.
     pub schema_changed: bool,
-    /// The `app_id` of each stream whose state went back.
+    /// The `app_id` of each stream whose state was restored.
     pub streams: Vec<String>,
 }
 
@@ -69,8 +69,9 @@ fn only_in<'a>(these: &'a HashMap<String, Add>, others: &HashMap<String, Add>) -
     only
 }
 
-/// Files of `target` as a commit must add them: a deletion vector is in a file, and has the count of rows beside it.
-fn with_usable_vectors(store: &Store, head: &mut Head, target: &Head, adds: Vec<&Add>) -> Result<Vec<Add>> {
+/// Prepares files of `target` for a commit: a deletion vector must be in a file, and the statistics must have a row
+/// count.
+fn with_usable_vectors(store: &Store, head: &mut TableHead, target: &TableHead, adds: Vec<&Add>) -> Result<Vec<Add>> {
     let is_usable = |add: &Add| {
         add.deletion_vector.is_none() || (!add.has_inline_vector() && statistics::rows(add.stats.as_deref()).is_some())
     };
@@ -85,20 +86,20 @@ fn with_usable_vectors(store: &Store, head: &mut Head, target: &Head, adds: Vec<
 }
 
 impl Restore {
-    /// For a table that exists, and a version whose files it still has.
+    /// Restores an existing table to a version whose files it still has.
     pub fn new(table: impl Into<TableLocation>, version: u64) -> Self {
         Self { location: table.into(), version, dry_run: false }
     }
 
-    /// Only checks that it can be done, and finds out what it would do.
+    /// Only checks that the restore is possible, and reports what it would do.
     pub fn dry_run(self, dry_run: bool) -> Self {
         Self { dry_run, ..self }
     }
 
-    /// Does it.
+    /// Runs the restore.
     pub fn run(&self) -> Result<Restored> {
         on_table(&self.location, |store| {
-            let mut head = Head::of(store, &Snapshot::existing(store)?)?;
+            let mut head = TableHead::of(store, &Snapshot::existing(store)?)?;
             head.table_metadata.check()?;
             let (target, options) = (self.target(store, &head)?, SinkConfig::new(&self.location));
             let restored = self.run_in(store, &mut head, &target)?;
@@ -112,14 +113,14 @@ impl Restore {
         })
     }
 
-    /// The version to return to, if all of it is still there.
-    fn target<'a>(&self, store: &'a Store, head: &Head) -> Result<Head<'a>> {
+    /// Loads the version to restore, and checks that all its files still exist.
+    fn target<'a>(&self, store: &'a Store, head: &TableHead) -> Result<TableHead<'a>> {
         let (version, listing) = (self.version, store.block(LogListing::read(store))?);
         let oldest = listing.checkpoints.first().filter(|_| !listing.commits.contains(&0)).copied().unwrap_or(0);
         if !(oldest..=head.version).contains(&version) {
             bail!(Options, "the log has no version {version}; name one from {oldest} to {}", head.version);
         }
-        let target = Head::of(store, &Snapshot::at(store, version)?)?;
+        let target = TableHead::of(store, &Snapshot::at(store, version)?)?;
         target.table_metadata.check()?;
         let mut paths = BTreeSet::new();
         for add in only_in(&target.files, &head.files) {
@@ -132,7 +133,7 @@ impl Restore {
         Ok(target)
     }
 
-    fn run_in(&self, store: &Store, head: &mut Head, target: &Head) -> Result<Restored> {
+    fn run_in(&self, store: &Store, head: &mut TableHead, target: &TableHead) -> Result<Restored> {
         let (mut states, mut counts) = (HashMap::new(), HashMap::new());
         if !self.dry_run {
             head.prepare()?;
@@ -175,11 +176,12 @@ impl Restore {
                 schema_changed: table_metadata != head.table_metadata,
                 streams,
             };
-            actions.extend(
-                (table_metadata.protocol != head.table_metadata.protocol)
-                    .then_some(Action::Protocol(&table_metadata.protocol)),
-            );
-            actions.extend(restored.schema_changed.then_some(Action::MetaData(&table_metadata.metadata)));
+            if table_metadata.protocol != head.table_metadata.protocol {
+                actions.push(Action::Protocol(&table_metadata.protocol));
+            }
+            if restored.schema_changed {
+                actions.push(Action::MetaData(&table_metadata.metadata));
+            }
             actions.extend(removed.iter().map(|add| Action::Remove(add.remove(now, true))));
             if self.dry_run {
                 return Ok(restored);
@@ -192,8 +194,9 @@ impl Restore {
         }
     }
 
-    /// Stores a stream's state as it was at the target, or an empty one if it came later, and gives its id.
-    fn state(&self, store: &Store, target: &Head, app_id: &str, current: i64) -> Result<i64> {
+    /// Stores a copy of a stream's state at the target version, or an empty state if the stream began later. Returns
+    /// its id.
+    fn state(&self, store: &Store, target: &TableHead, app_id: &str, current: i64) -> Result<i64> {
         let earlier = foreign_restores::state_of(store, app_id, &target.transactions, target.version);
         let had_state = !matches!(earlier, Ok(None));
         let manifest =

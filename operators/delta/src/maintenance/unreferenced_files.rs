@@ -1,6 +1,6 @@
-//! Which of a table's files no version since a cutoff needs.
+//! Finds the files that no version since a cutoff time needs, for vacuum.
 //!
-//! A file is waste only if the log has named it or it has one of this library's names, and then only if:
+//! A file can be removed only if the log has referenced it or it has one of this library's names, and then only if:
 //!
 //! - it is live neither now nor in the version that was the latest at the cutoff, as data, a deletion vector or a
 //!   stream's state;
@@ -14,24 +14,26 @@ use futures::{StreamExt, TryStreamExt};
 use uuid::Uuid;
 
 use super::log_cleanup::LogFiles;
-use crate::commit_log::LONG_STAGED;
+use crate::commit_log::RECHECK_STAGED_AFTER_MS;
 use crate::data_files::encode::{CHANGE_FOLDER, parse_name};
 use crate::deletion_vectors;
-use crate::log::actions::{CommitLine, Vector, decode_path, is_absolute};
+use crate::log::actions::{CommitLine, VectorDescriptor, decode_path, is_absolute};
 use crate::log::snapshot::Snapshot;
 use crate::log::{self, CommitFile};
 use crate::store::{ListedFile, PARALLEL, Store};
 use crate::stream::progress::Counter;
-use crate::stream::side_files::{self, StateManifest};
+use crate::stream::side_files;
+use crate::stream::state_manifest::StateManifest;
 
-/// No file waits longer for its commit, in milliseconds. One that did is looked for before it is committed.
-pub const LONGEST_WAIT: i64 = 24 * 3_600_000;
+/// A file is assumed to wait at most this many milliseconds for its commit. A commit that took longer first checks that
+/// its files still exist.
+pub const MAX_UNCOMMITTED_AGE_MS: i64 = 24 * 3_600_000;
 
-/// Files that the log names.
+/// A set of files that the log references.
 #[derive(Default)]
-struct Named {
+struct ReferencedFiles {
     paths: HashSet<String>,
-    /// The last part of each absolute path, which may well lead into this very folder.
+    /// The file name of each absolute path, since such a path may point into this table's own folder.
     elsewhere: HashSet<String>,
 }
 
@@ -39,38 +41,47 @@ fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
-impl Named {
-    fn add(&mut self, uri: &str, vector: Option<&Vector>) {
+impl ReferencedFiles {
+    fn add(&mut self, uri: &str, vector: Option<&VectorDescriptor>) {
         self.add_path(decode_path(uri.trim_start_matches("./")));
-        // A vector whose name is damaged is in no file.
+        // A vector with a damaged name references no file.
         if let Some(Ok(Some(path))) = vector.map(deletion_vectors::path) {
             self.add_path(path);
         }
     }
 
     fn add_path(&mut self, path: String) {
-        match is_absolute(&path) {
-            true => self.elsewhere.insert(file_name(&path).into()),
-            false => self.paths.insert(path),
-        };
+        if is_absolute(&path) {
+            self.elsewhere.insert(file_name(&path).into());
+        } else {
+            self.paths.insert(path);
+        }
     }
 
     fn add_line(&mut self, line: &CommitLine) {
-        line.add.iter().for_each(|add| self.add(&add.path, add.deletion_vector.as_ref()));
-        line.remove.iter().for_each(|remove| self.add(&remove.path, remove.deletion_vector.as_ref()));
-        line.cdc.iter().for_each(|cdc| self.add(&cdc.path, None));
-        let state = line.txn.as_ref().and_then(|txn| Some((Counter::State.stream(&txn.app_id)?, txn.version)));
-        self.paths.extend(
-            state
-                .iter()
-                .flat_map(|(app_id, id)| ["json", "parquet"].map(|kind| StateManifest::path(app_id, *id, kind))),
-        );
+        if let Some(add) = &line.add {
+            self.add(&add.path, add.deletion_vector.as_ref());
+        }
+        if let Some(remove) = &line.remove {
+            self.add(&remove.path, remove.deletion_vector.as_ref());
+        }
+        if let Some(cdc) = &line.cdc {
+            self.add(&cdc.path, None);
+        }
+        if let Some(txn) = &line.txn
+            && let Some(app_id) = Counter::State.stream(&txn.app_id)
+        {
+            self.paths.extend(["json", "parquet"].map(|kind| StateManifest::path(app_id, txn.version, kind)));
+        }
     }
 
-    /// With `is_old`, an earlier vacuum may have taken part of its streams' state.
+    /// Adds all files of a version. With `is_old`, missing stream state is no error, as an earlier vacuum may have
+    /// removed it.
     fn add_version(&mut self, store: &Store, snapshot: &Snapshot, is_old: bool) -> Result<()> {
         snapshot.check()?;
-        snapshot.files()?.iter().for_each(|add| self.add(&add.path, add.deletion_vector.as_ref()));
+        for add in &snapshot.files()? {
+            self.add(&add.path, add.deletion_vector.as_ref());
+        }
         for (app_id, id) in Counter::State.all(&snapshot.transactions()?) {
             match store.block(StateManifest::read(store, app_id, id)) {
                 Err(error) if is_old && error.kind() == ErrorKind::Table => {}
@@ -80,18 +91,19 @@ impl Named {
         Ok(())
     }
 
-    fn may_name(&self, path: &str) -> bool {
+    fn may_reference(&self, path: &str) -> bool {
         self.paths.contains(path) || self.elsewhere.contains(file_name(path))
     }
 }
 
 #[derive(PartialEq)]
 enum FileKind {
-    /// Data or deletion vectors under one of our names, or what a put left behind.
+    /// A data file or deletion-vector file with one of our names, or a temporary file that a put left behind.
     Ours,
-    /// A change file, side file or run's record of ours. No `remove` ever names it, so its age stands for its commit's.
+    /// One of our change files, side files or run records. No `remove` ever names it, so its age stands in for its
+    /// commit's.
     OursOfCommit,
-    /// It may be another writer's data.
+    /// Possibly another writer's data.
     Parquet,
     Other,
 }
@@ -125,7 +137,7 @@ fn kind(path: &str) -> FileKind {
     }
 }
 
-/// `all` was listed after `now`, and before `latest` was loaded.
+/// The files of `all` that can be removed. `all` must have been listed after `now`, and before `latest` was loaded.
 pub fn find(
     store: &Store,
     all: &[ListedFile],
@@ -135,17 +147,18 @@ pub fn find(
     now: i64,
 ) -> Result<Vec<ListedFile>> {
     let (mut needed, removed, earliest_removal) =
-        latest.removals(|(recent, old, earliest): &mut (Named, Named, Option<i64>), removal| {
-            let named = if removal.deletion_timestamp.is_some_and(|time| time <= cutoff) { old } else { recent };
-            named.add(&removal.path, removal.deletion_vector.as_ref());
+        latest.removals(|(recent, old, earliest): &mut (ReferencedFiles, ReferencedFiles, Option<i64>), removal| {
+            let referenced = if removal.deletion_timestamp.is_some_and(|time| time <= cutoff) { old } else { recent };
+            referenced.add(&removal.path, removal.deletion_vector.as_ref());
             *earliest = earliest.iter().copied().chain(removal.deletion_timestamp).min();
         })?;
     needed.add_version(store, latest, false)?;
     let last_expired = log.version_at(cutoff);
     if let Some(oldest) = last_expired.max(log.cleaned_up_to()).filter(|oldest| *oldest < latest.version()) {
         needed.add_version(store, &Snapshot::at(store, oldest)?, true)?;
-        // The checkpoint has dropped the removes from before some time, which may be later than the cutoff.
-        let forgotten = earliest_removal.map_or(i64::MAX, |time| time.saturating_add(LONG_STAGED));
+        // The checkpoint has dropped the `remove` actions before some time, which may be later than the cutoff. Read
+        // the commits up to that time instead.
+        let forgotten = earliest_removal.map_or(i64::MAX, |time| time.saturating_add(RECHECK_STAGED_AFTER_MS));
         let versions = log
             .commits
             .range(oldest + 1..)
@@ -153,38 +166,46 @@ pub fn find(
         let mut commits =
             futures::stream::iter(versions).map(|(version, _)| CommitFile::read(store, *version)).buffered(PARALLEL);
         while let Some(commit) = store.block(commits.try_next())? {
-            commit.iter().flat_map(|commit| &commit.lines).for_each(|line| needed.add_line(line));
+            for line in commit.iter().flat_map(|commit| &commit.lines) {
+                needed.add_line(line);
+            }
         }
     }
     let inner_log = format!("/{}/", log::FOLDER);
     let other_tables: HashSet<_> =
         all.iter().filter_map(|file| Some(&file.path[..=file.path.find(&inner_log)?])).collect();
-    let (mut waste, mut doubtful) = (Vec::new(), HashMap::<_, Vec<_>>::new());
+    let (mut unreferenced, mut undecided) = (Vec::new(), HashMap::<_, Vec<_>>::new());
     for file in all.iter().filter(|file| !other_tables.iter().any(|table| file.path.starts_with(table))) {
-        // A spare copy goes with its side file.
+        // A backup copy is kept for as long as its side file.
         let path = side_files::original_path(&file.path);
         match kind(&path) {
-            _ if needed.may_name(&path) => {}
-            _ if removed.paths.contains(&file.path) && !file.path.starts_with(log::FOLDER) => waste.push(file.clone()),
+            _ if needed.may_reference(&path) => {}
+            _ if removed.paths.contains(&file.path) && !file.path.starts_with(log::FOLDER) => {
+                unreferenced.push(file.clone())
+            }
             _ if file.modified > cutoff => {}
-            FileKind::Ours if file.modified < now - LONGEST_WAIT => waste.push(file.clone()),
-            FileKind::OursOfCommit if file.modified < cutoff.saturating_sub(LONGEST_WAIT) => waste.push(file.clone()),
+            FileKind::Ours if file.modified < now - MAX_UNCOMMITTED_AGE_MS => unreferenced.push(file.clone()),
+            FileKind::OursOfCommit if file.modified < cutoff.saturating_sub(MAX_UNCOMMITTED_AGE_MS) => {
+                unreferenced.push(file.clone())
+            }
             FileKind::Other => {}
-            _ => doubtful.entry(path.into_owned()).or_default().push(file),
+            _ => undecided.entry(path.into_owned()).or_default().push(file),
         }
     }
-    // No commit names a file before that is written.
-    let earliest = doubtful.values().flatten().map(|file| file.modified).min().unwrap_or(i64::MAX);
+    // A commit cannot reference a file that was written after it, so older commits need not be read.
+    let earliest = undecided.values().flatten().map(|file| file.modified).min().unwrap_or(i64::MAX);
     let versions =
         log.commits.iter().rev().filter(|(version, time)| Some(**version) <= last_expired && **time >= earliest);
     let mut commits =
         futures::stream::iter(versions).map(|(version, _)| CommitFile::read(store, *version)).buffered(PARALLEL);
-    while let Some(commit) = store.block(commits.try_next())?.filter(|_| !doubtful.is_empty()) {
-        let mut named = Named::default();
-        commit.iter().flat_map(|commit| &commit.lines).for_each(|line| named.add_line(line));
-        waste.extend(named.paths.iter().filter_map(|path| doubtful.remove(path)).flatten().cloned());
+    while let Some(commit) = store.block(commits.try_next())?.filter(|_| !undecided.is_empty()) {
+        let mut referenced = ReferencedFiles::default();
+        for line in commit.iter().flat_map(|commit| &commit.lines) {
+            referenced.add_line(line);
+        }
+        unreferenced.extend(referenced.paths.iter().filter_map(|path| undecided.remove(path)).flatten().cloned());
     }
-    waste.retain(|file| store.holds(&file.path));
-    waste.sort_by(|a, b| a.path.cmp(&b.path));
-    Ok(waste)
+    unreferenced.retain(|file| store.holds(&file.path));
+    unreferenced.sort_by(|a, b| a.path.cmp(&b.path));
+    Ok(unreferenced)
 }

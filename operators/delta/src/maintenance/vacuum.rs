@@ -9,8 +9,8 @@ use futures::{StreamExt, TryStreamExt};
 use humantime::format_duration;
 
 use super::log_cleanup::LogFiles;
-use super::progress::{Listener, Progress};
-use super::unreferenced_files::LONGEST_WAIT;
+use super::progress::{Progress, ProgressListener};
+use super::unreferenced_files::MAX_UNCOMMITTED_AGE_MS;
 use super::{on_table, unreferenced_files};
 use crate::log::checkpoint::MaintenanceTask;
 use crate::log::parse_name;
@@ -20,7 +20,7 @@ use crate::runtime;
 use crate::store::{PARALLEL, Store};
 use crate::table_metadata::DAY;
 
-/// A reader may go back to the checkpoint that it began from for this long.
+/// How long every checkpoint is kept, because a running reader may go back to the one that it started from.
 const CHECKPOINT_RETENTION: Duration = Duration::from_secs(2 * 24 * 3600);
 
 /// Removes the files and the log that no version inside the table's retention needs.
@@ -43,10 +43,10 @@ pub struct Vacuum {
     retain_log: Option<Duration>,
     force: bool,
     dry_run: bool,
-    listener: Listener,
+    listener: ProgressListener,
 }
 
-/// What [`Vacuum`] removed, or in a dry run would remove. Paths are below the table's folder.
+/// What [`Vacuum`] removed, or in a dry run would remove. Paths are relative to the table's folder.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Vacuumed {
@@ -54,14 +54,14 @@ pub struct Vacuumed {
     pub paths: Vec<String>,
     /// Commits and checkpoints.
     pub log_paths: Vec<String>,
-    /// The size of both.
+    /// The total size of the files in both lists.
     pub bytes: u64,
     /// Every version that was the latest within this time is still readable.
     pub retention: Duration,
 }
 
 impl Vacuum {
-    /// For a table that exists.
+    /// Vacuums an existing table.
     pub fn new(table: impl Into<TableLocation>) -> Self {
         Self {
             location: table.into(),
@@ -69,7 +69,7 @@ impl Vacuum {
             retain_log: None,
             force: false,
             dry_run: false,
-            listener: Listener::default(),
+            listener: ProgressListener::default(),
         }
     }
 
@@ -90,22 +90,22 @@ impl Vacuum {
         Self { force, ..self }
     }
 
-    /// Only finds out what would be removed.
+    /// Only reports what would be removed.
     pub fn dry_run(self, dry_run: bool) -> Self {
         Self { dry_run, ..self }
     }
 
-    /// Calls `listener` as the work goes on.
+    /// Calls `listener` with progress reports.
     pub fn on_progress(self, listener: impl Fn(Progress) + Send + Sync + 'static) -> Self {
-        Self { listener: Listener::new(listener), ..self }
+        Self { listener: ProgressListener::new(listener), ..self }
     }
 
-    /// Does it. It commits nothing, and can be stopped at any point.
+    /// Runs the vacuum. It commits nothing, and can be interrupted at any point.
     pub fn run(&self) -> Result<Vacuumed> {
         on_table(&self.location, |store| self.run_in(store))
     }
 
-    /// The retention of files, and of the log if that is cleaned.
+    /// The retention of files, and that of the log. The latter is `None` if the log is never cleaned up.
     fn retention(&self, snapshot: &Snapshot) -> Result<(Duration, Option<Duration>)> {
         let table_metadata = snapshot.table_metadata();
         table_metadata.check()?;
@@ -126,26 +126,27 @@ impl Vacuum {
     }
 
     pub(super) fn run_in(&self, store: &Store) -> Result<Vacuumed> {
-        // Before a listing that may be long, and is of any folder at all.
+        // Validate first: the listing may take long, and the folder may not even be a table.
         self.retention(&Snapshot::existing(store)?)?;
         let stage = self.listener.stage("listing files", 1);
         let now = runtime::now();
-        let all = store.block(store.inventory(""))?;
+        let all = store.block(store.list_files(""))?;
         let (latest, log) = (Snapshot::existing(store)?, LogFiles::among(&all));
         let (retention, log_retention) = self.retention(&latest)?;
         let cutoff = |retention: Duration| now.saturating_sub(retention.as_millis().try_into().unwrap_or(i64::MAX));
         let files = unreferenced_files::find(store, &all, &log, &latest, cutoff(retention), now)?;
-        let log_files = log_retention.map(|retention| log.expired(store, cutoff(retention), now - LONGEST_WAIT));
+        let log_files =
+            log_retention.map(|retention| log.expired(store, cutoff(retention), now - MAX_UNCOMMITTED_AGE_MS));
         let mut log_files = log_files.transpose()?.unwrap_or_default();
         if log_retention.is_some() {
             let start =
                 log_files.iter().filter_map(|file| parse_name(&file.path)).map(|(version, _)| version + 1).max();
-            log_files.extend(log.surplus(store, start.unwrap_or(0), cutoff(CHECKPOINT_RETENTION))?);
+            log_files.extend(log.redundant_checkpoints(store, start.unwrap_or(0), cutoff(CHECKPOINT_RETENTION))?);
         }
         stage.advance(1);
         if !self.dry_run {
             let stage = self.listener.stage("removing files", (files.len() + log_files.len()) as u64);
-            // The log goes last and oldest first, which a writer that stalled relies on.
+            // Remove the log files last and oldest first. A stalled writer's continuity check relies on that order.
             for (files, at_once) in [(&files, PARALLEL), (&log_files, 1)] {
                 let deletes =
                     futures::stream::iter(files).map(|file| store.delete(&file.path)).buffer_unordered(at_once);
@@ -158,19 +159,24 @@ impl Vacuum {
     }
 }
 
-/// A sink's last vacuum, which the end of its run waits for.
+/// The start time and the thread of a sink's latest vacuum. Dropping it waits for the thread, so the run's end does
+/// too.
 #[derive(Default)]
-struct Background(Option<(Instant, JoinHandle<()>)>);
+struct BackgroundVacuum(Option<(Instant, JoinHandle<()>)>);
 
-impl Drop for Background {
+impl Drop for BackgroundVacuum {
     fn drop(&mut self) {
-        self.0.take().into_iter().for_each(|(_, thread)| thread.join().unwrap_or_default());
+        if let Some((_, thread)) = self.0.take() {
+            // The thread catches and logs its own failures, so the result has nothing to report.
+            let _ = thread.join();
+        }
     }
 }
 
-/// Vacuums after a run's first checkpoint, and then about four times in each day or retention period.
+/// A task that vacuums after a run's first checkpoint, and then about four times a day, or four times per retention
+/// period if that is shorter.
 pub fn automatic(asked: Option<bool>) -> MaintenanceTask {
-    let mut background = Background::default();
+    let mut background = BackgroundVacuum::default();
     Box::new(move |store, snapshot| {
         let table_metadata = snapshot.table_metadata();
         let retention = table_metadata.retention().map_or(DAY, |(files, _)| files);
@@ -205,9 +211,12 @@ pub fn automatic(asked: Option<bool>) -> MaintenanceTask {
             }
             Err(error) => warn(&own, error),
         };
-        background.0 = runtime::spawn("ddlake-vacuum", vacuum)
-            .map_err(|error| warn(store, error))
-            .ok()
-            .map(|thread| (Instant::now(), thread));
+        background.0 = match runtime::spawn("ddlake-vacuum", vacuum) {
+            Ok(thread) => Some((Instant::now(), thread)),
+            Err(error) => {
+                warn(store, error);
+                None
+            }
+        };
     })
 }

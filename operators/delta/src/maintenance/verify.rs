@@ -1,4 +1,4 @@
-//! Reads a whole table, and reports what is damaged.
+//! The `Verify` command, which reads a whole table and reports what is damaged.
 
 use std::collections::HashSet;
 
@@ -10,10 +10,10 @@ use differential_deltalake_engine::message::LiveFile;
 use futures::StreamExt;
 
 use super::on_table;
-use super::progress::{Listener, Progress, Stage};
-use super::verify_statistics::Claims;
-use crate::data_files::open_file::OpenFile;
-use crate::data_files::read::{DataFileReader, Extras, Pick, ReadRows};
+use super::progress::{Progress, ProgressListener, ProgressStage};
+use super::verify_statistics::StatisticsChecker;
+use crate::data_files::open_file::CheckedParquetFile;
+use crate::data_files::read::{DataFileReader, Pick, ReadExtras, ReadRows};
 use crate::data_files::statistics;
 use crate::log::actions::{Add, Cdc, decode_path};
 use crate::log::live_files::LiveFiles;
@@ -21,7 +21,7 @@ use crate::log::snapshot::Snapshot;
 use crate::log::{AddsByPath, CommitFile, LogListing, by_path, commit_path};
 use crate::store::{PARALLEL, Store};
 use crate::stream::progress::Counter;
-use crate::stream::side_files::StateManifest;
+use crate::stream::state_manifest::StateManifest;
 
 /// Checks a table's log and side files, and every row, statistic and deletion vector of its latest version.
 ///
@@ -40,7 +40,7 @@ use crate::stream::side_files::StateManifest;
 pub struct Verify {
     location: TableLocation,
     keys: Option<Vec<String>>,
-    listener: Listener,
+    listener: ProgressListener,
 }
 
 /// What [`Verify`] found.
@@ -57,17 +57,19 @@ pub struct Verified {
     pub rows: u64,
     /// The columns that it checked for uniqueness.
     pub keys: Vec<String>,
-    /// Each damage, in words. Empty if the table is sound.
+    /// A description of each problem. Empty if the table is intact.
     pub problems: Vec<String>,
 }
 
 impl Verified {
-    /// Damage becomes a problem. Other errors, such as a store's, say nothing about the table.
+    /// Records damage as a problem. Other errors, such as a store's, say nothing about the table and are returned.
     fn note<T>(&mut self, checked: Result<T>) -> Result<Option<T>> {
         match checked {
             Err(error) if matches!(error.kind(), ErrorKind::Table | ErrorKind::Data | ErrorKind::Schema) => {
                 let problem = error.to_string();
-                self.problems.extend((self.problems.last() != Some(&problem)).then_some(problem));
+                if self.problems.last() != Some(&problem) {
+                    self.problems.push(problem);
+                }
                 Ok(None)
             }
             other => other.map(Some),
@@ -76,9 +78,9 @@ impl Verified {
 }
 
 impl Verify {
-    /// For a table that exists.
+    /// Verifies an existing table.
     pub fn new(table: impl Into<TableLocation>) -> Self {
-        Self { location: table.into(), keys: None, listener: Listener::default() }
+        Self { location: table.into(), keys: None, listener: ProgressListener::default() }
     }
 
     /// The columns that must be unique, which costs 16 bytes a row.
@@ -88,12 +90,12 @@ impl Verify {
         Self { keys: Some(strings(columns)), ..self }
     }
 
-    /// Calls `listener` as the work goes on.
+    /// Calls `listener` with progress reports.
     pub fn on_progress(self, listener: impl Fn(Progress) + Send + Sync + 'static) -> Self {
-        Self { listener: Listener::new(listener), ..self }
+        Self { listener: ProgressListener::new(listener), ..self }
     }
 
-    /// Does it. Damage is no error: it is in [`Verified::problems`].
+    /// Runs the checks. Damage is not an error: it is reported in [`Verified::problems`].
     pub fn run(&self) -> Result<Verified> {
         on_table(&self.location, |store| {
             let mut verified = Verified::default();
@@ -104,7 +106,7 @@ impl Verify {
         })
     }
 
-    /// Gives the live files that the commits add up to, if they can tell.
+    /// Checks every commit. Returns the live files that replaying them gives, or `None` if they cannot all be replayed.
     fn log(&self, store: &Store, verified: &mut Verified) -> Result<Option<AddsByPath>> {
         let listing = store.block(LogListing::read(store))?;
         let Some(latest) = listing.latest() else { bail!(Table, "there is no Delta table here; check the path") };
@@ -117,7 +119,7 @@ impl Verify {
         let mut commits = futures::stream::iter(&listing.commits).map(read).buffered(PARALLEL);
         let mut next = oldest.map_or(0, |oldest| oldest + 1);
         while let Some((version, commit)) = store.block(commits.next()) {
-            // One that is gone by now was cleaned up.
+            // A commit that has disappeared since the listing was cleaned up.
             let commit = verified.note(commit)?.flatten();
             verified.commit_count += u64::from(commit.is_some());
             for cdc in commit.iter().flat_map(|commit| &commit.lines).filter_map(|line| line.cdc.as_ref()) {
@@ -129,7 +131,8 @@ impl Verify {
             }
             stage.advance(1);
         }
-        // No reader needs a commit before the oldest checkpoint, such as one that a stalled writer has left there.
+        // Ignore gaps before the oldest checkpoint. No reader needs a commit there, and a stalled writer may have left
+        // one.
         let needed = listing.commits.range(oldest.unwrap_or(0)..);
         for (before, after) in needed.clone().zip(needed.skip(1)).filter(|(a, b)| **b > **a + 1) {
             // A listing may miss what is committed or cleaned up while it runs.
@@ -167,7 +170,7 @@ impl Verify {
         let with_keys = |keys: &[String]| {
             Layout::new(table_metadata.table_spec()?, SinkConfig { merge_keys: keys.to_vec(), ..SinkConfig::new("") })
         };
-        // A stream's keys may have left the table since, in a restore or a new schema.
+        // A restore or a new schema may have removed the stream's key columns since.
         let layout = self
             .keys
             .as_ref()
@@ -181,7 +184,8 @@ impl Verify {
             .listener
             .stage("reading rows", adds.iter().filter_map(|add| statistics::rows(add.stats.as_deref())).sum());
         let (mut paths, mut keys, mut sound) = (HashSet::new(), Vec::new(), Vec::new());
-        // One damaged deletion vector fails them all, and then each is read by itself.
+        // Read all deletion vectors at once. The error is dropped because each file is then read alone, which reports
+        // the damaged one.
         let adopt = |adds: &[Add]| store.block(LiveFiles::default().adopt(store, &layout, adds.to_vec()));
         let mut all = adopt(&adds).unwrap_or_default().into_iter();
         for add in &adds {
@@ -211,10 +215,14 @@ impl Verify {
     }
 }
 
-/// One that is gone may have been vacuumed.
+/// Verifies a change file's checksums. A missing file is no problem, since it may have been vacuumed.
 async fn check_change_file(store: &Store, cdc: &Cdc) -> Result<()> {
     let path = decode_path(&cdc.path);
-    if store.exists(&path).await? { OpenFile::open(store, &path, cdc.size as u64).await?.check().await } else { Ok(()) }
+    if store.exists(&path).await? {
+        CheckedParquetFile::open(store, &path, cdc.size as u64).await?.check().await
+    } else {
+        Ok(())
+    }
 }
 
 fn check_file(
@@ -223,7 +231,7 @@ fn check_file(
     add: &Add,
     live: &LiveFile,
     keys: &mut Vec<Fingerprint>,
-    stage: &Stage,
+    stage: &ProgressStage,
 ) -> Result<()> {
     let LiveFile { file, dead } = live;
     let wrong = |what: String| {
@@ -238,15 +246,17 @@ fn check_file(
     }
     let has_vector = add.deletion_vector.is_some();
     let stats = add.stats.as_deref().filter(|stats| !stats.is_empty()).unwrap_or("{}");
-    let claims = Claims::parse(stats, layout.table.fields(), &layout.physical, has_vector);
-    let mut claims = claims.ok_or_else(|| wrong("has statistics that are not JSON".into()))?;
+    let checker = StatisticsChecker::parse(stats, layout.table.fields(), &layout.physical, has_vector);
+    let mut checker = checker.ok_or_else(|| wrong("has statistics that are not JSON".into()))?;
     let bad_statistics = |what| wrong(format!("has wrong statistics: {what}"));
     DataFileReader { store, layout, columns: &layout.all() }.read_with(
         &[(file, Pick::Except(dead))],
-        &Extras { checks_all: true, ..Extras::default() },
+        &ReadExtras { checks_all: true, ..ReadExtras::default() },
         &mut |ReadRows { batch, .. }| {
             let rows = batch.num_rows();
-            claims.see(batch.columns()).map_or(Ok(()), |what| Err(bad_statistics(what)))?;
+            if let Some(what) = checker.check_rows(batch.columns()) {
+                return Err(bad_statistics(what));
+            }
             let mut columns = layout.table.fields().iter().zip(batch.columns());
             if let Some((field, _)) = columns.find(|(field, column)| !field.is_nullable() && column.null_count() > 0) {
                 return Err(wrong(format!("has a null in the NOT NULL column `{}`", field.name())));
@@ -259,13 +269,15 @@ fn check_file(
             {
                 return Err(wrong("holds rows of another bucket than its name says".into()));
             }
-            keys.extend(layout.keyed.then(|| layout.identities(&batch, 0).all(rows)).into_iter().flatten());
+            if layout.keyed {
+                keys.extend(layout.identities(&batch, 0).all(rows));
+            }
             stage.advance(rows as u64);
             Ok(())
         },
     )?;
     stage.advance(dead.len());
-    claims.wrong_count(file.rows).map_or(Ok(()), |what| Err(bad_statistics(what)))
+    checker.wrong_count(file.rows).map_or(Ok(()), |what| Err(bad_statistics(what)))
 }
 
 fn check_keys(store: &Store, layout: &Layout, files: &[LiveFile], mut keys: Vec<Fingerprint>) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Checks a file's statistics against its rows. A wrong one makes readers skip rows in silence.
+//! Checks a file's statistics against its rows. Wrong statistics make readers skip rows silently.
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Scalar, TimestampMicrosecondArray};
 use arrow::compute::kernels::cmp::{gt, lt};
@@ -9,37 +9,37 @@ use serde_json::value::RawValue;
 
 use crate::data_files::statistics::{StatisticsObject, bound, object};
 
-/// What the log says of one flat column.
-struct Claim {
+/// The statistics that the log has for one flat column.
+struct LoggedColumnStatistics {
     name: String,
-    /// The way to it through structs.
+    /// The column's position at each level of nested structs.
     path: Vec<usize>,
-    /// The lower and the upper. One that cannot be parsed is of no use to a reader either.
+    /// The lower and upper bound. A bound that cannot be parsed is not checked, since no reader can use it either.
     bounds: [Option<ArrayRef>; 2],
     nulls: Option<u64>,
     nulls_seen: u64,
 }
 
-pub struct Claims {
-    claims: Vec<Claim>,
+pub struct StatisticsChecker {
+    columns: Vec<LoggedColumnStatistics>,
     /// Whether the counts are of exactly the live rows.
     exact: bool,
     rows: u64,
 }
 
-impl Claims {
-    /// `None` if the statistics are no JSON object.
+impl StatisticsChecker {
+    /// `None` if the statistics are not a JSON object.
     pub fn parse(stats: &str, logical: &Fields, physical: &Fields, has_vector: bool) -> Option<Self> {
         let all: StatisticsObject = serde_json::from_str(stats).ok()?;
         let tight = all.get("tightBounds").is_none_or(|tight| tight.get() == "true");
-        let mut claims = Self { claims: Vec::new(), exact: tight && !has_vector, rows: 0 };
-        claims.collect(
+        let mut checker = Self { columns: Vec::new(), exact: tight && !has_vector, rows: 0 };
+        checker.collect(
             logical,
             physical,
             ["minValues", "maxValues", "nullCount"].map(|name| all.get(name).copied()),
             ("", &[]),
         );
-        Some(claims)
+        Some(checker)
     }
 
     fn collect(
@@ -59,7 +59,7 @@ impl Claims {
                 }
                 (flat, _) if !flat.is_nested() => {
                     let bounds = [min, max].map(|json| bound(json?, flat));
-                    self.claims.push(Claim {
+                    self.columns.push(LoggedColumnStatistics {
                         name,
                         path,
                         bounds,
@@ -72,25 +72,27 @@ impl Claims {
         }
     }
 
-    /// Takes in live rows, and describes the first that lies outside its bounds.
-    pub fn see(&mut self, columns: &[ArrayRef]) -> Option<String> {
+    /// Counts a batch of live rows, and describes the first value that lies outside its bounds.
+    pub fn check_rows(&mut self, columns: &[ArrayRef]) -> Option<String> {
         self.rows += columns[0].len() as u64;
         let mut first = None;
-        for claim in &mut self.claims {
+        for column in &mut self.columns {
             let inner =
                 |array: ArrayRef, at: &usize| nullif(array.as_struct().column(*at), &is_null(&array).ok()?).ok();
-            let Some(values) = claim.path[1..].iter().try_fold(columns[claim.path[0]].clone(), inner) else { continue };
-            claim.nulls_seen += values.null_count() as u64;
-            for (bound, is_upper) in claim.bounds.iter().zip([false, true]) {
+            let Some(values) = column.path[1..].iter().try_fold(columns[column.path[0]].clone(), inner) else {
+                continue;
+            };
+            column.nulls_seen += values.null_count() as u64;
+            for (bound, is_upper) in column.bounds.iter().zip([false, true]) {
                 let Some((bound, row)) =
-                    bound.as_ref().and_then(|bound| Some((bound, outside(&values, bound, is_upper)?)))
+                    bound.as_ref().and_then(|bound| Some((bound, first_out_of_bounds(&values, bound, is_upper)?)))
                 else {
                     continue;
                 };
                 let (side, value) = (if is_upper { "maximum" } else { "minimum" }, show(&values, row));
                 first.get_or_insert(format!(
                     "`{}` holds {value}, and the log says that its {side} is {}",
-                    claim.name,
+                    column.name,
                     show(bound, 0)
                 ));
             }
@@ -98,23 +100,23 @@ impl Claims {
         first
     }
 
-    /// After all rows, describes the first count of nulls that is wrong.
+    /// Describes the first null count that is wrong. Call it after the last batch.
     pub fn wrong_count(&self, rows_in_file: u64) -> Option<String> {
-        let is_wrong = |claim: &&Claim| match claim.nulls {
-            Some(nulls) if self.exact => nulls != claim.nulls_seen,
-            // Beside dead rows, a count says something only if it is none or all.
+        let is_wrong = |column: &&LoggedColumnStatistics| match column.nulls {
+            Some(nulls) if self.exact => nulls != column.nulls_seen,
+            // If the counts may include deleted rows, only "no nulls" and "all nulls" can be checked.
             Some(nulls) => {
-                (nulls == 0 && claim.nulls_seen > 0) || (nulls == rows_in_file && claim.nulls_seen < self.rows)
+                (nulls == 0 && column.nulls_seen > 0) || (nulls == rows_in_file && column.nulls_seen < self.rows)
             }
             None => false,
         };
-        let Claim { name, nulls, nulls_seen, .. } = self.claims.iter().find(is_wrong)?;
+        let LoggedColumnStatistics { name, nulls, nulls_seen, .. } = self.columns.iter().find(is_wrong)?;
         Some(format!("`{name}` holds {nulls_seen} nulls, and the log says {}", nulls.unwrap_or_default()))
     }
 }
 
-/// The first row beyond a bound, allowing for what writers may cut off it.
-fn outside(values: &ArrayRef, bound: &ArrayRef, is_upper: bool) -> Option<usize> {
+/// The first row beyond a bound, allowing for writers that truncate bounds.
+fn first_out_of_bounds(values: &ArrayRef, bound: &ArrayRef, is_upper: bool) -> Option<usize> {
     let beyond: BooleanArray = match (values.data_type(), is_upper) {
         (DataType::Timestamp(..), true) => {
             let last = bound.as_primitive::<TimestampMicrosecondType>().value(0).saturating_add(999);
@@ -125,13 +127,13 @@ fn outside(values: &ArrayRef, bound: &ArrayRef, is_upper: bool) -> Option<usize>
             let max = bound.as_string::<i32>().value(0);
             BooleanArray::from_unary(values.as_string::<i32>(), |value| value > max && !value.starts_with(max))
         }
-        // Arrow's own order of floats tells the zeros apart, and bounds leave NaN out.
+        // Arrow's float order distinguishes -0.0 from 0.0 and includes NaN, which bounds leave out.
         (DataType::Float32 | DataType::Float64, _) => {
             let double = |array: &ArrayRef| match array.as_primitive_opt::<Float32Type>() {
                 Some(floats) => floats.unary::<_, Float64Type>(f64::from),
                 None => array.as_primitive().clone(),
             };
-            // A float column that was widened has the bounds that it had as floats.
+            // A column that was widened from float to double still has its float bounds.
             let bound = double(bound).value(0);
             let differs = |value: f64| value as f32 != bound as f32 || f64::from(value as f32) != value;
             BooleanArray::from_unary(&double(values), |value| {

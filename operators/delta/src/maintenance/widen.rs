@@ -1,7 +1,7 @@
-//! Gives columns wider types by writing every file again, in one commit.
+//! Widens column types by rewriting every file, in one commit.
 //!
-//! Delta's own type widening would lock out some readers, and cannot make a long a double or a string. Every value is
-//! converted without loss, so the commit changes no row and the table's streams go on.
+//! Delta's own type widening would lock out some readers, and cannot turn a long into a double or a string. Every value
+//! is converted without loss, so the commit changes no row and the table's streams continue.
 
 use std::collections::BTreeMap;
 
@@ -17,17 +17,17 @@ use super::on_table;
 use crate::compaction::rewrite::Rewriter;
 use crate::data_files::encode;
 use crate::log::actions::{Action, Provenance};
-use crate::log::head::Head;
+use crate::log::head::TableHead;
 use crate::log::live_files::LiveFiles;
 use crate::log::snapshot::Snapshot;
 use crate::runtime;
 
 const OPERATION: &str = "CHANGE COLUMN";
 
-/// `types` are the new ones, by their columns' names in lower case.
+/// Widens the columns in `types`, which maps lower-case column names to their new types.
 pub fn widen(options: &SinkConfig, types: &BTreeMap<String, DataType>) -> Result<()> {
     on_table(&options.location, |store| {
-        let mut head = Head::of(store, &Snapshot::existing(store)?)?;
+        let mut head = TableHead::of(store, &Snapshot::existing(store)?)?;
         head.table_metadata.check_for(options)?;
         let (before, old) = (head.table_metadata.clone(), head.table_metadata.table_spec_for(options)?);
         let placing = old.partition_columns.iter().chain(old.buckets.iter().flat_map(|buckets| &buckets.columns));

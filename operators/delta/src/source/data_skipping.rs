@@ -1,6 +1,6 @@
-//! Whether a file or row group can hold rows that pass a filter, going by what is known of its columns.
+//! Data skipping: whether a file, row group or bucket can hold rows that pass a filter.
 //!
-//! Statistics may come from any writer, so each is trusted only as far as all of them keep it true.
+//! Statistics may come from any writer, so a statistic is trusted only as far as every writer keeps it accurate.
 
 use std::cmp::Ordering;
 use std::collections::HashSet;
@@ -12,28 +12,28 @@ use differential_deltalake_core::row::fingerprint::Fingerprinter;
 
 use super::filter::{Comparison, Filter, canonical};
 
-/// A filter that allows more combinations of bucket values than this skips no bucket.
+/// If a filter allows more combinations of bucket-column values than this, no bucket is skipped.
 const MAX_COMBINATIONS: usize = 10_000;
 
-/// What is known of a column's values. The default is nothing.
+/// What is known of a column's values. The default means that nothing is known.
 #[derive(Default)]
-pub struct Bounds {
-    /// Each of one value.
+pub struct ColumnBounds {
+    /// Each bound is an array of one value.
     pub min: Option<ArrayRef>,
     pub max: Option<ArrayRef>,
-    /// Whether all rows have just that value, as in a partition.
+    /// Whether all rows have the same value, as in a partition column.
     pub exact: bool,
     pub all_null: bool,
     pub none_null: bool,
 }
 
-impl Bounds {
+impl ColumnBounds {
     pub fn exactly(value: ArrayRef) -> Self {
         let all_null = value.is_null(0);
         Self { min: Some(value.clone()), max: Some(value), exact: true, all_null, none_null: !all_null }
     }
 
-    /// How a bound lies to `value`, if it can be trusted.
+    /// Compares a bound with `value`. `None` if the bound cannot be trusted.
     fn order(&self, bound: &Option<ArrayRef>, value: &ArrayRef) -> Option<Ordering> {
         let bound =
             bound.as_ref().filter(|bound| bound.is_valid(0) && (self.exact || !(is_nan(bound) || is_nan(value))))?;
@@ -45,7 +45,7 @@ impl Bounds {
         let (min, mut max) = (self.order(&self.min, value), self.order(&self.max, value));
         let mut hides_nan = false;
         match (self.max.as_ref().filter(|_| max.is_some() && !self.exact), value.data_type()) {
-            // Writers cut text short, and times to milliseconds.
+            // Writers truncate strings, and truncate timestamps to milliseconds.
             (Some(bound), DataType::Utf8)
                 if value.as_string::<i32>().value(0).starts_with(bound.as_string::<i32>().value(0)) =>
             {
@@ -55,7 +55,7 @@ impl Bounds {
                 let micros = |array: &ArrayRef| array.as_primitive::<TimestampMicrosecondType>().value(0);
                 max = Some(micros(bound).saturating_add(999).cmp(&micros(value)));
             }
-            // Many leave NaN out of the bounds, though it is above every number.
+            // Many writers leave NaN out of the bounds, though it is above every number.
             (Some(_), DataType::Float32 | DataType::Float64) => hides_nan = true,
             _ => {}
         }
@@ -78,7 +78,7 @@ fn is_nan(value: &ArrayRef) -> bool {
 
 impl Filter {
     /// False only if no row within `bounds` passes.
-    pub fn may_match(&self, bounds: &dyn Fn(usize) -> Bounds) -> bool {
+    pub fn may_match(&self, bounds: &dyn Fn(usize) -> ColumnBounds) -> bool {
         match self {
             Self::All(parts) => parts.iter().all(|part| part.may_match(bounds)),
             Self::Any(parts) => parts.iter().any(|part| part.may_match(bounds)),
@@ -88,7 +88,7 @@ impl Filter {
         }
     }
 
-    /// The few values that a column has in any row that passes, if there are few.
+    /// The values that a column can have in a row that passes. `None` unless the filter limits it to a list.
     fn values(&self, column: usize, data_type: &DataType) -> Option<Vec<ArrayRef>> {
         match self {
             Self::All(parts) => parts.iter().filter_map(|part| part.values(column, data_type)).min_by_key(Vec::len),
@@ -101,7 +101,7 @@ impl Filter {
         }
     }
 
-    /// Which of `count` buckets by `columns` can hold rows that pass. `None` if any can.
+    /// Which of the `count` buckets on `columns` can hold rows that pass. `None` if all of them can.
     pub fn buckets(&self, fields: &Fields, columns: &[usize], count: u32) -> Option<HashSet<u32>> {
         let mut rows = vec![Vec::new()];
         for at in columns {

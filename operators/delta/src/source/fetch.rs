@@ -1,4 +1,4 @@
-//! Reads one worker's share of a version, as rows and their diffs.
+//! Reads one worker's part of a version, as rows and their diffs.
 
 use std::cell::Cell;
 use std::collections::HashMap;
@@ -19,28 +19,28 @@ use differential_deltalake_engine::message::DataFile;
 use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 use roaring::RoaringBitmap;
 
-use super::data_skipping::Bounds;
+use super::data_skipping::ColumnBounds;
 use super::filter::Filter;
-use super::step::{Dead, FileChange, ReadRequest, ReadTask, SourceSummary};
+use super::step::{FileChange, ReadRequest, ReadTask, SourceSummary, WireVector};
 use crate::data_files::open_file::RowReader;
-use crate::data_files::read::{DataFileReader, Extras, Pick, ReadRows, UNCOUNTED};
+use crate::data_files::read::{DataFileReader, Pick, ReadExtras, ReadRows, UNCOUNTED};
 use crate::deletion_vectors;
 use crate::store::{PARALLEL, Store};
 
-/// How many removed rows are matched with added ones at a time. More take several reads of both.
+/// How many removed rows are cancelled against added rows in one pass. More rows need several passes over both sides.
 const NETTED_ROWS: u64 = 4 << 20;
 
-/// Rows of the columns that were asked for.
+/// A batch of updates, with the requested columns.
 pub struct FetchedUpdates {
     pub batch: RecordBatch,
     pub diffs: Arc<[i64]>,
-    /// In a change log, that of all these rows.
+    /// For a change log, the epoch of all these rows.
     pub epoch: Option<i64>,
 }
 
 type Deliver<'a> = &'a mut dyn FnMut(FetchedUpdates) -> Result<()>;
 
-/// Hands over the updates of `tasks`, until `deliver` fails.
+/// Delivers the updates of `tasks`, until `deliver` fails.
 pub fn fetch(store: &Store, request: &ReadRequest, tasks: &[ReadTask], deliver: Deliver) -> Result<SourceSummary> {
     let layout = |table_spec: &TableSpec| Layout::new(table_spec.clone(), SinkConfig::new(""));
     let schema = request.columns.schema();
@@ -56,38 +56,39 @@ pub fn fetch(store: &Store, request: &ReadRequest, tasks: &[ReadTask], deliver: 
         request,
         schema,
     };
-    // Files are opened several at a time, and a commit's deletion vectors share a file.
+    // Work in chunks, so that files are opened concurrently and a shared deletion-vector file is fetched once for many.
     for tasks in tasks.chunks(4 * PARALLEL) {
         let described = tasks.iter().flatten().flat_map(|(_, change)| match change {
             FileChange::Added(dead) | FileChange::Removed(dead) => vec![dead],
-            FileChange::Marked(was, is) => vec![was, is],
-            FileChange::Recorded => Vec::new(),
+            FileChange::VectorChanged(was, is) => vec![was, is],
+            FileChange::ChangeFile => Vec::new(),
         });
         let described: Vec<_> = described.filter_map(|dead| dead.0.as_ref()).collect();
         let mut bitmaps = store.block(deletion_vectors::read(store, &described))?.into_iter();
-        let mut bitmap = |dead: &Dead| dead.0.as_ref().and_then(|_| bitmaps.next()).unwrap_or_default();
+        let mut bitmap = |dead: &WireVector| dead.0.as_ref().and_then(|_| bitmaps.next()).unwrap_or_default();
         let mut alone = FileSelections::default();
         for task in tasks {
             let mut netted = FileSelections::default();
-            task.iter().for_each(|(file, change)| {
-                (if task.len() > 1 { &mut netted } else { &mut alone }).push(file, change, &mut bitmap)
-            });
-            fetcher.net(&netted, deliver)?;
+            for (file, change) in task {
+                let selections = if task.len() > 1 { &mut netted } else { &mut alone };
+                selections.push(file, change, &mut bitmap);
+            }
+            fetcher.emit_net_changes(&netted, deliver)?;
         }
         for (kind, files) in alone.by_kind() {
-            fetcher.read(kind, &files, true, &mut |rows| fetcher.give(rows, deliver))?;
+            fetcher.read(kind, &files, true, &mut |rows| fetcher.emit(rows, deliver))?;
         }
     }
     Ok(fetcher.counts.get())
 }
 
-/// A version's data files, each with its dead rows.
+/// A version's data files, each with its deleted rows.
 pub fn live_files(
     store: &Store,
     snapshot: &crate::log::snapshot::Snapshot,
     layout: &Layout,
 ) -> Result<Vec<(DataFile, RoaringBitmap)>> {
-    let (adds, mut describer) = (snapshot.files()?, crate::log::live_files::Describer::default());
+    let (adds, mut describer) = (snapshot.files()?, crate::log::live_files::FileDescriber::default());
     let described: Vec<_> = adds.iter().filter_map(|add| add.deletion_vector.as_ref()).collect();
     let mut bitmaps = store.block(deletion_vectors::read(store, &described))?.into_iter();
     let files = adds.iter().map(|add| {
@@ -100,37 +101,38 @@ pub fn live_files(
 #[derive(Clone, Copy, PartialEq)]
 enum ChangeKind {
     Removed,
-    Died,
-    Revived,
+    Deleted,
+    Undeleted,
     Added,
-    Recorded,
+    ChangeFile,
 }
 
-/// Files, each with the rows to read or, if it is added or removed, to leave out.
+/// Files with a bitmap each. For an added or removed file it has the rows to leave out, and otherwise the rows to read.
 #[derive(Default)]
 struct FileSelections<'a>(Vec<(ChangeKind, &'a DataFile, RoaringBitmap)>);
 
 impl<'a> FileSelections<'a> {
-    fn push(&mut self, file: &'a DataFile, change: &FileChange, bitmap: &mut dyn FnMut(&Dead) -> RoaringBitmap) {
+    fn push(&mut self, file: &'a DataFile, change: &FileChange, bitmap: &mut dyn FnMut(&WireVector) -> RoaringBitmap) {
         match change {
             FileChange::Added(dead) => self.0.push((ChangeKind::Added, file, bitmap(dead))),
             FileChange::Removed(dead) => self.0.push((ChangeKind::Removed, file, bitmap(dead))),
-            FileChange::Recorded => self.0.push((ChangeKind::Recorded, file, RoaringBitmap::new())),
-            FileChange::Marked(was, is) => {
+            FileChange::ChangeFile => self.0.push((ChangeKind::ChangeFile, file, RoaringBitmap::new())),
+            FileChange::VectorChanged(was, is) => {
                 let (was, is) = (bitmap(was), bitmap(is));
-                let both = [(ChangeKind::Died, file, &is - &was), (ChangeKind::Revived, file, was - is)];
+                let both = [(ChangeKind::Deleted, file, &is - &was), (ChangeKind::Undeleted, file, was - is)];
                 self.0.extend(both.into_iter().filter(|(.., rows)| !rows.is_empty()));
             }
         }
     }
 
     fn of(&self, wanted: ChangeKind) -> Vec<(&DataFile, Pick<'_>)> {
-        let pick = if matches!(wanted, ChangeKind::Died | ChangeKind::Revived) { Pick::Only } else { Pick::Except };
+        let pick =
+            if matches!(wanted, ChangeKind::Deleted | ChangeKind::Undeleted) { Pick::Only } else { Pick::Except };
         self.0.iter().filter(|(kind, ..)| *kind == wanted).map(|(_, file, rows)| (*file, pick(rows))).collect()
     }
 
     fn by_kind(&self) -> impl Iterator<Item = (ChangeKind, Vec<(&DataFile, Pick<'_>)>)> {
-        [ChangeKind::Removed, ChangeKind::Died, ChangeKind::Revived, ChangeKind::Added, ChangeKind::Recorded]
+        [ChangeKind::Removed, ChangeKind::Deleted, ChangeKind::Undeleted, ChangeKind::Added, ChangeKind::ChangeFile]
             .into_iter()
             .map(|kind| (kind, self.of(kind)))
     }
@@ -157,7 +159,8 @@ impl Fetcher<'_> {
         self.counts.set(counts);
     }
 
-    /// Hands over the rows that pass the filter, without its columns and with their diff as a last one.
+    /// Delivers the rows that pass the filter. Columns that only the filter needs are dropped, and the diff is
+    /// appended.
     fn read(
         &self,
         kind: ChangeKind,
@@ -168,31 +171,34 @@ impl Fetcher<'_> {
         let layout = self.before.as_ref().filter(|_| kind == ChangeKind::Removed).unwrap_or(&self.after);
         let table = ByName::new(layout.table.fields());
         let columns: Vec<_> = self.schema.fields().iter().filter_map(|field| table.position(field.name())).collect();
-        let kept = self.request.given + if self.request.changelog { 2 } else { 0 };
+        let kept = self.request.output_columns + if self.request.changelog { 2 } else { 0 };
         let fields =
             self.schema.fields()[..kept].iter().cloned().chain([Field::new("", DataType::Int64, false).into()]);
         let with_diffs = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
         let skip = |file: &RowReader, decoding: &Decoding| self.skipped_rows(layout, file, decoding, counts);
-        let extras =
-            Extras { change_type: kind == ChangeKind::Recorded, skip: Some(&skip), unpads: true, ..Extras::default() };
+        let extras = ReadExtras {
+            change_type: kind == ChangeKind::ChangeFile,
+            skip: Some(&skip),
+            unpads: true,
+            ..ReadExtras::default()
+        };
         DataFileReader { store: self.store, layout, columns: &columns }.read_with(
             files,
             &extras,
             &mut |ReadRows { nth, batch, .. }| {
                 let diffs = match kind {
-                    ChangeKind::Removed | ChangeKind::Died => Int64Array::from_value(-1, batch.num_rows()),
-                    ChangeKind::Added | ChangeKind::Revived => Int64Array::from_value(1, batch.num_rows()),
-                    ChangeKind::Recorded => recorded_diffs(batch.column(columns.len()), files[nth].0)?,
+                    ChangeKind::Removed | ChangeKind::Deleted => Int64Array::from_value(-1, batch.num_rows()),
+                    ChangeKind::Added | ChangeKind::Undeleted => Int64Array::from_value(1, batch.num_rows()),
+                    ChangeKind::ChangeFile => recorded_diffs(batch.column(columns.len()), files[nth].0)?,
                 };
                 let batch = recast(&batch, &self.schema)?;
                 let rows = RecordBatch::try_new(
                     with_diffs.clone(),
                     [&batch.columns()[..kept], &[Arc::new(diffs) as ArrayRef]].concat(),
                 );
-                let passing = |rows| {
-                    self.filter
-                        .iter()
-                        .try_fold(rows, |rows, filter| filter_record_batch(&rows, &filter.evaluate(&batch)?))
+                let passing = |rows: RecordBatch| match &self.filter {
+                    Some(filter) => filter_record_batch(&rows, &filter.evaluate(&batch)?),
+                    None => Ok(rows),
                 };
                 deliver(rows.and_then(passing).map_err(failed)?)
             },
@@ -227,7 +233,7 @@ impl Fetcher<'_> {
                     bound(converter.row_group_maxes([group])),
                     statistics.null_count_opt(),
                 );
-                Some(Bounds {
+                Some(ColumnBounds {
                     min,
                     max,
                     exact: false,
@@ -249,8 +255,8 @@ impl Fetcher<'_> {
         skipped
     }
 
-    /// Gives the added rows minus the removed ones.
-    fn net(&self, parts: &FileSelections, deliver: Deliver) -> Result<()> {
+    /// Delivers the added rows and retracts the removed ones, leaving out the rows that are on both sides.
+    fn emit_net_changes(&self, parts: &FileSelections, deliver: Deliver) -> Result<()> {
         let (removed, added) = (parts.of(ChangeKind::Removed), parts.of(ChangeKind::Added));
         let rows: u64 = removed
             .iter()
@@ -258,41 +264,42 @@ impl Fetcher<'_> {
             .sum();
         let rounds = rows.div_ceil(NETTED_ROWS).max(u64::from(!removed.is_empty())) as usize;
         let seed = uuid::Uuid::new_v4().as_u64_pair().1;
-        let prints = |rows: &RecordBatch| {
+        let fingerprints = |rows: &RecordBatch| {
             Fingerprinter::new(&rows.columns()[..rows.num_columns() - 1], seed).all(rows.num_rows())
         };
         for round in 0..rounds {
             let (mut left, is_due) =
                 (HashMap::<Fingerprint, u64>::new(), |row: &Fingerprint| row.share(rounds) == round);
             self.read(ChangeKind::Removed, &removed, round == 0, &mut |rows| {
-                prints(&rows).into_iter().filter(is_due).for_each(|row| *left.entry(row).or_default() += 1);
+                for row in fingerprints(&rows).into_iter().filter(is_due) {
+                    *left.entry(row).or_default() += 1;
+                }
                 Ok(())
             })?;
             for (kind, files) in [(ChangeKind::Added, &added), (ChangeKind::Removed, &removed)] {
-                let mut take = |row: &Fingerprint| {
-                    left.get_mut(row).is_some_and(|count| {
-                        *count > 0 && {
-                            *count -= 1;
-                            true
-                        }
-                    })
+                let mut take = |row: &Fingerprint| match left.get_mut(row) {
+                    Some(count) if *count > 0 => {
+                        *count -= 1;
+                        true
+                    }
+                    _ => false,
                 };
                 self.read(kind, files, round == 0 && kind == ChangeKind::Added, &mut |rows| {
-                    let kept: BooleanArray = prints(&rows)
+                    let kept: BooleanArray = fingerprints(&rows)
                         .iter()
                         .map(|row| is_due(row) && take(row) == (kind == ChangeKind::Removed))
                         .collect();
-                    self.give(filter_record_batch(&rows, &kept).map_err(failed)?, deliver)
+                    self.emit(filter_record_batch(&rows, &kept).map_err(failed)?, deliver)
                 })?;
             }
         }
         Ok(())
     }
 
-    fn give(&self, rows: RecordBatch, deliver: Deliver) -> Result<()> {
-        let (given, count) = (self.request.given, rows.num_rows());
+    fn emit(&self, rows: RecordBatch, deliver: Deliver) -> Result<()> {
+        let (output_columns, count) = (self.request.output_columns, rows.num_rows());
         self.count(|all| all.updates += count as u64);
-        let project = |rows: &RecordBatch| rows.project(&(0..given).collect::<Vec<_>>()).map_err(failed);
+        let project = |rows: &RecordBatch| rows.project(&(0..output_columns).collect::<Vec<_>>()).map_err(failed);
         let longs = |rows: &RecordBatch, at| match rows.column(at).as_primitive_opt::<Int64Type>() {
             Some(longs) if longs.null_count() == 0 => Ok(longs.values().clone()),
             _ => bail!(
@@ -305,15 +312,16 @@ impl Fetcher<'_> {
         } else if !self.request.changelog {
             return deliver(FetchedUpdates {
                 batch: project(&rows)?,
-                diffs: longs(&rows, given)?[..].into(),
+                diffs: longs(&rows, output_columns)?[..].into(),
                 epoch: None,
             });
         }
-        let rows = sort_to_indices(rows.column(given), None, None)
+        let rows = sort_to_indices(rows.column(output_columns), None, None)
             .and_then(|order| take_record_batch(&rows, &order))
             .map_err(failed)?;
-        let (batch, diffs, signs, mut first) = (project(&rows)?, longs(&rows, given + 1)?, longs(&rows, given + 2)?, 0);
-        for run in longs(&rows, given)?.chunk_by(|a, b| a == b) {
+        let (batch, diffs, signs, mut first) =
+            (project(&rows)?, longs(&rows, output_columns + 1)?, longs(&rows, output_columns + 2)?, 0);
+        for run in longs(&rows, output_columns)?.chunk_by(|a, b| a == b) {
             let diffs = (first..first + run.len()).map(|row| diffs[row].saturating_mul(signs[row])).collect();
             deliver(FetchedUpdates { batch: batch.slice(first, run.len()), diffs, epoch: Some(run[0]) })?;
             first += run.len();

@@ -1,4 +1,4 @@
-//! A condition on rows: columns compared with literals, in SQL's syntax and with its nulls.
+//! A source's row filter: comparisons of columns with literals, with SQL's syntax and null semantics.
 
 use std::sync::Arc;
 
@@ -16,8 +16,8 @@ use sqlparser::dialect::GenericDialect;
 use sqlparser::parser::Parser;
 use sqlparser::tokenizer::Token;
 
-/// The parser's tree for a longer one could be too deep to drop.
-const LONGEST: usize = 32 << 10;
+/// The longest filter, in bytes. The syntax tree of a longer one could overflow the stack when it is dropped.
+const MAX_FILTER_BYTES: usize = 32 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Comparison {
@@ -29,7 +29,8 @@ pub enum Comparison {
     AtLeast,
 }
 
-/// It holds no NOT: each is pushed down to the comparisons. A column is a position in the fields it was parsed for.
+/// A parsed filter. It has no NOT, as negations are pushed down to the comparisons. A column is a position in the
+/// fields that the filter was parsed for.
 #[derive(Clone, Debug)]
 pub enum Filter {
     All(Vec<Filter>),
@@ -39,7 +40,7 @@ pub enum Filter {
 }
 
 impl Comparison {
-    /// With its sides swapped, and its negation.
+    /// This comparison with its operands swapped, and this comparison negated.
     fn variants(self) -> (Self, Self) {
         use Comparison::*;
         match self {
@@ -53,7 +54,7 @@ impl Comparison {
     }
 }
 
-/// `array` with one zero and one NaN, which is then above every number, as in SQL.
+/// `array` with -0.0 turned into 0.0 and all NaNs into one, which then sorts above every number, as in SQL.
 pub fn canonical(array: &ArrayRef) -> ArrayRef {
     match array.data_type() {
         DataType::Float32 => Arc::new(
@@ -80,8 +81,11 @@ fn unsupported(part: &Expr) -> Error {
 
 impl Filter {
     pub fn parse(condition: &str, fields: &Fields) -> Result<Self> {
-        if condition.len() > LONGEST {
-            bail!(Options, "the filter is longer than {LONGEST} bytes; join with a collection of the values instead");
+        if condition.len() > MAX_FILTER_BYTES {
+            bail!(
+                Options,
+                "the filter is longer than {MAX_FILTER_BYTES} bytes; join with a collection of the values instead"
+            );
         }
         let parsed = Parser::new(&GenericDialect).try_with_sql(condition).and_then(|mut parser| {
             let expression = parser.parse_expr()?;
@@ -114,7 +118,7 @@ impl Filter {
             Expr::Nested(inner) => Self::of(inner, not, fields),
             Expr::UnaryOp { op: UnaryOperator::Not, expr } => Self::of(expr, !not, fields),
             Expr::BinaryOp { op: joiner @ (BinaryOperator::And | BinaryOperator::Or), .. } => {
-                // A long chain leans left, and is walked without recursion.
+                // A long run of ANDs or ORs is a left-deep tree, so walk it without recursion.
                 let (mut parts, mut rest) = (Vec::new(), expression);
                 while let Expr::BinaryOp { left, op, right } = rest
                     && op == joiner

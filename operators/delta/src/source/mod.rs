@@ -1,11 +1,11 @@
-//! A table as updates: a snapshot, and then what each version changed.
+//! Reads a table as updates: a snapshot, and then the changes of each version.
 //!
 //! ```text
-//! log ─► Follower ─ Step ─► (dealt among workers) ─ Work ─► Fetcher ─► rows and diffs
+//! log ─► Follower ─ VersionRead ─► assign_tasks ─ ReadTask ─► fetch ─► rows and diffs
 //! ```
 //!
-//! A version's changes come from its change files if it has any. Otherwise a file that got another deletion vector
-//! gives the difference of the two, and the rest is the added files minus the removed ones.
+//! A version's changes come from its change files if it has any. Otherwise a file with a new deletion vector
+//! contributes the difference between its two vectors, and the rest is the added files minus the removed ones.
 
 mod data_skipping;
 pub mod fetch;

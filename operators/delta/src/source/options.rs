@@ -40,7 +40,7 @@ pub enum SourceStart {
     Version(u64),
     Time(SystemTime),
     Epoch(i64),
-    /// No snapshot, but the changes from this version on.
+    /// No snapshot, only the changes from this version on.
     Changes(u64),
 }
 
@@ -70,7 +70,7 @@ pub struct SourceConfig {
     pub by_bucket: bool,
     pub name: Option<String>,
     pub reload: bool,
-    /// The SQL that its rows go through, if any.
+    /// The SQL query that the source's rows feed, if any.
     pub purpose: String,
 }
 
@@ -92,6 +92,7 @@ impl SourceConfig {
             purpose: String::new(),
         }
     }
+
     /// Sets one option, as [`SourceOptions::set`] does.
     pub fn set(self, key: &str, value: &str) -> Result<Self> {
         SourceOptions(self).set(key, value).map(Self::from)
@@ -111,7 +112,7 @@ impl From<SourceConfig> for SourceOptions {
 }
 
 impl SourceOptions {
-    /// Default options for a table that exists. Property: `table_path`.
+    /// Default options for an existing table. Property: `table_path`.
     pub fn new(table: impl Into<TableLocation>) -> Self {
         Self(SourceConfig::new(table))
     }
@@ -136,22 +137,22 @@ impl SourceOptions {
         Self(SourceConfig { start: SourceStart::Epoch(epoch), ..self.0 })
     }
 
-    /// Begins with no snapshot, but with what this version changed, and goes on to the latest.
+    /// Skips the snapshot, and reads the changes of this version and of each later one up to the latest.
     pub fn changes_from(self, version: u64) -> Self {
         Self(SourceConfig { start: SourceStart::Changes(version), ..self.0 })
     }
 
-    /// Goes on through the changes of each later version, up to and including this one.
+    /// Continues with the changes of each later version, up to and including this one.
     pub fn until_version(self, version: u64) -> Self {
         Self(SourceConfig { until: Some(version), ..self.0 })
     }
 
-    /// Goes on through the changes of each later version, and waits for those that are not there yet.
+    /// Continues with the changes of each later version, and waits for new versions.
     pub fn follow(self, follow: bool) -> Self {
         Self(SourceConfig { follow, ..self.0 })
     }
 
-    /// How often to look for a new version. Default: 20 ms in a local folder, and else 500 ms.
+    /// How often to poll for a new version. Default: 20 ms in a local folder, and otherwise 500 ms.
     pub fn poll_interval(self, interval: Duration) -> Self {
         Self(SourceConfig { poll_interval: Some(interval), ..self.0 })
     }
@@ -161,14 +162,14 @@ impl SourceOptions {
         Self(SourceConfig { columns: Some(strings(columns)), ..self.0 })
     }
 
-    /// Gives only the rows for which a SQL condition holds, and skips the files and row groups that have none.
+    /// Reads only the rows for which a SQL condition holds, and skips the files and row groups that have none.
     ///
     /// It compares columns with literals, as in `day >= '2024-03-01' AND (origin IN ('JFK', 'LGA') OR dest IS NULL)`.
     pub fn filter(self, condition: impl Into<String>) -> Self {
         Self(SourceConfig { filter: Some(condition.into()), ..self.0 })
     }
 
-    /// The stream whose epochs [`at_epoch`](Self::at_epoch) and [`original_epochs`](Self::original_epochs) mean.
+    /// The stream that [`at_epoch`](Self::at_epoch) and [`original_epochs`](Self::original_epochs) refer to.
     pub fn app_id(self, app_id: impl Into<String>) -> Self {
         Self(SourceConfig { app_id: app_id.into(), ..self.0 })
     }
@@ -183,12 +184,12 @@ impl SourceOptions {
         Self(SourceConfig { by_bucket, ..self.0 })
     }
 
-    /// Tells apart the stored positions of two sources of one table, in one dataflow.
+    /// A name that keeps the stored positions apart when one dataflow has two sources of the same table.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self(SourceConfig { name: Some(name.into()), ..self.0 })
     }
 
-    /// Reads the table from its start in every run, and stores no position. That suits a table to look things up in.
+    /// Reads the table from its start in every run, and stores no position. That suits a lookup table.
     pub fn reload(self, reload: bool) -> Self {
         Self(SourceConfig { reload, ..self.0 })
     }
@@ -198,13 +199,13 @@ impl SourceOptions {
         Self(SourceConfig { location: self.0.location.storage_option(key, value), ..self.0 })
     }
 
-    /// Reads the log, and gives the schema of the source's batches at its last version, or at the table's latest.
+    /// Reads the log, and returns the schema of the source's batches at its last version, or at the table's latest.
     pub fn read_schema(&self) -> Result<SchemaRef> {
         let schema = runtime::apart(|| Ok(Opening::new(&Store::open(self.location())?, &self.0)?.schema()));
         schema.map(Arc::new).map_err(|error| error.at(self.location()))
     }
 
-    /// Options from pairs that [`set`](Self::set) takes, `table_path` among them.
+    /// Builds options from the key-value pairs that [`set`](Self::set) takes. They must include `table_path`.
     pub fn from_properties(properties: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>) -> Result<Self> {
         let set = |options: Self, (key, value): (_, _)| options.set(AsRef::as_ref(&key), AsRef::as_ref(&value));
         let options = properties.into_iter().try_fold(Self::new(""), set)?;
@@ -249,7 +250,7 @@ impl SourceOptions {
     }
 }
 
-/// From a map of properties, as `SinkOptions` is.
+/// Deserializes from a map of properties, as `SinkOptions` does.
 impl<'de> Deserialize<'de> for SourceOptions {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         Self::from_properties(texts(deserializer)?).map_err(serde::de::Error::custom)

@@ -13,28 +13,29 @@ use differential_deltalake_core::row::{field_rules, partition};
 use differential_deltalake_engine::message::DataFile;
 use serde_json::value::RawValue;
 
-use super::data_skipping::Bounds;
+use super::data_skipping::ColumnBounds;
 use super::filter::Filter;
 use super::start::SNAPSHOT_AGAIN;
 use super::step::{ReadRequest, SourceSummary};
 use crate::data_files::statistics;
-use crate::log::actions::Strings;
-use crate::log::live_files::Describer;
+use crate::log::actions::StringMap;
+use crate::log::live_files::FileDescriber;
 use crate::source::options::SourceConfig;
 
 pub struct SourceQuery {
     pub layout: Layout,
-    /// The columns to read: those to give, a change log's own, and the filter's.
+    /// The columns to read: the output columns, then a change log's `_epoch` and `_diff`, then any that the filter
+    /// needs.
     fields: Fields,
-    given: usize,
+    output_columns: usize,
     filter: Option<Filter>,
-    /// The buckets that the filter leaves.
+    /// The buckets that can hold rows that pass the filter.
     buckets: Option<HashSet<u32>>,
-    describer: Describer,
+    describer: FileDescriber,
 }
 
 impl SourceQuery {
-    /// A column that only a `later` version has is null.
+    /// `later` has the columns of the source's last version. Those that `layout` lacks are read as null.
     pub fn new(layout: Layout, options: &SourceConfig, changelog: bool, later: &Fields) -> Result<Self> {
         let own = layout.table.fields();
         let of_own = ByName::new(own);
@@ -49,11 +50,13 @@ impl SourceQuery {
             Some(names) => find_all(&all, "columns", names)?,
             None => (0..own.len()).filter(|at| !of_log.contains(at)).collect(),
         };
-        let given = columns.len();
+        let output_columns = columns.len();
         columns.extend(of_log);
         let parse = |fields| options.filter.as_ref().map(|condition| Filter::parse(condition, fields)).transpose();
         for at in parse(&all)?.iter().flat_map(Filter::columns) {
-            columns.extend((!columns.contains(&at)).then_some(at));
+            if !columns.contains(&at) {
+                columns.push(at);
+            }
         }
         let fields: Fields = columns.iter().map(|at| Field::clone(&all[*at]).with_nullable(true)).collect();
         let variants = field_rules::variant_columns(&layout.table_spec.schema);
@@ -73,20 +76,20 @@ impl SourceQuery {
                 buckets.count,
             )
         });
-        Ok(Self { layout, fields, given, filter, buckets, describer: Describer::default() })
+        Ok(Self { layout, fields, output_columns, filter, buckets, describer: FileDescriber::default() })
     }
 
-    /// The columns that it gives, NOT NULL where the table says so.
+    /// The output columns, which are NOT NULL where the table's are.
     pub fn schema(&self) -> Schema {
         let table = ByName::new(self.layout.table.fields());
         let declared = |field: &FieldRef| table.field(field.name()).unwrap_or(field).clone();
-        Schema::new(self.fields[..self.given].iter().map(declared).collect::<Fields>())
+        Schema::new(self.fields[..self.output_columns].iter().map(declared).collect::<Fields>())
     }
 
     pub fn request(&self, options: &SourceConfig, changelog: bool, before: Option<&Self>) -> ReadRequest {
         ReadRequest {
             columns: RecordBatch::new_empty(Arc::new(Schema::new(self.fields.clone()))).into(),
-            given: self.given,
+            output_columns: self.output_columns,
             filter: options.filter.clone(),
             changelog,
             before: before.map(|before| (*before.layout.table_spec).clone()),
@@ -94,7 +97,7 @@ impl SourceQuery {
         }
     }
 
-    /// Refuses a new layout under which the rows given so far could not be retracted.
+    /// Refuses a new layout under which the rows that were already emitted could not be retracted.
     pub fn check_followed_by(&self, new: &Layout, version: u64) -> Result<()> {
         let (layout, old, new) = (new, self.layout.table.fields(), new.table.fields());
         let (of_old, of_new) = (ByName::new(old), ByName::new(new));
@@ -103,7 +106,7 @@ impl SourceQuery {
             let (name, before) = (field.name(), of_old.position(field.name())?);
             let Some(after) = of_new.position(name) else { return Some(format!("`{name}` is gone")) };
             let (was, is) = (old[before].data_type(), new[after].data_type());
-            // The filter's literal would be another number.
+            // In another float type, the filter's literal would be a different number.
             let changes_filter = filtered.contains(&nth) && was.is_floating() && was != is;
             if !same_name(self.layout.physical[before].name(), layout.physical[after].name()) {
                 Some(format!("`{name}` is now another column"))
@@ -125,9 +128,9 @@ impl SourceQuery {
     }
 
     /// Describes a file from the log, unless the filter rules it out.
-    pub fn admit(
+    pub fn select_file(
         &mut self,
-        (uri, partition, size): (&str, &Strings, i64),
+        (uri, partition, size): (&str, &StringMap, i64),
         statistics: Option<&str>,
         skipped: &mut SourceSummary,
     ) -> Result<Option<DataFile>> {
@@ -152,24 +155,25 @@ impl SourceQuery {
         Ok(None)
     }
 
-    /// A field's column in the table, if what the log says of that bounds the values that are read.
+    /// The table column of field `at`, unless its logged bounds do not apply to the values that are read, as for
+    /// `char(n)`.
     fn with_bounds(&self, at: usize) -> Option<usize> {
         position(self.layout.table.fields(), self.fields[at].name()).filter(|column| !self.layout.is_char(*column))
     }
 
-    fn of_partition(&self, file: &DataFile, at: usize) -> Option<Bounds> {
+    fn of_partition(&self, file: &DataFile, at: usize) -> Option<ColumnBounds> {
         let column = self.with_bounds(at)?;
         let nth = self.layout.partitions.iter().position(|partition| *partition == column)?;
-        partition::from_text(&self.fields[at], file.group.partition[nth].as_deref(), 1).ok().map(Bounds::exactly)
+        partition::from_text(&self.fields[at], file.group.partition[nth].as_deref(), 1).ok().map(ColumnBounds::exactly)
     }
 
-    fn of_log(&self, members: &[statistics::StatisticsObject; 3], rows: u64, at: usize) -> Option<Bounds> {
+    fn of_log(&self, members: &[statistics::StatisticsObject; 3], rows: u64, at: usize) -> Option<ColumnBounds> {
         let (data_type, column) = (self.fields[at].data_type(), self.with_bounds(at)?);
         let [min, max, nulls] =
             members.each_ref().map(|members| members.get(self.layout.physical[column].name()).copied());
         let is_sound = |json: &&RawValue| match data_type {
             DataType::Decimal128(..) => statistics::is_exact(json),
-            // The text of a float is another number as a double.
+            // A bound that was written for a float parses to a different number as a double.
             DataType::Float64 => {
                 !self.layout.table_spec.schema.contains(differential_deltalake_core::row::column_mapping::TYPE_CHANGES)
             }
@@ -177,6 +181,6 @@ impl SourceQuery {
         };
         let [min, max] = [min, max].map(|json| statistics::bound(json.filter(is_sound)?, data_type));
         let nulls = nulls.filter(|_| !data_type.is_nested()).and_then(|nulls| nulls.get().parse::<u64>().ok());
-        Some(Bounds { min, max, exact: false, all_null: nulls == Some(rows), none_null: nulls == Some(0) })
+        Some(ColumnBounds { min, max, exact: false, all_null: nulls == Some(rows), none_null: nulls == Some(0) })
     }
 }

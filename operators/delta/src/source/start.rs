@@ -1,4 +1,4 @@
-//! Which versions a source's options mean.
+//! Resolves a source's options to the version that it starts from.
 
 use differential_deltalake_core::error::{Result, bail};
 
@@ -8,7 +8,8 @@ use crate::log::snapshot::Snapshot;
 use crate::source::options::{SourceConfig, SourceStart};
 use crate::store::Store;
 
-/// How the remedy of a later snapshot is had under a sink, whose stored position overrides the options.
+/// Ends the errors that advise a later snapshot. It says how to get one when a sink's stored position overrides the
+/// options.
 pub const SNAPSHOT_AGAIN: &str = "which a pipeline or `ddlake load` does with `on_restart = reconcile`";
 
 /// The version of the snapshot, or of the first changes.
@@ -18,7 +19,7 @@ pub fn first_version(store: &Store, options: &SourceConfig, latest: u64) -> Resu
         SourceStart::Version(version) | SourceStart::Changes(version) => version,
         SourceStart::Time(time) => {
             let history = History::read_from(store)?;
-            // Writers' clocks may differ, so a version is no older than any before it.
+            // Writers' clocks may differ, so treat a version as no older than any version before it.
             let until =
                 history.versions().iter().take_while(|version| version.time.is_none_or(|written| written <= time));
             let Some(version) = until.filter(|version| version.time.is_some()).last() else {
@@ -49,7 +50,7 @@ pub fn first_version(store: &Store, options: &SourceConfig, latest: u64) -> Resu
     })
 }
 
-/// A version that the log should have.
+/// Loads a version, with an error that explains why if the log does not have it.
 pub fn snapshot(store: &Store, version: u64, latest: &Snapshot) -> Result<Snapshot> {
     if version == latest.version() {
         return Ok(latest.clone());

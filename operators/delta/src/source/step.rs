@@ -1,4 +1,4 @@
-//! What there is to read of one version. All of it can cross processes.
+//! The plan for reading one version, and its division among workers. Tasks and requests can be sent between processes.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,7 @@ use differential_deltalake_core::row::wire::WireBatch;
 use differential_deltalake_engine::message::{DataFile, FileGroup};
 use serde::{Deserialize, Serialize};
 
-use crate::log::actions::Vector;
+use crate::log::actions::VectorDescriptor;
 
 /// What a source has read, and what it could skip. A file counts once for each version that names it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -15,7 +15,7 @@ use crate::log::actions::Vector;
 pub struct SourceSummary {
     /// The last version that it has reached.
     pub version: Option<u64>,
-    /// Rows that it gave, each with its diff.
+    /// Rows that it emitted, each with its diff.
     pub updates: u64,
     /// Files that it opened.
     pub files_read: u64,
@@ -45,18 +45,18 @@ impl SourceSummary {
     }
 }
 
-/// A deletion vector's descriptor, as JSON on the wire, since it leaves fields out and bincode cannot.
+/// An optional deletion-vector descriptor that is serialized as JSON text, because bincode cannot skip fields.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-pub struct Dead(pub Option<Vector>);
+pub struct WireVector(pub Option<VectorDescriptor>);
 
-impl From<Dead> for String {
-    fn from(dead: Dead) -> Self {
+impl From<WireVector> for String {
+    fn from(dead: WireVector) -> Self {
         serde_json::json!(dead.0).to_string()
     }
 }
 
-impl TryFrom<String> for Dead {
+impl TryFrom<String> for WireVector {
     type Error = serde_json::Error;
 
     fn try_from(json: String) -> Result<Self, Self::Error> {
@@ -66,27 +66,28 @@ impl TryFrom<String> for Dead {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum FileChange {
-    Added(Dead),
-    Removed(Dead),
-    /// From one deletion vector to another.
-    Marked(Dead, Dead),
-    /// It is a change file.
-    Recorded,
+    Added(WireVector),
+    Removed(WireVector),
+    /// The file's deletion vector changed from the first to the second.
+    VectorChanged(WireVector, WireVector),
+    /// A file of the change data feed.
+    ChangeFile,
 }
 
 /// Files that one worker reads together. Equal rows of its added and removed files cancel.
 pub type ReadTask = Vec<(DataFile, FileChange)>;
 
-/// What is asked of the rows.
+/// The columns, the filter and the table specifications that a version's tasks are read with.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ReadRequest {
-    /// An empty batch of the columns to read. Those to give come first.
+    /// An empty batch with the columns to read. The output columns come first.
     pub columns: WireBatch,
-    pub given: usize,
+    /// The number of output columns.
+    pub output_columns: usize,
     pub filter: Option<String>,
-    /// Whether `_epoch` and `_diff` follow those, and are each row's time and diff.
+    /// Whether `_epoch` and `_diff` follow the output columns, and give each row's time and diff.
     pub changelog: bool,
-    /// The table before the version, if it was different, and after it.
+    /// The table before the version. `None` if the version did not alter it.
     pub before: Option<TableSpec>,
     pub after: TableSpec,
 }
@@ -96,14 +97,15 @@ pub struct ReadRequest {
 pub struct VersionRead {
     pub version: u64,
     pub is_snapshot: bool,
-    /// The stream's last epoch that changed rows here, and its frontier after that. `None` if it did not commit this.
+    /// The last epoch that changed rows in this version, and the stream's frontier after it. `None` if the stream did
+    /// not commit the version.
     pub epochs: Option<(i64, i64)>,
     pub request: ReadRequest,
     pub tasks: Vec<ReadTask>,
     pub skipped: SourceSummary,
 }
 
-/// Puts the files whose rows may cancel into one task: those of a partition, or of a bucket if all have one.
+/// Groups files whose rows may cancel into one task: those of a partition, or of a bucket if all files are bucketed.
 pub fn tasks(files: Vec<(DataFile, FileChange)>, same_layout: bool) -> Vec<ReadTask> {
     let bucketed = same_layout && files.iter().all(|(file, _)| file.group.bucket.is_some());
     let (mut tasks, mut groups) = (Vec::new(), BTreeMap::<_, ReadTask>::new());
@@ -118,15 +120,16 @@ pub fn tasks(files: Vec<(DataFile, FileChange)>, same_layout: bool) -> Vec<ReadT
     }
     for files in groups.into_values() {
         let removed = files.iter().filter(|(_, change)| matches!(change, FileChange::Removed(_))).count();
-        match removed > 0 && removed < files.len() {
-            true => tasks.push(files),
-            false => tasks.extend(files.into_iter().map(|file| vec![file])),
+        if removed > 0 && removed < files.len() {
+            tasks.push(files);
+        } else {
+            tasks.extend(files.into_iter().map(|file| vec![file]));
         }
     }
     tasks
 }
 
-/// Shares tasks among workers by size, or by bucket.
+/// Distributes tasks among workers, by size or by bucket.
 pub fn assign_tasks(mut tasks: Vec<ReadTask>, workers: usize, by_bucket: bool, first: usize) -> Vec<Vec<ReadTask>> {
     let size = |task: &ReadTask| task.iter().map(|(file, _)| file.size.saturating_add(1)).fold(0, u64::saturating_add);
     tasks.sort_by_cached_key(|task| std::cmp::Reverse(size(task)));

@@ -23,7 +23,7 @@ fn is_sendable(key: &str, value: &str) -> bool {
         || !value.contains(|letter: char| letter.is_control() || (in_url && !letter.is_ascii_graphic()))
 }
 
-/// The store of a URL, and the table's folder in it.
+/// Opens the store of a URL. Returns it with the table's folder in it.
 #[cfg(any(feature = "s3", feature = "azure", feature = "gcs"))]
 pub fn open(url: &Url, location: &TableLocation) -> Result<(Arc<dyn ObjectStore>, Path)> {
     use deltalake::logstore::{ObjectStoreFactory, StorageConfig};
@@ -77,11 +77,37 @@ pub fn open(url: &Url, _: &TableLocation) -> Result<(Arc<dyn ObjectStore>, Path)
     unknown_scheme(url)
 }
 
+/// The error for a URL that this build cannot open. It names the missing cargo feature, if there is one for the scheme.
 fn unknown_scheme<T>(url: &Url) -> Result<T> {
+    let scheme = url.scheme();
+    let feature = match scheme {
+        "s3" | "s3a" => "s3",
+        "az" | "abfs" | "abfss" | "adl" | "azure" => "azure",
+        "gs" => "gcs",
+        _ => bail!(
+            Options,
+            "`{scheme}://` is not a known store; use a local path, or file://, s3://, s3a://, az://, abfs://, \
+             abfss://, adl://, azure:// or gs://"
+        ),
+    };
     bail!(
         Options,
-        "`{}://` is not a store of this build; use a local path, or s3://, az://, abfss:// or gs:// with the cargo \
-         feature `s3`, `azure` or `gcs`",
-        url.scheme()
+        "`{scheme}://` is not a store of this build; turn on the cargo feature `{feature}` of `differential-deltalake`"
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unknown_scheme_names_its_feature_or_the_known_schemes() {
+        let message = |url| unknown_scheme::<()>(&Url::parse(url).unwrap()).unwrap_err().to_string();
+        for (url, feature) in [("s3a://b/t", "`s3`"), ("abfss://b/t", "`azure`"), ("gs://b/t", "`gcs`")] {
+            let named: Vec<_> =
+                ["`s3`", "`azure`", "`gcs`"].into_iter().filter(|name| message(url).contains(name)).collect();
+            assert_eq!(named, [feature]);
+        }
+        assert!(message("ftp://b/t").contains("s3://") && !message("ftp://b/t").contains("feature"));
+    }
 }

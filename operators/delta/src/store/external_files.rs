@@ -1,7 +1,7 @@
-//! Files that a log names by an absolute URL, as that of a shallow clone does.
+//! Resolves files that the log names by an absolute URL, as the log of a shallow clone does.
 //!
-//! They are only ever read, and only from the service that holds the table. So a log cannot have credentials sent to
-//! another host, or a local file read for a table in a store.
+//! Such files are only read, and only from the service that holds the table. So a malicious log cannot make the library
+//! send credentials to another host, or read a local file for a table in an object store.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -13,7 +13,7 @@ use url::Url;
 
 use super::cloud;
 
-pub enum Outside {
+pub enum ExternalStores {
     /// The local file system.
     Local(Arc<dyn ObjectStore>),
     /// The table's URL and options, and the buckets that have been opened.
@@ -22,7 +22,7 @@ pub enum Outside {
     Unknown,
 }
 
-/// Equal for the schemes that reach one service.
+/// Maps the schemes that reach the same service to one name.
 fn service(scheme: &str) -> &str {
     match scheme {
         "s3a" | "s3n" => "s3",
@@ -32,8 +32,8 @@ fn service(scheme: &str) -> &str {
     }
 }
 
-impl Outside {
-    /// The store that holds the file at `url`, which is decoded, and its path there.
+impl ExternalStores {
+    /// The store that holds the file at the percent-decoded `url`, and the file's path in it.
     pub fn locate<'a>(&self, url: &'a str) -> Result<(Arc<dyn ObjectStore>, &'a str)> {
         let refuse = || {
             error!(
@@ -82,11 +82,11 @@ mod tests {
         let cloud = |url: &str| {
             let url = Url::parse(url).unwrap();
             let opened = Mutex::new([(url.authority().to_owned(), store())].into());
-            Outside::Cloud(url, TableLocation::new(""), opened)
+            ExternalStores::Cloud(url, TableLocation::new(""), opened)
         };
-        let (local, s3) = (Outside::Local(store()), cloud("s3://lake/t"));
+        let (local, s3) = (ExternalStores::Local(store()), cloud("s3://lake/t"));
         let azure = cloud("abfss://lake@ours.dfs.core.windows.net/t");
-        for (outside, url, path) in [
+        for (external, url, path) in [
             (&local, "file:/a/b c", Some("/a/b c")),
             (&local, "file:///a", Some("a")),
             (&local, "/a", Some("/a")),
@@ -101,9 +101,9 @@ mod tests {
             (&s3, "s3://elsewhere.test#/a", None),
             (&azure, "abfss://lake@ours.dfs.core.windows.net/a", Some("a")),
             (&azure, "abfss://lake@theirs.dfs.core.windows.net/a", None),
-            (&Outside::Unknown, "file:/a", None),
+            (&ExternalStores::Unknown, "file:/a", None),
         ] {
-            assert_eq!(outside.locate(url).ok().map(|(_, path)| path), path, "{url}");
+            assert_eq!(external.locate(url).ok().map(|(_, path)| path), path, "{url}");
         }
     }
 }

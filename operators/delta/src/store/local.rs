@@ -1,7 +1,7 @@
 //! A local folder as an object store whose puts are durable.
 //!
-//! `object_store`'s own never calls fsync. This one syncs a file before it gets its name, and then
-//! the folder that holds the name.
+//! `object_store`'s local store never calls fsync. This one syncs a file before giving it its name, and then syncs the
+//! folder that holds the name.
 
 use std::collections::{BTreeSet, HashSet};
 use std::fmt;
@@ -19,24 +19,24 @@ use object_store::*;
 
 use crate::log;
 
-/// The name by which this store's errors are known. Retrying cures none of them.
+/// The store name in this store's errors. None of them is transient.
 pub const NAME: &str = "local";
 
-/// A large file is synced each time that it has grown by this many bytes. One long sync would stall those of commits.
+/// A large file is synced each time it has grown by this many bytes. One long sync would stall the syncs of commits.
 const SYNC_STEP: usize = 4 << 20;
 
-/// Says of a put that nothing refers to its name yet, so that it need not appear atomically.
+/// Marks a put to a name that nothing references yet, so the file need not appear atomically.
 #[derive(Clone, Copy)]
 pub struct FreshName;
 
-/// Says of a put that its thread has nothing else to do. Handing it to another takes as long as a small fsync.
+/// Marks a put that may block the calling thread. Handing it to another thread takes as long as a small fsync.
 #[derive(Clone, Copy)]
-pub struct Awaited;
+pub struct BlockingPut;
 
 #[derive(Clone, Debug, Default)]
 pub struct LocalStore {
     files: Arc<LocalFileSystem>,
-    /// Folders whose own names are known to be durable.
+    /// The folders whose entries in their parents are known to be durable.
     synced: Arc<Mutex<HashSet<PathBuf>>>,
 }
 
@@ -61,13 +61,13 @@ impl LocalStore {
             PutMode::Update(_) => Err(io::ErrorKind::Unsupported.into()),
         });
         if !fresh || named.is_err() {
-            // One that is left behind is only litter.
+            // A leftover temporary file is harmless.
             let _ = fs::remove_file(&staged);
         }
         named.and_then(|()| File::open(folder)?.sync_all())
     }
 
-    /// Makes the folder exist durably. One that a crashed run made may not have been synced.
+    /// Creates the folder durably. An existing one is synced too, since a run may have crashed before syncing it.
     fn prepare(&self, folder: &FsPath) -> io::Result<()> {
         let synced = || self.synced.lock().unwrap_or_else(PoisonError::into_inner);
         if synced().contains(folder) && folder.is_dir() {
@@ -104,8 +104,8 @@ impl fmt::Display for LocalStore {
 }
 
 impl LocalStore {
-    /// A folder is not read in the order of its names, so a listing of a growing log can miss a commit and have a later
-    /// one. This adds those.
+    /// Adds the commits that a listing missed. A folder is not read in name order, so a listing of a growing log can
+    /// miss a commit and yet have a later one.
     fn without_gaps(&self, prefix: Option<&Path>, listing: ObjectStream) -> ObjectStream {
         let Some(folder) = prefix.filter(|prefix| prefix.filename() == Some(log::FOLDER)).cloned() else {
             return listing;
@@ -135,7 +135,7 @@ type ObjectStream = BoxStream<'static, Result<ObjectMeta>>;
 impl ObjectStore for LocalStore {
     async fn put_opts(&self, location: &Path, payload: PutPayload, options: PutOptions) -> Result<PutResult> {
         let (store, path) = (self.clone(), self.files.path_to_filesystem(location)?);
-        let is_awaited = options.extensions.get::<Awaited>().is_some();
+        let is_blocking = options.extensions.get::<BlockingPut>().is_some();
         let put = move || match store.put_blocking(&path, &payload, &options) {
             Ok(()) => Ok(PutResult { e_tag: None, version: None }),
             Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists && path.exists() => {
@@ -143,7 +143,7 @@ impl ObjectStore for LocalStore {
             }
             Err(cause) => Err(Error::Generic { store: NAME, source: cause.into() }),
         };
-        if is_awaited { put() } else { tokio::task::spawn_blocking(put).await? }
+        if is_blocking { put() } else { tokio::task::spawn_blocking(put).await? }
     }
 
     async fn put_multipart_opts(&self, _: &Path, _: PutMultipartOptions) -> Result<Box<dyn MultipartUpload>> {
@@ -176,7 +176,8 @@ impl ObjectStore for LocalStore {
 
     async fn copy_opts(&self, from: &Path, to: &Path, options: CopyOptions) -> Result<()> {
         let mode = if options.mode == CopyMode::Create { PutMode::Create } else { PutMode::Overwrite };
-        self.put_opts(to, self.get(from).await?.bytes().await?.into(), mode.into()).await.map(drop)
+        self.put_opts(to, self.get(from).await?.bytes().await?.into(), mode.into()).await?;
+        Ok(())
     }
 }
 
@@ -191,7 +192,9 @@ mod tests {
         let (folder, store) = (tempfile::tempdir().unwrap(), LocalStore::default());
         let log = folder.path().join(log::FOLDER);
         fs::create_dir(&log).unwrap();
-        [0, 1, 2, 3, 7].into_iter().for_each(|version| fs::write(log.join(format!("{version:020}.json")), "").unwrap());
+        for version in [0, 1, 2, 3, 7] {
+            fs::write(log.join(format!("{version:020}.json")), "").unwrap();
+        }
         let log = Path::from_filesystem_path(log).unwrap();
         let is_seen = |file: &ObjectMeta| !["1.json", "2.json"].iter().any(|end| file.location.as_ref().ends_with(end));
         let seen = store.files.list(Some(&log)).try_filter(move |file| std::future::ready(is_seen(file)));
@@ -202,7 +205,7 @@ mod tests {
     fn a_file_that_is_synced_in_steps_is_whole() {
         let (folder, store) = (tempfile::tempdir().unwrap(), LocalStore::default());
         let bytes: Bytes = (0..2 * SYNC_STEP + 1).map(|at| (at % 251) as u8).collect();
-        // Its first part ends before a step, on one, and after one.
+        // The payload's first part ends before a sync step, on one, and after one.
         for first in [SYNC_STEP - 1, SYNC_STEP, SYNC_STEP + 1] {
             let path = folder.path().join(first.to_string());
             let payload = [bytes.slice(..first), bytes.slice(first..)].into_iter().collect();

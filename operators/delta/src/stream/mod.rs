@@ -1,9 +1,13 @@
-//! What a table stores of each stream that writes it: its progress, its claim, its state and the records of its runs.
+//! What a table stores for each stream that writes to it: its progress, its claim, its state and its run records.
 
 pub mod fencing;
 pub(crate) mod foreign_restores;
 mod overwrites;
 pub mod peek;
 pub mod progress;
+mod resume_state;
 pub mod run_record;
 pub mod side_files;
+mod start_checks;
+pub(crate) mod state_manifest;
+mod stored_stream;

@@ -1,7 +1,8 @@
-//! What an overwrite means to the table's other streams.
+//! How an overwrite affects the table's other streams.
 //!
-//! It removes the rows of every file that they have loaded, and brings those of its own. So the next load goes on from
-//! the overwrite's offsets. Each overwrite has an id, which a stream that has taken its offsets stores too.
+//! An overwrite removes the rows of every file that those streams have loaded, and adds the rows of its own input. So
+//! the next load continues from the overwrite's offsets. Each overwrite has an id, which a stream stores once it has
+//! inherited those offsets.
 
 use std::collections::HashMap;
 
@@ -10,12 +11,12 @@ use differential_deltalake_core::options::WriteMode;
 
 use super::foreign_restores;
 use super::progress::{Counter, DELTA_SOURCE};
-use super::side_files::StateManifest;
+use super::state_manifest::StateManifest;
 use crate::log::snapshot::Snapshot;
 use crate::store::Store;
 
-/// The state of the latest overwrite, if the stream `app_id`, whose state is `own`, has yet to go on from it.
-pub fn unfollowed(
+/// The state of the latest overwrite, unless the stream `app_id`, whose state is `own`, has already inherited it.
+pub fn pending_overwrite(
     store: &Store,
     snapshot: &Snapshot,
     transactions: &HashMap<String, i64>,
@@ -27,14 +28,14 @@ pub fn unfollowed(
     let followed = own.and_then(|own| own.overwrite.as_ref());
     for (other, version) in others {
         let Some(state) = Counter::State.get(other, transactions) else { continue };
-        let (mode, id) = store.block(StateManifest::glance(store, other, state))?;
+        let (mode, id) = store.block(StateManifest::read_header(store, other, state))?;
         if mode != WriteMode::Overwrite {
             continue;
         }
         // An overwrite of format 1 has no id.
         let is_later = foreign_restores::settled_at(app_id, transactions).is_none_or(|own| own < version as u64);
-        let is_news = |id: Option<&String>| if id.is_some() { id != followed } else { is_later };
-        if !is_news(id.as_ref()) {
+        let is_pending = |id: Option<&String>| if id.is_some() { id != followed } else { is_later };
+        if !is_pending(id.as_ref()) {
             return Ok(None);
         }
         // Another program's restore may have undone it.
@@ -42,10 +43,10 @@ pub fn unfollowed(
             return Ok(None);
         };
         let manifest = store.block(StateManifest::read(store, other, state))?;
-        // One whose input was the table itself has kept its rows.
+        // An overwrite whose input was the table itself has kept the table's rows.
         let itself = format!("{DELTA_SOURCE}{}", snapshot.table_metadata().metadata.id());
         if !manifest.offsets().contains_key(&itself) {
-            return Ok(is_news(manifest.overwrite.as_ref()).then_some(manifest));
+            return Ok(is_pending(manifest.overwrite.as_ref()).then_some(manifest));
         }
     }
     Ok(None)

@@ -1,4 +1,4 @@
-//! What a table stores of a stream, for a program that plans its input before it claims.
+//! A read-only preview of a stream's stored state, for a program that plans its input before it claims the stream.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
@@ -9,28 +9,28 @@ use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_engine::restart::{self, Since, StreamDefinition};
 use futures::TryStreamExt;
 
-use super::fencing::{StoredStream, since};
 use super::progress::Counter;
+use super::stored_stream::{StoredStream, changes_since};
 use crate::log::actions::Add;
 use crate::log::snapshot::Snapshot;
 use crate::log::{CommitFile, LogListing, commit_path};
 use crate::runtime;
 use crate::store::Store;
 
-/// How often a mirror without a sink looks for other programs' commits.
+/// How often a mirror that has not started a sink polls for other programs' commits.
 const POLL_PERIOD: Duration = Duration::from_secs(1);
 
-/// A table with more versions than this is not searched for whether it ever held a row.
+/// A table with more versions than this is assumed to have held rows, without searching its log.
 const LONGEST_BLANK_LOG: u64 = 1000;
 
-/// What has become of a table that this library created.
+/// What has been written to a table that this library created.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Past {
     /// No run has committed anything but its claim.
     Claimed,
-    /// Runs have committed, and none of them a row.
+    /// Runs have committed epochs, but never a row.
     Blank,
-    /// It has rows and no stream, as a clone has.
+    /// The table has rows but no stream, like a clone.
     Cloned,
     Other,
 }
@@ -57,7 +57,7 @@ impl Past {
 }
 
 pub struct Peek {
-    /// As the claim will leave it.
+    /// The table's specification as the claim will leave it.
     pub table_spec: TableSpec,
     pub table_id: String,
     /// The stream's definition and offsets, if it has committed anything.
@@ -65,9 +65,10 @@ pub struct Peek {
     /// Whether this library created the table, and so may have inferred its types.
     pub is_ours: bool,
     pub past: Past,
-    /// Whether the log may hold deletion vectors of format 1, which a sink replaces as it starts.
+    /// Whether the log may hold inline deletion vectors of format 1, which a sink replaces when it starts.
     pub may_have_inline_vectors: bool,
-    /// For a mirror that goes on from its rows: up to which version those are known to be its own, and since when.
+    /// For a mirror that resumes: the last version known to have no foreign change to its rows, and when that was
+    /// checked.
     mirror: Option<(Store, u64, Instant)>,
 }
 
@@ -79,8 +80,8 @@ pub fn exists(location: &TableLocation) -> Result<bool> {
 }
 
 impl Peek {
-    /// `None` if there is no table. It refuses what the claim would refuse of the table's history, since a program that
-    /// finds nothing new makes no claim.
+    /// `None` if there is no table. It makes the same checks on the table's history as a claim, because a program that
+    /// finds no new input never claims.
     pub fn read(options: &SinkConfig) -> Result<Option<Self>> {
         let peeked = runtime::apart(|| {
             let store = Store::open(&options.location)?;
@@ -104,14 +105,14 @@ impl Peek {
             let (past, mut mirror) = (Past::of(&store, &snapshot, &transactions)?, None);
             if options.reconcile_is_implied {
                 let since = || match progress {
-                    Some(progress) => store.block(since(&store, progress.version, snapshot.version())),
+                    Some(progress) => store.block(changes_since(&store, progress.version, snapshot.version())),
                     None => Ok(Since::Unchanged),
                 };
                 let has_rows = progress.is_none() && !snapshot.files()?.is_empty();
                 restart::begin(options, progress.map(|progress| progress.upper), 0, has_rows, since)?;
             }
             if let Some(progress) = progress.filter(|_| resumes) {
-                store.block(since(&store, progress.version, snapshot.version()))?.check()?;
+                store.block(changes_since(&store, progress.version, snapshot.version()))?.check()?;
                 mirror = Some((store, snapshot.version(), Instant::now()));
             }
             let (table_id, is_ours) = (table_metadata.metadata.id().into(), table_metadata.is_ours());
@@ -120,7 +121,7 @@ impl Peek {
         peeked.map_err(|error| error.at(&options.location))
     }
 
-    /// Refuses a mirror whose rows another program has changed since. It looks only now and then.
+    /// Fails if another program has changed a mirror's rows since the last check. It polls at most once a second.
     pub fn check_mirror(&mut self, options: &SinkConfig) -> Result<()> {
         let Some((store, version, looked)) =
             self.mirror.as_mut().filter(|(.., looked)| looked.elapsed() >= POLL_PERIOD)

@@ -8,10 +8,10 @@ use crate::log::actions::{Action, Txn};
 /// retention, or missing.
 const NEVER_EXPIRES: i64 = 221_845_392_000_000;
 
-/// Begins the name of a Delta source's offset. The table's id follows.
+/// The prefix of the name of a Delta source's offset. The source table's id follows it.
 pub const DELTA_SOURCE: &str = "delta:";
 
-/// Begins an offset that comes with no rows, and so is not among its commit's `inputs`.
+/// The prefix of an offset that comes with no rows, and so is not listed in its commit's `inputs`.
 pub const NOTE: &str = r#"{"note":true"#;
 
 /// The integers that a stream keeps, each in a `txn` of its own.
@@ -19,18 +19,19 @@ pub const NOTE: &str = r#"{"note":true"#;
 pub enum Counter {
     /// Raised by each writer that starts.
     Generation,
-    /// Names the newest side file.
+    /// The id of the newest increment of the stream's state manifest.
     State,
-    /// The last committed interval.
+    /// The bounds of the last committed interval.
     Lower,
     Upper,
     /// The version that committed it.
     Version,
-    /// The last version that settled what a restore means for the stream's state.
+    /// The last version that resolved a restore for the stream.
     Settled,
     /// Up to this version, no other program has undone the stream's commits.
     Checked,
-    /// When it last changed rows, in milliseconds since 1970. The files of that commit have this time.
+    /// When the stream last changed rows, in milliseconds since 1970. The files of that commit have this modification
+    /// time.
     Written,
 }
 
@@ -58,7 +59,7 @@ impl Counter {
         transactions.iter().filter_map(move |(name, value)| Some((self.stream(name)?, *value)))
     }
 
-    /// The stream of a `txn`, if that is of this counter.
+    /// The `app_id` in the name of a `txn`, if the `txn` holds this counter.
     pub fn stream(self, name: &str) -> Option<&str> {
         name.strip_prefix(&self.name(""))
     }
@@ -68,12 +69,12 @@ impl Counter {
     }
 }
 
-/// The generation of the stream's next writer, which stops all earlier ones.
+/// The generation of the stream's next writer, which fences all earlier ones.
 pub fn next_generation(app_id: &str, transactions: &HashMap<String, i64>) -> i64 {
     Counter::Generation.get(app_id, transactions).unwrap_or(0).saturating_add(1)
 }
 
-/// The actions by which the commit of `version` stops a stream's writer, and says that its state suits the rows.
+/// The actions by which the commit of `version` fences a stream's writer, and records that its state matches the rows.
 pub fn settled(app_id: &str, transactions: &HashMap<String, i64>, version: u64) -> [Action<'static>; 2] {
     [
         Counter::Generation.set(app_id, next_generation(app_id, transactions)),
@@ -81,7 +82,7 @@ pub fn settled(app_id: &str, transactions: &HashMap<String, i64>, version: u64) 
     ]
 }
 
-/// A stream's last interval.
+/// A stream's last committed interval, and the version that committed it.
 #[derive(Clone, Copy, Debug)]
 pub struct StreamProgress {
     pub lower: i64,

@@ -1,4 +1,4 @@
-//! The record that each run keeps of itself in its table. Nothing but monitoring and advice rests on it.
+//! The status record that each run writes into its table. Only monitoring and advice depend on it.
 
 use std::collections::BTreeMap;
 
@@ -11,11 +11,11 @@ use crate::checksum;
 use crate::log::actions::FORMAT;
 use crate::store::{ListedFile, Store};
 
-/// No record is longer, since its error is cut to [`LONGEST_ERROR`] characters.
-const LONGEST: u64 = 1 << 20;
+/// The largest size of a record in bytes. None reaches it, as errors are truncated to [`LONGEST_ERROR`] characters.
+const MAX_RECORD_BYTES: u64 = 1 << 20;
 pub const LONGEST_ERROR: usize = 4000;
 
-/// Times are in milliseconds since 1970, by the writer's clock.
+/// The status of one run. Times are in milliseconds since 1970, by the writer's clock.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct RunRecord {
@@ -32,7 +32,7 @@ pub struct RunRecord {
     pub ended: bool,
     pub error: Option<String>,
     pub error_kind: Option<ErrorKind>,
-    /// The current one, or that in which it ended.
+    /// The current stage, or the stage in which the run ended.
     pub stage: Option<Activity>,
     pub stage_ms: BTreeMap<Activity, u64>,
     pub version: Option<u64>,
@@ -44,7 +44,7 @@ pub struct RunRecord {
     pub updates_applied: u64,
     pub rows_added: u64,
     pub rows_removed: u64,
-    /// The version of its last commit, and the microseconds that this took.
+    /// The version of the run's last commit, and that commit's latency in microseconds.
     pub latency: Option<(u64, u64)>,
 }
 
@@ -52,7 +52,7 @@ fn folder() -> String {
     format!("{}/runs", side_files::FOLDER)
 }
 
-/// A new record's path. Paths sort by time, and vacuum takes them for side files that no commit names.
+/// The path for a new record. Paths sort by time, and vacuum treats them as side files that no commit references.
 pub fn new_path(started: i64) -> String {
     format!(
         "{}/{:011x}{:05x}.json",
@@ -64,8 +64,8 @@ pub fn new_path(started: i64) -> String {
 
 /// The records, oldest first.
 pub async fn list(store: &Store) -> Result<Vec<ListedFile>> {
-    let mut all = store.inventory(&folder()).await?;
-    all.retain(|file| file.path.ends_with(".json") && file.size <= LONGEST);
+    let mut all = store.list_files(&folder()).await?;
+    all.retain(|file| file.path.ends_with(".json") && file.size <= MAX_RECORD_BYTES);
     all.sort_by(|a, b| a.path.cmp(&b.path));
     Ok(all)
 }
@@ -84,7 +84,7 @@ impl RunRecord {
     /// `None` if it is gone, damaged or of a later format.
     pub async fn read(store: &Store, path: &str) -> Result<Option<Self>> {
         let Some(bytes) = store.get(path).await? else { return Ok(None) };
-        let is_sound = |record: &Self| record.crc32.is_none() || checksum::is_sound_json(&bytes);
+        let is_sound = |record: &Self| record.crc32.is_none() || checksum::is_intact_json(&bytes);
         Ok(serde_json::from_slice::<Self>(&bytes)
             .ok()
             .filter(|record| (1..=FORMAT).contains(&record.format) && is_sound(record)))

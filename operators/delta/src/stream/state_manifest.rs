@@ -1,0 +1,311 @@
+//! The state manifest: what a stream stores beside its `txn` actions, namely its definition, offsets and tombstones.
+//!
+//! The manifest is a list of increments. Each is a side file that names its parent, and a `txn` names the newest.
+//! A new increment merges its parent for as long as the parent is at most twice its size. So the list has logarithmic
+//! length, and a commit's amortized cost is the size of its change times that logarithm.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use arrow::array::{AsArray, BooleanArray, RecordBatch};
+use arrow::compute::{concat_batches, filter_record_batch};
+use arrow::datatypes::{Int64Type, Schema, SchemaRef};
+use bytes::Bytes;
+use differential_deltalake_core::error::{Result, error};
+use differential_deltalake_core::options::{Compression, WriteMode};
+use differential_deltalake_core::row::layout::recast;
+use differential_deltalake_core::row::schema;
+use differential_deltalake_engine::restart::StreamDefinition;
+
+use super::side_files::{SideFile, damaged, decode_tombstones, folder, open_tombstones, read_bytes, with_backups};
+use crate::checksum;
+use crate::data_files::parquet_file::{PAGE_ROWS, ParquetFile};
+use crate::log::actions::FORMAT;
+use crate::store::Store;
+
+/// Small batches of tombstones are concatenated, up to this many rows.
+const JOINED_ROWS: usize = 4096;
+
+/// The offsets and tombstones that one side file adds to those of its parent.
+#[derive(Clone, Default)]
+struct Increment {
+    id: i64,
+    offsets: BTreeMap<String, String>,
+    /// The last column of each batch is the time at which the key was deleted.
+    tombstones: Vec<RecordBatch>,
+    newest_tombstone: i64,
+    /// Whether it has tombstones in the store that have not been read.
+    unread: bool,
+    /// Format 1 has no checksums and no backup copies, so the next increment always merges such an increment.
+    is_of_format_1: bool,
+}
+
+impl Increment {
+    fn size(&self, horizon: i64) -> usize {
+        let live = if self.newest_tombstone < horizon { &[] } else { &self.tombstones[..] };
+        self.offsets.len() + live.iter().map(RecordBatch::num_rows).sum::<usize>()
+    }
+
+    fn add_tombstones(&mut self, batches: &[RecordBatch], horizon: i64) -> Result<(), arrow::error::ArrowError> {
+        for batch in batches {
+            let times = batch.column(batch.num_columns() - 1).as_primitive::<Int64Type>();
+            let live = filter_record_batch(batch, &BooleanArray::from_unary(times, |time| time >= horizon))?;
+            self.newest_tombstone = times.values().iter().copied().fold(self.newest_tombstone, i64::max);
+            match self.tombstones.last_mut() {
+                _ if live.num_rows() == 0 => {}
+                Some(last) if last.num_rows() + live.num_rows() <= JOINED_ROWS => {
+                    *last = concat_batches(live.schema_ref(), [&*last, &live])?;
+                }
+                _ => self.tombstones.push(live),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A stream's stored state, as a list of increments.
+#[derive(Clone)]
+pub struct StateManifest {
+    app_id: String,
+    pub definition: StreamDefinition,
+    /// The fields that other programs have added to the table, and that the stream's input need not have.
+    others_columns: BTreeSet<String>,
+    /// The id of the overwrite that this stream made, or whose offsets it inherited.
+    pub overwrite: Option<String>,
+    /// That overwrite's offsets, until an increment stores them.
+    inherited: BTreeMap<String, String>,
+    /// Oldest first.
+    increments: Vec<Increment>,
+    /// The id in the stream's `txn`. The next increment's id is higher.
+    pub last_id: i64,
+    /// Whether the next commit must store an increment even if it has no offsets or tombstones.
+    pub is_unsaved: bool,
+}
+
+/// A new increment that is not committed yet.
+pub struct PendingIncrement {
+    increment: Increment,
+    /// How many of the manifest's increments remain as its ancestors. It has merged the others.
+    kept: usize,
+    /// How many of `others_columns` it stores. More may be added before it is committed.
+    columns: usize,
+    pub files: Vec<(String, Bytes)>,
+}
+
+impl PendingIncrement {
+    pub fn id(&self) -> i64 {
+        self.increment.id
+    }
+}
+
+impl StateManifest {
+    pub fn new(app_id: &str, definition: StreamDefinition) -> Self {
+        let (app_id, (others_columns, overwrite, inherited, increments)) = (app_id.into(), Default::default());
+        Self { app_id, definition, others_columns, overwrite, inherited, increments, last_id: 0, is_unsaved: true }
+    }
+
+    /// A new state that inherits the offsets of another stream's overwrite.
+    pub fn after(overwrite: Self, app_id: &str, definition: StreamDefinition) -> Self {
+        Self { inherited: overwrite.offsets(), overwrite: overwrite.overwrite, ..Self::new(app_id, definition) }
+    }
+
+    /// Whether none of it is stored yet.
+    pub fn is_new(&self) -> bool {
+        self.increments.is_empty()
+    }
+
+    /// Reads only the write mode and the overwrite id of the state `id`, which is cheaper than reading all of it.
+    pub async fn read_header(store: &Store, app_id: &str, id: i64) -> Result<(WriteMode, Option<String>)> {
+        let file = SideFile::read(store, &Self::path(app_id, id, "json")).await?;
+        Ok((file.definition.write_mode, file.overwrite))
+    }
+
+    pub fn others_columns(&self) -> &BTreeSet<String> {
+        &self.others_columns
+    }
+
+    /// Records the fields that another program added when it changed the table's schema from `before` to `after`.
+    pub fn note_columns(&mut self, before: &Schema, after: &Schema) {
+        let before = BTreeSet::from_iter(schema::paths(before.fields()));
+        for path in schema::paths(after.fields()).into_iter().filter(|path| !before.contains(path)) {
+            self.is_unsaved |= self.others_columns.insert(path);
+        }
+    }
+
+    pub fn path(app_id: &str, id: i64, extension: &str) -> String {
+        format!("{}/{id:016x}.{extension}", folder(app_id))
+    }
+
+    /// Reads the increment `id` and its ancestors, without their tombstones.
+    pub async fn read(store: &Store, app_id: &str, id: i64) -> Result<Self> {
+        let (mut next, mut increments, mut newest) = (Some(id), Vec::<Increment>::new(), None);
+        while let Some(id) = next {
+            let path = Self::path(app_id, id, "json");
+            let file = SideFile::read(store, &path).await?;
+            if increments.iter().any(|increment| increment.id == id) {
+                return Err(damaged(&path, &"it is its own ancestor"));
+            }
+            let (offsets, unread, is_of_format_1) = (file.offsets, file.tombstones, file.format == 1);
+            increments.insert(0, Increment { id, offsets, unread, is_of_format_1, ..Increment::default() });
+            newest.get_or_insert((file.definition, file.others_columns, file.overwrite));
+            next = file.parent;
+        }
+        let (definition, others_columns, overwrite) = newest.expect("one file was read");
+        Ok(Self {
+            others_columns,
+            overwrite,
+            increments,
+            last_id: id,
+            is_unsaved: false,
+            ..Self::new(app_id, definition)
+        })
+    }
+
+    /// The `earlier` state of a stream whose state is now `current`, or an empty one if it had none.
+    pub async fn read_earlier(store: &Store, app_id: &str, earlier: Option<i64>, current: i64) -> Result<Self> {
+        let manifest = match earlier {
+            Some(id) => Self::read(store, app_id, id).await?,
+            None => Self::new(app_id, Self::read(store, app_id, current).await?.definition),
+        };
+        Ok(Self { last_id: current, ..manifest })
+    }
+
+    /// Reads the tombstones since `horizon`. Call it before adding an increment.
+    pub async fn read_tombstones(&mut self, store: &Store, schema: &SchemaRef, horizon: i64) -> Result<()> {
+        for increment in self.increments.iter_mut().filter(|increment| increment.unread) {
+            let path = Self::path(&self.app_id, increment.id, "parquet");
+            let batches = decode_tombstones(store, &path)
+                .await?
+                .iter()
+                .map(|batch| recast(batch, schema))
+                .collect::<Result<Vec<_>>>();
+            let batches = batches.map_err(|cause| damaged(&path, &cause))?;
+            increment.add_tombstones(&batches, horizon).map_err(|cause| damaged(&path, &cause))?;
+            increment.unread = false;
+        }
+        Ok(())
+    }
+
+    /// Checks that the tombstones of a manifest that was just read can be decoded.
+    pub async fn check_tombstones(&self, store: &Store) -> Result<()> {
+        for path in self.paths().filter(|path| path.ends_with(".parquet")) {
+            decode_tombstones(store, &path).await?;
+        }
+        Ok(())
+    }
+
+    pub fn offsets(&self) -> BTreeMap<String, String> {
+        self.inherited
+            .clone()
+            .into_iter()
+            .chain(self.increments.iter().flat_map(|increment| increment.offsets.clone()))
+            .collect()
+    }
+
+    pub fn tombstones(&self) -> impl Iterator<Item = &RecordBatch> {
+        self.increments.iter().flat_map(|increment| &increment.tombstones)
+    }
+
+    /// Encodes an increment that adds offsets and tombstones. Tombstones from before `horizon` may be dropped.
+    pub fn next_increment(
+        &self,
+        offsets: BTreeMap<String, String>,
+        tombstones: &[RecordBatch],
+        horizon: i64,
+    ) -> Result<PendingIncrement> {
+        let refuse = |cause: &dyn std::fmt::Display| error!(Data, "tombstones cannot be stored: {cause}");
+        let (id, offsets) = (id_after(self.last_id), self.inherited.clone().into_iter().chain(offsets).collect());
+        let (mut increment, mut kept) = (Increment { id, offsets, ..Increment::default() }, self.increments.len());
+        increment.add_tombstones(tombstones, horizon).map_err(|cause| refuse(&cause))?;
+        while let Some(parent) = self.increments[..kept]
+            .last()
+            .filter(|parent| parent.is_of_format_1 || parent.size(horizon) <= 2 * increment.size(horizon))
+        {
+            let newer = std::mem::replace(&mut increment.offsets, parent.offsets.clone());
+            increment.offsets.extend(newer);
+            increment.add_tombstones(&parent.tombstones, horizon).map_err(|cause| refuse(&cause))?;
+            kept -= 1;
+        }
+        let parent = self.increments[..kept].last().map(|parent| parent.id);
+        let mut files = vec![self.encode_side_file(id, parent, &increment.offsets, !increment.tombstones.is_empty())];
+        if let Some(first) = increment.tombstones.first() {
+            let mut file = ParquetFile::new(first.schema(), Some(Compression::Snappy), PAGE_ROWS);
+            let written = increment.tombstones.iter().try_for_each(|batch| file.write(batch.clone()));
+            let (bytes, _) = written.and_then(|()| file.finish()).map_err(|cause| refuse(&cause))?;
+            files.push((Self::path(&self.app_id, id, "parquet"), bytes));
+        }
+        Ok(PendingIncrement { increment, kept, columns: self.others_columns.len(), files })
+    }
+
+    fn encode_side_file(
+        &self,
+        id: i64,
+        parent: Option<i64>,
+        offsets: &BTreeMap<String, String>,
+        tombstones: bool,
+    ) -> (String, Bytes) {
+        let (app_id, definition, offsets) = (self.app_id.clone(), self.definition.clone(), offsets.clone());
+        let (crc32, others_columns) = (Some(checksum::BLANK.into()), self.others_columns.clone());
+        let (format, overwrite) = (FORMAT, self.overwrite.clone());
+        let file =
+            SideFile { format, crc32, app_id, definition, others_columns, overwrite, parent, offsets, tombstones };
+        let bytes = serde_json::to_vec(&file).expect("a side file has string keys");
+        (Self::path(&self.app_id, id, "json"), checksum::seal_json(bytes))
+    }
+
+    /// Stores a copy of a manifest that was just read, and returns its id. Vacuum goes by the age of a state's files,
+    /// so a restored state must not reuse the old files.
+    pub async fn store_copy(&self, store: &Store) -> Result<i64> {
+        let mut parent = None;
+        for increment in self.increments.iter().chain(self.increments.is_empty().then_some(&Increment::default())) {
+            let id = id_after(parent.unwrap_or(self.last_id));
+            let mut files = vec![self.encode_side_file(id, parent.replace(id), &increment.offsets, increment.unread)];
+            if increment.unread {
+                let path = Self::path(&self.app_id, increment.id, "parquet");
+                let tombstones = read_bytes(store, &path).await?;
+                open_tombstones(store, &path, tombstones.clone()).await?;
+                files.push((Self::path(&self.app_id, id, "parquet"), tombstones));
+            }
+            for (path, bytes) in with_backups(files, !store.is_local) {
+                store.put_fresh(&path, bytes).await?;
+            }
+        }
+        Ok(parent.expect("one link was stored"))
+    }
+
+    /// The files of a manifest that was just read.
+    pub fn paths(&self) -> impl Iterator<Item = String> {
+        let extensions = |increment: &Increment| ["json"].into_iter().chain(increment.unread.then_some("parquet"));
+        self.increments.iter().flat_map(move |increment| {
+            extensions(increment).map(|extension| Self::path(&self.app_id, increment.id, extension))
+        })
+    }
+
+    /// Casts the tombstones to the current types of their keys.
+    pub fn recast(&mut self, schema: &SchemaRef) -> Result<()> {
+        let stale = self
+            .increments
+            .iter_mut()
+            .filter(|increment| increment.tombstones.first().is_some_and(|old| old.schema_ref() != schema));
+        for batch in stale.flat_map(|increment| &mut increment.tombstones) {
+            *batch = recast(batch, schema)?;
+        }
+        Ok(())
+    }
+
+    /// Applies an increment once it is committed.
+    pub fn extend(&mut self, pending: PendingIncrement) {
+        self.last_id = pending.id();
+        self.inherited.clear();
+        self.increments.truncate(pending.kept);
+        self.increments.push(pending.increment);
+        self.is_unsaved = pending.columns != self.others_columns.len();
+    }
+}
+
+/// The next id. Ids increase, because Trino's checkpoints keep the highest version of a `txn` rather than the latest.
+/// The step is random, so that racing writers choose different names. It shrinks with the remaining range, because an
+/// id of format 1 may be any number.
+fn id_after(last: i64) -> i64 {
+    let (last, random) = (last.max(0), uuid::Uuid::new_v4().as_u64_pair().1 as u32);
+    last.wrapping_add(1 + i64::from(random) % (((i64::MAX - last) >> 32) + 1)) & i64::MAX
+}

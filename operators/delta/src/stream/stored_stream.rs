@@ -1,0 +1,93 @@
+//! Reads what a table stores for one stream: its `txn` actions, its progress and its state manifest.
+
+use std::collections::HashMap;
+
+use differential_deltalake_core::error::{ErrorKind, Result, bail};
+use differential_deltalake_core::options::SinkConfig;
+use differential_deltalake_engine::restart::{Since, StreamDefinition};
+use futures::TryStreamExt;
+
+use super::progress::{Counter, StreamProgress};
+use super::state_manifest::StateManifest;
+use super::{foreign_restores, overwrites};
+use crate::log::CommitFile;
+use crate::log::actions;
+use crate::log::snapshot::Snapshot;
+use crate::store::Store;
+
+/// What an existing table stores for one stream.
+pub struct StoredStream {
+    pub snapshot: Snapshot,
+    pub transactions: HashMap<String, i64>,
+    pub progress: Option<StreamProgress>,
+    /// The stream's state, without its tombstones. `None` if the stream has committed nothing, or this run starts it
+    /// anew.
+    pub manifest: Option<StateManifest>,
+    /// Whether the stream's last commit is known to have the current stored format.
+    pub is_of_this_format: bool,
+}
+
+impl StoredStream {
+    /// Reads the version `claimed`, or the latest if this run has no claim yet. `None` if there is no table.
+    pub fn read(store: &Store, options: &SinkConfig, claimed: Option<u64>) -> Result<Option<Self>> {
+        let app_id = &options.app_id;
+        let snapshot =
+            claimed.map_or_else(|| Snapshot::latest(store), |version| Snapshot::at(store, version).map(Some))?;
+        let table_id = snapshot.as_ref().map(|snapshot| snapshot.table_metadata().metadata.id().to_owned());
+        if options.table_id.is_some() && options.table_id != table_id {
+            bail!(Conflict, "the table was removed or replaced since this run began; start again");
+        }
+        let Some(snapshot) = snapshot else { return Ok(None) };
+        snapshot.check()?;
+        let transactions = snapshot.transactions()?;
+        if claimed.is_none() && foreign_restores::resolve(store, options, &snapshot, &transactions)? {
+            return Self::read(store, options, None);
+        }
+        let progress = StreamProgress::read(app_id, &transactions);
+        // Read the last commit to validate it: a truncated commit would still say that its epochs are done.
+        let last =
+            progress.map(|progress| store.block(CommitFile::read(store, progress.version))).transpose()?.flatten();
+        let format = last.as_ref().and_then(|last| Some(last.info()?.ddlake.as_ref()?.format));
+        let state = Counter::State.get(app_id, &transactions).filter(|_| progress.is_some() && !options.anew);
+        let mut manifest = state.map(|id| store.block(StateManifest::read(store, app_id, id))).transpose()?;
+        if options.follows_overwrites
+            && let Some(overwrite) =
+                overwrites::pending_overwrite(store, &snapshot, &transactions, app_id, manifest.as_ref())?
+        {
+            manifest = Some(StateManifest::after(overwrite, app_id, StreamDefinition::of(options)));
+        } else if let (Some(manifest), Some(StreamProgress { version, .. })) = (&mut manifest, progress)
+            && !options.write_mode.mirrors()
+            && version < snapshot.version()
+        {
+            match Snapshot::at(store, version) {
+                Ok(then) => manifest.note_columns(
+                    &then.table_metadata().table_spec()?.columns()?,
+                    &snapshot.table_metadata().table_spec()?.columns()?,
+                ),
+                // The log has been cleaned up, and an input that lacks a new column then needs `merge_schema`.
+                Err(error) if error.kind() == ErrorKind::Table => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(Some(Self {
+            snapshot,
+            transactions,
+            progress,
+            manifest,
+            is_of_this_format: format == Some(actions::FORMAT),
+        }))
+    }
+}
+
+/// Whether any version after `ours`, up to `latest`, changed rows.
+pub(super) async fn changes_since(store: &Store, ours: u64, latest: u64) -> Result<Since> {
+    let mut commits = CommitFile::read_all(store, ours.saturating_add(1)..=latest);
+    while let Some((version, commit)) = commits.try_next().await? {
+        match commit {
+            None => return Ok(Since::Unknown),
+            Some(commit) if commit.changes_data() => return Ok(Since::ChangedAt(version)),
+            Some(_) => {}
+        }
+    }
+    Ok(Since::Unchanged)
+}
