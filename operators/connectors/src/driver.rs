@@ -1,4 +1,4 @@
-//! Runs jobs on a cluster. Worker 0 decides, and all workers carry out its orders in turn.
+//! Runs jobs on a cluster. Worker 0 is the coordinator, and all workers carry out its commands in order.
 
 use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
@@ -25,18 +25,19 @@ use timely::dataflow::operators::vec::{Broadcast, Input as _};
 use timely::dataflow::operators::{Exchange, Inspect};
 use timely::worker::Worker;
 
-use crate::files::feeder::{Feeder, FeederContext, Inlets};
+use crate::files::feeder::{DataflowInputs, Feeder, FeederContext};
 use crate::job::{Job, Loaded, Observer};
-use crate::prepare::{Built, Preparation, Readiness, Setup};
+use crate::prepare::{JobPlan, JobPreparation, JobSetup, Readiness};
 
-/// How often new files are looked for, at most. No more than a fifth of the time goes to that.
-const LOOK_EVERY: Duration = Duration::from_millis(250);
+/// The shortest interval between listings of new files. A slow listing lengthens it, to take at most a fifth of the
+/// time.
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Serialize, Deserialize)]
 enum DriverCommand {
-    /// From each worker: the arguments that only worker 0 acts on.
+    /// From each worker: a hash of the arguments that only worker 0 acts on, to check that they agree.
     Hello(u64),
-    Start(usize, Setup),
+    Start(usize, JobSetup),
     Finish(usize),
     End(Result<()>),
 }
@@ -45,7 +46,7 @@ enum DriverCommand {
 struct RunningJob {
     sink: DeltaSink<u64>,
     sources: Vec<(String, DeltaSource)>,
-    /// On worker 0, while files may come.
+    /// Set on worker 0, while more files may come.
     feeder: Option<Feeder>,
 }
 
@@ -54,19 +55,19 @@ struct Driver<'a> {
     follow: bool,
     observer: &'a dyn Observer,
     worker: &'a mut Worker,
-    orders: InputHandleVec<u64, DriverCommand>,
+    commands: InputHandleVec<u64, DriverCommand>,
     received: Rc<RefCell<VecDeque<DriverCommand>>>,
     running: Vec<Option<RunningJob>>,
-    /// On worker 0, for the jobs that follow their inputs and have had nothing to write.
+    /// On worker 0, the run reporters of the jobs that follow their inputs and have had nothing to write yet.
     standing_by: HashMap<usize, Standby>,
     loaded: Vec<Loaded>,
 }
 
-/// Runs the jobs one after the other or, if they `follow` their inputs, side by side until they are interrupted.
+/// Runs the jobs one after the other. With `follow`, runs them side by side until they are interrupted.
 pub fn run(jobs: Vec<Job>, follow: bool, cluster: Cluster, observer: Arc<dyn Observer>) -> Result<Vec<Loaded>> {
     let table = |job: &Job| {
         Ok(Loaded {
-            table: job.settings(false).map_err(|error| placed(job, error))?.sink.location.to_string(),
+            table: job.settings(false).map_err(|error| with_job_name(job, error))?.sink.location.to_string(),
             ..Loaded::default()
         })
     };
@@ -74,20 +75,24 @@ pub fn run(jobs: Vec<Job>, follow: bool, cluster: Cluster, observer: Arc<dyn Obs
     let all = cluster.run(move |worker| {
         let received = Rc::<RefCell<VecDeque<DriverCommand>>>::default();
         let queue = received.clone();
-        let orders = worker.dataflow(|scope| {
-            let (input, orders) = scope.new_input();
-            orders.broadcast().inspect(move |order: &DriverCommand| queue.borrow_mut().push_back(order.clone()));
+        let commands = worker.dataflow(|scope| {
+            let (input, commands) = scope.new_input();
+            commands.broadcast().inspect(move |command: &DriverCommand| queue.borrow_mut().push_back(command.clone()));
             input
         });
         let (running, loaded) = (jobs.iter().map(|_| None).collect(), loaded.clone());
         let (observer, standing_by) = (&*observer, HashMap::new());
-        Driver { jobs: &jobs, follow, observer, worker, orders, received, running, standing_by, loaded }.run()
+        Driver { jobs: &jobs, follow, observer, worker, commands, received, running, standing_by, loaded }.run()
     })?;
     Ok(all.into_iter().next().unwrap_or_default())
 }
 
-fn placed(job: &Job, error: Error) -> Error {
-    job.place.iter().fold(error, Error::at)
+/// Prefixes an error with the job's name, if it has one.
+fn with_job_name(job: &Job, error: Error) -> Error {
+    match &job.place {
+        Some(place) => error.at(place),
+        None => error,
+    }
 }
 
 impl Driver<'_> {
@@ -98,57 +103,63 @@ impl Driver<'_> {
             format!("{:?}", (&job.inputs, of_inputs, job.query.as_ref().map(|query| query.to_string()), self.follow))
         });
         let arguments = xxhash_rust::xxh3::xxh3_64(arguments.collect::<String>().as_bytes());
-        self.order(DriverCommand::Hello(arguments));
+        self.send_command(DriverCommand::Hello(arguments));
         if self.worker.index() == 0 {
-            let led = self.greet(arguments).and_then(|()| self.lead());
-            for (error, running) in led.as_ref().err().into_iter().cycle().zip(self.running.iter().flatten()) {
-                running.sink.fail(error.clone());
+            let outcome = self.check_arguments(arguments).and_then(|()| self.coordinate());
+            if let Err(error) = &outcome {
+                for running in self.running.iter().flatten() {
+                    running.sink.fail(error.clone());
+                }
             }
-            self.standing_by.drain().for_each(|(_, standby)| standby.end(led.clone()));
-            self.order(DriverCommand::End(led.clone()));
-            return led.map(|()| self.loaded);
+            for (_, standby) in self.standing_by.drain() {
+                standby.end(outcome.clone());
+            }
+            self.send_command(DriverCommand::End(outcome.clone()));
+            return outcome.map(|()| self.loaded);
         }
         loop {
-            match self.next_order()? {
+            match self.next_command()? {
                 DriverCommand::Hello(_) => {}
                 DriverCommand::Start(nth, setup) => _ = self.build(nth, &setup)?,
                 DriverCommand::Finish(nth) => self.finish(nth)?,
-                DriverCommand::End(led) => return led.map(|()| self.loaded),
+                DriverCommand::End(outcome) => return outcome.map(|()| self.loaded),
             }
         }
     }
 
-    fn order(&mut self, order: DriverCommand) {
-        self.orders.send(order);
-        self.orders.flush();
+    fn send_command(&mut self, command: DriverCommand) {
+        self.commands.send(command);
+        self.commands.flush();
         self.worker.step();
     }
 
-    fn next_order(&mut self) -> Result<DriverCommand> {
+    fn next_command(&mut self) -> Result<DriverCommand> {
         loop {
-            if let Some(order) = self.received.borrow_mut().pop_front() {
-                return Ok(order);
+            if let Some(command) = self.received.borrow_mut().pop_front() {
+                return Ok(command);
             }
             self.step()?;
         }
     }
 
-    /// Lets the dataflows work, for a moment at most.
+    /// Checks for failures and steps the dataflows, parking only briefly.
     fn step(&mut self) -> Result<()> {
         FailureWatch::of(self.worker).unwrap_or_default().lost().map_or(Ok(()), Err)?;
         for (job, running) in
             self.jobs.iter().zip(&mut self.running).filter_map(|(job, running)| Some((job, running.as_mut()?)))
         {
-            running.sink.check().map_err(|error| placed(job, error))?;
-            running.feeder.iter_mut().for_each(Feeder::keep_up);
+            running.sink.check().map_err(|error| with_job_name(job, error))?;
+            if let Some(feeder) = &mut running.feeder {
+                feeder.keep_up();
+            }
         }
         self.worker.step_or_park(Some(Duration::from_millis(20)));
         Ok(())
     }
 
-    fn greet(&mut self, arguments: u64) -> Result<()> {
+    fn check_arguments(&mut self, arguments: u64) -> Result<()> {
         for _ in 0..self.worker.peers() {
-            if !matches!(self.next_order()?, DriverCommand::Hello(other) if other == arguments) {
+            if !matches!(self.next_command()?, DriverCommand::Hello(other) if other == arguments) {
                 bail!(
                     Options,
                     "the processes were given different inputs or columns; start them all with the same arguments"
@@ -158,8 +169,8 @@ impl Driver<'_> {
         Ok(())
     }
 
-    fn build(&mut self, nth: usize, setup: &Setup) -> Result<Inlets> {
-        let Built { settings, schema, view, sources } = setup.build(self.jobs, nth, self.follow)?;
+    fn build(&mut self, nth: usize, setup: &JobSetup) -> Result<DataflowInputs> {
+        let JobPlan { settings, schema, query, sources } = setup.build(self.jobs, nth, self.follow)?;
         let shares_epochs = sources.iter().any(Option::is_some)
             && (self.jobs[nth].holds_state() || sources.iter().any(Option::is_none));
         let (running, (inputs, start), clock) = self.worker.dataflow::<u64, _, _>(|scope| {
@@ -170,7 +181,7 @@ impl Driver<'_> {
                 let (handle, of_files) = scope.new_input();
                 handles.push(handle);
                 let spread = |updates: &DiffBatch| xxhash_rust::xxh3::xxh3_64(&updates.first_line().to_le_bytes());
-                let of_files = if view.is_some() { of_files.exchange(spread) } else { of_files };
+                let of_files = if query.is_some() { of_files.exchange(spread) } else { of_files };
                 streams.push(options.as_ref().map_or(of_files, |options| {
                     let (batches, source) = scope.source_delta_arrow(&options.clone().into());
                     read.push((options.location.to_string(), source));
@@ -178,8 +189,8 @@ impl Driver<'_> {
                 }));
             }
             let (start, started) = scope.new_input();
-            let batches = match view {
-                Some(view) => view.build(streams, started),
+            let batches = match query {
+                Some(query) => query.build(streams, started),
                 None => streams.swap_remove(0),
             };
             let running = RunningJob {
@@ -190,44 +201,49 @@ impl Driver<'_> {
             (running, (handles, start), shares_epochs.then_some(context))
         });
         self.running[nth] = Some(running);
-        Ok(Inlets { settings, holds_state: self.jobs[nth].holds_state(), inputs, start, clock })
+        Ok(DataflowInputs { settings, holds_state: self.jobs[nth].holds_state(), inputs, start, clock })
     }
 
     fn finish(&mut self, nth: usize) -> Result<()> {
         if let Some(RunningJob { sink, .. }) = self.running[nth].take() {
-            self.loaded[nth].summary = Some(sink.finish(self.worker).map_err(|error| placed(&self.jobs[nth], error))?);
+            self.loaded[nth].summary =
+                Some(sink.finish(self.worker).map_err(|error| with_job_name(&self.jobs[nth], error))?);
         }
         Ok(())
     }
 
-    /// Checks every job against its inputs, before any writes.
-    fn prepare(&mut self) -> Result<Vec<Preparation>> {
+    /// Checks every job against its inputs, before any job writes.
+    fn prepare(&mut self) -> Result<Vec<JobPreparation>> {
         let (mut all, mut upcoming) = (Vec::new(), Vec::<Option<SchemaRef>>::new());
         for (nth, job) in self.jobs.iter().enumerate() {
             let mut prepare = || {
-                let mut preparation = Preparation::new(job, self.follow)?;
-                preparation.look(job, self.observer)?;
+                let mut preparation = JobPreparation::new(job, self.follow)?;
+                preparation.poll(job, self.observer)?;
                 upcoming.push(match preparation.readiness(self.jobs, nth, &upcoming, self.observer)? {
                     Readiness::Ready(setup) => Some(preparation.check(setup.build(self.jobs, nth, self.follow)?)?),
                     Readiness::NothingNew => None,
                 });
                 Ok(preparation)
             };
-            all.push(prepare().map_err(|error| self.blame(nth, error))?);
+            all.push(prepare().map_err(|error| self.report_failure(nth, error))?);
         }
         Ok(all)
     }
 
-    fn lead(&mut self) -> Result<()> {
+    fn coordinate(&mut self) -> Result<()> {
         let mut all = self.prepare()?;
         self.observer.feeding();
         while self.follow && !self.observer.interrupted() {
             let began = Instant::now();
             for (nth, preparation) in all.iter_mut().enumerate() {
-                preparation.look(&self.jobs[nth], self.observer).map_err(|error| self.after_closed(nth, error))?;
+                preparation
+                    .poll(&self.jobs[nth], self.observer)
+                    .map_err(|error| self.commit_closed_epochs(nth, error))?;
             }
-            let until = Instant::now() + LOOK_EVERY.max(4 * began.elapsed()).min(40 * LOOK_EVERY);
-            all.iter_mut().enumerate().try_for_each(|(nth, preparation)| self.advance(nth, preparation))?;
+            let until = Instant::now() + POLL_INTERVAL.max(4 * began.elapsed()).min(40 * POLL_INTERVAL);
+            for (nth, preparation) in all.iter_mut().enumerate() {
+                self.advance(nth, preparation)?;
+            }
             self.observer.progress(Progress::new("following", 0, 0));
             while Instant::now() < until && !self.observer.interrupted() {
                 self.received.borrow_mut().clear();
@@ -246,18 +262,21 @@ impl Driver<'_> {
         Ok(())
     }
 
-    /// Lets the files that were fed be committed before `error` ends the run.
-    fn after_closed(&mut self, nth: usize, error: Error) -> Error {
+    /// Commits the files that were fed completely, before `error` ends the run.
+    fn commit_closed_epochs(&mut self, nth: usize, error: Error) -> Error {
         for RunningJob { sink, feeder, .. } in self.running.iter().flatten() {
             let closed = feeder.as_ref().and_then(Feeder::last_closed);
-            closed.into_iter().for_each(|closed| sink.flush_through(self.worker, closed).unwrap_or_default());
+            if let Some(closed) = closed {
+                // The run fails with `error` anyway, and a second error would hide that cause.
+                _ = sink.flush_through(self.worker, closed);
+            }
         }
-        self.blame(nth, error)
+        self.report_failure(nth, error)
     }
 
-    /// Says which job failed, and reports one that has no sink to do so.
-    fn blame(&self, nth: usize, error: Error) -> Error {
-        let error = placed(&self.jobs[nth], error);
+    /// Adds the job's name to the error. If the job has no sink to record its failed run, records it here.
+    fn report_failure(&self, nth: usize, error: Error) -> Error {
+        let error = with_job_name(&self.jobs[nth], error);
         let is_reported = self.running[nth].is_some() || self.standing_by.contains_key(&nth);
         if let (false, Ok(settings)) = (is_reported, self.jobs[nth].settings(false)) {
             Standby::new(&settings.sink, self.worker.peers()).end(Err(error.clone()));
@@ -266,7 +285,7 @@ impl Driver<'_> {
     }
 
     /// Starts a job if it is ready, and feeds it the files that are planned.
-    fn advance(&mut self, nth: usize, preparation: &mut Preparation) -> Result<()> {
+    fn advance(&mut self, nth: usize, preparation: &mut JobPreparation) -> Result<()> {
         let job = &self.jobs[nth];
         let mut advance = || {
             if self.running[nth].is_none() {
@@ -277,19 +296,23 @@ impl Driver<'_> {
                     }
                     return Ok(());
                 };
-                self.standing_by.remove(&nth).into_iter().for_each(|standby| standby.end(Ok(())));
-                preparation.widen(self.observer)?;
-                self.order(DriverCommand::Start(nth, setup.clone()));
-                let inlets = self.build(nth, &setup)?;
-                let Some(RunningJob { sink, feeder, .. }) = &mut self.running[nth] else { return Ok(()) };
-                let mut line = FeederContext { worker: self.worker, sink, observer: self.observer };
-                if preparation.files.iter().any(Option::is_some) || job.holds_state() {
-                    *feeder = Some(Feeder::new(inlets, preparation, &mut line)?);
+                if let Some(standby) = self.standing_by.remove(&nth) {
+                    standby.end(Ok(()));
                 }
-                // A later job may read the table.
-                line.sink.resume_point(line.worker)?;
-                // The sink would notice a later change by itself, and would overwrite an earlier one.
-                if let Some(read) = preparation.rewrites.filter(|read| line.sink.metrics().version != Some(read + 1)) {
+                preparation.widen(self.observer)?;
+                self.send_command(DriverCommand::Start(nth, setup.clone()));
+                let handles = self.build(nth, &setup)?;
+                let Some(RunningJob { sink, feeder, .. }) = &mut self.running[nth] else { return Ok(()) };
+                let mut context = FeederContext { worker: self.worker, sink, observer: self.observer };
+                if preparation.files.iter().any(Option::is_some) || job.holds_state() {
+                    *feeder = Some(Feeder::new(handles, preparation, &mut context)?);
+                }
+                // Wait for the claim, which creates the table, because a later job may read it.
+                context.sink.resume_point(context.worker)?;
+                // The sink detects a change after its claim by itself, but would overwrite one between the read and the
+                // claim.
+                if let Some(read) = preparation.rewrites.filter(|read| context.sink.metrics().version != Some(read + 1))
+                {
                     bail!(
                         Conflict,
                         "the table has changed since version {read}, which was to be rewritten; stop its writers, and start again"
@@ -303,25 +326,30 @@ impl Driver<'_> {
                 &mut FeederContext { worker: self.worker, sink, observer: self.observer },
             )
         };
-        advance().map_err(|error| self.blame(nth, error))
+        advance().map_err(|error| self.report_failure(nth, error))
     }
 
-    /// Reports a job that has nothing to write.
+    /// Records the run of a job that has nothing to write.
     fn stand_by(&mut self, nth: usize, options: &SinkConfig) {
         let workers = self.worker.peers();
-        match self.follow {
-            true => _ = self.standing_by.entry(nth).or_insert_with(|| Standby::new(options, workers).idle()),
-            false => Standby::succeed(options, workers),
+        if self.follow {
+            self.standing_by.entry(nth).or_insert_with(|| Standby::new(options, workers).idle());
+        } else {
+            Standby::succeed(options, workers);
         }
     }
 
-    /// Closes a job's inputs, lets its sources end, and has all workers finish it.
+    /// Closes a job's inputs, waits for its sources to end, and has all workers finish it.
     fn end(&mut self, nth: usize) -> Result<()> {
         let Some(running) = &mut self.running[nth] else { return Ok(()) };
         if let Some(Feeder { files, rows, rejects, .. }) = running.feeder.take() {
             self.loaded[nth] = Loaded { files, rows, rejected: rejects.count, ..self.loaded[nth].clone() };
         }
-        running.sources.iter().filter(|_| self.follow).for_each(|(_, source)| source.stop_following());
+        if self.follow {
+            for (_, source) in &running.sources {
+                source.stop_following();
+            }
+        }
         while self.running[nth].iter().flat_map(|running| &running.sources).any(|(_, source)| !source.is_finished()) {
             if self.observer.interrupted() && !self.follow {
                 bail!(Aborted, "interrupted; only whole versions are committed, and the same command goes on");
@@ -332,12 +360,12 @@ impl Driver<'_> {
             let read = source.summary();
             self.loaded[nth].updates += read.updates;
             let updates = if read.updates == 1 { "1 update".into() } else { format!("{} updates", read.updates) };
-            read.version
-                .iter()
-                .for_each(|version| self.observer.note(&format!("{table}: read {updates}, up to version {version}")));
+            if let Some(version) = read.version {
+                self.observer.note(&format!("{table}: read {updates}, up to version {version}"));
+            }
         }
         self.observer.progress(Progress::new("committing", 0, 0));
-        self.order(DriverCommand::Finish(nth));
+        self.send_command(DriverCommand::Finish(nth));
         self.finish(nth)
     }
 }

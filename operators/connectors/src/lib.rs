@@ -1,12 +1,12 @@
-//! Jobs that keep a table from files and other tables, each file and version exactly once.
+//! Jobs that load files and other Delta tables into a table, each file and version exactly once.
 //!
 //! ```text
-//! files ─► Selector ─► Planner ─► Feeder (worker 0) ─┐
-//!                                                    ├─► any query ─► the sink
-//! Delta tables ─► sources ───────────────────────────┘
+//! files ─► FileSelector ─► FilePlanner ─► Feeder (worker 0) ─┐
+//!                                                            ├─► optional query ─► sink
+//! Delta tables ─► sources ───────────────────────────────────┘
 //! ```
 //!
-//! Worker 0 finds the inputs, decides which are new and what their columns are, and orders all workers to build a
+//! Worker 0 lists the inputs, decides which are new and what their columns are, and tells all workers to build the
 //! job's dataflow. It then reads the files in order, and all workers write.
 
 mod change_events;
@@ -14,7 +14,11 @@ mod driver;
 mod files;
 mod job;
 mod prepare;
-mod stream;
+mod query;
+mod settings;
+mod stored_inputs;
 
 pub use driver::run;
-pub use job::{Batches, Job, JobInput, Loaded, Observer, PlannedQuery, Query, Settings};
+pub use job::{Job, JobInput, Loaded, Observer};
+pub use query::{Batches, PlannedQuery, Query};
+pub use settings::Settings;

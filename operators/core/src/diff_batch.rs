@@ -11,13 +11,13 @@ use crate::row::conform::Conformer;
 use crate::row::schema::{names, position};
 use crate::row::wire::WireBatch;
 
-/// Where the last line wins, the diff of a row that a database's snapshot read. It wins as its sequence says, but its key
-/// keeps the sequence that it had. A transaction that was open during the snapshot comes later with a lower sequence,
-/// and must still win.
+/// With `last_wins`, the diff of a row that a database's snapshot read. The row wins or loses by its sequence, but its
+/// key keeps the sequence that it had. A transaction that was open during the snapshot arrives later with a lower
+/// sequence, and must still win.
 pub const SNAPSHOT_DIFF: i64 = 2;
 
-/// Where the last line wins, the diff of a delete whose key may be a filler for a missing value. It must find a row, or
-/// the tombstone of one.
+/// With `last_wins`, the diff of a delete whose key may be a connector's filler for a missing value. It must match a
+/// row or a tombstone.
 pub const DOUBTFUL_DELETE_DIFF: i64 = -2;
 
 /// A record batch, and for each row how many copies it adds or, if negative, retracts.
@@ -28,7 +28,7 @@ pub const DOUBTFUL_DELETE_DIFF: i64 = -2;
 pub struct DiffBatch {
     batch: WireBatch,
     diffs: Arc<[i64]>,
-    /// The first row's place in its input.
+    /// The first row's position in its input.
     first_line: u64,
 }
 
@@ -63,7 +63,7 @@ impl DiffBatch {
         &self.diffs
     }
 
-    /// The first row's place in its input.
+    /// The first row's position in its input.
     #[doc(hidden)]
     pub fn first_line(&self) -> u64 {
         self.first_line
@@ -75,7 +75,7 @@ impl DiffBatch {
         take_integers(batch, column, "epoch")
     }
 
-    /// The same diffs, for as many other rows.
+    /// Replaces the rows with equally many others, and keeps the diffs.
     #[doc(hidden)]
     pub fn with_rows(&self, batch: RecordBatch) -> Self {
         Self { batch: batch.into(), diffs: self.diffs.clone(), first_line: self.first_line }
@@ -88,7 +88,7 @@ impl DiffBatch {
         Self { batch, diffs: self.diffs[rows].into(), first_line }
     }
 
-    /// Says where the rows stood in their input, for a sink in which the last command wins.
+    /// Sets the rows' position in their input, for a sink in which a key's last update wins.
     #[doc(hidden)]
     pub fn at_line(self, first_line: u64) -> Self {
         Self { first_line, ..self }

@@ -95,7 +95,7 @@ pub fn catching<T>(kind: ErrorKind, work: impl FnOnce() -> Result<T>) -> Result<
         .unwrap_or_else(|panic| Err(Error::new(kind, format!("unexpected failure: {}", panic_text(&*panic)))))
 }
 
-/// Asks after the candidate that `word` most likely misspells or shortens, if any is near.
+/// A "did you mean" hint with the candidate that `word` most likely misspells or shortens. Empty if none is close.
 pub fn suggestion<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> String {
     let word = word.to_lowercase();
     let parts = |name: &str| name.split('_').map(|part| part.trim_end_matches('s').to_owned()).collect::<Vec<_>>();
@@ -103,7 +103,7 @@ pub fn suggestion<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>)
         let (name, own) = (name.to_lowercase(), parts(&word));
         let (likeness, shares_part) =
             (strsim::jaro_winkler(&word, &name), parts(&name).iter().any(|p| own.contains(p)));
-        // A shared part counts for more than any likeness but a slip of a letter.
+        // A shared word outranks any similarity except a typo of one letter.
         if shares_part { likeness.max(0.85 + likeness / 20.0) } else { likeness }
     };
     let scored = candidates.into_iter().map(|name| (score(name), name));

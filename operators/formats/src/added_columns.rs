@@ -1,4 +1,4 @@
-//! The columns that a file's rows gain: the values in its folders' names, and a sequence that is made of several columns.
+//! Columns that are added to a file's rows: partition values from folder names, and a composite sequence.
 
 use std::sync::Arc;
 
@@ -12,24 +12,27 @@ use differential_deltalake_core::row::schema::position;
 
 use crate::parse_error::damaged;
 
+/// The type of a sequence that is packed from several columns.
 pub const SEQUENCE_TYPE: DataType = DataType::Decimal128(38, 0);
 
+/// A column that the file itself does not hold.
 #[derive(Clone)]
-pub enum Added {
+pub enum AddedColumn {
     /// One value for all rows.
     Constant(ArrayRef),
     /// A number that sorts as these two or three columns do together.
     Sequence(Vec<String>),
 }
 
-impl Added {
+impl AddedColumn {
     pub fn values(&self, batch: &RecordBatch) -> Result<ArrayRef> {
         match self {
             Self::Constant(value) => {
                 take(value, &UInt32Array::from_value(0, batch.num_rows()), None).map_err(|cause| damaged(&cause))
             }
             Self::Sequence(names) => {
-                // 38 digits hold 126 bits. The first of three has room for microseconds since 1970.
+                // 38 decimal digits hold 126 bits. With three parts, the first is wide enough for microseconds since
+                // 1970.
                 let widths: &[u32] = if names.len() == 2 { &[63, 63] } else { &[53, 43, 30] };
                 let mut packed = vec![0; batch.num_rows()];
                 for (name, bits) in names.iter().zip(widths) {
@@ -39,7 +42,8 @@ impl Added {
                     );
                     for (row, sum) in packed.iter_mut().enumerate() {
                         let part = part(column, row).filter(|part| (0..1 << bits).contains(part)).ok_or_else(|| {
-                            let value = array_value_to_string(column, row).unwrap_or_default();
+// The text is only for the message, which is still useful without it.
+let value = array_value_to_string(column, row).unwrap_or_default();
                             error!(
                                 Data,
                                 "column `{name}`: {value:?} cannot be part of a sequence; use whole numbers from 0 to 2^{bits}, \
@@ -55,9 +59,10 @@ impl Added {
     }
 }
 
+/// A value as one integer part of a composite sequence.
 fn part(column: &ArrayRef, row: usize) -> Option<i128> {
     match column.data_type() {
-        // A log file's name ends with its number, which gains a digit after 999999.
+        // A binlog file's name ends with its number, which gains a digit after 999999, so the text does not sort.
         DataType::Utf8 if column.is_valid(row) => column.as_string::<i32>().value(row).rsplit_once('.')?.1.parse().ok(),
         DataType::Decimal128(..) | DataType::Date32 | DataType::Timestamp(..) => sequence_at(column, row),
         integer if integer.is_signed_integer() => sequence_at(column, row),

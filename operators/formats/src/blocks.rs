@@ -1,4 +1,4 @@
-//! A file's bytes as blocks of whole records, decompressed, in UTF-8, and worked on by several threads.
+//! Splits a file into blocks of whole records, decompressed and in UTF-8, which several threads parse.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -11,28 +11,28 @@ use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
 
-use crate::LONGEST_RECORD;
+use crate::MAX_RECORD_BYTES;
 use crate::csv::Dialect;
 use crate::parse_error::{ParseError, damaged};
 
-const BLOCK: usize = 1 << 20;
+const BLOCK_BYTES: usize = 1 << 20;
 
-/// How many bytes of blocks are worked on at once, unless one is larger.
-const IN_FLIGHT: usize = 16 << 20;
+/// The most bytes of blocks that are parsed at once. A single larger block is still allowed.
+const MAX_BYTES_IN_FLIGHT: usize = 16 << 20;
 
-pub type Bytes = Box<dyn Read + Send>;
+pub type ByteStream = Box<dyn Read + Send>;
 
-pub enum Content {
+pub enum FileContent {
     Parquet(File),
-    Text(Text),
+    Text(TextStream),
 }
 
-/// The bytes of a file whose records are wanted. Those before them were loaded before the file grew.
+/// The byte range of a file to read. If it does not start at 0, the earlier bytes were loaded before the file grew.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Extent {
     pub start: u64,
     pub end: u64,
-    /// Whether `start` counts decompressed bytes, because the file was compressed after those were loaded.
+    /// Whether `start` counts decompressed bytes, because the file was compressed after its start was loaded.
     pub starts_in_content: bool,
 }
 
@@ -42,8 +42,8 @@ impl From<std::ops::Range<u64>> for Extent {
     }
 }
 
-/// A file's first `length` bytes after any decompression, and whether there was any.
-pub fn decompressed(file: &Arc<File>, length: u64) -> Result<(Bytes, bool)> {
+/// Decompresses a file's first `length` bytes if necessary. Also returns whether the file is compressed.
+pub fn decompressed(file: &Arc<File>, length: u64) -> Result<(ByteStream, bool)> {
     let mut file = file.clone();
     let magic = file.rewind().and_then(|()| head(&mut file, 4)).and_then(|magic| file.rewind().map(|()| magic));
     let bytes = file.take(length);
@@ -56,7 +56,7 @@ pub fn decompressed(file: &Arc<File>, length: u64) -> Result<(Bytes, bool)> {
     })
 }
 
-/// Whether a file can be cut after any byte that is a line end.
+/// Whether a file is uncompressed text that can be split after any newline byte.
 pub fn is_plain_text(file: &Arc<File>, encoding: Option<&'static Encoding>) -> Result<bool> {
     let (mut input, is_compressed) = decompressed(file, u64::MAX)?;
     if is_compressed {
@@ -67,48 +67,48 @@ pub fn is_plain_text(file: &Arc<File>, encoding: Option<&'static Encoding>) -> R
     Ok(first != b"PAR1" && encoding.is_none_or(Encoding::is_ascii_compatible))
 }
 
-/// Whether what a file has gained begins a line of its own.
+/// Whether the bytes that were appended to a file begin on a new line.
 pub fn continues(file: &Arc<File>, extent: &Extent, encoding: Option<&'static Encoding>) -> Result<bool> {
     match open(file, extent, encoding)? {
-        Content::Parquet(_) => Ok(false),
-        Content::Text(mut text) => Ok([text.skip(b'\n')?, text.start().first().copied()]
+        FileContent::Parquet(_) => Ok(false),
+        FileContent::Text(mut text) => Ok([text.skip(b'\n')?, text.start().first().copied()]
             .iter()
             .any(|byte| matches!(byte, Some(b'\n' | b'\r')))),
     }
 }
 
-/// Goes by the first bytes, not by the name.
-pub fn open(file: &Arc<File>, extent: &Extent, encoding: Option<&'static Encoding>) -> Result<Content> {
+/// Opens a file as Parquet or text. Its first bytes decide which, not its name.
+pub fn open(file: &Arc<File>, extent: &Extent, encoding: Option<&'static Encoding>) -> Result<FileContent> {
     let mut unwanted = 0;
     if extent.start > 0 {
         let (length, most) =
             if extent.starts_in_content { (extent.end, extent.start) } else { (extent.start, u64::MAX) };
-        if let Content::Text(mut before) = open_start(file, length, most, encoding)? {
+        if let FileContent::Text(mut before) = open_start(file, length, most, encoding)? {
             let rest = io::copy(&mut before.input, &mut io::sink()).map_err(|cause| damaged(&cause))?;
             unwanted = before.buffer.len() as u64 + rest;
         }
     }
     Ok(match open_start(file, extent.end, u64::MAX, encoding)? {
-        Content::Text(text) => Content::Text(Text { unwanted, ..text }),
+        FileContent::Text(text) => FileContent::Text(TextStream { unwanted, ..text }),
         parquet => parquet,
     })
 }
 
-/// A file's first `length` bytes, up to the `most` that those hold.
-fn open_start(file: &Arc<File>, length: u64, most: u64, encoding: Option<&'static Encoding>) -> Result<Content> {
+/// Opens a file's first `length` bytes, and reads at most `most` bytes after decompression.
+fn open_start(file: &Arc<File>, length: u64, most: u64, encoding: Option<&'static Encoding>) -> Result<FileContent> {
     let (input, is_compressed) = decompressed(file, length)?;
     let mut input = input.take(most);
     let first = head(&mut input, 256).map_err(|cause| damaged(&cause))?;
-    let mut input: Bytes = Box::new(Cursor::new(first.clone()).chain(input));
+    let mut input: ByteStream = Box::new(Cursor::new(first.clone()).chain(input));
     if first.starts_with(b"PAR1") {
         let copy = |mut plain| io::copy(&mut input, &mut plain).map(|_| plain);
         let plain = if is_compressed { tempfile::tempfile().and_then(copy) } else { file.try_clone() };
-        return plain.map(Content::Parquet).map_err(|cause| damaged(&cause));
+        return plain.map(FileContent::Parquet).map_err(|cause| damaged(&cause));
     }
-    refuse_others(&first)?;
+    refuse_other_formats(&first)?;
     let encoding = Encoding::for_bom(&first).map(|(encoding, _)| encoding).or(encoding);
     match encoding {
-        // Past the header, a quoted value may hold anything.
+        // A NUL byte means a binary file, except below the header, where a quoted value may hold anything.
         None if first
             .iter()
             .position(|byte| *byte == 0)
@@ -127,19 +127,21 @@ fn open_start(file: &Arc<File>, length: u64, most: u64, encoding: Option<&'stati
             input = Box::new(decoder.build(input));
         }
     }
-    let mut text = Text { input, file: file.clone(), encoding, buffer: Vec::new(), ended: false, unwanted: 0, line: 1 };
-    text.fill(BLOCK)?;
-    Ok(Content::Text(text))
+    let mut text =
+        TextStream { input, file: file.clone(), encoding, buffer: Vec::new(), ended: false, unwanted: 0, line: 1 };
+    text.fill(BLOCK_BYTES)?;
+    Ok(FileContent::Text(text))
 }
 
-/// The encoding of a file that is not all UTF-8. `usual` is that of its stream, which decides where there is little to go by.
+/// Detects the encoding of a file that is not valid UTF-8. `usual` is the encoding of the stream's earlier files, which
+/// wins if this file has few non-ASCII bytes.
 pub fn detect(file: &Arc<File>, length: u64, usual: Option<&'static Encoding>) -> Result<&'static Encoding> {
     const FEW_BYTES: usize = 16;
     let (mut sample, mut input) = (Vec::new(), BufReader::new(decompressed(file, length)?.0));
     // The detector is slow, and learns nothing from ASCII.
-    while sample.len() < BLOCK {
+    while sample.len() < BLOCK_BYTES {
         let before = sample.len();
-        if (&mut input).take(BLOCK as u64).read_until(b'\n', &mut sample).map_err(|cause| damaged(&cause))? == 0 {
+        if (&mut input).take(BLOCK_BYTES as u64).read_until(b'\n', &mut sample).map_err(|cause| damaged(&cause))? == 0 {
             break;
         } else if sample[before..].is_ascii() {
             sample.truncate(before);
@@ -148,7 +150,7 @@ pub fn detect(file: &Arc<File>, length: u64, usual: Option<&'static Encoding>) -
     let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
     detector.feed(&sample, false);
     let guess = detector.guess(None, Utf8Detection::Deny);
-    // The detector would take UTF-8 with one damaged byte for something else, and so alter every other line.
+    // The detector would take UTF-8 with one damaged byte for another encoding, which would alter all the sound lines.
     let valid = sample.utf8_chunks().flat_map(|chunk| chunk.valid().chars()).filter(|c| !c.is_ascii()).count();
     let invalid = sample.utf8_chunks().filter(|chunk| !chunk.invalid().is_empty()).count();
     if valid >= invalid || (valid > 0 && guess == WINDOWS_1252) {
@@ -162,7 +164,7 @@ fn head(input: &mut impl Read, length: u64) -> io::Result<Vec<u8>> {
     input.take(length).read_to_end(&mut head).map(|_| head)
 }
 
-fn refuse_others(first: &[u8]) -> Result<()> {
+fn refuse_other_formats(first: &[u8]) -> Result<()> {
     let others: [(&[u8], &str); 9] = [
         (b"PK\x03\x04", "a zip archive or a spreadsheet"),
         (b"\xd0\xcf\x11\xe0", "a spreadsheet"),
@@ -184,7 +186,7 @@ fn refuse_others(first: &[u8]) -> Result<()> {
 #[derive(Clone, Copy, Debug)]
 pub enum Framing {
     Csv(Dialect),
-    /// At each such byte. A block has at most so many.
+    /// Records end at this byte, and a block has at most this many records.
     At(u8, usize),
 }
 
@@ -200,11 +202,12 @@ impl Framing {
     }
 }
 
-pub struct Text {
-    input: Bytes,
-    /// For how far it has been read.
+/// A text file that is being read as UTF-8.
+pub struct TextStream {
+    input: ByteStream,
+    /// Kept to report progress by its read position.
     file: Arc<File>,
-    /// `None` if it is taken for UTF-8 until a block shows otherwise.
+    /// `None` if the file is assumed to be UTF-8 until a block shows otherwise.
     encoding: Option<&'static Encoding>,
     buffer: Vec<u8>,
     ended: bool,
@@ -214,13 +217,14 @@ pub struct Text {
     line: u64,
 }
 
+/// Consecutive whole records, which one thread parses.
 pub struct Block {
     pub text: String,
-    /// The line on which it begins.
+    /// The line on which the block begins.
     pub line: u64,
-    /// Whether U+FFFD stands for bytes that are no text.
+    /// Whether U+FFFD in the text replaces bytes that could not be decoded.
     lossy: bool,
-    /// Whether it is not UTF-8, and the file's encoding is yet to be found.
+    /// Whether the block is not UTF-8, and the file's encoding has yet to be detected.
     pub needs_encoding: bool,
 }
 
@@ -238,7 +242,7 @@ impl Block {
         }
     }
 
-    /// Why one of its records is no text.
+    /// The error for a record of this block that holds undecodable bytes.
     pub fn parse_error(&self, record: &str) -> Option<ParseError> {
         (self.lossy && record.contains(char::REPLACEMENT_CHARACTER)).then(|| {
             ParseError::of_record(
@@ -248,7 +252,7 @@ impl Block {
     }
 }
 
-impl Text {
+impl TextStream {
     fn fill(&mut self, length: usize) -> Result<()> {
         let wanted = length.saturating_sub(self.buffer.len());
         if !self.ended && wanted > 0 {
@@ -259,25 +263,25 @@ impl Text {
         Ok(())
     }
 
-    /// Its first bytes.
+    /// The buffered bytes at the start of the text.
     pub fn start(&self) -> &[u8] {
         &self.buffer
     }
 
-    /// Moves to the start of the extent, and gives the last byte before it.
+    /// Skips to the start of the extent, and returns the last byte before it.
     fn skip(&mut self, newline: u8) -> Result<Option<u8>> {
         let mut last = None;
         while self.unwanted > 0 && !self.buffer.is_empty() {
             let length = self.unwanted.min(self.buffer.len() as u64) as usize;
             self.line += memchr::memchr_iter(newline, &self.buffer[..length]).count() as u64;
             (last, self.unwanted) = (self.buffer.drain(..length).next_back(), self.unwanted - length as u64);
-            self.fill(BLOCK)?;
+            self.fill(BLOCK_BYTES)?;
         }
         Ok(last)
     }
 
     /// Passes the bytes of the extent through `filter`.
-    pub fn through(mut self, filter: impl FnOnce(Bytes) -> Bytes) -> Result<Self> {
+    pub fn through(mut self, filter: impl FnOnce(ByteStream) -> ByteStream) -> Result<Self> {
         self.skip(b'\n')?;
         let input = filter(Box::new(Cursor::new(self.buffer).chain(self.input)));
         Ok(Self { input, buffer: Vec::new(), ended: false, ..self })
@@ -285,28 +289,29 @@ impl Text {
 
     /// The length of the next block, which begins on `line`.
     fn measure(&mut self, framing: Framing, line: u64) -> Result<usize> {
-        let mut length = BLOCK;
+        let mut length = BLOCK_BYTES;
         loop {
             self.fill(length)?;
             match framing.boundary(&self.buffer, self.ended) {
-                0 if self.buffer.len() > LONGEST_RECORD => bail!(
+                0 if self.buffer.len() > MAX_RECORD_BYTES => bail!(
                     Data,
                     "line {line} begins a record of more than {} MiB; close its quote or bracket, or shorten it",
-                    LONGEST_RECORD >> 20
+                    MAX_RECORD_BYTES >> 20
                 ),
-                0 if !self.ended => length = (2 * self.buffer.len()).min(LONGEST_RECORD + 1),
+                0 if !self.ended => length = (2 * self.buffer.len()).min(MAX_RECORD_BYTES + 1),
                 length => return Ok(length),
             }
         }
     }
 
-    /// The first block, which stays to be read.
+    /// Returns the first block without consuming it.
     pub fn peek(&mut self, framing: Framing) -> Result<Block> {
         let length = self.measure(framing, 1)?;
         Ok(Block::new(self.buffer[..length].to_vec(), self.line, self.encoding))
     }
 
-    /// Has `work` done on each block, and hands the results to `take` in order, with how far the file has been read.
+    /// Runs `work` on the blocks in parallel. Passes the results to `take` in order, each with the file's read
+    /// position.
     pub fn each_block<T: Send>(
         mut self,
         framing: Framing,
@@ -320,13 +325,14 @@ impl Text {
         self.skip(newline)?;
         let threads = std::thread::available_parallelism().map_or(2, usize::from).min(8);
         std::thread::scope(|scope| {
-            let (orders, ordered) = crossbeam_channel::unbounded::<(_, _, crossbeam_channel::Sender<_>)>();
+            let (task_sender, tasks) = crossbeam_channel::unbounded::<(_, _, crossbeam_channel::Sender<_>)>();
             let (mut line, mut waiting, mut started) = (self.line, VecDeque::new(), 0);
             loop {
                 let length = self.measure(framing, line);
                 let is_last = length.as_ref().is_ok_and(|length| self.ended && *length == self.buffer.len());
                 let is_full = |waiting: &VecDeque<(usize, _)>| {
-                    waiting.len() > 2 * threads || waiting.iter().map(|(length, _)| length).sum::<usize>() > IN_FLIGHT
+                    waiting.len() > 2 * threads
+                        || waiting.iter().map(|(length, _)| length).sum::<usize>() > MAX_BYTES_IN_FLIGHT
                 };
                 while (is_last || length.is_err() || is_full(&waiting))
                     && let Some((_, result)) = waiting.pop_front()
@@ -339,9 +345,13 @@ impl Text {
                 if is_last {
                     return take(work(bytes, line));
                 } else if started < threads {
-                    let (ordered, work) = (ordered.clone(), &work);
-                    let serve =
-                        move || ordered.iter().for_each(|(bytes, line, reply)| _ = reply.send(work(bytes, line)));
+                    let (tasks, work) = (tasks.clone(), &work);
+                    let serve = move || {
+                        for (bytes, line, reply) in tasks {
+                            // After an error, nobody waits for the reply.
+                            _ = reply.send(work(bytes, line));
+                        }
+                    };
                     let thread = std::thread::Builder::new().name("ddlake-parse".into()).spawn_scoped(scope, serve);
                     thread.map_err(|cause| error!(Aborted, "no thread could be started ({cause}); raise the limit"))?;
                     started += 1;
@@ -349,7 +359,8 @@ impl Text {
                 let ((reply, result), lines) =
                     (crossbeam_channel::bounded(1), memchr::memchr_iter(newline, &bytes).count());
                 waiting.push_back((bytes.len(), result));
-                orders.send((bytes, line, reply)).unwrap_or_default();
+                // This cannot fail, because `ordered` keeps the channel open.
+                _ = task_sender.send((bytes, line, reply));
                 line += lines as u64;
             }
         })

@@ -1,4 +1,7 @@
-//! How a stream's input is written, as its files have settled it. It is stored with the stream, for later files and runs.
+//! The conventions of a stream's input files, such as their encoding, CSV dialect and locale format.
+//!
+//! They are stored as JSON with the stream, so that later files and runs are read alike. The serialized names of the
+//! fields and variants must not change.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,57 +11,59 @@ use crate::csv::Escape;
 use crate::locale_format::DateOrder;
 use crate::options::FileOptions;
 
-/// How a column's numbers or dates are written.
+/// Which of the two locale variants a column's numbers or dates use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Way {
+pub enum LocaleVariant {
     /// With a decimal point, or the day first.
     First,
     /// With a decimal comma, or the month first.
     Second,
     /// With a decimal point, though no value has shown that.
     Assumed,
-    /// In the first way in some files, and in the second in others.
+    /// `First` in some files, and `Second` in others.
     Mixed,
 }
 
-/// What holds for the CSV files with one separator. Files with another are likely from another program.
+/// The conventions of the CSV files that share a separator. Files with another one likely come from another program.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct CsvConventions {
     pub unquoted: bool,
-    /// Once a flag or a file has told.
+    /// Set once a flag or a file has determined it.
     pub escape: Option<Escape>,
-    /// If a flag has told.
+    /// Set only by a flag.
     pub decimal_comma: Option<bool>,
-    /// Of numbers, and of dates, by the columns' names in lower case.
-    pub ways: [BTreeMap<String, Way>; 2],
+    /// The variant of each column by its lower-case name, for numbers and for dates.
+    #[serde(rename = "ways")]
+    pub variants: [BTreeMap<String, LocaleVariant>; 2],
 }
 
+/// What earlier files and flags have established about one input.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Conventions {
     /// A hash of the query that reads the input, which is empty for a plain load.
     pub query: String,
-    /// The columns of a query's input, which has no table to keep them, as Delta's schema JSON.
+    /// The columns of a query's input, as Delta's schema JSON. No table records them.
     pub columns: Option<String>,
-    /// The columns whose types `schema` or Parquet gave, in lower case. The others' were inferred.
+    /// The lower-case names of the columns whose types `schema` or Parquet declared. All other types were inferred.
     pub declared: BTreeSet<String>,
-    /// For each text column that has had a bare `NA`, whether that is null.
+    /// For each text column that has had an unquoted `NA`, whether that means null.
     pub na_is_null: BTreeMap<String, bool>,
     pub by_separator: BTreeMap<char, CsvConventions>,
-    /// Of the files that are not UTF-8, and whether the user named it.
+    /// The encoding of the files that are not UTF-8, and whether the user named it.
     pub encoding: Option<(String, bool)>,
     pub null: Option<String>,
     pub date_order: Option<DateOrder>,
     pub no_header: bool,
-    /// The tables that its change events are of.
+    /// The source tables of the input's change events.
     pub source_tables: BTreeSet<String>,
 }
 
 impl Conventions {
-    /// Keeps what `options` say for later runs, and gives them what earlier runs said.
-    pub fn exchange(&mut self, options: &mut FileOptions) {
+    /// Stores the settings of `options` for later runs, and fills in unset options from earlier runs.
+    pub fn merge_options(&mut self, options: &mut FileOptions) {
         self.null = options.null.clone().or(self.null.take());
         self.date_order = options.date_order.or(self.date_order);
         (options.null, options.date_order) = (self.null.clone(), self.date_order);

@@ -1,4 +1,4 @@
-//! Seeded fuzzing of the parsers and sniffers. `FUZZ_CASES` sets how many cases each test runs.
+//! Seeded fuzzing of the parsers and of format detection. `FUZZ_CASES` sets how many cases each test runs.
 
 use std::io::{Seek, Write};
 
@@ -29,7 +29,7 @@ const SAMPLES: &[&str] = &[
     ),
 ];
 
-const PIECES: &[&[u8]] = &[
+const FRAGMENTS: &[&[u8]] = &[
     b"\"",
     b",",
     b";",
@@ -72,36 +72,36 @@ fn mutated(rng: &mut StdRng) -> Vec<u8> {
     let mut bytes = SAMPLES.choose(rng).unwrap().as_bytes().to_vec();
     for _ in 0..rng.random_range(0..5) {
         let (at, other) = (rng.random_range(0..=bytes.len()), SAMPLES.choose(rng).unwrap().as_bytes());
-        let piece = match rng.random_range(0..4) {
+        let fragment = match rng.random_range(0..4) {
             0 => &[][..],
             1 => &other[rng.random_range(0..other.len() - 20)..][..rng.random_range(0..20)],
-            _ => PIECES.choose(rng).unwrap(),
+            _ => FRAGMENTS.choose(rng).unwrap(),
         };
         let end = if rng.random_bool(0.02) { bytes.len() } else { bytes.len().min(at + rng.random_range(0..3)) };
-        bytes.splice(at..end, piece.iter().copied());
+        bytes.splice(at..end, fragment.iter().copied());
     }
     bytes
 }
 
-/// Reads a file in the types that its own survey gives. It says how many rows that was, and gives the bad records.
+/// Reads a file with the types that schema inference gives it. Returns the number of rows, and the bad records.
 fn read(bytes: &[u8], options: &FileOptions, events: &EventOptions) -> Result<(usize, Vec<BadRecord>)> {
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(bytes).and_then(|()| file.rewind()).unwrap();
     let (extent, conventions) = (Extent::from(0..bytes.len() as u64), &mut Conventions::default());
     let request =
         InferenceRequest { options, conventions, epoch_column: None, events, layouts: &[], adds_columns: false };
-    let mut survey = survey(file.try_clone().unwrap(), &extent, &request, &|_| {})?;
-    let mut settler = Settler { options, conventions, typed: &|_| None, is_key: &|_| false };
-    settler.settle(std::slice::from_mut(&mut survey)).map_err(|(_, error)| error)?;
-    let types: Vec<_> = match &survey.columns {
+    let mut inferred = infer_schema(file.try_clone().unwrap(), &extent, &request, &|_| {})?;
+    let mut resolver = LocaleResolver { options, conventions, typed: &|_| None, is_key: &|_| false };
+    resolver.resolve(std::slice::from_mut(&mut inferred)).map_err(|(_, error)| error)?;
+    let types: Vec<_> = match &inferred.columns {
         InferredColumns::Json(members) => {
             members.names().map(|name| (name.clone(), members.get(name).unwrap().data_type(None))).collect()
         }
-        _ => survey
+        _ => inferred
             .csv_columns()
             .iter()
             .filter(|column| !column.name.is_empty())
-            .map(|column| (column.name.clone(), column.guess.data_type()))
+            .map(|column| (column.name.clone(), column.candidates.data_type()))
             .collect(),
     };
     let fields = types.iter().map(|(name, data_type)| arrow::datatypes::Field::new(name, data_type.clone(), true));
@@ -116,12 +116,12 @@ fn read(bytes: &[u8], options: &FileOptions, events: &EventOptions) -> Result<(u
         is_inferred: false,
         truncate_timestamps: true,
     };
-    let (reading, mut all) = (
-        Reading::new(&mut survey, types.into_iter().map(column).collect(), options, events, conventions),
+    let (reader, mut all) = (
+        InputReader::new(&mut inferred, types.into_iter().map(column).collect(), options, events, conventions),
         (0, Vec::new()),
     );
     file.rewind().unwrap();
-    reading.read(file, &extent, &mut |rows, _| {
+    reader.read(file, &extent, &mut |rows, _| {
         all.0 += rows.batch.num_rows();
         all.1.extend(rows.bad);
         Ok(())
@@ -156,7 +156,8 @@ fn no_file_causes_a_panic_and_every_value_fits_the_type_that_was_inferred() {
         {
             Ok((rows, bad)) => {
                 let is_unfit = |bad: &&BadRecord| {
-                    bad.parse_error.cause.starts_with("is not a ") && bad.parse_error.column.is_some()
+                    ["is not a ", "is not an "].iter().any(|start| bad.parse_error.cause.starts_with(start))
+                        && bad.parse_error.column.is_some()
                 };
                 assert!(
                     text.contains("schema") || bad.iter().find(is_unfit).is_none(),
@@ -208,7 +209,9 @@ fn what_the_csv_crate_writes_is_read_back() {
         let (values, separator): (Vec<_>, _) = ((0..9).map(&mut value).collect(), b",;\t"[seed as usize % 3]);
         let end = if seed % 2 == 0 { ::csv::Terminator::CRLF } else { ::csv::Terminator::Any(b'\n') };
         let mut writer = ::csv::WriterBuilder::new().delimiter(separator).terminator(end).from_writer(Vec::new());
-        values.chunks(3).for_each(|record| writer.write_record(record).unwrap());
+        for record in values.chunks(3) {
+            writer.write_record(record).unwrap();
+        }
         let (text, mut fields) = (String::from_utf8(writer.into_inner().unwrap()).unwrap(), Vec::new());
         let mut records = Dialect { separator, ..Dialect::default() }.records(&text, 1);
         assert_eq!(

@@ -1,16 +1,13 @@
-//! Numbers and dates as people write them, respelled for the strict parser.
+//! Locale formats: normalizes numbers and dates as people write them, such as `1.234,5`, for the strict parser.
 //!
-//! A value can be read in two *ways*: 0 has a decimal point or the day first, and 1 a decimal comma or the month first.
-//! A value that only one way accepts is a vote for it. See `settle` for what follows from the votes.
+//! There are two *variants*. Variant 0 has a decimal point or the day first, and variant 1 a decimal comma or the month
+//! first. A value that only one variant accepts is a vote for it. `csv::choose_locale` counts the votes.
 
 use std::borrow::Cow;
 
 use arrow::datatypes::DataType;
 use chrono::{Month, NaiveDate};
 use serde::{Deserialize, Serialize};
-
-use crate::inference::text_type::Guess;
-use crate::parse_error::shortened;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -22,14 +19,14 @@ pub enum DateOrder {
     None,
 }
 
-fn is_digits(text: &str) -> bool {
+pub fn is_digits(text: &str) -> bool {
     text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-/// A number with a decimal point and no thousands separators.
-fn number(text: &str, comma: bool) -> Option<Cow<'_, str>> {
+/// Normalizes a number to a decimal point and no thousands separators. `comma` says that it has a decimal comma.
+pub fn number(text: &str, comma: bool) -> Option<Cow<'_, str>> {
     let (point, group) = if comma { (',', '.') } else { ('.', ',') };
-    // As accounts write it. Without decimals, `(1)` and `1-` are more likely labels.
+    // Accounting writes negative numbers as `(1.5)` or `1.5-`. Without decimals, those are more likely labels.
     let in_accounts = text.strip_prefix('(').and_then(|rest| rest.strip_suffix(')')).or(text.strip_suffix('-'));
     if let Some(rest) = text.strip_prefix('−').or(in_accounts.filter(|rest| rest.contains(point))) {
         let plain = rest.starts_with(|c: char| c.is_ascii_digit()) && !rest.ends_with('-');
@@ -61,16 +58,17 @@ fn number(text: &str, comma: bool) -> Option<Cow<'_, str>> {
     Some(plain.into())
 }
 
-/// Whether it is for the strict parser to judge.
-fn is_iso(text: &str) -> bool {
+/// Whether the text looks like ISO 8601, which is left to the strict parser.
+pub fn is_iso(text: &str) -> bool {
     let bytes = text.as_bytes();
     bytes.len() >= 10
         && (bytes[4], bytes[7]) == (b'-', b'-')
         && (bytes.len() == 10 || (bytes.get(13) == Some(&b':') && !text.ends_with(['M', 'm'])))
 }
 
-/// A date and any time in ISO 8601, and whether its year had two digits. `given` overrides `month_first`.
-fn moment(text: &str, month_first: bool, given: Option<DateOrder>) -> Option<(String, bool)> {
+/// Normalizes a date with an optional time to ISO 8601. Also returns whether its year had two digits. `given` overrides
+/// `month_first`.
+pub fn date_time(text: &str, month_first: bool, given: Option<DateOrder>) -> Option<(String, bool)> {
     if !(6..=48).contains(&text.len()) || given == Some(DateOrder::None) {
         return None;
     }
@@ -113,7 +111,7 @@ fn moment(text: &str, month_first: bool, given: Option<DateOrder>) -> Option<(St
         return None;
     }
     let month = month.parse().ok().or_else(|| Some(month.parse::<Month>().ok()?.number_from_month()))?;
-    // As POSIX has it.
+    // Two-digit years follow POSIX: 1969 to 2068.
     let year = year
         .parse()
         .map(|year: i32| {
@@ -131,14 +129,14 @@ fn moment(text: &str, month_first: bool, given: Option<DateOrder>) -> Option<(St
         if rest.is_empty() {
             date.to_string()
         } else {
-            format!("{date}T{}", clock(rest.strip_prefix('T').unwrap_or(rest))?)
+            format!("{date}T{}", time_of_day(rest.strip_prefix('T').unwrap_or(rest))?)
         },
         is_short,
     ))
 }
 
-/// A time of day with two digits for the hour, seconds, and any zone as it was.
-fn clock(text: &str) -> Option<String> {
+/// Normalizes a time of day to `HH:MM:SS` on a 24-hour clock, and keeps any zone as written.
+fn time_of_day(text: &str) -> Option<String> {
     let (time, rest) =
         text.split_at(text.bytes().take_while(|byte| byte.is_ascii_digit() || b":.".contains(byte)).count());
     let ((hour, minutes), rest) = (time.split_once(':')?, rest.trim_start());
@@ -154,136 +152,22 @@ fn clock(text: &str) -> Option<String> {
 /// How a column's values are written.
 #[derive(Clone, Copy, Debug)]
 pub struct LocaleFormat {
-    pub way: usize,
+    pub variant: usize,
     pub order: Option<DateOrder>,
 }
 
 impl LocaleFormat {
-    /// The value for the strict parser. `None` if it would read it in the wrong way.
-    pub fn respell<'a>(self, text: &'a str, target: &DataType) -> Option<Cow<'a, str>> {
+    /// Normalizes a value for the strict parser. `None` if that parser would misread it, as `1.5` among decimal commas.
+    pub fn normalize<'a>(self, text: &'a str, target: &DataType) -> Option<Cow<'a, str>> {
         let text = text.trim();
         if target.is_numeric() {
-            number(text, self.way == 1).or_else(|| (self.way == 0 || !text.contains('.')).then_some(text.into()))
+            number(text, self.variant == 1)
+                .or_else(|| (self.variant == 0 || !text.contains('.')).then_some(text.into()))
         } else if target.is_temporal() && !is_iso(text) {
-            Some(moment(text, self.way == 1, self.order).map_or(text.into(), |(iso, _)| iso.into()))
+            Some(date_time(text, self.variant == 1, self.order).map_or(text.into(), |(iso, _)| iso.into()))
         } else {
             Some(text.into())
         }
-    }
-}
-
-/// A value and its line.
-pub type Example = (u64, String);
-
-/// What a column's values say of their type and their spelling.
-#[derive(Clone, Debug, Default)]
-pub struct LocaleEvidence {
-    /// Of the values that have one spelling.
-    plain: Guess,
-    /// Of the others, in each way.
-    ways: [Guess; 2],
-    /// How many numbers, and how many dates, only each way accepts.
-    pub votes: [[u64; 2]; 2],
-    /// A number, and a date, that the two ways read differently.
-    pub doubts: [Option<Example>; 2],
-    pub short_year: Option<Example>,
-    /// A number with a decimal comma, and whether any is unlike a list such as `4,10`.
-    pub comma: Option<Example>,
-    pub is_no_list: bool,
-    /// How many values have no type, up to a few in each block, and the first.
-    words: u64,
-    first_word: Option<Example>,
-    /// Whether any value needs respelling.
-    pub is_spelled: bool,
-}
-
-const FEW: u64 = 32;
-
-pub const NUMBERS: usize = 0;
-pub const DATES: usize = 1;
-
-impl LocaleEvidence {
-    #[inline]
-    pub fn see(&mut self, text: &str, line: u64, order: Option<DateOrder>) {
-        let is_word = self.is_text() && text.bytes().all(|byte| byte.is_ascii_alphanumeric());
-        if !self.plain.see_integer(text) && !is_word {
-            self.see_other(text, line, order);
-        }
-    }
-
-    /// Whether it has more than a few values that no spelling gives a type.
-    #[inline]
-    pub fn is_text(&self) -> bool {
-        self.words >= FEW
-    }
-
-    /// The first of a few values that alone keep a column of `values` from having a type.
-    pub fn spoiler(&self, values: u64) -> Option<&Example> {
-        self.first_word.as_ref().filter(|_| !self.is_text() && 2 * self.words < values)
-    }
-
-    fn see_plain(&mut self, text: &str, line: u64) {
-        let guess = Guess::of(text);
-        self.plain.merge(guess);
-        if guess.is_text() && text.parse::<f64>().is_err() {
-            self.words += 1;
-            self.first_word.get_or_insert_with(|| (line, shortened(text)));
-        }
-    }
-
-    fn see_other(&mut self, written: &str, line: u64, order: Option<DateOrder>) {
-        let text = written.trim();
-        self.is_spelled |= text.len() < written.len();
-        if is_iso(text) {
-            return self.see_plain(text, line);
-        }
-        let (mut kind, mut read) = (NUMBERS, [false, true].map(|comma| number(text, comma)));
-        if read == [None, None] {
-            let moments = [false, true].map(|month_first| moment(text, month_first, order));
-            if order.is_none() && moments.iter().flatten().any(|(_, is_short)| *is_short) {
-                self.short_year.get_or_insert_with(|| (line, text.into()));
-            }
-            (kind, read) = (DATES, moments.map(|moment| Some(moment?.0.into())));
-        }
-        match &read {
-            [None, None] => return self.see_plain(text, line),
-            [Some(a), Some(b)] if a != b => _ = self.doubts[kind].get_or_insert_with(|| (line, shortened(text))),
-            [Some(_), Some(_)] => {}
-            // Addresses and versions also have full stops between threes.
-            [None, _] if kind == NUMBERS && !text.contains(',') => {}
-            [first, _] => self.votes[kind][usize::from(first.is_none())] += 1,
-        }
-        if let (NUMBERS, [None, _], Some((whole, fraction))) = (kind, &read, text.split_once(',')) {
-            self.comma.get_or_insert_with(|| (line, shortened(text)));
-            let has_zero_in_front = fraction.starts_with('0') && fraction.len() > 1;
-            self.is_no_list |= !is_digits(whole) || !is_digits(fraction) || has_zero_in_front;
-        }
-        self.is_spelled = true;
-        for (guess, read) in self.ways.iter_mut().zip(read) {
-            guess.see(read.as_deref().unwrap_or("text"));
-            if read.as_deref() != Some(text) {
-                guess.respelled();
-            }
-        }
-    }
-
-    pub fn merge(&mut self, later: Self) {
-        self.plain.merge(later.plain);
-        self.ways.iter_mut().zip(later.ways).for_each(|(own, later)| own.merge(later));
-        self.votes.iter_mut().flatten().zip(later.votes.as_flattened()).for_each(|(own, later)| *own += later);
-        let examples = self.doubts.iter_mut().chain([&mut self.short_year, &mut self.comma, &mut self.first_word]);
-        examples
-            .zip(later.doubts.into_iter().chain([later.short_year, later.comma, later.first_word]))
-            .for_each(|(own, later)| *own = own.take().or(later));
-        self.is_no_list |= later.is_no_list;
-        (self.is_spelled, self.words) = (self.is_spelled || later.is_spelled, self.words + later.words);
-    }
-
-    /// The column's type if it is read in `way`.
-    pub fn guess(&self, way: usize) -> Guess {
-        let mut guess = self.plain;
-        guess.merge(self.ways[way]);
-        guess
     }
 }
 
@@ -331,7 +215,7 @@ mod tests {
             ("1/2/2024.", None, None),
         ];
         for (text, day_first, month_first) in cases {
-            let read = [false, true].map(|month_first| moment(text, month_first, None).map(|(iso, _)| iso));
+            let read = [false, true].map(|month_first| date_time(text, month_first, None).map(|(iso, _)| iso));
             assert_eq!([read[0].as_deref(), read[1].as_deref()], [day_first, month_first], "{text}");
         }
     }

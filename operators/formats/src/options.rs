@@ -1,4 +1,4 @@
-//! What the user says about input files.
+//! The options for input files.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -41,22 +41,22 @@ pub enum OnChanged {
 
 /// What to do with a new file that may be a copy of a loaded one, or older than one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum OnDoubt {
+pub enum OnAmbiguous {
     #[default]
     Error,
     Skip,
     Load,
 }
 
-/// What is `None` is found out from the file.
+/// How to read input files. A format option that is `None` is detected from the file.
 #[derive(Clone, Debug, Default)]
 pub struct FileOptions {
     pub epoch_column: Option<String>,
     pub diff_column: Option<String>,
     pub on_changed: OnChanged,
-    pub on_duplicate: OnDoubt,
-    pub on_late: OnDoubt,
-    /// The bare text that stands for null in CSV.
+    pub on_duplicate: OnAmbiguous,
+    pub on_late: OnAmbiguous,
+    /// The unquoted text that stands for null in CSV.
     pub null: Option<String>,
     pub separator: Option<u8>,
     pub encoding: Option<&'static Encoding>,
@@ -67,22 +67,22 @@ pub struct FileOptions {
     pub no_folder_columns: bool,
     /// The columns whose types may become wider.
     pub widen: Vec<String>,
-    /// Whether change events may be of other tables than the stream's earlier ones.
+    /// Whether change events may come from other source tables than the stream's earlier events.
     pub any_source_table: bool,
     pub decimal_comma: Option<bool>,
     pub date_order: Option<DateOrder>,
     pub rejects: Option<PathBuf>,
-    /// How long a local file must stay unchanged before a load that follows takes it.
+    /// How long a local file must stay unchanged before `--follow` loads it.
     pub settle: Option<Duration>,
 }
 
 impl FileOptions {
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
         let bad = |form: &str| error!(Options, "`--{}` cannot be {value:?}; use {form}", key.replace('_', "-"));
-        let on_doubt = || match value {
-            "error" => Ok(OnDoubt::Error),
-            "skip" => Ok(OnDoubt::Skip),
-            "load" => Ok(OnDoubt::Load),
+        let on_ambiguous = || match value {
+            "error" => Ok(OnAmbiguous::Error),
+            "skip" => Ok(OnAmbiguous::Skip),
+            "load" => Ok(OnAmbiguous::Load),
             _ => Err(bad("error, skip or load")),
         };
         match (key, value) {
@@ -92,8 +92,8 @@ impl FileOptions {
             ("on_changed", "skip") => self.on_changed = OnChanged::Skip,
             ("on_changed", "reload") => self.on_changed = OnChanged::Reload,
             ("on_changed", _) => return Err(bad("error, skip or reload")),
-            ("on_duplicate", _) => self.on_duplicate = on_doubt()?,
-            ("on_late", _) => self.on_late = on_doubt()?,
+            ("on_duplicate", _) => self.on_duplicate = on_ambiguous()?,
+            ("on_late", _) => self.on_late = on_ambiguous()?,
             ("quote", "double" | "\"") => self.quotes = Some(true),
             ("quote", "none" | "") => self.quotes = Some(false),
             ("quote", _) => return Err(bad("double or none")),

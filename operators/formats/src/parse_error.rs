@@ -1,6 +1,8 @@
-//! A record that cannot be loaded, and why.
+//! Parse errors, and the bad records that have them.
 
+use arrow::datatypes::DataType;
 use differential_deltalake_core::error::{Error, error};
+use differential_deltalake_core::row::schema::type_name;
 use serde::Serialize;
 
 /// What is wrong with a record.
@@ -8,9 +10,9 @@ use serde::Serialize;
 pub struct ParseError {
     pub column: Option<String>,
     pub value: Option<String>,
-    /// Goes on from the value if there is one, and else from the line. It ends with the remedy.
+    /// The rest of a sentence whose subject is the value, or else the line. It ends with the remedy.
     pub cause: String,
-    /// Whether the record is sound and must be loaded, so that it may not be set aside.
+    /// Whether the record is valid and must be loaded, so that it may not go to the rejects file.
     #[serde(skip)]
     pub is_fatal: bool,
 }
@@ -33,12 +35,13 @@ impl ParseError {
     }
 }
 
+/// A line of the rejects file, whose keys are these fields' names.
 #[derive(Clone, Debug, Serialize)]
 pub struct BadRecord {
     pub line: u64,
     #[serde(flatten)]
     pub parse_error: ParseError,
-    /// As the file has it.
+    /// The record's text in the file.
     pub record: String,
 }
 
@@ -52,7 +55,14 @@ impl From<BadRecord> for Error {
     }
 }
 
-/// Text for a message.
+/// A type's name with its indefinite article, as in "a long" or "an integer".
+pub fn type_with_article(data_type: &DataType) -> String {
+    let name = type_name(data_type);
+    let article = if name.starts_with(['a', 'e', 'i', 'o', 'u']) { "an" } else { "a" };
+    format!("{article} {name}")
+}
+
+/// Shortens a text for a message.
 pub fn shortened(text: &str) -> String {
     text.char_indices().nth(80).map_or_else(|| text.into(), |(end, _)| format!("{}…", &text[..end]))
 }
@@ -61,7 +71,7 @@ pub fn damaged(cause: &dyn std::fmt::Display) -> Error {
     error!(Data, "it is damaged or cut short, and cannot be read to its end ({cause}); get a whole copy")
 }
 
-/// Whether a file may give this error only because its end is not written yet.
-pub fn is_cut_short(error: &Error) -> bool {
+/// Whether the error may only mean that the end of the file has not been written yet.
+pub fn is_truncated(error: &Error) -> bool {
     ["is damaged or cut short", "that is not closed", "it is empty"].iter().any(|part| error.to_string().contains(part))
 }

@@ -1,4 +1,4 @@
-//! Some of a file's rows, with what change events say of them.
+//! A batch of a file's rows, with its change event metadata and its bad records.
 
 use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
@@ -8,15 +8,15 @@ use crate::parse_error::{BadRecord, damaged};
 
 pub struct FileRows {
     pub batch: RecordBatch,
-    /// Of change events. Other rows are inserts.
+    /// Set for change events. Other rows are inserts.
     pub diffs: Option<Vec<i64>>,
-    /// Each row's line, in text.
+    /// Each row's line number, if the file is text.
     pub lines: Vec<u64>,
-    /// The rows and columns in which the table's old value stays.
+    /// The row and column of each value that an event leaves out as unchanged.
     pub unchanged: Vec<(usize, usize)>,
-    /// The rows whose old key the row before them deletes.
+    /// The rows whose key changed. The row before each deletes the old key.
     pub moved: Vec<usize>,
-    /// The deletes, and the creates that leave values out, each with its place in the database's log.
+    /// The rows that are deletes, or creates that leave values out, each with its position in the database's log.
     pub positions: Vec<(usize, u64)>,
     /// The rows that have no key, and stand for the deletion of every key.
     pub truncates: Vec<usize>,
@@ -40,18 +40,18 @@ impl FileRows {
         self.positions.binary_search_by_key(&row, |(row, _)| *row).ok().map(|at| self.positions[at].1)
     }
 
-    /// Those of its rows that are `kept`, and its bad records, which it then no longer has.
+    /// Returns the rows that are `kept`. The bad records move to the result.
     pub fn only(&mut self, kept: &[bool]) -> Result<Self> {
-        fn sift<T: Copy>(all: &[T], kept: &[bool]) -> Vec<T> {
+        fn select<T: Copy>(all: &[T], kept: &[bool]) -> Vec<T> {
             all.iter().zip(kept).filter(|(_, kept)| **kept).map(|(item, _)| *item).collect()
         }
-        let places = sift(&(0..kept.len()).collect::<Vec<_>>(), kept);
+        let places = select(&(0..kept.len()).collect::<Vec<_>>(), kept);
         let place = |row: &usize| places.binary_search(row).ok();
         let batch = filter_record_batch(&self.batch, &BooleanArray::from(kept.to_vec()));
         Ok(Self {
             batch: batch.map_err(|cause| damaged(&cause))?,
-            diffs: self.diffs.as_ref().map(|diffs| sift(diffs, kept)),
-            lines: sift(&self.lines, kept),
+            diffs: self.diffs.as_ref().map(|diffs| select(diffs, kept)),
+            lines: select(&self.lines, kept),
             unchanged: self.unchanged.iter().filter_map(|(row, column)| Some((place(row)?, *column))).collect(),
             moved: self.moved.iter().filter_map(place).collect(),
             positions: self.positions.iter().filter_map(|(row, position)| Some((place(row)?, *position))).collect(),

@@ -1,6 +1,6 @@
-//! Turns a truncate event into a delete of every key: those of the table, and those that the file has brought so far.
+//! Expands a truncate event into a delete of every key, both in the table and earlier in the file.
 //!
-//! The deletes have the event's sequence, so a truncate that is delivered again spares the rows that came after it.
+//! The deletes carry the event's sequence, so a redelivered truncate spares the rows that came after it.
 
 use std::sync::Arc;
 
@@ -30,7 +30,7 @@ fn failed(cause: arrow::error::ArrowError) -> differential_deltalake_core::error
 }
 
 impl Truncater {
-    /// Reads the keys of the table, which must hold all that came before the file, whose batches have `schema`.
+    /// Reads the table's keys. All input before this file must be committed. `schema` is that of the file's batches.
     pub fn new(schema: &Schema, options: &SinkConfig) -> Result<Self> {
         let (positions, mut keys) = (find_all(schema.fields(), "merge_keys", &options.merge_keys)?, Vec::new());
         runtime::apart(|| {
@@ -55,7 +55,7 @@ impl Truncater {
         Ok(Self { positions, keys })
     }
 
-    /// The file's next rows, in order, with deletes in the place of each truncate.
+    /// Returns the rows in order, with each truncate replaced by deletes.
     pub fn expand(&mut self, mut rows: FileRows) -> Result<Vec<FileRows>> {
         let (count, mut start, mut all) = (rows.batch.num_rows(), 0, Vec::new());
         for end in rows.truncates.clone().into_iter().chain([count]) {

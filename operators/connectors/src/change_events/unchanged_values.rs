@@ -3,9 +3,9 @@
 //! The sink writes whole rows, so the old value is fetched here: from an earlier event of the file, or else from the
 //! table. Only the keys that need it are remembered, and only the pages that hold their rows are read.
 //!
-//! A change of the key may come as a delete and a create with one position in the database's log, in either order. The
-//! create then takes the values of the deleted row. If the delete came with the file before, that file is applied once
-//! more to the version before it.
+//! A key change may arrive as a delete and a create with one position in the database's log, in either order. The
+//! create then takes the values of the deleted row. If the delete came in the previous file, that file is replayed on
+//! the table version before it, to recover the values.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -27,32 +27,33 @@ use differential_deltalake_delta::source::fetch::live_files;
 use differential_deltalake_delta::store::Store;
 use differential_deltalake_delta::stream::progress::Counter;
 use differential_deltalake_delta::stream::side_files::StateManifest;
-use differential_deltalake_formats::{FileRows, ParseError, Reading};
+use differential_deltalake_formats::{FileRows, InputReader, ParseError};
 use roaring::RoaringBitmap;
 
 use crate::files::input_file::FileRange;
 use crate::files::plan::PlannedFile;
 
-/// A key's last command.
+/// A key's state after its latest upsert or delete.
 #[derive(Clone, Default)]
-struct Last {
+struct KeyState {
     sequence: Option<i128>,
-    /// One value for each column that is filled, unless there is no row.
+    /// One value for each column that needs filling. `None` if the key has no row.
     values: Option<Vec<ArrayRef>>,
-    /// If any was filled in, the sequence of the last command that left none out.
+    /// If the row has filled-in values, the sequence of the last event that left none out.
     filled_from: Option<Option<i128>>,
 }
 
+/// Fills in the unchanged values of one file.
 #[derive(Clone)]
-pub struct Filler {
+pub struct UnchangedValueFiller {
     layout: Arc<Layout>,
-    /// Positions in the file's batches.
+    /// This field and the next two are column positions in the file's batches.
     keys: Vec<usize>,
     sequence: Option<usize>,
     columns: Vec<usize>,
     seed: u64,
-    last: HashMap<Fingerprint, Last>,
-    /// By position in the log: the key that a create replaces, and once that is deleted, the values that it had.
+    last: HashMap<Fingerprint, KeyState>,
+    /// By log position: the key that a create replaces and, once that key is deleted, the values that it had.
     replaced: HashMap<u64, (Fingerprint, Option<Vec<ArrayRef>>)>,
 }
 
@@ -60,16 +61,16 @@ fn failed(cause: arrow::error::ArrowError) -> differential_deltalake_core::error
     error!(Data, "unchanged values cannot be filled in ({cause}); use smaller files")
 }
 
-/// A copy of one value, which keeps no batch alive.
+/// Copies one value, so that it does not keep its batch alive.
 fn copy(array: &dyn Array, row: usize) -> Result<ArrayRef> {
     take(array, &UInt32Array::from(vec![row as u32]), None).map_err(failed)
 }
 
-impl Filler {
-    /// Reads the file once more for the keys, and then the table, which must hold all that came before the file.
-    /// `previous` is the part that was loaded last, with its epoch.
+impl UnchangedValueFiller {
+    /// Reads the file once more to find the keys, and then reads their rows from the table. All input before this file
+    /// must be committed. `previous` is the file range that was loaded last, with its epoch.
     pub fn new(planned: &PlannedFile, previous: Option<&(FileRange, u64)>, options: &SinkConfig) -> Result<Self> {
-        let (schema, mut reading) = (planned.reading.schema(), planned.reading.clone());
+        let (schema, mut reader) = (planned.reader.schema(), planned.reader.clone());
         let (store, snapshot) = runtime::apart(|| {
             let store = Store::open(&options.location)?;
             Snapshot::existing(&store).map(|snapshot| (store, snapshot))
@@ -88,19 +89,19 @@ impl Filler {
             replaced: HashMap::new(),
         };
         let mut unlinked = HashSet::new();
-        filler.find_keys(&reading, &planned.part, &mut unlinked)?;
+        filler.find_keys(&reader, &planned.part, &mut unlinked)?;
         if let Some((part, epoch)) = previous.filter(|_| !unlinked.is_empty()) {
-            reading.rejects = true;
-            filler.replay(&reading, part, *epoch, unlinked, &store)?;
+            reader.rejects = true;
+            filler.replay(&reader, part, *epoch, unlinked, &store)?;
         }
-        runtime::apart(|| filler.recall(&store, &snapshot, schema))?;
+        runtime::apart(|| filler.read_from_table(&store, &snapshot, schema))?;
         Ok(filler)
     }
 
-    /// Finds the rows that the `part` before this one deleted at the `unlinked` positions.
+    /// Recovers the rows that the previous file range, `part`, deleted at the `unlinked` log positions.
     fn replay(
         &mut self,
-        reading: &Reading,
+        reader: &InputReader,
         part: &FileRange,
         epoch: u64,
         mut unlinked: HashSet<u64>,
@@ -109,28 +110,30 @@ impl Filler {
         let (wanted, mut earlier) =
             (unlinked.clone(), Self { last: HashMap::new(), replaced: HashMap::new(), ..self.clone() });
         // If that file cannot be read any more, the creates are refused for their missing values.
-        let is_read =
-            part.file.check_unchanged().and_then(|()| earlier.find_keys(reading, part, &mut unlinked)).is_ok();
+        let is_read = part.file.check_unchanged().and_then(|()| earlier.find_keys(reader, part, &mut unlinked)).is_ok();
         if !is_read || wanted.is_subset(&unlinked) {
             return Ok(());
         }
         let history = runtime::apart(|| History::read_from(store))?.app_id(&self.layout.options.app_id);
         if let EpochVersion::Exact(version) = history.version_at(epoch as i64 - 1) {
-            runtime::apart(|| earlier.recall(store, &Snapshot::at(store, version)?, reading.schema()))?;
-            reading.read(part.file.open()?, &part.extent, &mut |rows, _| earlier.fill(rows).map(drop))?;
+            runtime::apart(|| earlier.read_from_table(store, &Snapshot::at(store, version)?, reader.schema()))?;
+            reader.read(part.file.open()?, &part.extent, &mut |rows, _| {
+                earlier.fill(rows)?;
+                Ok(())
+            })?;
             self.replaced.extend(earlier.replaced.into_iter().filter(|(position, _)| wanted.contains(position)));
         }
         Ok(())
     }
 
-    /// Notes the keys whose values are needed. `unlinked` are the positions of the creates whose deletes are not found.
-    fn find_keys(&mut self, reading: &Reading, part: &FileRange, unlinked: &mut HashSet<u64>) -> Result<()> {
+    /// Collects the keys whose old values are needed. Leaves in `unlinked` the log positions of creates with no delete.
+    fn find_keys(&mut self, reader: &InputReader, part: &FileRange, unlinked: &mut HashSet<u64>) -> Result<()> {
         let mut deletes = HashMap::new();
-        reading.read(part.file.open()?, &part.extent, &mut |rows, _| {
+        reader.read(part.file.open()?, &part.extent, &mut |rows, _| {
             let mut keys = self.keys_of(&rows.batch);
             for &(row, _) in &rows.unchanged {
                 let old = rows.moved.binary_search(&row).is_ok().then(|| row - 1);
-                self.last.extend(old.into_iter().chain([row]).map(|row| (keys.row(row), Last::default())));
+                self.last.extend(old.into_iter().chain([row]).map(|row| (keys.row(row), KeyState::default())));
             }
             for &(row, position) in &rows.positions {
                 if rows.diff(row) < 0 {
@@ -151,7 +154,8 @@ impl Filler {
         self.layout.keys(self.keys.iter().map(|at| batch.column(*at)), self.seed)
     }
 
-    fn recall(&mut self, store: &Store, snapshot: &Snapshot, schema: &arrow::datatypes::Schema) -> Result<()> {
+    /// Reads the sequences and old values of the collected keys from the table and its tombstones.
+    fn read_from_table(&mut self, store: &Store, snapshot: &Snapshot, schema: &arrow::datatypes::Schema) -> Result<()> {
         let layout = &*self.layout.clone();
         let options = &layout.options;
         let (known_by, width) = (layout.tombstone_columns(), layout.identity.len());
@@ -171,7 +175,9 @@ impl Filler {
             let mut manifest = store.block(StateManifest::read(store, &options.app_id, id))?;
             let horizon = runtime::now().saturating_sub(options.tombstone_millis());
             store.block(manifest.read_tombstones(store, &layout.tombstone_schema(), horizon))?;
-            manifest.tombstones().for_each(|batch| note(batch, &mut |_, _| {}));
+            for batch in manifest.tombstones() {
+                note(batch, &mut |_, _| {});
+            }
         }
         let files = live_files(store, snapshot, layout)?;
         let (mut wanted, mut keys) = (vec![RoaringBitmap::new(); files.len()], HashMap::new());
@@ -211,10 +217,10 @@ impl Filler {
         })
     }
 
-    /// Fills in the file's next rows. One whose key has no row becomes a bad record.
+    /// Fills in the file's next rows. A row whose key has no earlier row becomes a bad record.
     pub fn fill(&mut self, mut rows: FileRows) -> Result<FileRows> {
         let (batch, count) = (rows.batch.clone(), rows.batch.num_rows());
-        // For each column that is filled: the old values, and where each row's is.
+        // For each column to fill, the arguments of `interleave`: the source arrays, and each row's index in them.
         let mut sources: Vec<_> = self
             .columns
             .iter()
@@ -237,7 +243,7 @@ impl Filler {
                 if rows.diff(row) == SNAPSHOT_DIFF { last.sequence.or(sequence.min(Some(0))) } else { sequence };
             let old = match replaced {
                 _ if is_moved => of_old_key,
-                // Where the two are delivered again, the old key has no row and the new one has.
+                // If the pair is redelivered, the old key has no row any more, and the new key has the values.
                 Some(_) if is_insert => of_replaced.or(last.values.clone()),
                 Some(replaced) if !is_late => {
                     *replaced = (key, last.values.clone());
@@ -263,7 +269,7 @@ impl Filler {
                 kept[row - usize::from(is_moved)..=row].fill(false);
                 continue;
             } else if is_late {
-                // It would lose anyway.
+                // A late event loses to the newer row anyway, so one with missing values can be dropped.
                 kept[row] = gaps.is_empty();
                 continue;
             }
@@ -281,7 +287,7 @@ impl Filler {
             let values = values.collect::<Result<_>>()?;
             let filled_from = (!gaps.is_empty() && !is_moved).then(|| last.filled_from.unwrap_or(last.sequence));
             deleted = old.filter(|_| !is_insert);
-            *last = Last { sequence, values: is_insert.then_some(values), filled_from };
+            *last = KeyState { sequence, values: is_insert.then_some(values), filled_from };
         }
         let mut columns = batch.columns().to_vec();
         for (at, (arrays, places)) in self.columns.iter().zip(sources) {
@@ -293,9 +299,10 @@ impl Filler {
     }
 }
 
-/// What an event has of its row, for the rejects file.
+/// Formats an event's row for the rejects file.
 fn as_json(row: &RecordBatch) -> String {
     let mut writer = arrow::json::writer::LineDelimitedWriter::new(Vec::new());
-    writer.write(row).unwrap_or_default();
+    // The text only illustrates the bad record, whose line and cause are reported even if this fails.
+    _ = writer.write(row);
     String::from_utf8_lossy(&writer.into_inner()).trim_end().into()
 }

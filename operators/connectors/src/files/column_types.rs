@@ -1,4 +1,4 @@
-//! The columns of a load's files, and where their types come from.
+//! Decides the column types of a load's files, from the options, the table and schema inference.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -7,27 +7,29 @@ use arrow::datatypes::{DataType, Field, FieldRef, Fields};
 use differential_deltalake_core::error::{Result, bail};
 use differential_deltalake_core::row::evolution::widens;
 use differential_deltalake_core::row::schema::{self, names, position, same_name};
-use differential_deltalake_formats::{Guess, InferredColumns, InferredFile, SEQUENCE_TYPE, SeenFields, Settler};
+use differential_deltalake_formats::{
+    InferredColumns, InferredFile, LocaleResolver, ObservedFields, SEQUENCE_TYPE, TypeCandidates,
+};
 
 use super::hive_folders;
 use super::plan::FilePlanner;
-use super::widening::Wanted;
+use super::widening::ColumnRequirements;
 
-/// The types of some files' columns.
-pub struct Types {
-    /// From the `schema` option, else the table, else Parquet. By lower-case name.
+/// The column types of the files that are planned together.
+pub struct ColumnTypes {
+    /// The fixed types by lower-case name: from the `schema` option, else the table, else Parquet.
     pub known: HashMap<String, DataType>,
-    /// Of all the text, and of the folders' names.
-    seen: SeenFields,
-    /// Of the Parquet files. The last one counts.
+    /// What was observed in all the text files, and in the folder names.
+    observed: ObservedFields,
+    /// The types that the Parquet files declare. The last file wins.
     of_parquet: HashMap<String, DataType>,
 }
 
-impl Types {
-    /// `folders` has the values in the names of each file's folders. An error comes with its file's position.
+impl ColumnTypes {
+    /// `folders` has each file's partition values from its folder names. An error comes with the index of its file.
     pub fn new(
         planner: &mut FilePlanner,
-        surveys: &mut [InferredFile],
+        inferred_files: &mut [InferredFile],
         folders: &[hive_folders::FolderValues],
     ) -> Result<Self, (usize, differential_deltalake_core::error::Error)> {
         let (sink, mut known, mut names) = (&planner.settings.sink, HashMap::new(), Vec::new());
@@ -35,8 +37,8 @@ impl Types {
             schema::stored(&[field.clone()].into())
                 .map_or(field.data_type().clone(), |stored| stored.field(0).data_type().clone())
         };
-        let parquet = surveys.iter().filter_map(|survey| {
-            if let InferredColumns::Parquet(fields) = &survey.columns { Some(fields) } else { None }
+        let parquet = inferred_files.iter().filter_map(|inferred| {
+            if let InferredColumns::Parquet(fields) = &inferred.columns { Some(fields) } else { None }
         });
         let mut of_parquet = HashMap::new();
         for field in parquet.clone().flatten().filter(|field| !field.data_type().is_null()) {
@@ -44,7 +46,7 @@ impl Types {
         }
         let of_parquet = of_parquet.into_iter().map(|(name, field)| (name, stored(field))).collect();
         let of_table =
-            planner.given().map(|given| given.fields()).into_iter().chain(&planner.agreed).chain([&planner.hints]);
+            planner.given().map(|given| given.fields()).into_iter().chain(&planner.expected).chain([&planner.hints]);
         for field in of_table.chain(parquet).flatten().filter(|field| !field.data_type().is_null()) {
             known.entry(field.name().to_lowercase()).or_insert_with(|| {
                 names.push(field.name().clone());
@@ -55,70 +57,75 @@ impl Types {
             sink.merge_keys.iter().chain(&planner.settings.sequence).chain(sink.partition_columns.iter().flatten());
         let of_options = of_options.filter(|_| planner.is_direct).chain(planner.settings.files.control_columns());
         names.extend(of_options.filter(|name| !known.contains_key(&name.to_lowercase())).cloned());
-        surveys.iter_mut().for_each(|survey| survey.adopt_names(&mut names));
+        for inferred in inferred_files.iter_mut() {
+            inferred.adopt_names(&mut names);
+        }
         let keys = &planner.keys;
         let (typed, is_key) = (&|name: &str| known.get(&name.to_lowercase()).cloned(), &|name: &str| {
             keys.iter().any(|key| same_name(key, name))
         });
-        Settler { options: &planner.settings.files, conventions: &mut planner.conventions, typed, is_key }
-            .settle(surveys)?;
-        let mut seen = SeenFields::default();
-        for (nth, (survey, folders)) in surveys.iter().zip(folders).enumerate() {
-            for column in survey.csv_columns().iter().filter(|column| !column.name.is_empty()) {
-                seen.add_guess(&column.name, column.guess);
+        LocaleResolver { options: &planner.settings.files, conventions: &mut planner.conventions, typed, is_key }
+            .resolve(inferred_files)?;
+        let mut observed = ObservedFields::default();
+        for (nth, (inferred, folders)) in inferred_files.iter().zip(folders).enumerate() {
+            for column in inferred.csv_columns().iter().filter(|column| !column.name.is_empty()) {
+                observed.add_candidates(&column.name, column.candidates);
             }
-            if let InferredColumns::Json(members) = &survey.columns {
-                seen.add(members).map_err(|error| (nth, error))?;
+            if let InferredColumns::Json(members) = &inferred.columns {
+                observed.add(members).map_err(|error| (nth, error))?;
             }
             for (name, value) in folders {
                 let text =
                     value.as_deref().map(|value| if is_key(name) { value } else { hive_folders::unpadded(value) });
-                seen.add_guess(name, text.map(Guess::of).unwrap_or_default());
+                observed.add_candidates(name, text.map(TypeCandidates::of).unwrap_or_default());
             }
         }
-        keys.iter().for_each(|key| seen.keep_texts_apart(key));
+        for key in keys {
+            observed.keep_texts_apart(key);
+        }
         if let Some(sequence) = planner.settings.packed_sequence() {
             known.insert(sequence.to_lowercase(), SEQUENCE_TYPE);
         }
-        Ok(Self { known, seen, of_parquet })
+        Ok(Self { known, observed, of_parquet })
     }
 
-    /// The wider type that a column with one should get: if `--widen` names it, or if the source database has widened it
-    /// and the table follows changes of schema.
+    /// The wider type that an existing column should get. A column is widened if `--widen` names it, or if the source
+    /// database has widened it and `schema_evolution` is on.
     pub fn wider(&self, planner: &FilePlanner, field: &Field) -> Option<DataType> {
-        let (name, options, seen) = (field.name(), &planner.settings.files, self.seen.get(field.name()));
-        let of_events = seen.and_then(|seen| seen.declared());
+        let (name, options, observed) = (field.name(), &planner.settings.files, self.observed.get(field.name()));
+        let of_events = observed.and_then(|observed| observed.declared());
         let follows =
             planner.settings.sink.schema_evolution && of_events.is_some_and(|own| widens(field.data_type(), own));
-        let wanted = Wanted {
+        let required = ColumnRequirements {
             given: planner.given().and_then(|given| Some(given.field(position(given.fields(), name)?).data_type())),
             declared: of_events.or(self.of_parquet.get(&name.to_lowercase())),
-            seen,
+            observed,
             is_key: planner.is_key(name),
             rejects: options.rejects.is_some(),
         };
-        (follows || options.widen.iter().any(|own| same_name(own, name))).then(|| wanted.beside(field.data_type()))?
+        (follows || options.widen.iter().any(|own| same_name(own, name)))
+            .then(|| required.wider_type(field.data_type()))?
     }
 
-    /// The columns whose types Parquet gives.
+    /// The columns whose types Parquet declares.
     pub fn declared(&self) -> impl Iterator<Item = &String> {
         self.of_parquet.keys()
     }
 
     fn field(&self, name: &str) -> FieldRef {
         let known = self.known.get(&name.to_lowercase());
-        let data_type = self.seen.get(name).map(|seen| seen.data_type(known)).or(known.cloned());
+        let data_type = self.observed.get(name).map(|observed| observed.data_type(known)).or(known.cloned());
         Arc::new(Field::new(name, data_type.unwrap_or(DataType::Utf8), true))
     }
 
-    /// A file's stored columns, with those of its `folders` and any sequence that is made of several.
+    /// A file's stored columns, including those from its `folders` and any composite sequence.
     pub fn fields(
         &self,
         planner: &FilePlanner,
-        survey: &InferredFile,
+        inferred: &InferredFile,
         folders: &hive_folders::FolderValues,
     ) -> Result<Option<Fields>> {
-        let all: Fields = match &survey.columns {
+        let all: Fields = match &inferred.columns {
             InferredColumns::Parquet(fields) => fields
                 .iter()
                 .map(|field| if field.data_type().is_null() { self.field(field.name()) } else { field.clone() })
@@ -126,14 +133,14 @@ impl Types {
             InferredColumns::Csv(columns) => {
                 columns.iter().filter(|column| !column.name.is_empty()).map(|column| self.field(&column.name)).collect()
             }
-            InferredColumns::Json(_) if !survey.has_rows => return Ok(None),
+            InferredColumns::Json(_) if !inferred.has_rows => return Ok(None),
             InferredColumns::Json(own) => self.of_json(planner, own).iter().map(|name| self.field(name)).collect(),
         };
         let added = folders.iter().map(|(name, _)| name).chain(planner.settings.packed_sequence());
         let added = added.filter(|name| position(&all, name).is_none()).map(|name| self.field(name));
         let all = schema::stored(&all.iter().cloned().chain(added).collect())?.fields;
         for name in planner.settings.files.control_columns() {
-            match (position(&all, name), &survey.columns) {
+            match (position(&all, name), &inferred.columns) {
                 (None, _) => bail!(Schema, "it has no column {name:?}; its columns are {}", names(&all)),
                 (Some(at), InferredColumns::Parquet(_)) if !all[at].data_type().is_integer() => {
                     bail!(Schema, "its column {name:?} does not hold integers; name a column that does")
@@ -146,23 +153,23 @@ impl Types {
         Ok(Some(schema::stored(&own)?.fields))
     }
 
-    /// In JSON a field that is left out is null, so a file has every column that there is, but for the keys.
-    fn of_json(&self, planner: &FilePlanner, own: &SeenFields) -> Vec<String> {
+    /// In JSON an absent field is null, so a file is taken to have all known columns, except for keys that it lacks.
+    fn of_json(&self, planner: &FilePlanner, own: &ObservedFields) -> Vec<String> {
         let sink = &planner.settings.sink;
         let is_key = |name: &String| {
             planner.is_direct
                 && sink.merge_keys.iter().chain(&planner.settings.sequence).any(|key| same_name(key, name))
         };
         let of_table = planner
-            .agreed
+            .expected
             .iter()
             .chain(planner.given().map(|given| given.fields()))
             .flatten()
             .map(|field| field.name());
-        let waits = planner.agreed.is_some() && planner.evolution.adds;
-        let new = if planner.agreed.is_some() { own } else { &self.seen }.names();
-        // A type is for good, so a new column gets none until a value tells it.
-        let new = new.filter(|name| !waits || self.seen.get(name).is_some_and(|seen| seen.is_typed()));
+        let waits = planner.expected.is_some() && planner.evolution.adds;
+        let new = if planner.expected.is_some() { own } else { &self.observed }.names();
+        // A column's type cannot be changed later, so a new column is added only once a value shows its type.
+        let new = new.filter(|name| !waits || self.observed.get(name).is_some_and(|observed| observed.is_typed()));
         let mut named = HashSet::new();
         of_table
             .chain(new)

@@ -1,4 +1,4 @@
-//! Feeds planned files to a job's dataflow, epoch by epoch, and records how far each has got.
+//! Feeds planned files to a job's dataflow, epoch by epoch, and records each file's progress as an offset.
 
 use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
@@ -21,69 +21,73 @@ use super::input_file::FileRange;
 use super::plan::PlannedFile;
 use super::rejects::Rejects;
 use crate::change_events::truncate::Truncater;
-use crate::change_events::unchanged_values::Filler;
-use crate::job::{Observer, Settings};
-use crate::prepare::{FileInput, Preparation};
+use crate::change_events::unchanged_values::UnchangedValueFiller;
+use crate::job::Observer;
+use crate::prepare::{FileInput, JobPreparation};
+use crate::settings::Settings;
 
-/// One batch of a file may hold very many epochs. The sink is asked for room after this many.
+/// One batch of a file may hold very many epochs, so backpressure is also checked after this many.
 const EPOCHS_AT_ONCE: usize = 256;
 
-type Handle = InputHandleVec<u64, DiffBatch>;
+type BatchInput = InputHandleVec<u64, DiffBatch>;
 
-/// The ways into a dataflow that was just built.
-pub struct Inlets {
+/// The input handles of a dataflow that was just built.
+pub struct DataflowInputs {
     pub settings: Settings,
     pub holds_state: bool,
-    pub inputs: Vec<Handle>,
-    pub start: Handle,
+    pub inputs: Vec<BatchInput>,
+    pub start: BatchInput,
     pub clock: Option<Rc<DataflowContext>>,
 }
 
-/// What a feeder works with.
+/// The worker, sink and observer that a feeder's calls need.
 pub struct FeederContext<'a> {
     pub worker: &'a mut Worker,
     pub sink: &'a DeltaSink<u64>,
     pub observer: &'a dyn Observer,
 }
 
+/// Reads one job's files on worker 0, and sends their rows to its dataflow.
 pub struct Feeder {
     settings: Settings,
-    /// One for each of the job's inputs, though a Delta table's is unused. All are at `epoch`.
-    inputs: Vec<Handle>,
+    /// One for each of the job's inputs, though that of a Delta table is unused. All are at `epoch`.
+    inputs: Vec<BatchInput>,
     epoch: u64,
-    /// What it takes epochs from, if Delta sources take some too.
+    /// Allocates the epochs, if the feeder shares them with Delta sources.
     clock: Option<Rc<DataflowContext>>,
-    /// Whether the first files, which are all in one epoch, are still to come.
-    is_whole_view: bool,
-    /// For each input of a query with state, how often each row is there, once an input has change events.
+    /// Whether the first files, which form one epoch and replace the table's content, are still to come.
+    is_full_refresh: bool,
+    /// For a stateful query over change events, the multiplicity of each row of each input.
     counts: Option<HashMap<(usize, Fingerprint), i64>>,
     holds_state: bool,
-    /// The part that was fed last, and its epoch.
+    /// The file range that was fed last, and its epoch.
     latest: Option<(FileRange, u64)>,
     pub rejects: Rejects,
     pub files: u64,
     pub rows: u64,
-    /// The bytes of the files that are being fed: those done, and all.
+    /// For progress: the bytes fed so far, and the total of the planned files.
     bytes: (u64, u64),
 }
 
 impl Feeder {
-    /// Waits for the claim, and gives `start` its row.
+    /// Waits for the sink's claim, and sends the single row of the `start` input.
     pub fn new(
-        inlets: Inlets,
-        preparation: &mut Preparation,
+        handles: DataflowInputs,
+        preparation: &mut JobPreparation,
         FeederContext { worker, sink, observer }: &mut FeederContext,
     ) -> Result<Self> {
-        let Inlets { settings, holds_state, inputs, mut start, clock } = inlets;
+        let DataflowInputs { settings, holds_state, inputs, mut start, clock } = handles;
         let resumed = sink.resume_point(worker)?;
         preparation.replan(&resumed.offsets, *observer)?;
-        let is_whole_view = settings.is_whole_view();
-        let replays = settings.sink.on_restart == Some(Restart::Replay) && !is_whole_view;
+        let is_full_refresh = settings.is_full_refresh();
+        let replays = settings.sink.on_restart == Some(Restart::Replay) && !is_full_refresh;
         if replays && clock.is_some() {
             bail!(Options, "`replay` cannot give files and Delta tables their epochs again; use resume or reconcile");
         }
         let epoch = if replays { 0 } else { resumed.epoch };
-        clock.iter().for_each(|clock| _ = clock.base(epoch as i64));
+        if let Some(clock) = &clock {
+            clock.base(epoch as i64);
+        }
         let one_row = RecordBatch::try_new_with_options(
             arrow::datatypes::Schema::empty().into(),
             Vec::new(),
@@ -97,7 +101,7 @@ impl Feeder {
             inputs,
             epoch,
             clock,
-            is_whole_view,
+            is_full_refresh,
             counts: None,
             holds_state,
             latest: preparation.files.iter_mut().flatten().find_map(|files| files.planner.selector.latest.take()),
@@ -112,22 +116,24 @@ impl Feeder {
 
     fn advance_to(&mut self, epoch: u64) {
         self.epoch = epoch;
-        self.inputs.iter_mut().for_each(|input| input.advance_to(epoch));
+        for input in &mut self.inputs {
+            input.advance_to(epoch);
+        }
     }
 
     pub fn last_closed(&self) -> Option<u64> {
         self.epoch.checked_sub(1)
     }
 
-    /// Does not hold the Delta sources back.
+    /// Advances the file inputs to the shared clock, so that they do not hold back the Delta sources.
     pub fn keep_up(&mut self) {
-        let next = self.clock.as_ref().filter(|_| !self.is_whole_view).map_or(0, |clock| clock.next_epoch().max(0));
+        let next = self.clock.as_ref().filter(|_| !self.is_full_refresh).map_or(0, |clock| clock.next_epoch().max(0));
         self.advance_to(self.epoch.max(next as u64));
     }
 
-    /// Feeds all that is planned. With `close`, its last epoch is closed too. On a failure the epochs that were closed
+    /// Feeds all planned files. With `close`, also closes the last epoch. After a failure, the epochs that were closed
     /// are still committed.
-    pub fn feed(&mut self, preparation: &mut Preparation, close: bool, line: &mut FeederContext) -> Result<()> {
+    pub fn feed(&mut self, preparation: &mut JobPreparation, close: bool, context: &mut FeederContext) -> Result<()> {
         let (start, all) = (self.epoch, || preparation.files.iter().flatten().flat_map(|files| &files.planned));
         for PlannedFile { part: FileRange { file, .. }, epochs, .. } in
             all().filter(|planned| planned.part.through.is_none())
@@ -141,45 +147,45 @@ impl Feeder {
                 );
             }
         }
-        self.bytes = (0, all().map(|planned| planned.part.file.stamp.size).sum());
+        self.bytes = (0, all().map(|planned| planned.part.file.signature.size).sum());
         let has_epochs = self.by_column() && all().any(|planned| planned.epochs.is_some());
         let is_open =
-            self.is_whole_view || has_epochs || (self.settings.replaces_partitions() && all().next().is_some());
-        if self.holds_state && self.is_whole_view && all().any(|planned| planned.is_of_events) {
+            self.is_full_refresh || has_epochs || (self.settings.replaces_partitions() && all().next().is_some());
+        if self.holds_state && self.is_full_refresh && all().any(|planned| planned.is_of_events) {
             self.counts = Some(HashMap::new());
         }
-        // Notes come first, since a file's own record replaces any note under its name.
+        // Pending notes are recorded first, because a file's own record must replace any note under its name.
         if all().next().is_some() && (has_epochs || !self.by_column()) {
             self.keep_up();
             for (source, offset) in preparation.files.iter_mut().flatten().flat_map(FileInput::take_notes) {
-                line.sink.record_offset(self.epoch, source, offset)?;
+                context.sink.record_offset(self.epoch, source, offset)?;
             }
         }
         let mut inputs =
             preparation.files.iter_mut().enumerate().filter_map(|(nth, files)| Some((nth, files.as_mut()?)));
         let fed = inputs.try_for_each(|(nth, FileInput { planner, planned, .. })| {
             planner.selector.has_begun = true;
-            planned.drain(..).try_for_each(|planned| {
-                self.file(nth, &planned, start, line)?;
+            for planned in planned.drain(..) {
+                self.feed_file(nth, &planned, start, context)?;
                 planned.part.file.release();
-                Ok(())
-            })
+            }
+            Ok(())
         });
         if let (Err(_), Some(closed)) = (&fed, self.last_closed()) {
-            line.sink.flush_through(line.worker, closed)?;
+            context.sink.flush_through(context.worker, closed)?;
         }
-        self.is_whole_view = false;
+        self.is_full_refresh = false;
         fed.map(|()| self.advance_to(self.epoch + u64::from(is_open && close)))
     }
 
     fn by_column(&self) -> bool {
-        self.settings.files.epoch_column.is_some() && !self.settings.is_whole_view()
+        self.settings.files.epoch_column.is_some() && !self.settings.is_full_refresh()
     }
 
-    fn file(&mut self, nth: usize, planned: &PlannedFile, start: u64, line: &mut FeederContext) -> Result<()> {
-        let (file, extent, reading) = (&planned.part.file, planned.part.extent, planned.reading.clone());
+    fn feed_file(&mut self, nth: usize, planned: &PlannedFile, start: u64, context: &mut FeederContext) -> Result<()> {
+        let (file, extent, reader) = (&planned.part.file, planned.part.extent, planned.reader.clone());
         let at = |error: Error| error.at(&file.shown);
-        if let Some(clock) = self.clock.clone().filter(|_| !self.is_whole_view) {
+        if let Some(clock) = self.clock.clone().filter(|_| !self.is_full_refresh) {
             self.keep_up();
             clock.advance_clock(self.epoch as i64 + 1);
         }
@@ -191,19 +197,22 @@ impl Feeder {
                     file.shown
                 );
             }
-            self.last_closed().into_iter().try_for_each(|closed| line.sink.flush_through(line.worker, closed))?;
+            if let Some(closed) = self.last_closed() {
+                context.sink.flush_through(context.worker, closed)?;
+            }
         }
         let sink = &self.settings.sink;
         let filler = (!planned.unchanged.is_empty())
-            .then(|| catching(ErrorKind::Data, || Filler::new(planned, self.latest.as_ref(), sink)));
-        let truncater = planned.has_truncate.then(|| Truncater::new(reading.schema(), sink));
+            .then(|| catching(ErrorKind::Data, || UnchangedValueFiller::new(planned, self.latest.as_ref(), sink)));
+        let truncater = planned.has_truncate.then(|| Truncater::new(reader.schema(), sink));
         let (mut filler, mut truncater) = (filler.transpose().map_err(at)?, truncater.transpose().map_err(at)?);
         // Decoding runs ahead on its own thread.
         let ((sender, batches), opened) = (crossbeam_channel::bounded(2), file.open()?);
         runtime::spawn("ddlake-read", move || {
             let mut deliver = |rows, read| sender.send(Ok(Some((rows, read)))).map_err(|_| error!(Aborted, "enough"));
-            let read = catching(ErrorKind::Data, || reading.read(opened, &extent, &mut deliver));
-            sender.send(read.map(|()| None)).unwrap_or_default();
+            let read = catching(ErrorKind::Data, || reader.read(opened, &extent, &mut deliver));
+            // The send fails only if the feeder has stopped with an error of its own.
+            _ = sender.send(read.map(|()| None));
         })?;
         let mut begun = None;
         let next = || batches.recv().unwrap_or_else(|_| Err(error!(Aborted, "its reader stopped; load it again")));
@@ -222,7 +231,7 @@ impl Feeder {
                 rows = filler.fill(rows).map_err(at)?;
             }
             self.rejects.add(&file.shown, std::mem::take(&mut rows.bad))?;
-            self.check_images(nth, &rows).map_err(at)?;
+            self.check_before_images(nth, &rows).map_err(at)?;
             let progress = Progress::new("loading", self.bytes.0 + read, self.bytes.1);
             for (count, (epoch, updates)) in (1..).zip(self.split(rows).map_err(at)?) {
                 if planned.part.through.is_some_and(|through| self.by_column() && epoch <= through) {
@@ -238,65 +247,68 @@ impl Feeder {
                 }
                 self.advance_to(epoch);
                 if self.by_column() && begun.replace(epoch) != Some(epoch) {
-                    self.record(planned, Some(epoch), line.sink)?;
+                    self.record(planned, Some(epoch), context.sink)?;
                 }
                 let rows = updates.diffs().len() as u64;
                 self.inputs[nth].send(updates.at_line(self.rows));
                 self.rows += rows;
                 if count % EPOCHS_AT_ONCE == 0 {
-                    self.pause(nth, progress, line)?;
+                    self.wait_for_backpressure(nth, progress, context)?;
                 }
             }
-            self.pause(nth, progress, line)?;
+            self.wait_for_backpressure(nth, progress, context)?;
         }
         file.check_unchanged()?;
         // A file with no rows must not use up an epoch of the epoch column.
         if planned.epochs.is_some() || !self.by_column() {
-            self.record(planned, None, line.sink)?;
+            self.record(planned, None, context.sink)?;
         }
         if planned.has_rows || planned.has_truncate {
             self.latest = Some((planned.part.clone(), self.epoch));
         }
-        if !self.by_column() && !self.is_whole_view && !self.settings.replaces_partitions() {
+        if !self.by_column() && !self.is_full_refresh && !self.settings.replaces_partitions() {
             self.advance_to(self.epoch + 1);
         }
-        (self.files, self.bytes.0) = (self.files + 1, self.bytes.0 + file.stamp.size);
+        (self.files, self.bytes.0) = (self.files + 1, self.bytes.0 + file.signature.size);
         Ok(())
     }
 
-    /// Waits for room, and heeds Ctrl-C.
-    fn pause(&mut self, nth: usize, progress: Progress, line: &mut FeederContext) -> Result<()> {
+    /// Waits while the sink applies backpressure, reports progress, and stops on Ctrl-C.
+    fn wait_for_backpressure(&mut self, nth: usize, progress: Progress, context: &mut FeederContext) -> Result<()> {
         self.inputs[nth].flush();
-        line.sink.wait_for_room(line.worker)?;
-        line.observer.progress(progress);
-        if line.observer.interrupted() {
+        context.sink.wait_for_room(context.worker)?;
+        context.observer.progress(progress);
+        if context.observer.interrupted() {
             bail!(Aborted, "interrupted; the epochs that were complete are committed, and the same command goes on");
         }
         Ok(())
     }
 
-    /// A query's state takes a retraction on trust, and a before-image may hold only the key.
-    fn check_images(&mut self, nth: usize, rows: &FileRows) -> Result<()> {
+    /// Refuses a retraction of a row that was never inserted. A stateful query would apply it unchecked, and a
+    /// before-image may hold only the key.
+    fn check_before_images(&mut self, nth: usize, rows: &FileRows) -> Result<()> {
         const REMEDY: &str = "a query with state needs every event and whole before-images; load the events into a table with `merge_keys`, and use that as the input";
         let Some(counts) = &mut self.counts else {
-            return match rows.diffs.iter().flatten().any(|diff| *diff < 0) && self.holds_state {
-                true => bail!(Data, "it retracts rows of other files, and {REMEDY}"),
-                false => Ok(()),
-            };
+            if rows.diffs.iter().flatten().any(|diff| *diff < 0) && self.holds_state {
+                bail!(Data, "it retracts rows of other files, and {REMEDY}");
+            }
+            return Ok(());
         };
-        for (row, print) in Fingerprinter::whole(&rows.batch, 0).all(rows.batch.num_rows()).into_iter().enumerate() {
-            let count = counts.entry((nth, print)).or_default();
+        for (row, fingerprint) in
+            Fingerprinter::whole(&rows.batch, 0).all(rows.batch.num_rows()).into_iter().enumerate()
+        {
+            let count = counts.entry((nth, fingerprint)).or_default();
             *count += rows.diffs.as_ref().map_or(1, |diffs| diffs[row]);
             match *count {
                 ..0 => bail!(Data, "line {} retracts a row that no event inserted, and {REMEDY}", rows.lines[row]),
-                0 => _ = counts.remove(&(nth, print)),
+                0 => _ = counts.remove(&(nth, fingerprint)),
                 _ => {}
             }
         }
         Ok(())
     }
 
-    /// Some rows' updates, for each of their epochs.
+    /// Splits rows into one batch of updates for each epoch.
     fn split(&self, FileRows { mut batch, diffs, .. }: FileRows) -> Result<Vec<(u64, DiffBatch)>> {
         let options = &self.settings.files;
         let epochs =
@@ -319,6 +331,7 @@ impl Feeder {
         updates.collect()
     }
 
+    /// Records the file's offset in the current epoch. `through` is its latest epoch, if it is not fully fed.
     fn record(
         &self,
         PlannedFile { part, record, has_rows, has_truncate, .. }: &PlannedFile,

@@ -1,10 +1,10 @@
-//! The columns in the names of folders such as `day=2024-03-01`, as Hive and Spark lay files out.
+//! Partition values in folder names such as `day=2024-03-01`, as Hive and Spark lay files out.
 
 use percent_encoding::percent_decode_str;
 
-use super::input_file::{InputFile, Origin, spelled};
+use super::input_file::{FileOrigin, InputFile, path_text};
 
-/// Names and values, of which `None` is null.
+/// Column names and their values. `None` is null.
 pub type FolderValues = Vec<(String, Option<String>)>;
 
 fn parse(folder: &str) -> Option<(String, Option<String>)> {
@@ -13,13 +13,13 @@ fn parse(folder: &str) -> Option<(String, Option<String>)> {
     Some((decode(name), (!["", "__HIVE_DEFAULT_PARTITION__"].contains(&value)).then(|| decode(value))))
 }
 
-/// Those of a file's folders within the input, and of any such folders just above these. So `sales`, `sales/*` and
-/// `sales/day=1/a.csv` give a file the same columns.
+/// The values of a file's folders within the input, and of any partition folders directly above the input. So `sales`,
+/// `sales/*` and `sales/day=1/a.csv` give a file the same columns.
 pub fn of(file: &InputFile) -> FolderValues {
     match &file.origin {
-        Origin::Local(path) => values(&spelled(&std::path::absolute(path).unwrap_or(path.clone())), file.depth),
-        Origin::Remote(..) => values(&file.shown, file.depth),
-        Origin::Pipe(_) => FolderValues::new(),
+        FileOrigin::Local(path) => values(&path_text(&std::path::absolute(path).unwrap_or(path.clone())), file.depth),
+        FileOrigin::Remote(..) => values(&file.shown, file.depth),
+        FileOrigin::Pipe(_) => FolderValues::new(),
     }
 }
 
@@ -39,7 +39,7 @@ pub fn differ(a: &str, b: &str) -> bool {
     a.iter().any(|(name, value)| b.iter().any(|(other, others)| name == other && value != others))
 }
 
-/// A value as the number that it is meant as, if it is a month, day or hour such as `07`.
+/// Removes the leading zero from a two-digit month, day or hour such as `07`, so that it is read as a number.
 pub fn unpadded(value: &str) -> &str {
     if matches!(value.as_bytes(), [b'0', b'0'..=b'9']) { &value[1..] } else { value }
 }

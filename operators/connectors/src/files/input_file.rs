@@ -1,4 +1,4 @@
-//! One input file: where it is, what tells it from others, and how much of it is written.
+//! One input file: its location, its identity, and how much of it has been written.
 
 use std::cell::{OnceCell, RefCell};
 use std::fs::{self, File, Metadata};
@@ -17,18 +17,18 @@ use xxhash_rust::xxh3::Xxh3;
 use super::lease::{self, OpenWriter};
 use super::remote;
 
-/// How many of its first bytes a file can be found by.
-const HEAD: u64 = 4096;
+/// How many of a file's first bytes are hashed to recognize it after a move.
+const HEAD_BYTES: u64 = 4096;
 
-/// What tells that a file has not changed, without reading it.
+/// The metadata that shows whether a file has changed, without reading it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Stamp {
+pub struct FileSignature {
     pub size: u64,
     /// Nanoseconds since 1970.
     pub modified: u64,
     /// When its bytes or metadata last changed. Unlike `modified`, no program can set that.
     pub changed: Option<u64>,
-    /// Its inode and time of birth, which it keeps when it is renamed.
+    /// Its inode and creation time, which survive a rename.
     pub id: Option<String>,
     pub etag: Option<String>,
 }
@@ -37,39 +37,39 @@ fn nanoseconds(time: io::Result<SystemTime>) -> Option<u64> {
     Some(time.ok()?.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_nanos() as u64)
 }
 
-impl From<Metadata> for Stamp {
+impl From<Metadata> for FileSignature {
     fn from(metadata: Metadata) -> Self {
-        let stamp =
+        let signature =
             Self { size: metadata.len(), modified: nanoseconds(metadata.modified()).unwrap_or(0), ..Self::default() };
         #[cfg(unix)]
-        let stamp = {
+        let signature = {
             use std::os::unix::fs::MetadataExt;
             let changed =
                 (metadata.ctime() as u64).wrapping_mul(1_000_000_000).wrapping_add(metadata.ctime_nsec() as u64);
             let id = nanoseconds(metadata.created()).map(|born| format!("{:x}:{born:x}", metadata.ino()));
-            Self { changed: Some(changed), id, ..stamp }
+            Self { changed: Some(changed), id, ..signature }
         };
-        stamp
+        signature
     }
 }
 
-pub enum Origin {
+pub enum FileOrigin {
     Local(PathBuf),
-    /// Standard input, if it has no path.
+    /// A named pipe, or standard input if there is no path.
     Pipe(Option<PathBuf>),
-    /// With its path in the store.
+    /// The store, and the file's path in it.
     Remote(Store, String),
 }
 
 pub struct InputFile {
-    pub origin: Origin,
-    /// As the user knows it, for messages.
+    pub origin: FileOrigin,
+    /// The path or URL as the user knows it, for messages.
     pub shown: String,
-    pub stamp: Stamp,
-    /// Which of the input's arguments named it, and how many folders below that it lies.
+    pub signature: FileSignature,
+    /// The index of the argument that named the file, and how many folders below that argument it lies.
     pub argument: usize,
     pub depth: usize,
-    /// Whether a follower has seen it stay the same.
+    /// Whether the file watcher has seen it stay unchanged for long enough.
     pub has_settled: bool,
     /// Whether a program is still writing it.
     pub is_open: bool,
@@ -77,23 +77,23 @@ pub struct InputFile {
     pub length: u64,
     name: OnceCell<Option<String>>,
     hash: OnceCell<String>,
-    /// A local copy of what is no local file, since a file is read more than once.
+    /// A temporary copy of a pipe or a remote file, because a file is read more than once.
     copy: RefCell<Option<TempPath>>,
 }
 
 impl InputFile {
-    pub fn new(origin: Origin, shown: String, stamp: Stamp) -> Self {
-        let length = if let Origin::Pipe(_) = origin { u64::MAX } else { stamp.size };
+    pub fn new(origin: FileOrigin, shown: String, signature: FileSignature) -> Self {
+        let length = if let FileOrigin::Pipe(_) = origin { u64::MAX } else { signature.size };
         let (argument, depth, has_settled, is_open, name, hash, copy) = Default::default();
-        Self { origin, shown, stamp, argument, depth, has_settled, is_open, length, name, hash, copy }
+        Self { origin, shown, signature, argument, depth, has_settled, is_open, length, name, hash, copy }
     }
 
-    /// What the table knows it by: its absolute path or its URL. `None` for a pipe.
+    /// The file's name in the file log: its absolute path or its URL. `None` for a pipe.
     pub fn name(&self) -> Option<&str> {
         let name = || match &self.origin {
-            Origin::Local(path) => Some(spelled(path.canonicalize().as_ref().unwrap_or(path))),
-            Origin::Pipe(_) => None,
-            Origin::Remote(..) => Some(self.shown.clone()),
+            FileOrigin::Local(path) => Some(path_text(path.canonicalize().as_ref().unwrap_or(path))),
+            FileOrigin::Pipe(_) => None,
+            FileOrigin::Remote(..) => Some(self.shown.clone()),
         };
         self.name.get_or_init(name).as_deref()
     }
@@ -103,15 +103,15 @@ impl InputFile {
         let no_room = |cause: io::Error| {
             error!(Storage, "cannot keep {} in a temporary file ({cause}); check TMPDIR", self.shown)
         };
-        if let Origin::Local(path) = &self.origin {
+        if let FileOrigin::Local(path) = &self.origin {
             return File::open(path).map_err(unreadable);
         } else if let Some(copy) = &*self.copy.borrow() {
             return File::open(copy).map_err(no_room);
         }
         let mut copy = NamedTempFile::new().map_err(no_room)?;
         match &self.origin {
-            Origin::Remote(store, path) => remote::download(store, path, self, copy.as_file_mut())?,
-            Origin::Pipe(Some(path)) => {
+            FileOrigin::Remote(store, path) => remote::download(store, path, self, copy.as_file_mut())?,
+            FileOrigin::Pipe(Some(path)) => {
                 _ = io::copy(&mut File::open(path).map_err(unreadable)?, &mut copy).map_err(no_room)?
             }
             _ => _ = io::copy(&mut io::stdin().lock(), &mut copy).map_err(no_room)?,
@@ -121,35 +121,35 @@ impl InputFile {
 
     /// Frees the copy of a remote file.
     pub fn release(&self) {
-        if let Origin::Remote(..) = self.origin {
+        if let FileOrigin::Remote(..) = self.origin {
             self.copy.take();
         }
     }
 
-    /// Finds out whether it is still being written. Where the system cannot tell, a last line with no end counts as
-    /// whole once the file has stayed the same for `settle`, from when it was `found`.
-    pub fn look_for_writer(&mut self, options: &FileOptions, settle: Duration, found: Instant) -> Result<()> {
-        let Origin::Local(_) = self.origin else { return Ok(()) };
+    /// Checks whether a program is still writing the file. Where the system cannot tell, an unterminated last line
+    /// counts as whole once the file has stayed unchanged for `settle` since it was `found`.
+    pub fn check_open_writer(&mut self, options: &FileOptions, settle: Duration, found: Instant) -> Result<()> {
+        let FileOrigin::Local(_) = self.origin else { return Ok(()) };
         let (file, unreadable) = (Arc::new(self.open()?), |cause| unreadable(&self.shown, &cause));
         let (writer, metadata) = lease::writer(&file).map_err(unreadable)?;
-        let stamp = Stamp::from(metadata);
-        let age = nanoseconds(Ok(SystemTime::now())).unwrap_or(0).saturating_sub(stamp.modified);
-        let has_settled = (self.has_settled && stamp == self.stamp) || Duration::from_nanos(age) >= settle;
-        let (mut is_open, mut length) = (writer == OpenWriter::Present, stamp.size);
+        let signature = FileSignature::from(metadata);
+        let age = nanoseconds(Ok(SystemTime::now())).unwrap_or(0).saturating_sub(signature.modified);
+        let has_settled = (self.has_settled && signature == self.signature) || Duration::from_nanos(age) >= settle;
+        let (mut is_open, mut length) = (writer == OpenWriter::Present, signature.size);
         if is_open || (writer == OpenWriter::Unknown && !has_settled) {
             let is_plain = formats::is_plain_text(&file, options.encoding)?;
-            let whole = if is_plain { whole_lines(&file, stamp.size).map_err(unreadable)? } else { 0 };
-            if !is_open && whole < stamp.size {
-                std::thread::sleep(settle.saturating_sub(if stamp == self.stamp {
+            let whole = if is_plain { whole_lines(&file, signature.size).map_err(unreadable)? } else { 0 };
+            if !is_open && whole < signature.size {
+                std::thread::sleep(settle.saturating_sub(if signature == self.signature {
                     found.elapsed()
                 } else {
                     Duration::ZERO
                 }));
-                is_open = Stamp::from(file.metadata().map_err(unreadable)?) != stamp;
+                is_open = FileSignature::from(file.metadata().map_err(unreadable)?) != signature;
             }
             length = if is_open { whole } else { length };
         }
-        (self.stamp, self.is_open, self.length) = (stamp, is_open, length);
+        (self.signature, self.is_open, self.length) = (signature, is_open, length);
         Ok(())
     }
 
@@ -162,30 +162,30 @@ impl InputFile {
         Ok(self.hash.get_or_init(|| hash))
     }
 
-    /// That of its first `length` bytes, as they are now.
+    /// The hash of the file's first `length` bytes, as they are now.
     pub fn hash_of(&self, length: u64) -> Result<String> {
         digest(self.open()?.take(length)).map_err(|cause| unreadable(&self.shown, &cause))
     }
 
-    /// That of the first `length` bytes that it holds, if it is sound, and whether more follow.
+    /// The hash of the first `length` decompressed bytes, and whether more follow. `None` if the file is damaged.
     pub fn hash_of_content(&self, length: u64) -> Result<Option<(String, bool)>> {
         let (mut bytes, _) = formats::decompressed(&Arc::new(self.open()?), self.length)?;
         Ok(digest((&mut bytes).take(length)).and_then(|hash| Ok((hash, bytes.read(&mut [0])? > 0))).ok())
     }
 
-    /// The first bytes that it holds, and whether it is compressed.
+    /// The first decompressed bytes, and whether the file is compressed.
     pub fn head(&self) -> Result<(Vec<u8>, bool)> {
         let ((bytes, is_compressed), mut head) =
             (formats::decompressed(&Arc::new(self.open()?), self.length)?, Vec::new());
-        // The survey tells of a file that is damaged.
-        _ = bytes.take(HEAD).read_to_end(&mut head);
+        // A read error is ignored here, because schema inference reports a damaged file.
+        _ = bytes.take(HEAD_BYTES).read_to_end(&mut head);
         Ok((head, is_compressed))
     }
 
     /// Refuses a file whose bytes are no longer those that were hashed. It may have grown.
     pub fn check_unchanged(&self) -> Result<()> {
-        let Origin::Local(path) = &self.origin else { return Ok(()) };
-        let is_untouched = fs::metadata(path).is_ok_and(|metadata| Stamp::from(metadata) == self.stamp);
+        let FileOrigin::Local(path) = &self.origin else { return Ok(()) };
+        let is_untouched = fs::metadata(path).is_ok_and(|metadata| FileSignature::from(metadata) == self.signature);
         let is_same = || self.hash_of(self.length).ok().as_ref() == self.hash.get() && self.hash.get().is_some();
         if is_untouched || is_same() { Ok(()) } else { Err(self.changed()) }
     }
@@ -195,12 +195,12 @@ impl InputFile {
     }
 }
 
-/// Some of a file's bytes.
+/// A range of a file's bytes that is loaded as a unit.
 #[derive(Clone)]
 pub struct FileRange {
     pub file: Rc<InputFile>,
     pub extent: Extent,
-    /// The epoch of the epoch column up to which its rows are in the table already.
+    /// With an epoch column, the last epoch whose rows are in the table already.
     pub through: Option<u64>,
     /// The name under which the file was first loaded, if it has moved since.
     pub was: Option<String>,
@@ -244,8 +244,8 @@ fn digest(bytes: impl Read) -> io::Result<String> {
     }
 }
 
-/// A path as text. Bytes that are not UTF-8 are escaped, so that two names stay two.
-pub fn spelled(path: &Path) -> String {
+/// A path as text. Bytes that are not UTF-8 are escaped, so that different names stay different.
+pub fn path_text(path: &Path) -> String {
     path.as_os_str()
         .as_encoded_bytes()
         .utf8_chunks()

@@ -1,27 +1,32 @@
-//! Finds the new files that come too late for an `upsert` with no sequence, where the names of files give their order.
+//! Detects late files. In an `upsert` with no sequence column, file names give the order, so a new file that sorts
+//! before a loaded one may hold older rows.
 
 use std::collections::HashMap;
 
 use super::file_log::FileLog;
 use super::input_file::InputFile;
-use super::listing::{Root, natural};
+use super::listing::{InputRoot, natural_order};
 
 pub struct LoadedOrder<'a> {
-    /// For each folder of an argument, the last argument that takes in its own files, and the folders below it.
+    /// For each argument's folder: the last argument that covers its own files, and the last that covers its
+    /// subfolders.
     roots: HashMap<&'a str, [Option<usize>; 2]>,
-    /// For each argument, the last name that is loaded of it or a later one. Files of earlier arguments are meant as older.
+    /// For each argument, the greatest loaded name of it or of a later argument. Files of earlier arguments count as
+    /// older.
     last: Vec<Option<&'a str>>,
 }
 
 impl<'a> LoadedOrder<'a> {
-    pub fn new<'f>(file_log: &'a FileLog, roots: &'a [Root], seen: impl Iterator<Item = &'f InputFile>) -> Self {
+    pub fn new<'f>(file_log: &'a FileLog, roots: &'a [InputRoot], seen: impl Iterator<Item = &'f InputFile>) -> Self {
         let mut order = Self { roots: HashMap::new(), last: vec![None; roots.len()] };
-        for (argument, Root { folder, is_deep }) in roots.iter().enumerate() {
+        for (argument, InputRoot { folder, is_deep }) in roots.iter().enumerate() {
             let [own, below] = order.roots.entry(folder.trim_end_matches('/')).or_default();
             (*own, *below) = (Some(argument), is_deep.then_some(argument).or(*below));
         }
         let mut arguments = HashMap::new();
-        seen.for_each(|file| _ = arguments.entry(file.name()).or_insert(file.argument));
+        for file in seen {
+            arguments.entry(file.name()).or_insert(file.argument);
+        }
         for (name, record) in file_log.current().filter(|(_, record)| !record.has_no_rows) {
             if let Some(argument) = arguments.get(&Some(name)).copied().or_else(|| order.argument(name)) {
                 order.last[argument] = later(order.last[argument], Some(order.place(name, record.was.as_deref())));
@@ -39,18 +44,18 @@ impl<'a> LoadedOrder<'a> {
         folders.filter_map(|(height, folder)| self.roots.get(folder)?[height.min(1)]).max()
     }
 
-    /// A file that was moved within the input keeps its place in the order.
+    /// The name that a file sorts by. A file that was moved within the input keeps its place in the order.
     fn place<'n>(&self, name: &'n str, was: Option<&'n str>) -> &'n str {
         was.filter(|was| self.argument(was).is_some()).unwrap_or(name)
     }
 
-    /// The loaded file that should have come after `file`, which `was` first loaded under another name.
+    /// Finds a loaded file that sorts after `file`. `was` is the name that `file` was first loaded under, if it moved.
     pub fn overtaken_by(&self, file: &InputFile, was: Option<&str>) -> Option<&'a str> {
         let name = self.place(file.name()?, was);
-        self.last[file.argument].filter(|last| natural(name, last).is_lt())
+        self.last[file.argument].filter(|last| natural_order(name, last).is_lt())
     }
 }
 
 fn later<'a>(a: Option<&'a str>, b: Option<&'a str>) -> Option<&'a str> {
-    a.into_iter().chain(b).max_by(|a, b| natural(a, b))
+    a.into_iter().chain(b).max_by(|a, b| natural_order(a, b))
 }

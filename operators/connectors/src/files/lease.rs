@@ -1,4 +1,4 @@
-//! Whether another program is still writing a file, which Linux tells by refusing a read lease.
+//! Detects whether another program has a file open for writing. Linux refuses a read lease on such a file.
 
 use std::fs::{File, Metadata};
 use std::io;
@@ -12,7 +12,7 @@ pub enum OpenWriter {
     Unknown,
 }
 
-/// Also gives the file's metadata of that moment, since a writer may have finished just before.
+/// Also returns the file's metadata as of the check, because a writer may have finished just before it.
 #[cfg(target_os = "linux")]
 #[expect(unsafe_code, reason = "no safe interface has leases")]
 pub fn writer(file: &File) -> io::Result<(OpenWriter, Metadata)> {

@@ -1,14 +1,14 @@
-//! The files of an input that a run does not load, and why.
+//! Tracks the input files that a run skips, and why.
 
 use std::collections::{BTreeMap, HashMap};
 
 use crate::job::Observer;
 
-/// After this many files, a reason is only counted.
+/// Only this many files are reported by name for each reason. The rest are counted.
 const NOTED_FILES: usize = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Reason {
+pub enum SkipReason {
     Loaded,
     Moved,
     Changed,
@@ -20,8 +20,8 @@ pub enum Reason {
     Waiting,
 }
 
-impl Reason {
-    /// Goes on from "it is".
+impl SkipReason {
+    /// The reason as the end of a sentence that begins "it is".
     fn text(self) -> &'static str {
         match self {
             Self::Loaded => "already loaded",
@@ -38,16 +38,16 @@ impl Reason {
 }
 
 #[derive(Default)]
-pub struct LeftOut {
+pub struct SkippedFiles {
     /// `None` for a file that this run reads.
-    files: HashMap<String, Option<Reason>>,
-    noted: HashMap<Reason, usize>,
+    files: HashMap<String, Option<SkipReason>>,
+    noted: HashMap<SkipReason, usize>,
 }
 
-impl LeftOut {
-    pub fn add(&mut self, shown: &str, reason: Reason, observer: &dyn Observer) {
+impl SkippedFiles {
+    pub fn add(&mut self, shown: &str, reason: SkipReason, observer: &dyn Observer) {
         let before = self.files.get(shown).copied();
-        if before == Some(Some(reason)) || (before == Some(None) && reason == Reason::Loaded) {
+        if before == Some(Some(reason)) || (before == Some(None) && reason == SkipReason::Loaded) {
             return;
         }
         self.files.insert(shown.into(), Some(reason));
@@ -55,8 +55,8 @@ impl LeftOut {
         *noted += 1;
         match reason {
             _ if *noted > NOTED_FILES => {}
-            Reason::Changed => observer.note(&format!("skipping {shown}: it has changed since it was loaded")),
-            Reason::OpenLastLine => observer.note(&format!("{shown} is {}", reason.text())),
+            SkipReason::Changed => observer.note(&format!("skipping {shown}: it has changed since it was loaded")),
+            SkipReason::OpenLastLine => observer.note(&format!("{shown} is {}", reason.text())),
             _ => observer.note(&format!("skipping {shown}: it is {}", reason.text())),
         }
     }
@@ -66,13 +66,16 @@ impl LeftOut {
     }
 
     /// Forgets the temporary and empty files that are no longer `found`.
-    pub fn keep_only(&mut self, found: &[(String, Reason)]) {
+    pub fn keep_only(&mut self, found: &[(String, SkipReason)]) {
         let found: std::collections::HashSet<_> = found.iter().map(|(shown, _)| shown).collect();
-        self.files
-            .retain(|shown, reason| !matches!(reason, Some(Reason::Hidden | Reason::Empty)) || found.contains(shown));
+        self.files.retain(|shown, reason| {
+            !matches!(reason, Some(SkipReason::Hidden | SkipReason::Empty)) || found.contains(shown)
+        });
     }
 
     pub fn count_into(&self, counts: &mut BTreeMap<String, u64>) {
-        self.files.values().flatten().for_each(|reason| *counts.entry(reason.text().into()).or_default() += 1);
+        for reason in self.files.values().flatten() {
+            *counts.entry(reason.text().into()).or_default() += 1;
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! The files that a job's arguments name.
+//! Lists the files that a job's arguments name: paths, folders, globs, URLs and pipes.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -6,15 +6,15 @@ use std::path::{Path, PathBuf};
 use differential_deltalake_core::error::{Error, Result, bail, error};
 use differential_deltalake_delta::log;
 
-use super::input_file::{InputFile, Origin, Stamp, spelled, unreadable};
-use super::left_out::Reason;
+use super::input_file::{FileOrigin, FileSignature, InputFile, path_text, unreadable};
+use super::left_out::SkipReason;
 use super::remote;
-use crate::job::Settings;
+use crate::settings::Settings;
 
-/// The folder in which an argument's files lie, by the name that the table knows.
-pub struct Root {
+/// The folder that holds an argument's files, named as in the file log.
+pub struct InputRoot {
     pub folder: String,
-    /// Whether the argument takes in the folders below that.
+    /// Whether the argument also covers subfolders.
     pub is_deep: bool,
 }
 
@@ -22,9 +22,9 @@ pub struct Root {
 pub struct FoundFiles {
     pub files: Vec<InputFile>,
     /// One for each argument.
-    pub roots: Vec<Root>,
-    pub left_out: Vec<(String, Reason)>,
-    /// Those that are left out as empty.
+    pub roots: Vec<InputRoot>,
+    pub left_out: Vec<(String, SkipReason)>,
+    /// The files that are skipped because they are empty.
     pub empty: Vec<InputFile>,
 }
 
@@ -46,8 +46,8 @@ pub fn bad_glob(text: &str, cause: glob::PatternError) -> Error {
     error!(Options, "{text} is neither a file nor a pattern ({cause}); correct it")
 }
 
-/// Paths in natural name order, folder by folder.
-pub fn natural(a: &str, b: &str) -> std::cmp::Ordering {
+/// Compares paths folder by folder in natural order, in which `2.csv` comes before `10.csv`.
+pub fn natural_order(a: &str, b: &str) -> std::cmp::Ordering {
     let mut parts = a.split('/').zip(b.split('/')).map(|(a, b)| natord::compare(a, b).then_with(|| a.cmp(b)));
     parts.find(|order| order.is_ne()).unwrap_or_else(|| a.cmp(b))
 }
@@ -56,7 +56,7 @@ pub fn refuse_table(folder: impl std::fmt::Display) -> Error {
     error!(Options, "{folder} is a Delta table, which must be the only input; load it by itself")
 }
 
-/// A `file://` URL as a path, and anything else as it is.
+/// Converts a `file://` URL to a path, and leaves anything else unchanged.
 fn local(path: &Path) -> PathBuf {
     let url = path.to_str().filter(|text| text.starts_with("file://")).and_then(|text| url::Url::parse(text).ok());
     url.and_then(|url| url.to_file_path().ok()).unwrap_or(path.into())
@@ -69,31 +69,35 @@ pub fn is_table(path: &Path, settings: &Settings) -> Result<bool> {
     }
 }
 
-struct Finder {
+struct FileLister {
     /// The job's own table and rejects file, which may lie among its inputs.
     own: Vec<PathBuf>,
     found: FoundFiles,
 }
 
-/// The files in the order given, and those of a folder or pattern in natural name order, without empty ones.
+/// Lists the files in the order of the arguments. Those of a folder or glob are in natural order, without empty files.
 pub fn find(arguments: &[PathBuf], settings: &Settings, follow: bool) -> Result<FoundFiles> {
     let own = [local(settings.sink.location.path().as_ref())].into_iter().chain(settings.files.rejects.clone());
-    let mut finder =
-        Finder { own: own.filter_map(|path| path.canonicalize().ok()).collect(), found: FoundFiles::default() };
+    let mut lister =
+        FileLister { own: own.filter_map(|path| path.canonicalize().ok()).collect(), found: FoundFiles::default() };
     for (argument, path) in arguments.iter().map(|path| local(path)).enumerate() {
-        let (text, before) = (path.to_string_lossy().into_owned(), finder.found.files.len());
+        let (text, before) = (path.to_string_lossy().into_owned(), lister.found.files.len());
         if !text.contains("://") {
-            finder.found.roots.push(root(&path));
+            lister.found.roots.push(root(&path));
         }
         let must_match = match fs::metadata(&path) {
             _ if text.contains("://") => {
-                remote::find(&text, settings, &mut finder.found)?;
+                remote::find(&text, settings, &mut lister.found)?;
                 true
             }
-            Err(_) if is_glob(&text) => finder.pattern(&text).map(|()| true)?,
-            Ok(metadata) if metadata.is_dir() && text != "-" => finder.folder(&path, 0).map(|()| false)?,
+            Err(_) if is_glob(&text) => lister.pattern(&text).map(|()| true)?,
+            Ok(metadata) if metadata.is_dir() && text != "-" => lister.folder(&path, 0).map(|()| false)?,
             Ok(metadata) if metadata.is_file() && text != "-" => {
-                finder.found.files.push(InputFile::new(Origin::Local(path.clone()), spelled(&path), metadata.into()));
+                lister.found.files.push(InputFile::new(
+                    FileOrigin::Local(path.clone()),
+                    path_text(&path),
+                    metadata.into(),
+                ));
                 false
             }
             Err(cause) if text != "-" => return Err(unreadable(text, &cause)),
@@ -101,28 +105,30 @@ pub fn find(arguments: &[PathBuf], settings: &Settings, follow: bool) -> Result<
             _ => {
                 let (path, shown) =
                     if text == "-" { (None, "standard input".into()) } else { (Some(path), text.clone()) };
-                finder.found.files.push(InputFile::new(Origin::Pipe(path), shown, Stamp::default()));
+                lister.found.files.push(InputFile::new(FileOrigin::Pipe(path), shown, FileSignature::default()));
                 false
             }
         };
-        if must_match && !follow && finder.found.files.len() == before {
+        if must_match && !follow && lister.found.files.len() == before {
             bail!(Data, "no file is at {}; check the path", differential_deltalake_core::options::without_login(&text));
         }
-        finder.found.files[before..].iter_mut().for_each(|file| file.argument = argument);
+        for file in &mut lister.found.files[before..] {
+            file.argument = argument;
+        }
     }
-    Ok(finder.found)
+    Ok(lister.found)
 }
 
-fn root(path: &Path) -> Root {
+fn root(path: &Path) -> InputRoot {
     let (folder, is_deep): (PathBuf, _) = match path.canonicalize() {
         Ok(file) if file.is_file() => (file.parent().unwrap_or(&file).into(), false),
         Ok(folder) => (folder, true),
         Err(_) => (path.iter().take_while(|part| !is_glob(&part.to_string_lossy())).collect(), true),
     };
-    Root { folder: spelled(&Path::new(".").join(&folder).canonicalize().unwrap_or(folder)), is_deep }
+    InputRoot { folder: path_text(&Path::new(".").join(&folder).canonicalize().unwrap_or(folder)), is_deep }
 }
 
-impl Finder {
+impl FileLister {
     fn pattern(&mut self, text: &str) -> Result<()> {
         let paths = glob::glob(text).map_err(|cause| bad_glob(text, cause))?;
         let paths = paths.map(|path| path.map_err(|cause| unreadable(cause.path().display(), cause.error())));
@@ -133,46 +139,57 @@ impl Finder {
         let is_hidden = |path: &Path| path.iter().skip(fixed).any(|part| is_hidden(&part.to_string_lossy()));
         paths.retain(|path| !is_own(path));
         let hidden = paths.extract_if(.., |path| is_hidden(path));
-        self.found.left_out.extend(hidden.map(|path| (spelled(&path), Reason::Hidden)));
-        paths.sort_by(|a, b| natural(&a.to_string_lossy(), &b.to_string_lossy()));
-        // A folder brings what is below it.
+        self.found.left_out.extend(hidden.map(|path| (path_text(&path), SkipReason::Hidden)));
+        paths.sort_by(|a, b| natural_order(&a.to_string_lossy(), &b.to_string_lossy()));
+        // A matched folder is listed recursively, so drop the matches inside it.
         paths.dedup_by(|later, earlier| later.starts_with(earlier));
-        paths.into_iter().try_for_each(|path| self.entry(path.iter().count().saturating_sub(fixed + 1), path))
+        for path in paths {
+            self.entry(path.iter().count().saturating_sub(fixed + 1), path)?;
+        }
+        Ok(())
     }
 
     fn folder(&mut self, path: &Path, depth: usize) -> Result<()> {
-        const DEEPEST: usize = 32;
+        const MAX_DEPTH: usize = 32;
         if path.join(log::FOLDER).exists() {
             return Err(refuse_table(path.display()));
-        } else if depth > DEEPEST {
-            bail!(Data, "{} is more than {DEEPEST} folders deep; remove the link that makes a loop", path.display());
+        } else if depth > MAX_DEPTH {
+            bail!(Data, "{} is more than {MAX_DEPTH} folders deep; remove the link that makes a loop", path.display());
         }
         let entries = fs::read_dir(path).and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
         let mut names: Vec<std::ffi::OsString> = entries.map_err(|cause| unreadable(path.display(), &cause))?;
+        // The folder was just read, so this fails only if it has vanished since. Its entries are then skipped too.
         let real = path.canonicalize().unwrap_or_default();
         names.retain(|name| !self.own.contains(&real.join(name)));
         let hidden = names.extract_if(.., |name| is_hidden(&name.to_string_lossy()));
-        self.found.left_out.extend(hidden.map(|name| (spelled(&path.join(name)), Reason::Hidden)));
-        names.sort_by(|a, b| natural(&a.to_string_lossy(), &b.to_string_lossy()).then_with(|| a.cmp(b)));
-        names.into_iter().try_for_each(|name| self.entry(depth, path.join(name)))
+        self.found.left_out.extend(hidden.map(|name| (path_text(&path.join(name)), SkipReason::Hidden)));
+        names.sort_by(|a, b| natural_order(&a.to_string_lossy(), &b.to_string_lossy()).then_with(|| a.cmp(b)));
+        for name in names {
+            self.entry(depth, path.join(name))?;
+        }
+        Ok(())
     }
 
     /// `depth` is how many folders lie between the argument and `path`.
     fn entry(&mut self, depth: usize, path: PathBuf) -> Result<()> {
         match fs::metadata(&path) {
-            // It was renamed or removed just now.
+            // The file was renamed or removed after the listing.
             Err(_) if !path.is_symlink() && path.try_exists().is_ok_and(|exists| !exists) => {}
             Err(cause) => return Err(unreadable(path.display(), &cause)),
             Ok(metadata) if metadata.is_dir() => self.folder(&path, depth + 1)?,
             Ok(metadata) if metadata.is_file() && metadata.len() > 0 => {
-                let shown = spelled(&path);
-                let mut file = InputFile::new(Origin::Local(path), shown, metadata.into());
+                let shown = path_text(&path);
+                let mut file = InputFile::new(FileOrigin::Local(path), shown, metadata.into());
                 file.depth = depth;
                 self.found.files.push(file);
             }
             Ok(metadata) if metadata.is_file() => {
-                self.found.left_out.push((spelled(&path), Reason::Empty));
-                self.found.empty.push(InputFile::new(Origin::Local(path.clone()), spelled(&path), metadata.into()));
+                self.found.left_out.push((path_text(&path), SkipReason::Empty));
+                self.found.empty.push(InputFile::new(
+                    FileOrigin::Local(path.clone()),
+                    path_text(&path),
+                    metadata.into(),
+                ));
             }
             Ok(_) => {}
         }

@@ -1,4 +1,4 @@
-//! Files as an input: which exist, which are new, and feeding their rows to a dataflow.
+//! The file connector: lists files, selects the new ones, plans their columns, and feeds their rows to a dataflow.
 
 mod column_types;
 pub(crate) mod feeder;

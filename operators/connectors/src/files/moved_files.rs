@@ -1,38 +1,39 @@
-//! Enters in the ledger what has become of loaded files.
+//! Updates the file log for loaded files that have been moved, compressed or touched.
 
 use std::rc::Rc;
 
 use differential_deltalake_core::error::{Result, bail};
-use differential_deltalake_formats::OnDoubt;
+use differential_deltalake_formats::OnAmbiguous;
 
 use super::file_log::{FileLog, LoadedFile};
 use super::input_file::InputFile;
-use super::matching::{Match, Relation};
-use crate::job::{Settings, changed_query};
+use super::matching::{FileMatch, FileRelation};
+use crate::settings::{Settings, changed_query};
 
-/// Settles the doubtful matches, and notes in the ledger where files have moved and which have new stamps. `query` is the hash of
-/// the one that reads them.
+/// Resolves ambiguous matches by `--on-duplicate`, and records new names and signatures in the file log. `query` is the
+/// hash of the query that reads the files.
 pub fn accept(
     file_log: &mut FileLog,
     files: &[Rc<InputFile>],
-    mut matches: Vec<Option<Match>>,
+    mut matches: Vec<Option<FileMatch>>,
     query: &str,
     settings: &Settings,
-) -> Result<Vec<Option<Match>>> {
+) -> Result<Vec<Option<FileMatch>>> {
     let mut notes = Vec::new();
     for (file, matched) in files.iter().zip(&mut matches) {
-        let (Some(Match { name: old, record, relation, is_doubtful }), Some(name)) = (&*matched, file.name()) else {
+        let (Some(FileMatch { name: old, record, relation, is_ambiguous }), Some(name)) = (&*matched, file.name())
+        else {
             continue;
         };
         match settings.files.on_duplicate {
-            OnDoubt::Error if *is_doubtful => bail!(
+            OnAmbiguous::Error if *is_ambiguous => bail!(
                 Data,
                 "{} {} the bytes of {old}, which is loaded, and may be a copy of it or a second delivery; give \
                      `--on-duplicate skip` if it is a copy, or `--on-duplicate load`",
                 file.shown,
-                if matches!(relation, Relation::Grown | Relation::GrownWithin) { "begins with" } else { "has" }
+                if matches!(relation, FileRelation::Grown | FileRelation::GrownWithin) { "begins with" } else { "has" }
             ),
-            OnDoubt::Load if *is_doubtful => {
+            OnAmbiguous::Load if *is_ambiguous => {
                 *matched = None;
                 continue;
             }
@@ -44,7 +45,7 @@ pub fn accept(
         let has_moved = old != name;
         let mut new = LoadedFile { was: record.was.clone().or(has_moved.then(|| old.clone())), ..record.clone() };
         match relation {
-            Relation::Repacked => {
+            FileRelation::Repacked => {
                 new = LoadedFile {
                     size: file.length,
                     xxh3: file.hash()?.into(),
@@ -52,19 +53,21 @@ pub fn accept(
                     last_part: None,
                     ..new
                 }
-                .stamped(&file.stamp)
+                .with_signature(&file.signature)
             }
-            Relation::GrownWithin => new = LoadedFile { is_of_content: true, last_part: None, ..new },
-            Relation::Same if record.size == file.stamp.size => new = new.stamped(&file.stamp),
+            FileRelation::GrownWithin => new = LoadedFile { is_of_content: true, last_part: None, ..new },
+            FileRelation::Same if record.size == file.signature.size => new = new.with_signature(&file.signature),
             _ => {}
         }
         if has_moved {
             file_log.note(old, LoadedFile { has_moved, ..record.clone() });
         }
-        if has_moved || (*relation == Relation::Same && !record.is_untouched(file) && new.is_untouched(file)) {
+        if has_moved || (*relation == FileRelation::Same && !record.is_untouched(file) && new.is_untouched(file)) {
             notes.push((name, new));
         }
     }
-    notes.into_iter().for_each(|(name, record)| file_log.note(name, record));
+    for (name, record) in notes {
+        file_log.note(name, record);
+    }
     Ok(matches)
 }

@@ -1,4 +1,4 @@
-//! With which columns an input's files will be read, decided before the table is touched.
+//! Plans how an input's files are read: infers their schemas and fixes their columns, before the table is touched.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
@@ -11,97 +11,98 @@ use differential_deltalake_core::row::evolution::Evolution;
 use differential_deltalake_core::row::schema::{self, ByName, position, same_name};
 use differential_deltalake_delta::maintenance::progress::Progress;
 use differential_deltalake_formats::{
-    Added, Conventions, EventOptions, FileOptions, InferenceRequest, InferredColumns, InferredFile, Reading,
-    TargetColumn, is_cut_short, survey,
+    AddedColumn, Conventions, EventOptions, FileOptions, InferenceRequest, InferredColumns, InferredFile, InputReader,
+    TargetColumn, infer_schema, is_truncated,
 };
 
-use super::column_types::Types;
+use super::column_types::ColumnTypes;
 use super::file_log::LoadedFile;
 use super::hive_folders;
 use super::input_file::{FileRange, InputFile};
-use super::left_out::Reason;
-use super::selection::Selector;
-use crate::job::{Observer, Settings};
+use super::left_out::SkipReason;
+use super::selection::FileSelector;
+use crate::job::Observer;
+use crate::settings::Settings;
 
-/// Up to this many bytes of remote files are kept between their survey and their reading.
+/// Up to this many bytes of downloaded files are kept between schema inference and reading.
 const KEPT_BYTES: u64 = 1 << 30;
 
-/// After this many files, a kind of note is only counted.
+/// Notes are shown for only this many files.
 const NOTED_FILES: usize = 10;
 
 pub struct PlannedFile {
     pub part: FileRange,
-    /// What the table is to record of it. `None` for a pipe.
+    /// The file's record for the file log. `None` for a pipe.
     pub record: Option<LoadedFile>,
-    pub reading: Reading,
+    pub reader: InputReader,
     /// The first and last value of its epoch column.
     pub epochs: Option<(i64, i64)>,
     pub has_rows: bool,
     pub is_of_events: bool,
     pub has_truncate: bool,
-    /// The columns in which an event keeps the old value.
+    /// The columns that some event leaves out as unchanged.
     pub unchanged: Vec<String>,
 }
 
-/// One input of files, over a whole run.
+/// Plans the files of one input, over a whole run.
 pub struct FilePlanner {
-    pub selector: Selector,
+    pub selector: FileSelector,
     pub settings: Settings,
     pub events: EventOptions,
     pub conventions: Conventions,
     /// The input's columns that become merge keys as they are.
     pub keys: Vec<String>,
-    /// Whether its rows go to the table as they are, and not through a query.
+    /// Whether the rows go straight to the table, and not through a query.
     pub is_direct: bool,
-    /// Whether the types that the input has been given may have been inferred, which is not so in another program's table.
+    /// Whether the input's existing types may have been inferred. Those of another program's table were not.
     pub is_inferred: bool,
     pub evolution: Evolution,
     /// The columns that the next file must suit: the table's, or those of the files so far.
-    pub agreed: Option<Fields>,
-    /// The types of the table's columns that a query takes as they are.
+    pub expected: Option<Fields>,
+    /// The types of the table's columns that a query passes through unchanged.
     pub hints: Fields,
     /// The columns that the dataflow is built for.
     pub schema: Option<Schema>,
-    /// The columns that have been given wider types, by their names in lower case.
+    /// The columns that have been widened, by lower-case name.
     pub widened: BTreeMap<String, DataType>,
     /// How many files have had notes.
     pub noted: usize,
 }
 
-/// A part of a file, what it holds, and whether it is to be read or only tells types.
+/// File ranges and their inferred schemas. A range's flag says whether it is to be loaded, or only supplies types.
 struct InferredInput {
     parts: Vec<(FileRange, bool)>,
-    surveys: Vec<InferredFile>,
+    inferred_files: Vec<InferredFile>,
 }
 
 impl FilePlanner {
-    /// Looks for files, and plans those that are to be read.
-    pub fn look(&mut self, observer: &dyn Observer) -> Result<Vec<PlannedFile>> {
-        let parts = self.selector.look(observer)?;
+    /// Lists the input, and plans the files that are to be read.
+    pub fn poll(&mut self, observer: &dyn Observer) -> Result<Vec<PlannedFile>> {
+        let parts = self.selector.poll(observer)?;
         if parts.is_empty() { Ok(Vec::new()) } else { self.plan(parts, observer) }
     }
 
-    /// Finds a query's input's columns, if no new file has given them.
-    pub fn recall(&mut self, observer: &dyn Observer) -> Result<()> {
+    /// Finds the columns of a query's input from earlier runs, if no new file has supplied them.
+    pub fn recover_columns(&mut self, observer: &dyn Observer) -> Result<()> {
         self.plan(Vec::new(), observer)?;
-        self.schema = self.schema.take().or(self.agreed.clone().filter(|_| !self.is_direct).map(Schema::new));
+        self.schema = self.schema.take().or(self.expected.clone().filter(|_| !self.is_direct).map(Schema::new));
         Ok(())
     }
 
-    /// The values in a file's folders' names, but for those that the stream has always loaded its files without.
+    /// A file's partition values, without the columns that the stream's earlier loads ignored.
     fn folders(&self, file: &InputFile, unwanted: &mut BTreeMap<String, bool>) -> hive_folders::FolderValues {
         let mut values = if self.settings.files.no_folder_columns { Vec::new() } else { hive_folders::of(file) };
         values.retain(|(name, _)| {
             !*unwanted.entry(name.clone()).or_insert_with(|| {
                 let folder = format!("/{name}=");
-                self.agreed.as_ref().is_some_and(|agreed| position(agreed, name).is_none())
+                self.expected.as_ref().is_some_and(|expected| position(expected, name).is_none())
                     && self.selector.file_log.current().any(|(loaded, _)| loaded.contains(&folder))
             })
         });
         values
     }
 
-    /// The lists of names that a file with no header may have.
+    /// The candidate column names for a file with no header.
     fn layouts(&self, earlier: Option<&InferredFile>, folders: &hive_folders::FolderValues) -> Vec<Vec<String>> {
         let of_file = earlier.map(|earlier| earlier.csv_columns().iter().map(|column| column.name.clone()).collect());
         let is_added = |name: &String| {
@@ -109,50 +110,52 @@ impl FilePlanner {
         };
         let of_fields =
             |fields: &Fields| fields.iter().map(|field| field.name().clone()).filter(|name| !is_added(name)).collect();
-        let of_table = self.agreed.iter().chain(self.given().map(|given| given.fields())).map(of_fields);
+        let of_table = self.expected.iter().chain(self.given().map(|given| given.fields())).map(of_fields);
         of_file.into_iter().chain(of_table).collect()
     }
 
-    fn survey(&mut self, parts: Vec<(FileRange, bool)>, observer: &dyn Observer) -> Result<InferredInput> {
-        let (total, mut done) = (parts.iter().map(|(part, _)| part.file.stamp.size).sum(), 0);
-        let mut all = InferredInput { parts: Vec::new(), surveys: Vec::new() };
+    fn infer_schemas(&mut self, parts: Vec<(FileRange, bool)>, observer: &dyn Observer) -> Result<InferredInput> {
+        let (total, mut done) = (parts.iter().map(|(part, _)| part.file.signature.size).sum(), 0);
+        let mut all = InferredInput { parts: Vec::new(), inferred_files: Vec::new() };
         for (part, is_read) in parts {
             let (file, options) = (&part.file, &self.settings.files);
-            // The bad records of a loaded file have been dealt with.
+            // A loaded file's bad records have been handled already, so they must not fail inference.
             let options =
                 &FileOptions { rejects: options.rejects.clone().or((!is_read).then(PathBuf::new)), ..options.clone() };
             let request = InferenceRequest {
                 options,
                 conventions: &self.conventions,
-                epoch_column: options.epoch_column.as_deref().filter(|_| !self.settings.is_whole_view()),
+                epoch_column: options.epoch_column.as_deref().filter(|_| !self.settings.is_full_refresh()),
                 events: &self.events,
-                layouts: &self.layouts(all.surveys.last(), &hive_folders::of(file)),
-                adds_columns: self.evolution.adds || self.agreed.is_none(),
+                layouts: &self.layouts(all.inferred_files.last(), &hive_folders::of(file)),
+                adds_columns: self.evolution.adds || self.expected.is_none(),
             };
             let progress = |read: u64| observer.progress(Progress::new("checking", done + read, total));
             progress(0);
-            file.name().map(|_| file.hash()).transpose()?;
-            let surveyed = file
+            if file.name().is_some() {
+                file.hash()?;
+            }
+            let outcome = file
                 .open()
-                .map(|opened| catching(ErrorKind::Data, || survey(opened, &part.extent, &request, &progress)))?;
-            done += file.stamp.size;
+                .map(|opened| catching(ErrorKind::Data, || infer_schema(opened, &part.extent, &request, &progress)))?;
+            done += file.signature.size;
             if done > KEPT_BYTES {
                 file.release();
             }
             file.check_unchanged()?;
-            match surveyed {
-                Err(error) if file.is_open && is_cut_short(&error) => {
-                    self.selector.leave_out(file, Reason::Open, observer)
+            match outcome {
+                Err(error) if file.is_open && is_truncated(&error) => {
+                    self.selector.leave_out(file, SkipReason::Open, observer)
                 }
-                // Its header alone would make every column of a new table text.
-                Ok(survey) if file.is_open && !survey.has_rows && self.agreed.is_none() => {
-                    self.selector.leave_out(file, Reason::Open, observer)
+                // An open file may have only its header so far, which would make every column of a new table text.
+                Ok(inferred) if file.is_open && !inferred.has_rows && self.expected.is_none() => {
+                    self.selector.leave_out(file, SkipReason::Open, observer)
                 }
-                surveyed => {
-                    let survey = surveyed.map_err(|error| error.at(&file.shown))?;
-                    survey.teach(options, &mut self.conventions);
-                    self.check_source_tables(&survey, &file.shown)?;
-                    all.surveys.push(survey);
+                outcome => {
+                    let inferred = outcome.map_err(|error| error.at(&file.shown))?;
+                    inferred.record_conventions(options, &mut self.conventions);
+                    self.check_source_tables(&inferred, &file.shown)?;
+                    all.inferred_files.push(inferred);
                     all.parts.push((part, is_read));
                 }
             }
@@ -160,9 +163,9 @@ impl FilePlanner {
         Ok(all)
     }
 
-    fn check_source_tables(&mut self, survey: &InferredFile, shown: &str) -> Result<()> {
+    fn check_source_tables(&mut self, inferred: &InferredFile, shown: &str) -> Result<()> {
         let known = &mut self.conventions.source_tables;
-        for table in &survey.source_tables {
+        for table in &inferred.source_tables {
             // Flattened events may name the table without its schema.
             let is_it = |own: &String| {
                 own == table || own.ends_with(&format!(".{table}")) || table.ends_with(&format!(".{own}"))
@@ -177,7 +180,7 @@ impl FilePlanner {
                 _ => _ = known.insert(table.clone()),
             }
         }
-        if survey.has_truncate && known.len() > 1 {
+        if inferred.has_truncate && known.len() > 1 {
             bail!(
                 Data,
                 "{shown} has a truncate event, and the table has rows of several source tables; delete that one's rows with \
@@ -187,45 +190,48 @@ impl FilePlanner {
         Ok(())
     }
 
-    /// Gives columns the wider types that the input needs and the user allows. That must precede the dataflow.
-    fn widen(&mut self, types: &mut Types) {
-        let typed = || self.agreed.iter().flatten().chain(&self.hints).filter(|_| self.schema.is_none());
+    /// Widens the columns that the input needs and the user allows. This is only possible before the dataflow is built.
+    fn widen(&mut self, types: &mut ColumnTypes) {
+        let typed = || self.expected.iter().flatten().chain(&self.hints).filter(|_| self.schema.is_none());
         let wider: Vec<_> =
             typed().filter_map(|field| Some((field.name().to_lowercase(), types.wider(self, field)?))).collect();
         types.known.extend(wider.clone());
         self.widened.extend(wider);
-        self.agreed = self.agreed.as_ref().map(|agreed| widened(agreed, &self.widened));
+        self.expected = self.expected.as_ref().map(|expected| widened(expected, &self.widened));
         self.hints = widened(&self.hints, &self.widened);
     }
 
     fn plan(&mut self, parts: Vec<FileRange>, observer: &dyn Observer) -> Result<Vec<PlannedFile>> {
-        // A stream of format 1 has not stored a query's input's columns, so its loaded files tell them.
-        let loaded =
-            std::mem::take(&mut self.selector.loaded).into_iter().filter(|_| !self.is_direct && self.agreed.is_none());
+        // A stream of format 1 did not store the columns of a query's input, so they are inferred from its loaded
+        // files.
+        let loaded = std::mem::take(&mut self.selector.loaded)
+            .into_iter()
+            .filter(|_| !self.is_direct && self.expected.is_none());
         let parts =
             loaded.map(|file| (FileRange::whole(file), false)).chain(parts.into_iter().map(|part| (part, true)));
-        let InferredInput { parts, mut surveys } = self.survey(parts.collect(), observer)?;
+        let InferredInput { parts, mut inferred_files } = self.infer_schemas(parts.collect(), observer)?;
         if parts.is_empty() {
             return Ok(Vec::new());
         }
         let (shown, unwanted) = (|nth: usize| &parts[nth].0.file.shown, &mut BTreeMap::new());
         let mut folders: Vec<_> = parts.iter().map(|(part, _)| self.folders(&part.file, unwanted)).collect();
-        folders
-            .iter_mut()
-            .zip(&surveys)
-            .for_each(|(values, survey)| values.retain(|(name, _)| !survey.has_column(name)));
-        let mut types = Types::new(self, &mut surveys, &folders).map_err(|(nth, error)| error.at(shown(nth)))?;
+        for (values, inferred) in folders.iter_mut().zip(&inferred_files) {
+            values.retain(|(name, _)| !inferred.has_column(name));
+        }
+        let mut types =
+            ColumnTypes::new(self, &mut inferred_files, &folders).map_err(|(nth, error)| error.at(shown(nth)))?;
         self.widen(&mut types);
         let given = self.given().into_iter().flat_map(|given| given.fields()).map(|field| field.name().to_lowercase());
-        let is_new = |name: &String| self.agreed.as_ref().is_none_or(|agreed| position(agreed, name).is_none());
+        let is_new = |name: &String| self.expected.as_ref().is_none_or(|expected| position(expected, name).is_none());
         let declared: Vec<_> = given.chain(types.declared().filter(|name| is_new(name)).cloned()).collect();
         self.conventions.declared.extend(declared);
-        let own = surveys.iter().zip(&folders).enumerate();
-        let own = own
-            .map(|(nth, (survey, folders))| types.fields(self, survey, folders).map_err(|error| error.at(shown(nth))));
+        let own = inferred_files.iter().zip(&folders).enumerate();
+        let own = own.map(|(nth, (inferred, folders))| {
+            types.fields(self, inferred, folders).map_err(|error| error.at(shown(nth)))
+        });
         let own = own.collect::<Result<Vec<_>>>()?;
         // A JSON file with no records has no columns of its own.
-        let Some(first) = own.iter().flatten().next().or(self.agreed.as_ref()) else { return Ok(Vec::new()) };
+        let Some(first) = own.iter().flatten().next().or(self.expected.as_ref()) else { return Ok(Vec::new()) };
         let mut first: Vec<_> = first.iter().map(|field| Field::clone(field)).collect();
         for own in own.iter().flatten().map(ByName::new) {
             for field in first.iter_mut().filter(|field| !field.is_nullable()) {
@@ -233,7 +239,7 @@ impl FilePlanner {
             }
         }
         let first = Fields::from(first);
-        let (is_new, mut agreed) = (self.agreed.is_none(), self.agreed.clone().unwrap_or(first.clone()));
+        let (is_new, mut expected) = (self.expected.is_none(), self.expected.clone().unwrap_or(first.clone()));
         for (nth, own) in own.iter().enumerate().filter_map(|(nth, own)| Some((nth, own.as_ref()?))) {
             let place = || {
                 if is_new || !self.is_direct {
@@ -242,9 +248,9 @@ impl FilePlanner {
                     shown(nth).clone()
                 }
             };
-            agreed = self.evolution.fit(&agreed, own).map_err(|error| error.at(place()))?;
+            expected = self.evolution.fit(&expected, own).map_err(|error| error.at(place()))?;
         }
-        if is_new && surveys.iter().any(|survey| !matches!(survey.columns, InferredColumns::Parquet(_))) {
+        if is_new && inferred_files.iter().any(|inferred| !matches!(inferred.columns, InferredColumns::Parquet(_))) {
             let columns =
                 first.iter().map(|field| format!("{} {}", field.name(), schema::type_name(field.data_type())));
             let whose =
@@ -252,11 +258,11 @@ impl FilePlanner {
             observer.note(&format!("{whose}: {}", columns.collect::<Vec<_>>().join(", ")));
         }
         let mut planned = Vec::new();
-        for ((((part, _), mut survey), own), folders) in
-            parts.into_iter().zip(surveys).zip(own).zip(folders).filter(|((((_, is_read), _), _), _)| *is_read)
+        for ((((part, _), mut inferred), own), folders) in
+            parts.into_iter().zip(inferred_files).zip(own).zip(folders).filter(|((((_, is_read), _), _), _)| *is_read)
         {
             let own = own.unwrap_or(first.clone());
-            if let InferredColumns::Json(members) = &survey.columns {
+            if let InferredColumns::Json(members) = &inferred.columns {
                 let own = ByName::new(&own);
                 let is_left_out = |name: &&String| own.position(name).is_none() && !self.is_control(name);
                 let notes: Vec<_> = members
@@ -264,56 +270,50 @@ impl FilePlanner {
                     .filter(is_left_out)
                     .map(|name| format!("`{name}` is new and has no value yet, and is added once it has"))
                     .collect();
-                survey.notes.extend(notes);
+                inferred.notes.extend(notes);
             }
-            let columns = self.columns(&own, &agreed, &types);
-            let reading = self.reading(&mut survey, columns, &folders).map_err(|error| error.at(&part.file.shown))?;
-            self.noted += usize::from(!survey.notes.is_empty());
+            let columns = self.columns(&own, &expected, &types);
+            let reader =
+                self.build_reader(&mut inferred, columns, &folders).map_err(|error| error.at(&part.file.shown))?;
+            self.noted += usize::from(!inferred.notes.is_empty());
             match self.noted {
                 ..=NOTED_FILES => {
-                    survey.notes.iter().for_each(|note| observer.note(&format!("{}: {note}", part.file.shown)))
+                    for note in &inferred.notes {
+                        observer.note(&format!("{}: {note}", part.file.shown));
+                    }
                 }
-                count if count == NOTED_FILES + 1 && !survey.notes.is_empty() => {
+                count if count == NOTED_FILES + 1 && !inferred.notes.is_empty() => {
                     observer.note("such notes on later files are left out")
                 }
                 _ => {}
             }
-            let record = self.selector.enter(&part, survey.has_rows || survey.has_truncate, observer)?;
-            let InferredFile { epochs, has_rows, is_of_events, has_truncate, unchanged, .. } = survey;
-            planned.push(PlannedFile {
-                part,
-                record,
-                reading,
-                epochs,
-                has_rows,
-                is_of_events,
-                has_truncate,
-                unchanged,
-            });
+            let record = self.selector.record_planned(&part, inferred.has_rows || inferred.has_truncate, observer)?;
+            let InferredFile { epochs, has_rows, is_of_events, has_truncate, unchanged, .. } = inferred;
+            planned.push(PlannedFile { part, record, reader, epochs, has_rows, is_of_events, has_truncate, unchanged });
         }
-        self.schema.get_or_insert(Schema::new(if self.is_direct { first } else { agreed.clone() }));
+        self.schema.get_or_insert(Schema::new(if self.is_direct { first } else { expected.clone() }));
         self.conventions.columns =
-            (!self.is_direct).then(|| schema::to_json(&Schema::new(agreed.clone()))).transpose()?;
-        self.agreed = Some(agreed);
+            (!self.is_direct).then(|| schema::to_json(&Schema::new(expected.clone()))).transpose()?;
+        self.expected = Some(expected);
         check_epoch_order(&planned).map(|()| planned)
     }
 
-    /// How to read a file whose rows are to have these columns, of which some are not in the file itself.
-    fn reading(
+    /// Builds the reader for a file. Some of `columns` are not in the file, but come from its folders or the sequence.
+    fn build_reader(
         &mut self,
-        survey: &mut InferredFile,
+        inferred: &mut InferredFile,
         mut columns: Vec<TargetColumn>,
         folders: &hive_folders::FolderValues,
-    ) -> Result<Reading> {
+    ) -> Result<InputReader> {
         let sequence = self.settings.packed_sequence();
         let folder = |column: &TargetColumn| folders.iter().find(|(name, _)| same_name(name, &column.name));
         let is_added = |column: &mut TargetColumn| {
             folder(column).is_some() || sequence.is_some_and(|own| same_name(own, &column.name))
         };
         let mut added: Vec<_> = columns.extract_if(.., is_added).collect();
-        // The sequence may be made of a folder's value.
+        // The sequence is added last, because it may be built from a folder's value.
         added.sort_by_key(|column| folder(column).is_none());
-        let mut reading = Reading::new(survey, columns, &self.settings.files, &self.events, &mut self.conventions);
+        let mut reader = InputReader::new(inferred, columns, &self.settings.files, &self.events, &mut self.conventions);
         for column in added {
             let values = match folder(&column) {
                 Some((_, value)) => {
@@ -335,13 +335,13 @@ impl FilePlanner {
                             parse_error.cause
                         );
                     }
-                    Added::Constant(value)
+                    AddedColumn::Constant(value)
                 }
-                None => Added::Sequence(self.settings.sequence.clone()),
+                None => AddedColumn::Sequence(self.settings.sequence.clone()),
             };
-            reading.add(&column.name, column.data_type, values);
+            reader.add(&column.name, column.data_type, values);
         }
-        Ok(reading)
+        Ok(reader)
     }
 
     pub fn is_key(&self, name: &str) -> bool {
@@ -352,13 +352,13 @@ impl FilePlanner {
         self.settings.files.control_columns().any(|control| same_name(control, name))
     }
 
-    /// The `schema` option, which is about the table's columns.
+    /// The `schema` option. It describes the table's columns, so it does not apply to a query's input.
     pub fn given(&self) -> Option<&Arc<Schema>> {
         self.settings.sink.schema.as_ref().filter(|_| self.is_direct)
     }
 
-    /// What the values of a file's columns must be.
-    fn columns(&self, own: &Fields, agreed: &Fields, types: &Types) -> Vec<TargetColumn> {
+    /// The types and constraints that a file's values must meet.
+    fn columns(&self, own: &Fields, expected: &Fields, types: &ColumnTypes) -> Vec<TargetColumn> {
         let (sink, files) = (&self.settings.sink, &self.settings.files);
         let given = self.given().map(|given| ByName::new(given.fields()));
         let column = |name: &String, data_type: &DataType, required| TargetColumn {
@@ -375,7 +375,7 @@ impl FilePlanner {
             truncate_timestamps: sink.truncate_timestamps,
         };
         let not_null: HashSet<_> =
-            agreed.iter().filter(|field| !field.is_nullable()).map(|field| field.name().to_lowercase()).collect();
+            expected.iter().filter(|field| !field.is_nullable()).map(|field| field.name().to_lowercase()).collect();
         let is_required = |name: &str| {
             self.is_direct
                 && ((files.diff_column.is_none() && not_null.contains(&name.to_lowercase()))
@@ -386,7 +386,7 @@ impl FilePlanner {
     }
 }
 
-/// `fields` with the `types` of those that it names in lower case.
+/// Replaces the types of the `fields` that `types` names in lower case.
 pub fn widened(fields: &Fields, types: &BTreeMap<String, DataType>) -> Fields {
     let wider = |field: &Arc<Field>| {
         types.get(&field.name().to_lowercase()).map_or(field.clone(), |wider| retyped(field, wider.clone()))

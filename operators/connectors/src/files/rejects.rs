@@ -1,4 +1,4 @@
-//! The file that bad records go to, as JSON Lines.
+//! The rejects file, to which bad records are appended as JSON Lines.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -26,7 +26,7 @@ impl Rejects {
         Self { path, file: None, count: 0 }
     }
 
-    /// Stores bad records, which are then safe from a crash. With no file to go to, the first is an error.
+    /// Appends bad records and syncs them, so that they survive a crash. With no rejects file, the first is an error.
     pub fn add(&mut self, input: &str, mut all: Vec<BadRecord>) -> Result<()> {
         let Some(path) = self.path.as_ref().filter(|_| !all.is_empty()) else {
             return all.drain(..).next().map_or(Ok(()), |bad| Err(Error::from(bad).at(input)));

@@ -1,4 +1,4 @@
-//! Input files in an object store.
+//! Lists and downloads input files in an object store.
 
 use std::fs::File;
 use std::io::Write;
@@ -10,13 +10,13 @@ use futures::{StreamExt, TryStreamExt};
 use object_store::path::Path;
 use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt};
 
-use super::input_file::{InputFile, Origin, Stamp};
-use super::left_out::Reason;
-use super::listing::{FoundFiles, Root, bad_glob, is_glob, is_hidden, natural, refuse_table};
-use crate::job::Settings;
+use super::input_file::{FileOrigin, FileSignature, InputFile};
+use super::left_out::SkipReason;
+use super::listing::{FoundFiles, InputRoot, bad_glob, is_glob, is_hidden, natural_order, refuse_table};
+use crate::settings::Settings;
 
 /// A file is fetched in parts of this size, four at a time.
-const PART: u64 = 8 << 20;
+const PART_BYTES: u64 = 8 << 20;
 
 pub fn is_table(url: &str, settings: &Settings) -> Result<bool> {
     let location = settings.location(url);
@@ -27,10 +27,10 @@ pub fn is_table(url: &str, settings: &Settings) -> Result<bool> {
     Ok(!url.contains(['*', '[']) && runtime::apart(look).map_err(|error| error.at(&location))?)
 }
 
-/// Adds the file at a URL, those below it, or those that match it, in natural name order.
+/// Adds the file at a URL, the files below it, or those that match it as a glob, in natural order.
 pub fn find(url: &str, settings: &Settings, found: &mut FoundFiles) -> Result<()> {
     let parts: Vec<_> = url.trim_end_matches('/').split('/').collect();
-    // After the scheme and the bucket. A question mark begins a query, which the store refuses.
+    // A glob can begin only after the scheme and the bucket. A question mark begins a query, which the store refuses.
     let fixed =
         parts.iter().skip(3).position(|part| is_glob(part) && !part.contains('?')).map_or(parts.len(), |at| at + 3);
     let (folder, pattern) = (parts[..fixed].join("/"), parts[fixed..].join("/"));
@@ -45,7 +45,7 @@ pub fn find(url: &str, settings: &Settings, found: &mut FoundFiles) -> Result<()
             && let Some(file) = one(&parts, settings)?
         {
             let folder = file.shown.rsplit_once('/').map_or("", |(folder, _)| folder).into();
-            return Ok((vec![file], Root { folder, is_deep: false }, Vec::new()));
+            return Ok((vec![file], InputRoot { folder, is_deep: false }, Vec::new()));
         }
         let store = Store::open(&settings.location(&folder))?;
         let list = || store.objects.list(None).try_collect::<Vec<_>>();
@@ -68,16 +68,16 @@ pub fn find(url: &str, settings: &Settings, found: &mut FoundFiles) -> Result<()
             } else if let Some((other, _)) = shown.split_once(&format!("/{}/", log::FOLDER)) {
                 return Err(refuse_table(other));
             } else if path.split('/').any(is_hidden) {
-                left_out.push((shown, Reason::Hidden));
+                left_out.push((shown, SkipReason::Hidden));
                 continue;
             }
             let mut file = file(&store, &folder, meta);
             file.depth = path.matches('/').count();
             files.push(file);
         }
-        files.sort_by(|a, b| natural(&a.shown, &b.shown));
+        files.sort_by(|a, b| natural_order(&a.shown, &b.shown));
         let folder = percent_encoding::percent_decode_str(&folder).decode_utf8_lossy().into_owned();
-        Ok((files, Root { folder, is_deep: true }, left_out))
+        Ok((files, InputRoot { folder, is_deep: true }, left_out))
     });
     let (files, root, left_out) = listed.map_err(|error| error.at(settings.location(url)))?;
     found.files.extend(files);
@@ -100,27 +100,31 @@ fn one(parts: &[&str], settings: &Settings) -> Result<Option<InputFile>> {
 }
 
 fn file(store: &Store, folder: &str, meta: ObjectMeta) -> InputFile {
-    // A listing and a request for one file differ in the time's precision, and some in the ETag's quotes.
+    // A listing and a HEAD request differ in the time's precision, and in some stores in the ETag's quotes.
     let (modified, etag) = (meta.last_modified.timestamp().max(0) as u64 * 1_000_000_000, meta.e_tag);
-    // It has one name, by whichever folder it is reached.
+    // Decode the folder, so that a file has the same name through whichever folder it is reached.
     let folder = percent_encoding::percent_decode_str(folder).decode_utf8_lossy();
-    let stamp =
-        Stamp { size: meta.size, modified, etag: etag.map(|etag| etag.trim_matches('"').into()), ..Stamp::default() };
+    let signature = FileSignature {
+        size: meta.size,
+        modified,
+        etag: etag.map(|etag| etag.trim_matches('"').into()),
+        ..FileSignature::default()
+    };
     InputFile::new(
-        Origin::Remote(store.clone(), meta.location.to_string()),
+        FileOrigin::Remote(store.clone(), meta.location.to_string()),
         format!("{folder}/{}", meta.location),
-        stamp,
+        signature,
     )
 }
 
-/// Copies a file, which must be as it was found.
+/// Downloads a file, and fails if it has changed since it was listed.
 pub fn download(store: &Store, path: &str, file: &InputFile, into: &mut File) -> Result<()> {
-    let (Stamp { size, etag, .. }, shown, changed) = (&file.stamp, &file.shown, file.changed());
+    let (FileSignature { size, etag, .. }, shown, changed) = (&file.signature, &file.shown, file.changed());
     let location = Path::parse(path).map_err(|cause| error!(Data, "cannot read {shown} ({cause}); rename it"))?;
     let part = async |start: u64| {
         let get = || async {
             let options =
-                GetOptions { range: Some((start..(start + PART).min(*size)).into()), ..GetOptions::default() };
+                GetOptions { range: Some((start..(start + PART_BYTES).min(*size)).into()), ..GetOptions::default() };
             let reply = store.objects.get_opts(&location, options).await?;
             let is_same = reply.meta.size == *size
                 && reply
@@ -136,7 +140,8 @@ pub fn download(store: &Store, path: &str, file: &InputFile, into: &mut File) ->
         if is_same { Ok(bytes) } else { Err(changed.clone()) }
     };
     runtime::apart(|| {
-        let mut parts = std::pin::pin!(futures::stream::iter((0..*size).step_by(PART as usize)).map(&part).buffered(4));
+        let mut parts =
+            std::pin::pin!(futures::stream::iter((0..*size).step_by(PART_BYTES as usize)).map(&part).buffered(4));
         while let Some(bytes) = store.block(parts.try_next())? {
             into.write_all(&bytes)
                 .map_err(|cause| error!(Storage, "cannot keep {shown} in a temporary file ({cause}); check TMPDIR"))?;

@@ -7,41 +7,42 @@ use std::time::Instant;
 
 use differential_deltalake_core::error::{Error, Result, bail, error};
 use differential_deltalake_core::options::WriteMode;
-use differential_deltalake_formats::{Extent, OnChanged, OnDoubt};
+use differential_deltalake_formats::{Extent, OnAmbiguous, OnChanged};
 
 use super::file_log::{FileLog, LoadedFile};
-use super::input_file::{FileRange, InputFile, Origin, hash_bytes};
+use super::input_file::{FileOrigin, FileRange, InputFile, hash_bytes};
 use super::late::LoadedOrder;
-use super::left_out::{LeftOut, Reason};
+use super::left_out::{SkipReason, SkippedFiles};
 use super::listing::{self, FoundFiles};
-use super::matching::{Match, Matcher, Relation};
+use super::matching::{FileMatch, FileMatcher, FileRelation};
 use super::moved_files;
-use super::watcher::{FileWatcher, SETTLE};
-use crate::job::{Observer, Settings};
+use super::watcher::{DEFAULT_SETTLE, FileWatcher};
+use crate::job::Observer;
+use crate::settings::Settings;
 
-pub struct Selector {
+pub struct FileSelector {
     pub paths: Vec<PathBuf>,
     settings: Settings,
     /// The input's name, and the hash of the query that reads it.
     pub reader: (String, String),
     pub file_log: FileLog,
-    /// If it follows.
+    /// Set with `--follow`.
     pub watcher: Option<FileWatcher>,
-    pub left_out: LeftOut,
-    /// The loaded files that the first look saw.
+    pub left_out: SkippedFiles,
+    /// The files of the first listing that were loaded already.
     pub loaded: Vec<Rc<InputFile>>,
-    /// The part that was loaded last, and its epoch, if that file is still seen.
+    /// The file range that was loaded last, and its epoch, if that file is still listed.
     pub latest: Option<(FileRange, u64)>,
-    /// The names of the files that were passed over only because they are being written.
+    /// The names of the files that were skipped only because they are being written.
     unfinished: HashSet<String>,
-    /// Whether rows are to be replaced, and a file that a program has open is still empty.
+    /// Whether the load replaces rows, and must wait for an open file that is still empty.
     awaits_empty_file: bool,
     /// Whether rows have been fed.
     pub has_begun: bool,
-    has_looked: bool,
+    has_polled: bool,
 }
 
-impl Selector {
+impl FileSelector {
     pub fn new(
         paths: Vec<PathBuf>,
         settings: Settings,
@@ -49,7 +50,7 @@ impl Selector {
         file_log: FileLog,
         follow: bool,
     ) -> Self {
-        let (left_out, loaded, latest, unfinished, awaits_empty_file, has_begun, has_looked) = Default::default();
+        let (left_out, loaded, latest, unfinished, awaits_empty_file, has_begun, has_polled) = Default::default();
         let watcher = follow.then(FileWatcher::default);
         Self {
             paths,
@@ -63,7 +64,7 @@ impl Selector {
             unfinished,
             awaits_empty_file,
             has_begun,
-            has_looked,
+            has_polled,
         }
     }
 
@@ -71,16 +72,16 @@ impl Selector {
         self.settings.sink.write_mode == WriteMode::Upsert && self.settings.sink.sequence_column.is_none()
     }
 
-    /// Whether the files of a look replace rows, so that a part of them would remove too much.
+    /// Whether the listed files replace rows, so that loading only some of them would remove too much.
     fn replaces_rows(&self) -> bool {
         self.settings.replaces_partitions() || (self.settings.sink.anew && !self.has_begun)
     }
 
-    fn matcher<'a>(&'a self, file_log: &'a FileLog, seen: &'a HashSet<&'a str>) -> Matcher<'a> {
+    fn matcher<'a>(&'a self, file_log: &'a FileLog, seen: &'a HashSet<&'a str>) -> FileMatcher<'a> {
         let (replaced, found) = Default::default();
         let (takes_growth, repeats_rows) =
             (!self.settings.sink.replace_partitions, self.settings.sink.write_mode != WriteMode::Upsert);
-        Matcher {
+        FileMatcher {
             file_log,
             seen,
             options: &self.settings.files,
@@ -92,18 +93,18 @@ impl Selector {
         }
     }
 
-    /// Looks for files, and gives the parts that are not loaded, in order.
-    pub fn look(&mut self, observer: &dyn Observer) -> Result<Vec<FileRange>> {
-        let (now, settle) = (Instant::now(), self.settings.files.settle.unwrap_or(SETTLE));
+    /// Lists the input, and returns the file ranges that are not loaded yet, in order.
+    pub fn poll(&mut self, observer: &dyn Observer) -> Result<Vec<FileRange>> {
+        let (now, settle) = (Instant::now(), self.settings.files.settle.unwrap_or(DEFAULT_SETTLE));
         let FoundFiles { mut files, roots, left_out, empty } =
             listing::find(&self.paths, &self.settings, self.watcher.is_some())?;
         self.awaits_empty_file = false;
         for mut file in
-            empty.into_iter().filter(|_| self.settings.is_whole_view() || self.settings.replaces_partitions())
+            empty.into_iter().filter(|_| self.settings.is_full_refresh() || self.settings.replaces_partitions())
         {
-            file.look_for_writer(&self.settings.files, settle, now)?;
-            // It may also have been written in this moment.
-            if file.is_open || file.stamp.size > 0 {
+            file.check_open_writer(&self.settings.files, settle, now)?;
+            // The file may also have been written since it was listed as empty.
+            if file.is_open || file.signature.size > 0 {
                 self.unfinished.extend(file.name().map(String::from));
                 self.awaits_empty_file |= self.replaces_rows();
                 if self.awaits_empty_file && self.watcher.is_none() {
@@ -112,10 +113,12 @@ impl Selector {
             }
         }
         self.left_out.keep_only(&left_out);
-        left_out.iter().for_each(|(shown, reason)| self.left_out.add(shown, *reason, observer));
-        // A pipe gives its bytes once.
-        let has_looked = std::mem::replace(&mut self.has_looked, true);
-        files.retain(|file| !has_looked || !matches!(file.origin, Origin::Pipe(_)));
+        for (shown, reason) in &left_out {
+            self.left_out.add(shown, *reason, observer);
+        }
+        // A pipe can be read only once.
+        let has_polled = std::mem::replace(&mut self.has_polled, true);
+        files.retain(|file| !has_polled || !matches!(file.origin, FileOrigin::Pipe(_)));
         let in_order = self.is_in_name_order();
         let [mut files, others] = match &mut self.watcher {
             Some(watcher) => watcher.take(files, settle, in_order, now),
@@ -133,7 +136,7 @@ impl Selector {
         }
         for file in &mut files {
             if !file.name().and_then(|name| self.file_log.get(name)).is_some_and(|record| record.is_untouched(file)) {
-                file.look_for_writer(&self.settings.files, settle, now)?;
+                file.check_open_writer(&self.settings.files, settle, now)?;
             }
         }
         let files: Vec<_> = files.into_iter().map(Rc::new).collect();
@@ -149,7 +152,7 @@ impl Selector {
         for (file, matched) in files.iter().zip(matches) {
             parts.extend(self.part(file, matched, is_unsettled, observer)?);
         }
-        // The rest of a log that was rotated is older than the file in its place.
+        // The unread end of a rotated log is older than the new file at its path.
         parts.sort_by_key(|part| part.was.is_none());
         if in_order && !parts.is_empty() {
             let order = LoadedOrder::new(&self.file_log, &roots, all());
@@ -158,16 +161,16 @@ impl Selector {
             };
             for (shown, last) in parts.iter().filter_map(late).collect::<Vec<_>>() {
                 match self.settings.files.on_late {
-                    OnDoubt::Error => bail!(
+                    OnAmbiguous::Error => bail!(
                         Data,
                         "{shown} has new rows, but sorts before {last}, which is loaded, so its older rows could replace \
                          newer ones; give `--on-late load` if its rows are the newest, or `--on-late skip`"
                     ),
-                    OnDoubt::Skip => {
+                    OnAmbiguous::Skip => {
                         parts.retain(|part| part.file.shown != shown);
-                        self.left_out.add(&shown, Reason::Late, observer);
+                        self.left_out.add(&shown, SkipReason::Late, observer);
                     }
-                    OnDoubt::Load => {}
+                    OnAmbiguous::Load => {}
                 }
             }
         }
@@ -175,17 +178,21 @@ impl Selector {
     }
 
     /// Files that replaced their partitions together must do so again when one of them is reloaded.
-    fn with_siblings(&self, files: &[Rc<InputFile>], mut matches: Vec<Option<Match>>) -> Result<Vec<Option<Match>>> {
+    fn with_siblings(
+        &self,
+        files: &[Rc<InputFile>],
+        mut matches: Vec<Option<FileMatch>>,
+    ) -> Result<Vec<Option<FileMatch>>> {
         if !self.settings.replaces_partitions() || self.settings.files.on_changed != OnChanged::Reload {
             return Ok(matches);
         }
         let epoch = |record: &LoadedFile| record.last_part.map(|(_, epoch)| epoch);
-        let changed = matches.iter().flatten().filter(|matched| matched.relation == Relation::Changed);
+        let changed = matches.iter().flatten().filter(|matched| matched.relation == FileRelation::Changed);
         let epochs: HashSet<_> = changed.filter_map(|matched| epoch(&matched.record)).collect();
         let latest = self.file_log.current().filter_map(|(_, record)| epoch(record)).max();
         for (file, matched) in files.iter().zip(&mut matches) {
             let own =
-                matched.as_ref().filter(|own| own.relation != Relation::Changed).and_then(|own| epoch(&own.record));
+                matched.as_ref().filter(|own| own.relation != FileRelation::Changed).and_then(|own| epoch(&own.record));
             match own.filter(|own| epochs.contains(own)) {
                 None => {}
                 own if own == latest => *matched = None,
@@ -200,83 +207,89 @@ impl Selector {
         Ok(matches)
     }
 
-    /// What is to be read of a file.
+    /// The range of a file that is still to be read, if any.
     fn part(
         &mut self,
         file: &Rc<InputFile>,
-        matched: Option<Match>,
+        matched: Option<FileMatch>,
         is_unsettled: bool,
         observer: &dyn Observer,
     ) -> Result<Option<FileRange>> {
         let (whole, shown) = (FileRange::whole(file.clone()), &file.shown);
-        let Some(Match { name, record, relation, .. }) = matched else { return Ok(Some(whole)) };
+        let Some(FileMatch { name, record, relation, .. }) = matched else { return Ok(Some(whole)) };
         let has_moved = file.name() != Some(&name);
         let (start, epoch) = record.last_part.unzip();
         let (was, start) = (
             record.was.or(has_moved.then_some(name)),
-            start.filter(|_| matches!(relation, Relation::Same | Relation::Grown)).unwrap_or(0),
+            start.filter(|_| matches!(relation, FileRelation::Same | FileRelation::Grown)).unwrap_or(0),
         );
         if let Some(epoch) = epoch.filter(|epoch| self.latest.as_ref().is_none_or(|(_, latest)| latest < epoch))
-            && matches!(relation, Relation::Same | Relation::Grown)
+            && matches!(relation, FileRelation::Same | FileRelation::Grown)
         {
             self.latest = Some((FileRange { extent: (start..record.size).into(), ..whole.clone() }, epoch));
         }
         let reason = match (relation, record.through, self.settings.files.on_changed) {
-            (Relation::Grown | Relation::GrownWithin, None, _) => {
+            (FileRelation::Grown | FileRelation::GrownWithin, None, _) => {
                 self.loaded.push(file.clone());
                 let extent = Extent {
                     start: record.size,
                     end: file.length,
-                    starts_in_content: relation == Relation::GrownWithin,
+                    starts_in_content: relation == FileRelation::GrownWithin,
                 };
                 return Ok(Some(FileRange { extent, was, ..whole }));
             }
-            (Relation::Same | Relation::Repacked | Relation::Grown | Relation::GrownWithin, through @ Some(_), _) => {
+            (
+                FileRelation::Same | FileRelation::Repacked | FileRelation::Grown | FileRelation::GrownWithin,
+                through @ Some(_),
+                _,
+            ) => {
                 return Ok(Some(FileRange { extent: (start..file.length).into(), through, was, ..whole }));
             }
-            (Relation::Same | Relation::Repacked, ..) if file.is_open && file.length < file.stamp.size => {
-                Reason::OpenLastLine
+            (FileRelation::Same | FileRelation::Repacked, ..) if file.is_open && file.length < file.signature.size => {
+                SkipReason::OpenLastLine
             }
-            (Relation::Same | Relation::Repacked, ..) if has_moved => Reason::Moved,
-            (Relation::Same | Relation::Repacked, ..) => Reason::Loaded,
-            (Relation::Changed, ..) if file.length == 0 => Reason::Open,
+            (FileRelation::Same | FileRelation::Repacked, ..) if has_moved => SkipReason::Moved,
+            (FileRelation::Same | FileRelation::Repacked, ..) => SkipReason::Loaded,
+            (FileRelation::Changed, ..) if file.length == 0 => SkipReason::Open,
             // The file that was here may have been rotated to a name that has yet to settle.
-            (Relation::Changed, ..) if is_unsettled => Reason::Waiting,
-            (Relation::Changed, _, OnChanged::Skip) => Reason::Changed,
-            (Relation::Changed, _, OnChanged::Reload) if self.settings.sink.reconcile_is_implied => {
+            (FileRelation::Changed, ..) if is_unsettled => SkipReason::Waiting,
+            (FileRelation::Changed, _, OnChanged::Skip) => SkipReason::Changed,
+            (FileRelation::Changed, _, OnChanged::Reload) if self.settings.sink.reconcile_is_implied => {
                 bail!(Data, "{shown} has changed since the query read it; start again, which reads it as it is now")
             }
-            (Relation::Changed, through, OnChanged::Reload) => return Ok(Some(FileRange { through, ..whole })),
-            (Relation::Changed, Some(_), OnChanged::Error) => bail!(
+            (FileRelation::Changed, through, OnChanged::Reload) => return Ok(Some(FileRange { through, ..whole })),
+            (FileRelation::Changed, Some(_), OnChanged::Error) => bail!(
                 Data,
                 "{shown} has changed since its first epochs were loaded; if only later rows changed, give `--on-changed \
                  reload` to go on after those epochs"
             ),
-            (Relation::Changed, None, OnChanged::Error) => {
+            (FileRelation::Changed, None, OnChanged::Error) => {
                 bail!(
                     Data,
                     "{shown} has changed since it was loaded; give `--on-changed skip` or `--on-changed reload`"
                 )
             }
         };
-        if !self.has_begun && relation != Relation::Changed {
+        if !self.has_begun && relation != FileRelation::Changed {
             self.loaded.push(file.clone());
         }
         self.leave_out(file, reason, observer);
         Ok(None)
     }
 
-    /// A follower looks at the file again later, if the reason may pass.
-    pub fn leave_out(&mut self, file: &InputFile, reason: Reason, observer: &dyn Observer) {
+    /// Skips a file. If the reason is temporary, the file watcher offers it again later.
+    pub fn leave_out(&mut self, file: &InputFile, reason: SkipReason, observer: &dyn Observer) {
         self.left_out.add(&file.shown, reason, observer);
-        if matches!(reason, Reason::Open | Reason::OpenLastLine | Reason::Waiting) {
+        if matches!(reason, SkipReason::Open | SkipReason::OpenLastLine | SkipReason::Waiting) {
             let is_needed = self.replaces_rows();
-            self.watcher.iter_mut().for_each(|watcher| watcher.retry(&file.shown, is_needed, Instant::now()));
+            if let Some(watcher) = &mut self.watcher {
+                watcher.retry(&file.shown, is_needed, Instant::now());
+            }
             self.unfinished.extend(file.name().map(String::from));
         }
     }
 
-    /// Takes out the files that are being written and cannot be loaded in part, and those that must come after them.
+    /// Holds back the files that are being written and cannot be loaded in part, and the files that must follow them.
     fn hold_back(
         &mut self,
         parts: Vec<FileRange>,
@@ -287,7 +300,7 @@ impl Selector {
         if let (Some(FileRange { file, .. }), None) = (open, &self.watcher) {
             return Err(still_written(file));
         }
-        let by_epochs = self.settings.files.epoch_column.is_some() && !self.settings.is_whole_view();
+        let by_epochs = self.settings.files.epoch_column.is_some() && !self.settings.is_full_refresh();
         let (mut is_held, mut kept) =
             (open.is_some() || (is_unsettled && self.settings.replaces_partitions()), Vec::new());
         for part in parts {
@@ -295,9 +308,9 @@ impl Selector {
             match () {
                 // The last epoch of a file that is being written may not be whole.
                 () if file.is_open && (is_held || by_epochs || file.length == 0) => {
-                    self.leave_out(&file, Reason::Open, observer)
+                    self.leave_out(&file, SkipReason::Open, observer)
                 }
-                () if is_held => self.leave_out(&file, Reason::Waiting, observer),
+                () if is_held => self.leave_out(&file, SkipReason::Waiting, observer),
                 () => kept.push(part),
             }
             is_held |= file.is_open && (by_epochs || self.is_in_name_order());
@@ -305,8 +318,8 @@ impl Selector {
         Ok(kept)
     }
 
-    /// Enters a part that is planned in the ledger, and gives the record that is to be committed with it.
-    pub fn enter(
+    /// Adds a planned range to the file log, and returns the record that is to be committed with it.
+    pub fn record_planned(
         &mut self,
         FileRange { file, extent, was, .. }: &FileRange,
         has_rows: bool,
@@ -314,25 +327,25 @@ impl Selector {
     ) -> Result<Option<LoadedFile>> {
         self.left_out.read(&file.shown);
         let Some(name) = file.name() else { return Ok(None) };
-        if file.length < file.stamp.size {
-            self.leave_out(file, Reason::OpenLastLine, observer);
+        if file.length < file.signature.size {
+            self.leave_out(file, SkipReason::OpenLastLine, observer);
         }
         let before = self.file_log.get(name).filter(|_| extent.start > 0);
         let (has_no_rows, last_part) =
             (!has_rows && before.is_none_or(|own| own.has_no_rows), before.and_then(|own| own.last_part));
         let (xxh3, reader, was) = (file.hash()?.into(), Some(self.reader.clone()), was.clone());
-        let head = matches!(file.origin, Origin::Local(_))
+        let head = matches!(file.origin, FileOrigin::Local(_))
             .then(|| file.head())
             .transpose()?
             .map(|(head, _)| hash_bytes(&head));
         let record =
             LoadedFile { size: file.length, head, xxh3, reader, was, has_no_rows, last_part, ..LoadedFile::default() }
-                .stamped(&file.stamp);
+                .with_signature(&file.signature);
         self.file_log.add(name, record.clone());
         Ok(Some(record))
     }
 
-    /// The names in `earlier` of the files that are among `parts`, unchanged or grown.
+    /// The names in `earlier` of the files that are among `parts`, whether unchanged or grown.
     pub fn present<'a>(
         &self,
         earlier: &FileLog,
@@ -341,7 +354,7 @@ impl Selector {
         let files: Vec<_> = parts.map(|part| &*part.file).collect();
         let seen = files.iter().filter_map(|file| file.name()).collect();
         let matches = self.matcher(earlier, &seen).run(&files, &[])?.into_iter().flatten();
-        Ok(matches.filter(|matched| matched.relation != Relation::Changed).map(|matched| matched.name).collect())
+        Ok(matches.filter(|matched| matched.relation != FileRelation::Changed).map(|matched| matched.name).collect())
     }
 
     pub fn is_unfinished(&self, name: &str) -> bool {

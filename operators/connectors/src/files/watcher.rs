@@ -1,35 +1,35 @@
-//! Which files have come since the last look, and are complete.
+//! The file watcher for `--follow`, which finds the files that are new or changed and have stopped changing.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use super::input_file::{InputFile, Origin, Stamp};
+use super::input_file::{FileOrigin, FileSignature, InputFile};
 
-/// How long a local file must stay unchanged, unless the user says.
-pub const SETTLE: Duration = Duration::from_secs(2);
+/// The default for how long a local file must stay unchanged.
+pub const DEFAULT_SETTLE: Duration = Duration::from_secs(2);
 
-/// A file that never settles, such as a busy log, is taken after this many times that.
-const PATIENCE: u32 = 15;
+/// A file that never settles, such as a busy log, is taken after this many settle periods.
+const MAX_SETTLE_PERIODS: u32 = 15;
 
-struct Sighting {
-    stamp: Stamp,
-    /// Since when it has been so.
+struct WatchedFile {
+    signature: FileSignature,
+    /// Since when the file has had this signature.
     since: Instant,
-    /// Since when it has been waiting to be taken.
+    /// Since when the file has been waiting to be taken.
     waiting: Option<Instant>,
-    /// Whether it was there at the first look, and has not been loaded since.
+    /// Whether the file was in the first listing, and has not been loaded since.
     is_from_start: bool,
 }
 
 #[derive(Default)]
 pub struct FileWatcher {
-    seen: HashMap<String, Sighting>,
-    has_looked: bool,
+    seen: HashMap<String, WatchedFile>,
+    has_polled: bool,
 }
 
 impl FileWatcher {
-    /// Splits `found` into the files that are new or changed and have settled, and the others. `in_order` has later files
-    /// wait for earlier ones.
+    /// Splits `found` into the files that are new or changed and have settled, and the others. With `in_order`, later
+    /// files wait for earlier ones.
     pub fn take(
         &mut self,
         found: Vec<InputFile>,
@@ -38,25 +38,27 @@ impl FileWatcher {
         now: Instant,
     ) -> [Vec<InputFile>; 2] {
         let (mut before, mut is_held) = (std::mem::take(&mut self.seen), false);
-        let (is_from_start, mut split) = (!std::mem::replace(&mut self.has_looked, true), [Vec::new(), Vec::new()]);
+        let (is_from_start, mut split) = (!std::mem::replace(&mut self.has_polled, true), [Vec::new(), Vec::new()]);
         for mut file in found {
             if self.seen.contains_key(&file.shown) {
                 continue;
             }
-            let new = Sighting { stamp: file.stamp.clone(), since: now, waiting: Some(now), is_from_start };
+            let new = WatchedFile { signature: file.signature.clone(), since: now, waiting: Some(now), is_from_start };
             let mut own = match before.remove(&file.shown) {
-                Some(old) if old.stamp == file.stamp => old,
-                Some(old) => Sighting {
+                Some(old) if old.signature == file.signature => old,
+                Some(old) => WatchedFile {
                     waiting: old.waiting.or(Some(now)),
                     is_from_start: old.is_from_start && old.waiting.is_some(),
                     ..new
                 },
                 None => new,
             };
-            // An object appears whole.
-            file.has_settled = matches!(file.origin, Origin::Remote(..)) || now - own.since >= settle;
-            let is_due =
-                |waiting| file.stamp.size > 0 && (file.has_settled || now - waiting >= settle.saturating_mul(PATIENCE));
+            // An object in a store appears atomically, so it need not settle.
+            file.has_settled = matches!(file.origin, FileOrigin::Remote(..)) || now - own.since >= settle;
+            let is_due = |waiting| {
+                file.signature.size > 0
+                    && (file.has_settled || now - waiting >= settle.saturating_mul(MAX_SETTLE_PERIODS))
+            };
             let is_taken = !is_held && own.waiting.is_some_and(is_due);
             own.waiting = own.waiting.filter(|_| !is_taken);
             is_held |= in_order && own.waiting.is_some();
@@ -66,16 +68,18 @@ impl FileWatcher {
         split
     }
 
-    /// Has a file that was taken come again, though it stays the same. `is_needed` keeps a whole view waiting for it.
+    /// Offers a taken file again, even if it does not change. With `is_needed`, a full refresh keeps waiting for it.
     pub fn retry(&mut self, shown: &str, is_needed: bool, now: Instant) {
         if let Some(own) = self.seen.get_mut(shown) {
             (own.since, own.waiting, own.is_from_start) = (now, Some(now), own.is_from_start && is_needed);
         }
     }
 
-    /// Whether any file has yet to be taken, or any that was there `from_start`.
+    /// Whether any file has yet to be taken. With `from_start`, only the files of the first listing count.
     pub fn is_waiting(&self, from_start: bool) -> bool {
-        self.seen.values().any(|own| own.waiting.is_some() && own.stamp.size > 0 && (own.is_from_start || !from_start))
+        self.seen
+            .values()
+            .any(|own| own.waiting.is_some() && own.signature.size > 0 && (own.is_from_start || !from_start))
     }
 }
 
@@ -91,11 +95,15 @@ mod tests {
             let looks = [(0, 1, 1), (1, 2, 1), (2, 2, 1), (3, 2, 1), (9, 2, 1), (10, 2, 5), (12, 2, 5)];
             let taken = looks.map(|(second, a, b)| {
                 let file = |(name, size): (&str, u64)| {
-                    InputFile::new(Origin::Local(name.into()), name.into(), Stamp { size, ..Stamp::default() })
+                    InputFile::new(
+                        FileOrigin::Local(name.into()),
+                        name.into(),
+                        FileSignature { size, ..FileSignature::default() },
+                    )
                 };
                 let [taken, _] = watcher.take(
                     [("a", a), ("b", b), ("b", b)].map(file).into(),
-                    SETTLE,
+                    DEFAULT_SETTLE,
                     in_order,
                     began + Duration::from_secs(second),
                 );

@@ -6,13 +6,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use bytes::Bytes;
 use lru::LruCache;
 
-/// What an entry costs beside its bytes and its name.
+/// The memory that an entry takes besides its bytes and its name.
 const OVERHEAD: usize = 128;
 
 /// Keeps the most recently read parts of data files and deletion vectors in memory, up to a size.
 ///
-/// Its clones are one cache, so workers, tables and dataflows can share it. Local folders pass it by, since the
-/// system caches those.
+/// Clones share one cache, so workers, tables and dataflows can use it together. Local folders bypass it, since the
+/// operating system caches those.
 ///
 /// ```
 /// # use differential_deltalake_core::options as differential_deltalake;
@@ -31,17 +31,17 @@ struct CacheState {
     counts: CacheCounts,
 }
 
-/// How a [`FileCache`] has fared. A part is a footer, a column of a row group, a page or a small file.
+/// The counters of a [`FileCache`]. A part is a footer, a column of a row group, a page or a small file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CacheCounts {
-    /// Parts that it had.
+    /// Parts that were found in the cache.
     pub hits: u64,
     /// Parts that had to be fetched.
     pub misses: u64,
-    /// Parts that it dropped for room.
+    /// Parts that were dropped to stay within the size.
     pub evictions: u64,
-    /// What it holds now.
+    /// The bytes that the cache holds now.
     pub bytes: u64,
 }
 
@@ -63,7 +63,7 @@ impl FileCache {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Its counts so far.
+    /// The cache's counters so far.
     pub fn counts(&self) -> CacheCounts {
         self.state().counts
     }
@@ -81,7 +81,7 @@ impl FileCache {
         if cost(file, bytes) > self.state().size {
             return;
         }
-        // It may be a slice of a larger reply, which it would keep alive.
+        // The bytes may be a slice of a larger response, which they would keep alive.
         let (bytes, state) = (Bytes::copy_from_slice(bytes), &mut *self.state());
         state.counts.bytes += cost(file, &bytes);
         state.counts.bytes -= state.parts.put((file.into(), range), bytes).map_or(0, |old| cost(file, &old));

@@ -106,8 +106,8 @@ impl Compression {
     }
 }
 
-/// Implements `Display` and `FromStr` from one list of spellings. A value prints as its first.
-macro_rules! spelled {
+/// Implements `Display` and `FromStr` from one list of names and aliases. A value prints as its first name.
+macro_rules! named_values {
     ($type:ty, $property:literal, $($value:ident = $name:literal $(| $alias:literal)*),+) => {
         impl fmt::Display for $type {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -128,7 +128,7 @@ macro_rules! spelled {
     };
 }
 
-spelled!(
+named_values!(
     WriteMode,
     "write_mode",
     Mirror = "mirror",
@@ -137,9 +137,9 @@ spelled!(
     Overwrite = "overwrite",
     Changelog = "changelog"
 );
-spelled!(AfterRestore, "after_restore", Reload = "reload", Skip = "skip");
-spelled!(Restart, "on_restart", Resume = "resume", Replay = "replay", Reconcile = "reconcile");
-spelled!(
+named_values!(AfterRestore, "after_restore", Reload = "reload", Skip = "skip");
+named_values!(Restart, "on_restart", Resume = "resume", Replay = "replay", Reconcile = "reconcile");
+named_values!(
     Compression,
     "compression",
     Uncompressed = "uncompressed" | "none",

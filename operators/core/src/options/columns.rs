@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::error::{Result, error};
 
 /// The deepest nesting of types.
-const DEEPEST: usize = 32;
+const MAX_DEPTH: usize = 32;
 
 pub fn parse(text: &str) -> Result<Schema> {
     let refuse = |cause: String| {
@@ -18,19 +18,20 @@ pub fn parse(text: &str) -> Result<Schema> {
              schema JSON"
         )
     };
-    let json = match text.trim_start().starts_with('{') {
-        true => serde_json::from_str(text).map_err(|cause| cause.to_string()),
-        false => Parser(text).columns(),
+    let json = if text.trim_start().starts_with('{') {
+        serde_json::from_str(text).map_err(|cause| cause.to_string())
+    } else {
+        SchemaParser(text).columns()
     };
     let parsed: StructType =
         serde_json::from_value(json.map_err(refuse)?).map_err(|cause| refuse(cause.to_string()))?;
     (&parsed).try_into_arrow().map_err(|cause| refuse(cause.to_string()))
 }
 
-/// Holds the text that is left.
-struct Parser<'a>(&'a str);
+/// A parser for Spark SQL's column list. It holds the unparsed text.
+struct SchemaParser<'a>(&'a str);
 
-impl<'a> Parser<'a> {
+impl<'a> SchemaParser<'a> {
     fn unexpected(&self, wanted: &str) -> String {
         match self.0.split_whitespace().next() {
             Some(found) => format!("{wanted} is expected at {found:?}"),
@@ -83,7 +84,9 @@ impl<'a> Parser<'a> {
     fn data_type(&mut self, depth: usize) -> Result<Value, String> {
         let name = self.word("a type")?.to_lowercase();
         Ok(match &*name {
-            "array" | "map" | "struct" if depth == DEEPEST => return Err(format!("it is over {DEEPEST} levels deep")),
+            "array" | "map" | "struct" if depth == MAX_DEPTH => {
+                return Err(format!("it is over {MAX_DEPTH} levels deep"));
+            }
             "array" | "map" | "struct" => {
                 self.expect("<")?;
                 let nested = match &*name {
@@ -96,13 +99,15 @@ impl<'a> Parser<'a> {
                     }
                     _ => self.fields(depth + 1)?,
                 };
-                self.expect(">").map(|()| nested)?
+                self.expect(">")?;
+                nested
             }
             "decimal" | "numeric" => {
                 self.expect("(")?;
                 let precision = self.word("a precision")?;
                 let scale = if self.take(",") { self.word("a scale")? } else { "0" };
-                self.expect(")").map(|()| format!("decimal({precision},{scale})").into())?
+                self.expect(")")?;
+                format!("decimal({precision},{scale})").into()
             }
             "tinyint" => "byte".into(),
             "smallint" => "short".into(),

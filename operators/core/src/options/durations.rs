@@ -1,8 +1,9 @@
-//! Durations in table properties, as Spark spells them: `interval 1 week 2 days`, or just `30 days`.
+//! Durations in table properties, in Spark's syntax: `interval 1 week 2 days`, or just `30 days`.
 
 use std::time::Duration;
 
-/// Each unit's length in microseconds, longest first. Months and years have none, and Spark refuses them too.
+/// Each unit's length in microseconds, longest first. Months and years have no fixed length, and Spark refuses them
+/// too.
 const UNITS: [(&str, u64); 7] = [
     ("week", 604_800_000_000),
     ("day", 86_400_000_000),
@@ -32,7 +33,8 @@ pub fn parse(text: &str) -> Option<Duration> {
     u64::try_from(micros).ok().map(Duration::from_micros)
 }
 
-/// The one form that every engine reads alike. Those built on the Delta kernel ignore whatever follows the first unit.
+/// Formats a duration with a single unit, which every engine reads alike. Engines built on the Delta kernel ignore
+/// whatever follows the first unit.
 pub fn plain(duration: Duration) -> String {
     let micros = duration.as_micros();
     // Days are more usual than weeks.

@@ -1,4 +1,4 @@
-//! Where a table is.
+//! A table's location: its path or URL, storage options and cache.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -68,17 +68,19 @@ impl TableLocation {
         self.store.as_ref()
     }
 
-    /// Another place, with its own storage options and this one's store and cache.
+    /// Another location, with its own storage options and this one's store and cache.
     #[doc(hidden)]
     pub fn with_path(&self, path: &str, storage: BTreeMap<String, String>) -> Self {
         Self { path: path.into(), storage, ..self.clone() }
     }
 
-    /// Takes in a property, and says whether it is one of a location.
+    /// Applies a property if it belongs to the location, and returns whether it did.
     #[doc(hidden)]
     pub fn set(&mut self, key: &str, value: &str) -> crate::error::Result<bool> {
         match (key, key.strip_prefix("storage.")) {
-            (_, Some(option)) => drop(self.storage.insert(option.into(), value.into())),
+            (_, Some(option)) => {
+                self.storage.insert(option.into(), value.into());
+            }
             ("table_path", _) => self.path = value.into(),
             ("cache_size", _) => self.cache = Some(FileCache::new(super::properties::size(key, value)?)),
             _ => return Ok(false),

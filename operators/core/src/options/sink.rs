@@ -60,7 +60,8 @@ impl SinkOptions {
 
     /// Sets a `delta.*` property of a new table, such as `delta.logRetentionDuration`.
     ///
-    /// Those of retention, `delta.enableTypeWidening` and `delta.feature.timestampNtz` also apply to an existing table.
+    /// The retention properties, `delta.enableTypeWidening` and `delta.feature.timestampNtz` also apply to an existing
+    /// table.
     pub fn table_property(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
         let (key, value) = (key.into(), value.into());
         let duration = durations::parse(&value).filter(|_| RETENTIONS.contains(&key.as_str()));
@@ -121,7 +122,7 @@ impl SinkOptions {
 
     /// How the stream goes on after another program's RESTORE or REPLACE has undone some of its commits.
     ///
-    /// There is no default: the sink stops, and refuses to start until this is set. One run with it settles the matter.
+    /// There is no default: the sink stops, and refuses to start until this is set. Only one run needs it.
     pub fn after_restore(mut self, choice: AfterRestore) -> Self {
         self.0.after_restore = Some(choice);
         self

@@ -51,15 +51,15 @@ pub struct SinkConfig {
     pub schema: Option<SchemaRef>,
     /// Updates are the lines of a file, and a key's last line of an epoch wins.
     pub last_wins: bool,
-    /// The run is a new stream, whatever its `app_id` did before. The frontier goes on.
+    /// The run starts a new stream, whatever its `app_id` did before. Only the frontier carries over.
     pub anew: bool,
-    /// The id of the table that the run was planned for, if it has looked before its claim.
+    /// The id of the table that the run was planned for, if it read the table before its claim.
     pub table_id: Option<String>,
-    /// Once an overwrite has replaced the table's rows, the stream has that one's offsets in place of its own.
+    /// Once an overwrite has replaced the table's rows, the stream takes the overwrite's offsets in place of its own.
     pub follows_overwrites: bool,
     /// The table has never held a row, so the run replaces its columns and layout if it still has none.
     pub replaces_blank: bool,
-    /// Nobody asked for `reconcile`, so it must not remove rows that the stream did not write.
+    /// The user did not ask for `reconcile`, so it must not remove rows that the stream did not write.
     pub reconcile_is_implied: bool,
     /// In `upsert`, a delete of a key that has no row is an error, since the key may be computed from missing values.
     pub deletes_must_match: bool,

@@ -1,4 +1,4 @@
-//! The options that shape a table's files and columns, and keep it in order.
+//! The options for a table's file layout, maintenance and schema evolution.
 
 use super::{SinkOptions, strings};
 
@@ -15,7 +15,7 @@ impl SinkOptions {
         self
     }
 
-    /// Deals a new table's rows into `count` buckets by a hash of `columns`, so that a file holds one bucket.
+    /// Distributes a new table's rows over `count` buckets by a hash of `columns`, so that a file holds one bucket.
     ///
     /// Unset, an existing table keeps its own. Properties: `bucket_columns` and `bucket_count`.
     pub fn bucket_by(mut self, columns: impl IntoIterator<Item = impl Into<String>>, count: u32) -> Self {
@@ -52,13 +52,13 @@ impl SinkOptions {
         self
     }
 
-    /// Whether the workers pool their rows of a partition into one file, when each has few. Default: on.
+    /// Whether the workers coalesce their rows of a partition into one file, when each has few. Default: on.
     pub fn optimize_write(mut self, enable: bool) -> Self {
         self.0.optimize_write = enable;
         self
     }
 
-    /// Whether small files are merged and dead rows purged in the background. Default: on.
+    /// Whether small files are merged and deleted rows purged in the background. Default: on.
     pub fn auto_compact(mut self, enable: bool) -> Self {
         self.0.auto_compact = enable;
         self

@@ -15,7 +15,7 @@ pub const CLEAN_LOG: &str = "delta.enableExpiredLogCleanup";
 pub const ENABLE_WIDENING: &str = "delta.enableTypeWidening";
 pub const ENABLE_LOCAL_TIMES: &str = "delta.feature.timestampNtz";
 
-/// The table properties that ask nothing of a writer which this library does not do.
+/// The table properties whose demands on a writer this library meets.
 const TABLE_PROPERTIES: &[&str] = &[
     "delta.appendOnly",
     "delta.checkpointInterval",
@@ -150,7 +150,7 @@ impl SinkConfig {
         Ok(())
     }
 
-    /// What makes the sink remove rows, for messages.
+    /// The option that makes the sink remove rows, for messages.
     pub fn deleter(&self) -> String {
         if self.replace_partitions { "`replace_partitions`".into() } else { format!("`{}`", self.write_mode) }
     }

@@ -20,7 +20,7 @@ const ID: &str = "delta.columnMapping.id";
 const PHYSICAL_NAME: &str = "delta.columnMapping.physicalName";
 pub const TYPE_CHANGES: &str = "delta.typeChanges";
 
-/// By what a column is found in a data file.
+/// Delta's column mapping mode, which says how a column is found in a data file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Mapping {
     #[default]
@@ -33,7 +33,7 @@ fn parse(schema: &str) -> Result<Value> {
     serde_json::from_str(schema).map_err(|cause| error!(Table, "the table's schema cannot be read: {cause}"))
 }
 
-/// `fields`, which `schema` describes, as data files spell them.
+/// `fields` with the physical names and ids of data files. `schema` is the `schemaString` that describes them.
 pub fn physical(fields: &Fields, schema: &str, mapping: Mapping) -> Result<Fields> {
     if mapping == Mapping::None { Ok(fields.clone()) } else { physical_fields(fields, &parse(schema)?) }
 }
@@ -75,7 +75,7 @@ pub fn retyped(field: &Field, data_type: DataType) -> FieldRef {
 }
 
 impl Mapping {
-    /// Gives the position among a file's fields of the one that is a given physical field.
+    /// Returns a function that finds a physical field's position among a file's fields.
     pub fn finder(self, in_file: &Fields) -> impl Fn(&Field) -> Option<usize> {
         let id = move |field: &Field| field.metadata().get(FIELD_ID).filter(|_| self == Self::Id).cloned();
         let by_id: HashMap<_, _> =
@@ -87,7 +87,8 @@ impl Mapping {
         }
     }
 
-    /// A type of a file with the table's names for its fields. Those that the table has dropped get none.
+    /// Renames the fields of a file's type to the table's logical names. Fields that the table has dropped get an empty
+    /// name.
     pub fn logical(self, in_file: &DataType, physical: &DataType, logical: &DataType) -> DataType {
         use DataType::*;
         let inner = |a: &FieldRef, b: &FieldRef, c: &FieldRef| {
@@ -134,7 +135,7 @@ pub fn relabel(array: &ArrayRef, data_type: &DataType) -> Result<ArrayRef, Arrow
 
 /// The schema `new`, with the metadata that `old` has on its fields and a record of each changed type.
 ///
-/// With `max_id`, the other fields get ids after it, and physical names.
+/// With `max_id`, new fields get the ids after it, and physical names.
 pub fn carry_over(old: &str, new: &str, max_id: &mut Option<i64>) -> Result<String> {
     let mut new = parse(new)?;
     carry(&if old.is_empty() { Value::Null } else { parse(old)? }, &mut new, "", &mut Vec::new(), max_id);
@@ -145,7 +146,9 @@ pub fn carry_over(old: &str, new: &str, max_id: &mut Option<i64>) -> Result<Stri
 pub fn without_type_changes(schema: &str) -> Result<String> {
     fn strip(data_type: &mut Value) {
         for key in ["elementType", "keyType", "valueType"] {
-            data_type.get_mut(key).into_iter().for_each(strip);
+            if let Some(inner) = data_type.get_mut(key) {
+                strip(inner);
+            }
         }
         for field in data_type.get_mut("fields").and_then(Value::as_array_mut).into_iter().flatten() {
             field["metadata"].as_object_mut().and_then(|metadata| metadata.remove(TYPE_CHANGES));
@@ -157,7 +160,8 @@ pub fn without_type_changes(schema: &str) -> Result<String> {
     Ok(schema.to_string())
 }
 
-/// `path` leads from the nearest field to these types, and `changes` are that field's.
+/// Copies field metadata from `old` to `new`. `path` leads from the enclosing field to these types, and `changes`
+/// collects that field's type changes.
 fn carry(old: &Value, new: &mut Value, path: &str, changes: &mut Vec<Value>, max_id: &mut Option<i64>) {
     if new.is_string() && old.is_string() && old != new {
         let mut change = json!({ "fromType": old, "toType": new });

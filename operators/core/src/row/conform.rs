@@ -1,4 +1,4 @@
-//! Conversion of Arrow arrays to stored types, without loss or not at all.
+//! Lossless conversion of Arrow arrays to stored types. A value that would change is an error.
 
 use std::sync::Arc;
 
@@ -24,7 +24,7 @@ pub struct Conformer<'a> {
 }
 
 impl Conformer<'_> {
-    /// `array` as an array of `target`. A struct's fields go by name, and those it lacks are null.
+    /// Converts `array` to `target`. A struct's fields are matched by name, and missing ones are null.
     pub fn conform(self, array: &ArrayRef, target: &DataType) -> Result<ArrayRef> {
         use DataType::*;
         match (array.data_type(), target) {
@@ -71,7 +71,7 @@ impl Conformer<'_> {
         let own = ByName::new(array.fields());
         let children = fields.iter().map(|field| match own.position(field.name()) {
             None => Ok(new_null_array(field.data_type(), array.len())),
-            // What lies under a null struct is arbitrary, and need not convert.
+            // The child values under a null struct are arbitrary, and need not convert.
             Some(at) if array.null_count() > 0 && !array.column(at).data_type().is_null() => {
                 let masked = is_null(array).and_then(|nulls| nullif(array.column(at), &nulls));
                 self.conform(&masked.map_err(|cause| self.refuse(cause))?, field.data_type())
@@ -168,7 +168,7 @@ fn rebased(offsets: &arrow::buffer::OffsetBuffer<i32>) -> (arrow::buffer::Offset
     (rebased, range)
 }
 
-/// One value for a message: text in quotes, and nothing very long.
+/// Formats one value for a message. Text is quoted, and a long value is shortened.
 pub fn show(array: &dyn Array, row: usize) -> String {
     const LONGEST: usize = 80;
     let formatter = ArrayFormatter::try_new(array, &FormatOptions::new().with_null("null"));

@@ -13,7 +13,7 @@ use super::table_spec::TableSpec;
 use crate::error::{Result, bail};
 use crate::options::{ENABLE_LOCAL_TIMES, ENABLE_WIDENING, SinkConfig, WriteMode};
 
-/// The differences that are accepted. The default accepts none.
+/// The schema differences that are accepted. The default accepts none.
 #[derive(Clone, Debug, Default)]
 pub struct Evolution {
     /// Whether new fields are added, and narrower input is cast up.
@@ -22,30 +22,30 @@ pub struct Evolution {
     pub fills: bool,
     /// Whether the input's decimals declare no precision, and suit any decimal column.
     pub any_decimal: bool,
-    /// Whether fingerprints have been taken already, which must hold.
+    /// Whether the run has computed fingerprints already, which a type change must not invalidate.
     pub running: bool,
     widens: bool,
     local_times: bool,
     /// The merge keys and the sequence column.
     keys: Vec<String>,
-    /// Whether rows are known by all their columns.
+    /// Whether rows are identified by all their columns.
     whole_rows: bool,
     /// The columns that decide a row's partition and bucket.
-    placing: Vec<String>,
+    placement_columns: Vec<String>,
     /// The paths of the fields that the input may lack, because other programs added them.
     others_columns: BTreeSet<String>,
-    /// The columns that it may not lack, by their names in lower case, with their defaults.
+    /// The columns that the input must have because they have a default, by lower-case name, with that default.
     defaults: BTreeMap<String, String>,
 }
 
-/// What was refused, and what would help.
+/// The schema differences that were refused, and their remedies.
 #[derive(Default)]
-struct Refusals {
+struct SchemaMismatches {
     differences: Vec<String>,
     remedies: BTreeSet<String>,
 }
 
-impl Refusals {
+impl SchemaMismatches {
     fn add(&mut self, difference: String, remedy: Option<String>) {
         self.differences.push(difference);
         self.remedies.extend(remedy);
@@ -62,24 +62,24 @@ impl Evolution {
             local_times: table.local_times,
             keys: options.merge_keys.iter().chain(&options.sequence_column).cloned().collect(),
             whole_rows: options.merge_keys.is_empty() && options.write_mode != WriteMode::Append,
-            placing: table.partition_columns.iter().chain(bucketing).cloned().collect(),
+            placement_columns: table.partition_columns.iter().chain(bucketing).cloned().collect(),
             others_columns: table.others_columns.clone(),
             defaults: field_rules::defaults(&table.schema).into_iter().collect(),
             ..Self::default()
         }
     }
 
-    /// Whether the table would have a row that lacks the column take a default.
+    /// Whether the table declares a default for the column.
     pub fn has_default(&self, column: &str) -> bool {
         self.defaults.contains_key(&column.to_lowercase())
     }
 
-    /// For joining the inputs of one epoch, of which none comes first.
+    /// The rules for merging the schemas of one epoch's inputs, of which none takes precedence.
     pub fn among_inputs(&self) -> Self {
         Self { adds: true, fills: true, widens: true, ..self.clone() }
     }
 
-    /// Whether every value of a column as it `was` is one of the column as it `is`.
+    /// Whether the column as it `is` can hold every value of the column as it `was`.
     pub fn has_only_grown(was: &FieldRef, is: &FieldRef) -> bool {
         let (any, is) =
             (Self { adds: true, widens: true, local_times: true, ..Self::default() }, Fields::from([is.clone()]));
@@ -88,29 +88,35 @@ impl Evolution {
 
     /// The fields that `table` must have to take rows of `input`. Both are stored fields.
     pub fn fit(&self, table: &Fields, input: &Fields) -> Result<Fields> {
-        let mut refusals = Refusals::default();
-        let fields = self.fields(table, input, None, &mut refusals);
-        if !refusals.differences.is_empty() {
-            let remedies: String = refusals.remedies.iter().map(|remedy| format!("{remedy}, or ")).collect();
+        let mut mismatches = SchemaMismatches::default();
+        let fields = self.fields(table, input, None, &mut mismatches);
+        if !mismatches.differences.is_empty() {
+            let remedies: String = mismatches.remedies.iter().map(|remedy| format!("{remedy}, or ")).collect();
             bail!(
                 Schema,
                 "the rows' columns are not the table's: {}. To go on, {remedies}convert the input, or replace the table \
                  with `write_mode = overwrite` and `overwrite_schema`",
-                refusals.differences.join("; ")
+                mismatches.differences.join("; ")
             );
         }
         Ok(fields)
     }
 
-    /// What `table` must become to take rows of `input`. `None` if it takes them as it is.
+    /// The specification that `table` needs to take rows of `input`. `None` if it needs no change.
     pub fn evolve(&self, table: &TableSpec, input: &Fields) -> Result<Option<TableSpec>> {
         let before = table.columns()?.fields;
         let after = self.fit(&before, input)?;
         (after != before).then(|| table.with_columns(&Schema::new(after))).transpose()
     }
 
-    /// `within` is the column that holds these fields, and the path to them.
-    fn fields(&self, table: &Fields, input: &Fields, within: Option<(&str, &str)>, refusals: &mut Refusals) -> Fields {
+    /// For nested fields, `within` is their top-level column and their path.
+    fn fields(
+        &self,
+        table: &Fields,
+        input: &Fields,
+        within: Option<(&str, &str)>,
+        mismatches: &mut SchemaMismatches,
+    ) -> Fields {
         let path = |name: &str| within.map_or(name.into(), |(_, path)| format!("{path}.{name}"));
         let (mut fields, of_table, of_input) = (table.to_vec(), ByName::new(table), ByName::new(input));
         for field in input {
@@ -118,13 +124,13 @@ impl Evolution {
             match of_table.position(name) {
                 Some(at) => {
                     fields[at] =
-                        self.field(&table[at], field, (within.map_or(name, |within| within.0), &path), refusals)
+                        self.field(&table[at], field, (within.map_or(name, |within| within.0), &path), mismatches)
                 }
                 None if !self.adds => {
-                    refusals.add(format!("the table has no column `{path}`"), set("schema_evolution"))
+                    mismatches.add(format!("the table has no column `{path}`"), set("schema_evolution"))
                 }
                 None => {
-                    self.check_protocol(field.data_type(), &path, refusals);
+                    self.check_protocol(field.data_type(), &path, mismatches);
                     fields.push(enforceable(&Field::clone(field).with_nullable(true)));
                 }
             }
@@ -133,47 +139,54 @@ impl Evolution {
             let path = path(field.name());
             let (lacking, path) = (format!("the input has no column `{path}`"), path.to_lowercase());
             if within.is_none() && names(&self.keys, field.name()) {
-                refusals.add(format!("{lacking}, which every update needs"), None);
+                mismatches.add(format!("{lacking}, which every update needs"), None);
             } else if let Some(default) = self.defaults.get(&path) {
                 let remedy = "add the column to the input".to_owned();
-                refusals.add(format!("{lacking}, whose default {default} this library does not fill in"), Some(remedy));
+                mismatches
+                    .add(format!("{lacking}, whose default {default} this library does not fill in"), Some(remedy));
             } else if !self.fills && !self.others_columns.contains(&path) && !field.data_type().is_null() {
-                refusals.add(lacking, set("merge_schema").filter(|_| field.is_nullable()));
+                mismatches.add(lacking, set("merge_schema").filter(|_| field.is_nullable()));
             } else if !field.is_nullable() {
-                refusals.add(format!("{lacking}, which is NOT NULL"), None);
+                mismatches.add(format!("{lacking}, which is NOT NULL"), None);
             }
         }
         fields.into()
     }
 
-    fn field(&self, table: &FieldRef, input: &Field, within: (&str, &str), refusals: &mut Refusals) -> FieldRef {
+    fn field(
+        &self,
+        table: &FieldRef,
+        input: &Field,
+        within: (&str, &str),
+        mismatches: &mut SchemaMismatches,
+    ) -> FieldRef {
         use DataType::*;
         let (ours, theirs) = (input.data_type(), table.data_type());
         let data_type = match (theirs, ours) {
-            (Struct(theirs), Struct(ours)) => Struct(self.fields(theirs, ours, Some(within), refusals)),
-            (List(theirs), List(ours)) => List(self.field(theirs, ours, within, refusals)),
-            (Map(theirs, sorted), Map(ours, _)) => Map(self.field(theirs, ours, within, refusals), *sorted),
+            (Struct(theirs), Struct(ours)) => Struct(self.fields(theirs, ours, Some(within), mismatches)),
+            (List(theirs), List(ours)) => List(self.field(theirs, ours, within, mismatches)),
+            (Map(theirs, sorted), Map(ours, _)) => Map(self.field(theirs, ours, within, mismatches), *sorted),
             (Decimal128(..), Decimal128(..)) if self.any_decimal => theirs.clone(),
             // A void column takes any input, as long as its values are null.
             _ if ours == theirs || theirs.is_null() => theirs.clone(),
-            _ => self.flat(theirs, ours, within, refusals).clone(),
+            _ => self.flat(theirs, ours, within, mismatches).clone(),
         };
         retyped(table, data_type)
     }
 
-    /// The wider of two types that differ.
+    /// The wider of two different flat types. If the change is refused, records why and returns the table's type.
     fn flat<'a>(
         &self,
         table: &'a DataType,
         input: &'a DataType,
         (column, path): (&str, &str),
-        refusals: &mut Refusals,
+        mismatches: &mut SchemaMismatches,
     ) -> &'a DataType {
         let (narrower, wider) = (widens(input, table), widens(table, input));
         let fingerprinted = self.running && (self.whole_rows || names(&self.keys, column));
         let (why, remedy) = match () {
             () if !narrower && !wider => ("", None),
-            () if wider && names(&self.placing, column) => {
+            () if wider && names(&self.placement_columns, column) => {
                 (", and a partition or bucket column is never widened", None)
             }
             () if !self.adds => ("", set("schema_evolution")),
@@ -183,21 +196,21 @@ impl Evolution {
             }
             () if narrower => return table,
             () => {
-                self.check_protocol(input, path, refusals);
+                self.check_protocol(input, path, mismatches);
                 return input;
             }
         };
-        refusals.add(
+        mismatches.add(
             format!("`{path}` is {} in the input and {} in the table{why}", type_name(input), type_name(table)),
             remedy,
         );
         table
     }
 
-    fn check_protocol(&self, data_type: &DataType, path: &str, refusals: &mut Refusals) {
+    fn check_protocol(&self, data_type: &DataType, path: &str, mismatches: &mut SchemaMismatches) {
         if !self.local_times && contains(data_type, &|inner| *inner == TIMESTAMP_NTZ) {
             let remedy = format!("set `{ENABLE_LOCAL_TIMES} = supported`, which raises the table's protocol");
-            refusals.add(format!("`{path}` needs timestamp_ntz, which the table's protocol lacks"), Some(remedy));
+            mismatches.add(format!("`{path}` needs timestamp_ntz, which the table's protocol lacks"), Some(remedy));
         }
     }
 }
@@ -226,7 +239,7 @@ pub fn widens(from: &DataType, to: &DataType) -> bool {
     }
 }
 
-/// Whether a value has one fingerprint in both types.
+/// Whether a value has the same fingerprint in both types.
 fn same_values(a: &DataType, b: &DataType) -> bool {
     match (a, b) {
         (DataType::Decimal128(_, a), DataType::Decimal128(_, b)) => a == b,

@@ -1,4 +1,4 @@
-//! What a table's schema declares of its fields, beyond their Arrow types.
+//! What a table's schema declares about its fields beyond their Arrow types, such as defaults and variants.
 
 use serde_json::Value;
 
@@ -7,7 +7,7 @@ const DEFAULT: &str = "CURRENT_DEFAULT";
 /// Spark keeps the type here, as in `array<varchar(3)>`, if it has a `char` or `varchar` in it.
 pub const LENGTHS: &str = "__CHAR_VARCHAR_TYPE_STRING";
 
-/// Calls `visit` with each field of a `schemaString` at any depth, and its path. A text that is no schema has none.
+/// Calls `visit` with the path and JSON of each field of a `schemaString`, at any depth.
 pub fn for_each_field(schema: &str, visit: &mut dyn FnMut(&[&str], &Value)) {
     fn walk<'a>(described: &'a Value, path: &mut Vec<&'a str>, visit: &mut dyn FnMut(&[&str], &Value)) {
         for inner in ["elementType", "keyType", "valueType"].into_iter().filter_map(|key| described.get(key)) {
@@ -20,6 +20,8 @@ pub fn for_each_field(schema: &str, visit: &mut dyn FnMut(&[&str], &Value)) {
             path.pop();
         }
     }
+    // Invalid JSON has no fields to visit. `schema::from_json` reports it for a table, and in an input file's footer
+    // the schema is only a hint.
     walk(&serde_json::from_str(schema).unwrap_or_default(), &mut Vec::new(), visit);
 }
 

@@ -1,9 +1,11 @@
 //! 128-bit fingerprints of keys and rows.
 //!
-//! A fingerprint is taken of canonical values: every NaN is one value, the two zeros are one, a map's
-//! order does not count, and nothing under a null does. It also outlasts the table's evolution: the width of
-//! a number does not count, and nor do null fields or the order of fields. Seeds are fresh for each run, and
-//! fingerprints are never stored. Buckets are, so the bytes of flat values are part of the stored format.
+//! A fingerprint is computed from a canonical form. All NaNs are equal, the two zeros are equal, and a map's order and
+//! the values under a null are ignored. The form also survives schema evolution: it ignores the width of a number, null
+//! fields and the order of fields.
+//!
+//! Seeds are fresh for each run, and fingerprints are never stored. Bucket numbers are stored, so the canonical form of
+//! flat values is part of the stored format, and must not change.
 
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
 use arrow::buffer::{BooleanBuffer, Buffer, NullBuffer, OffsetBuffer, ScalarBuffer};
@@ -11,12 +13,12 @@ use arrow::datatypes::{DataType, Fields, Float32Type, Float64Type, Int8Type, Int
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
-/// Stands for a key or a row. Never all zeros, which marks an empty slot of the index.
+/// Identifies a key or a row. It is never all zeros, which marks an empty slot of the index.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Fingerprint(pub u64, pub u64);
 
 impl Fingerprint {
-    /// The worker that owns it. Uses other bits than the index and [`Self::share`] do.
+    /// The worker that owns the fingerprint. This uses other bits than the index and [`Self::share`] do.
     pub fn owner(self, workers: usize) -> usize {
         scaled(self.1 >> 32, workers)
     }
@@ -44,7 +46,7 @@ impl Fingerprinter {
         Self { columns: columns.into_iter().map(|array| HashedColumn::new(array)).collect(), seed, scratch: Vec::new() }
     }
 
-    /// Of all the columns of `batch`, by name.
+    /// Fingerprints whole rows of `batch`. Columns are identified by name, not by position.
     pub fn whole(batch: &RecordBatch, seed: u64) -> Self {
         let values = HashedValues::named(batch.schema_ref().fields(), batch.columns());
         Self { columns: vec![HashedColumn { nulls: None, values }], seed, scratch: Vec::new() }
@@ -90,7 +92,7 @@ enum HashedValues {
     Integer(ScalarBuffer<i32>),
     Fixed(Buffer, usize),
     Bytes(OffsetBuffer<i32>, Buffer),
-    /// In the order of their names' hashes.
+    /// The fields, sorted by the hashes of their names.
     Struct(Vec<(u64, HashedColumn)>),
     List(OffsetBuffer<i32>, Box<HashedColumn>),
     Map(OffsetBuffer<i32>, Box<HashedColumn>),
@@ -149,7 +151,7 @@ impl HashedColumn {
         self.nulls.as_ref().is_some_and(|nulls| nulls.is_null(row))
     }
 
-    /// Appends bytes that no other value's bytes begin with.
+    /// Appends a value's canonical form, which is never a prefix of another value's.
     #[inline]
     fn encode(&self, row: usize, seed: u64, out: &mut Vec<u8>) {
         if self.is_null(row) {
@@ -164,7 +166,7 @@ impl HashedColumn {
             HashedValues::Byte(values) => out.extend_from_slice(&i64::from(values[row]).to_le_bytes()),
             HashedValues::Short(values) => out.extend_from_slice(&i64::from(values[row]).to_le_bytes()),
             HashedValues::Integer(values) => out.extend_from_slice(&i64::from(values[row]).to_le_bytes()),
-            // Copies of a constant size compile to one move.
+            // A copy of constant size compiles to one instruction.
             HashedValues::Fixed(values, 8) => out.extend_from_slice(&values[row * 8..][..8]),
 
             HashedValues::Fixed(values, width) => out.extend_from_slice(&values[row * width..][..*width]),
@@ -181,7 +183,9 @@ impl HashedColumn {
             }
             HashedValues::List(offsets, items) => {
                 out.extend_from_slice(&(range(offsets).len() as u32).to_le_bytes());
-                range(offsets).for_each(|item| items.encode(item, seed, out));
+                for item in range(offsets) {
+                    items.encode(item, seed, out);
+                }
             }
             HashedValues::Map(offsets, entries) => {
                 let start = out.len();

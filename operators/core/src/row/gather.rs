@@ -1,4 +1,4 @@
-//! Rows picked from several batches, copied only when they are needed.
+//! A selection of rows from several batches, which are copied only when necessary.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use arrow::compute::interleave_record_batch;
 
 use crate::error::{Result, error};
 
-/// A batch, and a row in it.
+/// The index of a batch, and of a row in it.
 pub type RowRef = (u32, u32);
 
 /// The most rows in one gathered batch.
@@ -29,15 +29,15 @@ impl RowSelection {
         while let Some(&(source, first)) = rest.first() {
             let run = rest.iter().zip(first..).take_while(|(row, next)| **row == (source, *next)).count();
             let whole = run >= BATCH_ROWS / 8 || run == rest.len();
-            let (piece, after) = rest.split_at(if whole { run } else { rest.len().min(BATCH_ROWS) });
+            let (chunk, after) = rest.split_at(if whole { run } else { rest.len().min(BATCH_ROWS) });
             let source = &self.sources[source as usize];
-            batches.push(if whole { source.slice(first as usize, run) } else { self.copy(piece)? });
+            batches.push(if whole { source.slice(first as usize, run) } else { self.copy(chunk)? });
             rest = after;
         }
         Ok(batches)
     }
 
-    /// Passes only the sources in use, since interleaving costs time for each.
+    /// Copies rows into one batch. Only the sources in use are passed on, since interleaving costs time for each.
     fn copy(&self, rows: &[RowRef]) -> Result<RecordBatch> {
         let (mut used, mut numbers) = (Vec::new(), HashMap::new());
         let mut indices = Vec::with_capacity(rows.len());

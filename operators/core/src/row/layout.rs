@@ -1,4 +1,4 @@
-//! What each of a table's columns is for.
+//! The roles of a table's columns: keys, sequence, partitions, buckets and data.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use super::evolution::Evolution;
 use super::fingerprint::Fingerprinter;
 use super::schema::{ByName, names, position, type_name};
 use super::table_spec::TableSpec;
-use super::text_lengths::{self, Limit};
+use super::text_lengths::{self, LengthLimit};
 use super::{column_mapping, partition};
 use crate::error::{Result, bail, error, suggestion};
 use crate::options::{SinkConfig, WriteMode};
@@ -45,11 +45,11 @@ pub struct Layout {
     pub table_spec: Arc<TableSpec>,
     pub options: Arc<SinkConfig>,
     pub table: SchemaRef,
-    /// The table's fields as data files spell them.
+    /// The table's fields with the physical names of data files.
     pub physical: Fields,
     /// The schema of updates: the table's, all nullable, since a retraction may hold only its key.
     pub updates: SchemaRef,
-    /// What the index knows a row by: the merge keys, or else all columns.
+    /// The columns that identify a row in the index: the merge keys, or else all columns.
     pub identity: Vec<usize>,
     pub keyed: bool,
     pub sequence: Option<usize>,
@@ -61,7 +61,7 @@ pub struct Layout {
     /// A change log's `_epoch` and `_diff`.
     pub changelog: Option<(usize, usize)>,
     /// The columns whose text is of limited length.
-    lengths: Vec<(usize, Limit)>,
+    lengths: Vec<(usize, LengthLimit)>,
 }
 
 /// The positions of the columns that the option `property` names.
@@ -77,7 +77,7 @@ fn find(fields: &Fields, property: &str, name: &str) -> Result<usize> {
     })
 }
 
-/// As [`find_all`], for columns that arrange the rows within a partition.
+/// As [`find_all`], for bucket and Z-order columns, which must be flat and not partition columns.
 fn find_arranging(fields: &Fields, property: &str, wanted: &[String], partitions: &[usize]) -> Result<Vec<usize>> {
     let columns = find_all(fields, property, wanted)?;
     for at in &columns {
@@ -101,7 +101,9 @@ impl Layout {
         let find = |property, name: &str| find(fields, property, name);
         let keys = find_all(fields, "merge_keys", &options.merge_keys)?;
         let partitions = find_all(fields, "partition_columns", &table_spec.partition_columns)?;
-        partitions.iter().try_for_each(|at| partition::check_type(&fields[*at]))?;
+        for at in &partitions {
+            partition::check_type(&fields[*at])?;
+        }
         if options.replace_partitions && partitions.is_empty() {
             bail!(
                 Options,
@@ -150,22 +152,22 @@ impl Layout {
         })
     }
 
-    /// The rules for rows that come once the run has begun.
+    /// The schema evolution rules for rows that arrive once the run has begun.
     pub fn evolution(&self) -> Evolution {
         let mut evolution = Evolution::new(&self.options, &self.table_spec);
         evolution.running = true;
         evolution
     }
 
-    /// The layout that takes rows of `input` too, which is this one if it does so already.
+    /// The layout that also accepts rows of `input`. It is this one if no change is needed.
     pub fn evolve(self: &Arc<Self>, input: &Fields) -> Result<Arc<Self>> {
         let evolved = self.evolution().evolve(&self.table_spec, input)?;
         evolved.map_or(Ok(self.clone()), |table_spec| Self::new(table_spec, self.options.clone()).map(Arc::new))
     }
 
-    /// Whether this is `old` with more fields that are nullable, so that a file of that one suits this one.
+    /// Whether this layout only adds nullable fields to `old`, so that files written with `old` are valid in it.
     pub fn extends(&self, old: &Self) -> bool {
-        // Each is a type as users see it, and as data files spell it.
+        // Each pair is a logical type and its physical type.
         fn extends(new: (&DataType, &DataType), old: (&DataType, &DataType)) -> bool {
             use DataType::*;
             let same = |new: (&Field, &Field), old: (&Field, &Field)| {
@@ -201,7 +203,7 @@ impl Layout {
         (0..self.table.fields().len()).collect()
     }
 
-    /// The names of some columns, as the table spells them.
+    /// The names of some columns, in the table's letter case.
     pub fn names(&self, columns: &[usize]) -> Vec<String> {
         columns.iter().map(|at| self.table.field(*at).name().clone()).collect()
     }
@@ -226,7 +228,7 @@ impl Layout {
             let name = field.name();
             let mut array: ArrayRef = match (self.changelog, of_input.position(name)) {
                 (Some((epoch, _)), _) if at == epoch => Arc::new(Int64Array::from(epochs.to_vec())),
-                // Filled in after consolidation.
+                // The diff is filled in after consolidation.
                 (Some((_, diff)), _) if at == diff => Arc::new(Int64Array::from_value(0, diffs.len())),
                 (_, Some(from)) => Conformer { column: name, truncate: self.options.truncate_timestamps }
                     .conform(input.column(from), field.data_type())?,
@@ -248,16 +250,17 @@ impl Layout {
             .map_err(|cause| error!(Schema, "the rows do not suit the table ({cause}); give them its columns"))
     }
 
-    /// Updates that were conformed to an earlier or later layout of the run, under this one.
+    /// Converts updates from an earlier or later layout of the run to this one.
     pub fn recast(&self, batch: &RecordBatch) -> Result<RecordBatch> {
         recast(batch, &self.updates)
     }
 
-    /// Fingerprints what the index knows the rows of `batch` by.
+    /// Fingerprints the identity columns of `batch`.
     pub fn identities(&self, batch: &RecordBatch, seed: u64) -> Fingerprinter {
-        match self.keyed {
-            true => self.keys(self.identity.iter().map(|at| batch.column(*at)), seed),
-            false => self.whole_rows(0.., batch, seed),
+        if self.keyed {
+            self.keys(self.identity.iter().map(|at| batch.column(*at)), seed)
+        } else {
+            self.whole_rows(0.., batch, seed)
         }
     }
 
@@ -282,10 +285,10 @@ impl Layout {
 
     /// Whether a column is a `char(n)`, which files hold with and without padding.
     pub fn is_char(&self, column: usize) -> bool {
-        self.lengths.iter().any(|(at, limit)| *at == column && matches!(limit, Limit::Char(_)))
+        self.lengths.iter().any(|(at, limit)| *at == column && matches!(limit, LengthLimit::Char(_)))
     }
 
-    /// Two values of a `char(n)` are equal if they are once padded, which not every writer does.
+    /// Pads `char(n)` columns. Their values are compared with padding, which not every writer stores.
     fn padded<'a>(
         &self,
         columns: impl IntoIterator<Item = usize>,
@@ -299,7 +302,7 @@ impl Layout {
         arrays.into_iter().zip(columns).map(pad).collect()
     }
 
-    /// Gives the bucket of each row of `batch`, if the table has buckets.
+    /// Returns a function from a row of `batch` to its bucket, if the table has buckets.
     pub fn bucketer(&self, batch: &RecordBatch) -> Option<impl FnMut(usize) -> u32 + use<>> {
         let count = self.table_spec.buckets.as_ref()?.count;
         let mut columns = Fingerprinter::new(self.buckets.iter().map(|at| batch.column(*at)), 0);
@@ -311,11 +314,13 @@ impl Layout {
         sequence_at(batch.column(self.sequence?), row)
     }
 
-    /// `batch` with other sequences in some rows.
+    /// Replaces the sequences of some rows of `batch`.
     pub fn with_sequences(&self, batch: &RecordBatch, new: impl Iterator<Item = (usize, i128)>) -> Result<RecordBatch> {
         let (Some(at), mut columns) = (self.sequence, batch.columns().to_vec()) else { return Ok(batch.clone()) };
         let mut all: Vec<_> = (0..batch.num_rows()).map(|row| sequence_at(&columns[at], row)).collect();
-        new.for_each(|(row, sequence)| all[row] = Some(sequence));
+        for (row, sequence) in new {
+            all[row] = Some(sequence);
+        }
         let (data_type, longs) = (columns[at].data_type(), || all.iter().map(|own| own.map(|own| own as i64)));
         let sequences = match data_type {
             DataType::Decimal128(..) => Ok(Arc::new(Decimal128Array::from(all).with_data_type(data_type.clone())) as _),
@@ -339,7 +344,7 @@ impl Layout {
     }
 }
 
-/// `batch` under `schema`. Columns go by name, and those that it lacks are null.
+/// Converts `batch` to `schema`. Columns are matched by name, and missing ones are null.
 pub fn recast(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
     if batch.schema_ref() == schema {
         return Ok(batch.clone());

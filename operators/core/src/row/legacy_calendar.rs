@@ -1,4 +1,4 @@
-//! Spark's legacy calendar.
+//! Rebases dates and timestamps from Spark's legacy calendar to the proleptic Gregorian one.
 //!
 //! Spark 2, and later ones in the rebase mode LEGACY, count days by the Julian calendar before October 1582, and give
 //! a zone its present standard offset before 1900. A file's footer says so, and Spark converts as it reads. So do we.
@@ -18,7 +18,7 @@ use super::partition::MICROS_A_DAY;
 
 const VERSION: &str = "org.apache.spark.version";
 
-/// The footer's entry by which Spark 3 knows that a file's old dates are of today's calendar. Without one it refuses them.
+/// The footer entry that tells Spark 3 that a file's old dates are proleptic Gregorian. Without it, Spark refuses them.
 pub const PROLEPTIC_MARK: (&str, &str) = (VERSION, "3.5.0");
 
 /// 15 October 1582, in days since 1970.
@@ -28,15 +28,15 @@ const FIRST_GREGORIAN_DAY: i64 = -141_427;
 const YEAR_1900: i64 = -25_567 * MICROS_A_DAY;
 
 /// The columns of a file that are in the legacy calendar.
-pub struct Legacy {
-    /// For each top-level column, whether each of its leaves is.
+pub struct LegacyCalendar {
+    /// For each top-level column, whether each of its leaves is in the legacy calendar.
     columns: HashMap<String, Vec<bool>>,
-    /// The writer's, which Spark notes from version 3.2 on.
+    /// The writer's time zone, which Spark records from version 3.2 on.
     zone: Option<Tz>,
 }
 
-impl Legacy {
-    /// `None` for a file in today's calendar.
+impl LegacyCalendar {
+    /// `None` for a file in the proleptic Gregorian calendar.
     pub fn of(file: &FileMetaData) -> Option<Self> {
         let entry = |key: &str| file.key_value_metadata()?.iter().find(|entry| entry.key == key);
         let version = entry(VERSION)?.value.as_deref()?;
@@ -54,8 +54,8 @@ impl Legacy {
         Some(Self { columns, zone })
     }
 
-    /// Converts whole top-level columns of the file. A file that names no zone is taken to be of UTC, unless the
-    /// result must be `exact` for a reader in any zone.
+    /// Converts whole top-level columns of the file. A file that names no zone is read as UTC. With `exact`, a value
+    /// that depends on the missing zone is an error instead.
     pub fn convert(&self, batch: &RecordBatch, exact: bool) -> Result<RecordBatch, ArrowError> {
         let mut columns = Vec::new();
         for (field, column) in batch.schema_ref().fields().iter().zip(batch.columns()) {
@@ -115,7 +115,8 @@ fn parse_zone(name: &str) -> Option<Tz> {
     offset.unwrap_or(if name == "Z" { "UTC" } else { name }).parse().ok()
 }
 
-/// The day that has the same year, month and day in today's calendar. A 29 February that this lacks becomes 1 March.
+/// The Gregorian day with the same year, month and day. A 29 February that the Gregorian calendar lacks becomes 1
+/// March.
 fn gregorian_day(day: i64) -> i64 {
     if day >= FIRST_GREGORIAN_DAY {
         return day;

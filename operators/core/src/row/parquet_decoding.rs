@@ -1,8 +1,7 @@
-//! How any Parquet file is decoded, whether a table's or an input: in batches of bounded size, with the values that its
-//! writer meant.
+//! Decodes the Parquet files of tables and inputs in batches of bounded size, with legacy timestamps converted.
 //!
-//! A file's own size says little about its rows', since a dictionary can repeat a long value in each. Where text may
-//! be that large it is decoded as views, which copy nothing, and the batch is cut by the lengths that they show.
+//! A file's size says little about its decoded size, since a dictionary can repeat a long value in every row. Text that
+//! may be that large is decoded as views, which copy nothing, and the batch is then split by their lengths.
 
 use std::sync::Arc;
 
@@ -15,7 +14,7 @@ use parquet::basic::{Encoding, Type};
 use parquet::errors::ParquetError;
 use parquet::file::metadata::{ColumnChunkMetaData, RowGroupMetaData};
 
-use super::legacy_calendar::Legacy;
+use super::legacy_calendar::LegacyCalendar;
 
 /// About how large a decoded batch is, unless one row is larger.
 const BATCH_BYTES: u64 = 8 << 20;
@@ -27,11 +26,12 @@ pub struct Decoding {
     /// How many rows to ask the reader for at a time.
     pub batch_rows: usize,
     has_views: bool,
-    calendar: Option<Legacy>,
+    calendar: Option<LegacyCalendar>,
 }
 
 impl Decoding {
-    /// Gives the file with the Arrow types to read it as, for batches of at most `most_rows`.
+    /// Returns the file's metadata with the Arrow types to read it as, and its decoding in batches of at most
+    /// `most_rows`.
     pub fn of(file: ArrowReaderMetadata, most_rows: usize) -> Result<(ArrowReaderMetadata, Self), ParquetError> {
         let (footer, leaves) = (file.metadata().clone(), file.parquet_schema().columns());
         let row_bytes = |group: &RowGroupMetaData| {
@@ -43,7 +43,7 @@ impl Decoding {
         let decoding = Self {
             batch_rows: (BATCH_BYTES / widest).clamp(1, most_rows as u64) as usize,
             has_views,
-            calendar: Legacy::of(footer.file_metadata()),
+            calendar: LegacyCalendar::of(footer.file_metadata()),
         };
         if !has_views && leaves.iter().all(|leaf| leaf.physical_type() != Type::INT96) {
             return Ok((file, decoding));
@@ -52,7 +52,7 @@ impl Decoding {
         let zones_noted = entries.any(|entry| entry.key == ARROW_SCHEMA_META_KEY);
         let mut leaves = leaves.iter();
         let mut retype = |leaf: &DataType| match (leaves.next().map(|leaf| leaf.physical_type()), leaf) {
-            // As nanoseconds they would wrap around outside the years 1677 to 2262, and 9999-12-31 is a common value.
+            // As nanoseconds, INT96 values would overflow outside the years 1677 to 2262, and 9999-12-31 is common.
             (Some(Type::INT96), DataType::Timestamp(_, zone)) if zones_noted => {
                 DataType::Timestamp(TimeUnit::Microsecond, zone.clone())
             }
@@ -69,7 +69,8 @@ impl Decoding {
         self.calendar.is_some()
     }
 
-    /// Makes a batch from the reader ready for use. With `exact`, a value that depends on its reader's zone is an error.
+    /// Rebases a decoded batch's calendar, and splits it if it is too large. With `exact`, a value that depends on the
+    /// reader's time zone is an error.
     pub fn finish(&self, batch: RecordBatch, exact: bool) -> Result<Vec<RecordBatch>, ArrowError> {
         let batch = match &self.calendar {
             Some(calendar) => calendar.convert(&batch, exact)?,

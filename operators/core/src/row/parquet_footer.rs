@@ -1,17 +1,17 @@
-//! Decodes a Parquet footer, of a table's file or an input's, so that no footer can overflow the stack or hide rows.
+//! Decodes Parquet footers defensively, so that no footer can overflow the stack or hide rows.
 
 use parquet::errors::{ParquetError, Result};
 use parquet::file::metadata::{FileMetaData, ParquetMetaData, ParquetMetaDataBuilder, ParquetMetaDataReader};
 
 /// The deepest schema that is decoded. The `parquet` crate recurses over it, and a list takes two of these levels.
-const DEEPEST: usize = 128;
+const MAX_DEPTH: usize = 128;
 
 /// `bytes` are the footer without its length and magic number.
 pub fn decode(bytes: &[u8]) -> Result<ParquetMetaData> {
-    match Thrift(bytes).schema_depth() {
+    match ThriftReader(bytes).schema_depth() {
         None => return Err(ParquetError::General("its footer has no schema that can be read".into())),
-        Some(0..=DEEPEST) => {}
-        Some(_) => return Err(ParquetError::General(format!("its schema is nested more than {DEEPEST} deep"))),
+        Some(0..=MAX_DEPTH) => {}
+        Some(_) => return Err(ParquetError::General(format!("its schema is nested more than {MAX_DEPTH} deep"))),
     }
     let footer = ParquetMetaDataReader::decode_metadata(bytes)?;
     let rows = footer.row_groups().iter().map(|group| group.num_rows()).fold(0, i64::saturating_add);
@@ -26,14 +26,14 @@ pub fn decode(bytes: &[u8]) -> Result<ParquetMetaData> {
     Ok(ParquetMetaDataBuilder::new(file).set_row_groups(footer.row_groups().to_vec()).build())
 }
 
-/// What is left of a text in Thrift's compact protocol.
-struct Thrift<'a>(&'a [u8]);
+/// A reader of Thrift's compact protocol. It holds the unread bytes.
+struct ThriftReader<'a>(&'a [u8]);
 
 const INTEGER: u8 = 5;
 const LIST: u8 = 9;
 const STRUCT: u8 = 12;
 
-impl Thrift<'_> {
+impl ThriftReader<'_> {
     fn byte(&mut self) -> Option<u8> {
         self.0.split_off_first().copied()
     }
@@ -60,11 +60,18 @@ impl Thrift<'_> {
         let levels = levels.checked_sub(1)?;
         match kind {
             1 | 2 => Some(()),
-            3 => self.byte().map(drop),
-            4..=6 => self.unsigned().map(drop),
+            3 => {
+                self.byte()?;
+                Some(())
+            }
+            4..=6 => {
+                self.unsigned()?;
+                Some(())
+            }
             7 | 8 => {
                 let length = if kind == 7 { 8 } else { self.unsigned()?.try_into().ok()? };
-                self.0.split_off(..length).map(drop)
+                self.0.split_off(..length)?;
+                Some(())
             }
             // In a list a boolean takes a byte.
             LIST => self.list().and_then(|(length, kind)| (0..length).try_for_each(|_| self.skip(kind.max(3), levels))),
@@ -99,7 +106,7 @@ impl Thrift<'_> {
             self.skip(kind, 16)?;
             (id, kind) = self.field(id)?;
         }
-        // For each group that is open, its children that are still to come.
+        // For each open group, how many of its children are still to come.
         let (mut open, mut deepest) = (Vec::<u64>::new(), 0);
         for _ in 0..self.list()?.0 {
             while open.pop_if(|left| *left == 0).is_some() {}
@@ -123,7 +130,7 @@ mod tests {
 
     use super::*;
 
-    /// Of a file with a flat column, and one inside so many structs.
+    /// The footer of a file with a flat column, and a column nested in this many structs.
     fn footer(structs: usize) -> Vec<u8> {
         let leaf = Field::new("a", DataType::Decimal128(9, 2), true);
         let deep = (0..structs).fold(leaf.clone(), |inner, _| Field::new_struct("s", vec![inner], true));
@@ -135,7 +142,7 @@ mod tests {
     #[test]
     fn the_depth_is_that_of_the_deepest_column() {
         for structs in [1, 2, 20] {
-            assert_eq!(Thrift(&footer(structs)).schema_depth(), Some(structs + 2));
+            assert_eq!(ThriftReader(&footer(structs)).schema_depth(), Some(structs + 2));
         }
     }
 
@@ -144,8 +151,10 @@ mod tests {
         let (sound, mut read) = (footer(3), 0);
         for seed in 0..3000 {
             let (mut rng, mut bytes) = (StdRng::seed_from_u64(seed), sound.clone());
-            (0..3).for_each(|_| bytes[rng.random_range(0..80)] = rng.random());
-            read += u32::from(Thrift(&bytes).schema_depth().is_some());
+            for _ in 0..3 {
+                bytes[rng.random_range(0..80)] = rng.random();
+            }
+            read += u32::from(ThriftReader(&bytes).schema_depth().is_some());
         }
         assert!((1..3000).contains(&read), "{read}");
     }

@@ -1,4 +1,4 @@
-//! Partition values: which rows share them, and how the log spells them.
+//! Partition values: their validation, and their text form in the log.
 
 use arrow::array::{Array, ArrayRef, AsArray, StringArray, UInt32Array, new_null_array};
 use arrow::compute::take;
@@ -11,7 +11,7 @@ use super::conform::show;
 use super::schema::type_name;
 use crate::error::{Result, bail, error};
 
-/// What Hive-style paths call null. Some readers take the value itself for null too.
+/// The folder name for null in Hive-style paths. Some readers also take this value itself for null.
 pub const NULL_FOLDER: &str = "__HIVE_DEFAULT_PARTITION__";
 
 /// The years 1 to 9999, in days since 1970: the only ones that all readers parse from text.
@@ -31,7 +31,7 @@ pub fn check_type(field: &Field) -> Result<()> {
     Ok(())
 }
 
-/// Refuses a value, in a row that `counts`, which readers would not get back from the log.
+/// Refuses a value that readers would not get back from the log. Only rows for which `counts` is true are checked.
 pub fn check_values(name: &str, array: &dyn Array, counts: impl Fn(usize) -> bool) -> Result<()> {
     let first =
         |bad: &dyn Fn(usize) -> bool| (0..array.len()).find(|&row| array.is_valid(row) && counts(row) && bad(row));
@@ -59,11 +59,11 @@ pub fn check_values(name: &str, array: &dyn Array, counts: impl Fn(usize) -> boo
     }
 }
 
-/// A value as the log spells it.
+/// Formats a partition value for the log.
 pub fn to_text(array: &dyn Array, row: usize) -> Result<Option<String>> {
     extract_primitive_scalar(array, row)
         .and_then(|scalar| serialize_partition_value(&scalar))
-        // Readers compare the text, and would not take it for zero.
+        // Readers compare the text, and would not take "-0.0" for zero.
         .map(
             |text| {
                 if array.data_type().is_floating() && text.as_deref() == Some("-0.0") {

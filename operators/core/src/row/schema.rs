@@ -1,7 +1,7 @@
-//! Delta's types, spelled in Arrow.
+//! Delta's types as Arrow types.
 //!
-//! Arrow has many spellings of one Delta type. A *stored* schema uses exactly one of each, and
-//! carries no metadata.
+//! Several Arrow types can represent one Delta type. A *stored* schema uses exactly one of them for each, and carries
+//! no metadata.
 
 use std::cell::OnceCell;
 use std::collections::{HashMap, HashSet};
@@ -38,7 +38,7 @@ pub fn map_fields(entries: &Field) -> Option<(&FieldRef, &FieldRef)> {
     }
 }
 
-/// Whether two names are one column's. Delta ignores letter case.
+/// Whether two names refer to the same column. Delta ignores letter case.
 pub fn same_name(a: &str, b: &str) -> bool {
     a == b || a.to_lowercase() == b.to_lowercase()
 }
@@ -48,7 +48,7 @@ pub fn position(fields: &Fields, name: &str) -> Option<usize> {
     fields.iter().position(|field| same_name(field.name(), name))
 }
 
-/// Finds fields by name, in a time that does not grow with their number.
+/// Finds fields by name in constant time.
 pub struct ByName<'a> {
     fields: &'a Fields,
     positions: OnceCell<HashMap<String, usize>>,
@@ -138,7 +138,7 @@ fn stored_type(data_type: &DataType, path: &str, untyped: &DataType) -> Result<D
     })
 }
 
-/// A stored type as Delta spells it.
+/// Delta's name for a stored type.
 pub fn type_name(data_type: &DataType) -> String {
     use DataType::*;
     match data_type {
@@ -196,7 +196,7 @@ pub fn overridden(derived: &Fields, explicit: &Schema) -> Result<Fields> {
 
 /// A new column, with NOT NULL only where Spark can enforce it.
 ///
-/// Spark checks a field even in rows where the struct around it is null, and refuses a NOT NULL field in an array or map.
+/// Spark checks a field even where its enclosing struct is null, and refuses a NOT NULL field in an array or map.
 pub fn enforceable(field: &Field) -> FieldRef {
     fn loosened(field: &Field, may_be_absent: bool) -> Field {
         let inner = |inner: &FieldRef| Arc::new(loosened(inner, true));

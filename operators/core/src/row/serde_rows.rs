@@ -1,4 +1,4 @@
-//! Serde rows as record batches, and back.
+//! Converts serde rows to record batches, and back.
 //!
 //! A struct's fields are columns. Tuples are flattened, with the structs directly inside them, so
 //! `((Airline { code, name }, day), count)` has four columns. Dates and decimals pass through text,
@@ -25,10 +25,10 @@ use crate::options::{SinkConfig, SinkOptions};
 pub struct RowEncoder {
     /// The whole row as one field, in the form that serde writes.
     written: [FieldRef; 1],
-    /// For each column, the way to it through the nested structs of `written`.
+    /// For each column, its path through the nested structs of `written`.
     paths: Vec<Vec<usize>>,
     names: Vec<String>,
-    /// Whether the columns are only the user's word, so that a row may have fields beyond them.
+    /// Whether the columns come only from the `schema` option, so that a row may have fields beyond them.
     untraced: bool,
     /// The stored schema of the rows.
     pub schema: SchemaRef,
@@ -76,7 +76,7 @@ impl RowEncoder {
         Ok(encoder)
     }
 
-    /// `serde_arrow` passes over a field that has no column.
+    /// Refuses a field that has no column, which `serde_arrow` would ignore.
     fn check_fields(&self, row: &impl Serialize) -> Result<()> {
         let Ok(serde_json::Value::Object(fields)) = serde_json::to_value(row) else { return Ok(()) };
         match fields.keys().find(|field| !self.names.contains(field)) {
@@ -113,9 +113,9 @@ impl RowEncoder {
 pub struct RowDecoder(Option<RowEncoder>);
 
 impl RowDecoder {
-    /// `columns` name those of a tuple.
+    /// `columns` names the columns of a tuple.
     pub fn new<D: DeserializeOwned>(columns: Option<&[String]>) -> Result<Self> {
-        // A type whose shape serde does not tell gets all columns as they are.
+        // A type whose structure cannot be traced gets all columns as they are.
         if matches!(trace::<D>(), Ok(SerdeShape::Map(..)) | Err(_)) {
             return Ok(Self(None));
         }
@@ -130,7 +130,7 @@ impl RowDecoder {
         })
     }
 
-    /// The columns that it takes, in order, if the type says.
+    /// The columns that the row type takes, in order, if it could be traced.
     pub fn columns(&self) -> Option<Vec<String>> {
         self.0.as_ref().map(|encoder| encoder.names.clone())
     }
@@ -147,7 +147,8 @@ impl RowDecoder {
     }
 }
 
-/// `serde_arrow` reads a `char` only from a number, and an array only from a struct, though it writes neither so.
+/// Converts arrays to the forms that `serde_arrow` can read. It reads a `char` only from a number, and a byte array
+/// only from a struct, though it writes neither that way.
 fn readable(data: ArrayData) -> Result<ArrayData> {
     if let DataType::FixedSizeBinary(length) = *data.data_type() {
         let arrays = FixedSizeBinaryArray::from(data);
@@ -185,7 +186,7 @@ fn readable(data: ArrayData) -> Result<ArrayData> {
 }
 
 impl RowEncoder {
-    /// The part of the written form that lies at `path`.
+    /// Assembles the part of `written` that lies at `path` from the columns of `batch`.
     fn assemble(&self, data_type: &DataType, path: &[usize], batch: &RecordBatch) -> Result<ArrayRef> {
         match (self.paths.iter().position(|column| column == path), data_type) {
             (Some(at), _) => Conformer { column: &self.names[at], truncate: false }.conform(batch.column(at), data_type).map_err(|cause| {
@@ -206,7 +207,11 @@ fn flatten<'a>(shape: &'a SerdeShape, path: Vec<usize>, columns: &mut Vec<SerdeC
     let step = |at: usize| [&path[..], &[at]].concat();
     match shape {
         SerdeShape::Unit => {}
-        SerdeShape::Tuple(items) => items.iter().enumerate().for_each(|(at, item)| flatten(item, step(at), columns)),
+        SerdeShape::Tuple(items) => {
+            for (at, item) in items.iter().enumerate() {
+                flatten(item, step(at), columns);
+            }
+        }
         SerdeShape::Struct(fields) => {
             let fields = fields.iter().enumerate().filter(|(_, (_, shape))| *shape != SerdeShape::Unit);
             columns.extend(fields.map(|(at, (name, shape))| SerdeColumn {
@@ -242,7 +247,8 @@ fn name(columns: &[SerdeColumn], options: &SinkConfig) -> Result<Vec<String>> {
     Ok(names.collect())
 }
 
-/// The type that serde writes for `shape`, or else the one that it means. Nested fields are nullable.
+/// The Arrow type that serde writes for `shape` if `as_written`, and otherwise the column's type. Nested fields are
+/// nullable.
 fn data_type(shape: &SerdeShape, as_written: bool) -> DataType {
     let structure = |fields: &mut dyn Iterator<Item = (String, &SerdeShape)>| {
         let kept = fields.filter(|(_, shape)| as_written || **shape != SerdeShape::Unit);
@@ -261,7 +267,7 @@ fn data_type(shape: &SerdeShape, as_written: bool) -> DataType {
     }
 }
 
-/// The shape of a type that could not be traced, going by the stored type that the user gave for it.
+/// The structure of a type that could not be traced, derived from the stored type that the user gave for it.
 fn shape_of(stored: &DataType) -> SerdeShape {
     let boxed = |field: &FieldRef| Box::new(shape_of(field.data_type()));
     match stored {

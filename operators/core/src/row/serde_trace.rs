@@ -1,4 +1,4 @@
-//! Finds the shape of a serde type by deserializing a made-up value of it.
+//! Traces the structure of a serde type by deserializing a made-up value of it.
 //!
 //! `serde_arrow` has such a tracer, but it cannot get past a type that parses a string, such as a date.
 //! This one knows the common ones by name, and tries a few texts on the rest.
@@ -35,6 +35,7 @@ const TEXTS: &[&str] = &[
     "a",
 ];
 
+/// The structure of a Rust type, as serde presents it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum SerdeShape {
     #[default]
@@ -51,31 +52,31 @@ pub enum SerdeShape {
     Map(Box<SerdeShape>, Box<SerdeShape>),
 }
 
-/// What a `char` is written as, and nothing else is.
+/// The Arrow type that a `char` is written as. No other type uses it, so it marks a `char`.
 pub const CHAR: DataType = DataType::LargeUtf8;
 
 fn leaf(data_type: DataType) -> SerdeShape {
     SerdeShape::Leaf { written: data_type.clone(), meant: data_type }
 }
 
-/// The shape of `T`, or why it has none.
+/// Traces the structure of `T`, or says why that is impossible.
 pub fn trace<T: DeserializeOwned>() -> Result<SerdeShape, String> {
-    let search = Search::default();
+    let state = TraceState::default();
     loop {
         let mut shape = SerdeShape::Unit;
-        search.retry.set(false);
-        match T::deserialize(Tracer { shape: &mut shape, path: String::new(), depth: 0, search: &search }) {
-            Ok(_) if search.variant.get() + 1 >= search.most_variants.get() => return Ok(shape),
-            Ok(_) => search.variant.set(search.variant.get() + 1),
-            Err(_) if search.retry.get() => {}
+        state.retry.set(false);
+        match T::deserialize(Tracer { shape: &mut shape, path: String::new(), depth: 0, state: &state }) {
+            Ok(_) if state.variant.get() + 1 >= state.most_variants.get() => return Ok(shape),
+            Ok(_) => state.variant.set(state.variant.get() + 1),
+            Err(_) if state.retry.get() => {}
             Err(cause) => return Err(cause.to_string()),
         }
     }
 }
 
-/// What one attempt leaves for the next.
+/// The state that carries over from one tracing attempt to the next.
 #[derive(Default)]
-struct Search {
+struct TraceState {
     /// The variant that enums take in this attempt.
     variant: Cell<usize>,
     most_variants: Cell<usize>,
@@ -88,7 +89,7 @@ struct Tracer<'a> {
     shape: &'a mut SerdeShape,
     path: String,
     depth: usize,
-    search: &'a Search,
+    state: &'a TraceState,
 }
 
 impl<'a> Tracer<'a> {
@@ -97,14 +98,14 @@ impl<'a> Tracer<'a> {
         Error::custom(format!("{what} {reason}"))
     }
 
-    /// Access to the children called `names`, whose shapes it collects.
-    fn children(&self, names: impl IntoIterator<Item = impl ToString>) -> Result<Children<'a>, Error> {
+    /// Returns serde's access to the children called `names`, which collects their structures.
+    fn children(&self, names: impl IntoIterator<Item = impl ToString>) -> Result<ChildTracer<'a>, Error> {
         if self.depth >= MAX_DEPTH {
             let top = self.path[1..].split('.').next().unwrap_or_default();
             return Err(Error::custom(format!("`{top}` is recursive, or nested more than {MAX_DEPTH} deep")));
         }
         let paths = names.into_iter().map(|name| format!("{}.{}", self.path, name.to_string())).collect();
-        Ok(Children { paths, shapes: Vec::new(), depth: self.depth + 1, search: self.search })
+        Ok(ChildTracer { paths, shapes: Vec::new(), depth: self.depth + 1, state: self.state })
     }
 
     /// Handles the dates and decimals, which serde writes as text.
@@ -164,7 +165,7 @@ impl<'de> de::Deserializer<'de> for Tracer<'_> {
         self.deserialize_i128(visitor)
     }
 
-    /// Also serves chrono's `ts_seconds` and its kin.
+    /// Also handles chrono's `ts_seconds` and similar adapters.
     fn deserialize_i64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
         let units =
             [("Nano", TimeUnit::Nanosecond), ("Micro", TimeUnit::Microsecond), ("Milli", TimeUnit::Millisecond)];
@@ -190,12 +191,12 @@ impl<'de> de::Deserializer<'de> for Tracer<'_> {
             return visitor.visit_str(text);
         }
         *self.shape = leaf(DataType::Utf8);
-        let mut refused = self.search.refused.borrow_mut();
+        let mut refused = self.state.refused.borrow_mut();
         let refused = refused.entry(self.path.clone()).or_default();
         let text = TEXTS.get(*refused).ok_or_else(|| self.refuse("is parsed from a text of unknown form"))?;
         visitor.visit_str(text).inspect_err(|_: &Error| {
             *refused += 1;
-            self.search.retry.set(true);
+            self.state.retry.set(true);
         })
     }
 
@@ -206,7 +207,7 @@ impl<'de> de::Deserializer<'de> for Tracer<'_> {
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
         let mut inner = SerdeShape::Unit;
         let (path, depth) = (self.path.clone(), self.children([""])?.depth);
-        let value = visitor.visit_some(Tracer { shape: &mut inner, path, depth, search: self.search })?;
+        let value = visitor.visit_some(Tracer { shape: &mut inner, path, depth, state: self.state })?;
         *self.shape = SerdeShape::Optional(Box::new(inner));
         Ok(value)
     }
@@ -277,8 +278,8 @@ impl<'de> de::Deserializer<'de> for Tracer<'_> {
         variants: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, Error> {
-        self.search.most_variants.set(self.search.most_variants.get().max(variants.len()));
-        let variant = variants.get(self.search.variant.get()).or(variants.first()).copied().unwrap_or_default();
+        self.state.most_variants.set(self.state.most_variants.get().max(variants.len()));
+        let variant = variants.get(self.state.variant.get()).or(variants.first()).copied().unwrap_or_default();
         *self.shape = leaf(DataType::Utf8);
         visitor.visit_enum(variant.into_deserializer()).map_err(|_: Error| {
             self.refuse(&format!("is an enum whose variant `{variant}` holds data; use a struct of options"))
@@ -291,26 +292,26 @@ fn sequence(element: SerdeShape) -> SerdeShape {
     if element == leaf(DataType::UInt8) { leaf(DataType::Binary) } else { SerdeShape::List(Box::new(element)) }
 }
 
-struct Children<'a> {
+struct ChildTracer<'a> {
     paths: Vec<String>,
     shapes: Vec<SerdeShape>,
     depth: usize,
-    search: &'a Search,
+    state: &'a TraceState,
 }
 
-impl<'de> de::SeqAccess<'de> for Children<'_> {
+impl<'de> de::SeqAccess<'de> for ChildTracer<'_> {
     type Error = Error;
 
     fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Error> {
         let Some(path) = self.paths.get(self.shapes.len()).cloned() else { return Ok(None) };
         let mut shape = SerdeShape::Unit;
-        let value = seed.deserialize(Tracer { shape: &mut shape, path, depth: self.depth, search: self.search })?;
+        let value = seed.deserialize(Tracer { shape: &mut shape, path, depth: self.depth, state: self.state })?;
         self.shapes.push(shape);
         Ok(Some(value))
     }
 }
 
-impl<'de> de::MapAccess<'de> for Children<'_> {
+impl<'de> de::MapAccess<'de> for ChildTracer<'_> {
     type Error = Error;
 
     fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Error> {

@@ -1,4 +1,4 @@
-//! What a table's metadata says of its rows and files, in a form that can cross processes.
+//! The table specification: what a table's metadata says about its rows and files, in a form that can cross processes.
 
 use std::collections::BTreeSet;
 

@@ -25,7 +25,7 @@ pub fn parse(texts: &StringArray, target: &DataType, truncate: bool) -> Result<A
     first.map_or(Ok(parsed), Err)
 }
 
-/// Hears of a row whose text is unfit.
+/// Receives the index, text and cause of each row that cannot be parsed.
 type UnfitReporter<'a> = &'a mut dyn FnMut(usize, &str, Unfit);
 
 /// As [`parse`], but it reports each unfit value and makes it null.
@@ -41,7 +41,9 @@ pub fn parse_each(
     match target {
         DataType::Utf8 => {
             let mut strings = StringBuilder::with_capacity(texts.size_hint().0, 8 * texts.size_hint().0);
-            texts.for_each(|text| strings.append_option(text));
+            for text in texts {
+                strings.append_option(text);
+            }
             Arc::new(strings.finish())
         }
         DataType::Boolean => Arc::new(each(texts, valid(boolean), report).collect::<BooleanArray>()),
@@ -80,7 +82,9 @@ fn each<T>(
 
 fn primitives<T: ArrowPrimitiveType>(target: &DataType, values: impl Iterator<Item = Option<T::Native>>) -> ArrayRef {
     let mut builder = PrimitiveBuilder::<T>::with_capacity(values.size_hint().0);
-    values.for_each(|value| builder.append_option(value));
+    for value in values {
+        builder.append_option(value);
+    }
     Arc::new(builder.finish().with_data_type(target.clone()))
 }
 
@@ -116,7 +120,7 @@ pub fn instant(text: &str) -> Option<DateTime<Utc>> {
     if text.len() == 16 { string_to_datetime(&Utc, &format!("{text}:00")) } else { string_to_datetime(&Utc, text) }.ok()
 }
 
-/// Whether a timestamp's text goes on after its time of day.
+/// Whether a timestamp's text has a zone or offset after its time of day.
 pub fn has_offset(text: &str) -> bool {
     let time = text.split_once(':').map_or("", |(_, time)| time);
     time.bytes().any(|byte| !matches!(byte, b'0'..=b'9' | b':' | b'.'))

@@ -1,4 +1,4 @@
-//! Spark's `varchar(n)` and `char(n)`.
+//! Enforces the lengths of Spark's `varchar(n)` and `char(n)`.
 //!
 //! To Delta they are strings. Spark checks their length whenever it writes a row, so one value that is too long would
 //! make its OPTIMIZE and UPDATE fail on that file.
@@ -13,24 +13,24 @@ use super::field_rules;
 use super::schema::{ByName, map_fields};
 use crate::error::{Result, bail};
 
-/// The limits in a type. It has the shape of that type.
+/// The length limits within a type, nested as that type is.
 #[derive(Clone, Debug)]
-pub enum Limit {
+pub enum LengthLimit {
     None,
     Varchar(usize),
     Char(usize),
-    /// Of a struct's fields, an array's element, or a map's key and value.
-    Nested(Vec<Limit>),
-    /// The declared type is not the column's.
+    /// The limits of a struct's fields, an array's element, or a map's key and value.
+    Nested(Vec<LengthLimit>),
+    /// The declared type does not match the column's type.
     Unknown(String),
 }
 
 /// The limits of each top-level column that has any, with its position among `fields`, which `schema` describes.
-pub fn of_columns(schema: &str, fields: &Fields) -> Vec<(usize, Limit)> {
+pub fn of_columns(schema: &str, fields: &Fields) -> Vec<(usize, LengthLimit)> {
     let by_name = ByName::new(fields);
     let limit = |(path, text): (Vec<String>, String)| {
         let at = by_name.position(&path[0])?;
-        let unknown = || Limit::Unknown(text.clone());
+        let unknown = || LengthLimit::Unknown(text.clone());
         Some((at, within(fields[at].data_type(), &path[1..], &text).unwrap_or_else(unknown)))
     };
     field_rules::with_metadata(schema, field_rules::LENGTHS).into_iter().filter_map(limit).collect()
@@ -48,29 +48,32 @@ fn children(data_type: &DataType) -> Vec<&DataType> {
 }
 
 /// The limits in a type, whose field at `path` is declared as `text`.
-fn within(data_type: &DataType, path: &[String], text: &str) -> Option<Limit> {
+fn within(data_type: &DataType, path: &[String], text: &str) -> Option<LengthLimit> {
     let Some((name, rest)) = path.split_first() else { return parse(&mut &*text, data_type) };
     let limits = match data_type {
         DataType::Struct(fields) => {
             let at = fields.find(name)?.0;
-            [vec![Limit::None; at], vec![within(fields[at].data_type(), rest, text)?]].concat()
+            [vec![LengthLimit::None; at], vec![within(fields[at].data_type(), rest, text)?]].concat()
         }
-        _ => children(data_type).into_iter().map(|inner| within(inner, path, text).unwrap_or(Limit::None)).collect(),
+        _ => children(data_type)
+            .into_iter()
+            .map(|inner| within(inner, path, text).unwrap_or(LengthLimit::None))
+            .collect(),
     };
-    Some(Limit::Nested(limits))
+    Some(LengthLimit::Nested(limits))
 }
 
-/// Reads one type as Spark spells it. Names are not quoted there, so the column's own type shows the way.
-fn parse(text: &mut &str, data_type: &DataType) -> Option<Limit> {
+/// Parses one type in Spark's syntax. Field names are not quoted there, so the column's own type guides the parser.
+fn parse(text: &mut &str, data_type: &DataType) -> Option<LengthLimit> {
     if !data_type.is_nested() {
         let name_end = text.find([',', '>', '(']).unwrap_or(text.len());
         let end = if text[name_end..].starts_with('(') { text.find(')')? + 1 } else { name_end };
         let (name, length) = (&text[..name_end], text.get(name_end + 1..end.checked_sub(1)?));
         *text = &text[end..];
         return Some(match (name.trim(), data_type) {
-            ("varchar", DataType::Utf8) => Limit::Varchar(length?.trim().parse().ok()?),
-            ("char", DataType::Utf8) => Limit::Char(length?.trim().parse().ok()?),
-            _ => Limit::None,
+            ("varchar", DataType::Utf8) => LengthLimit::Varchar(length?.trim().parse().ok()?),
+            ("char", DataType::Utf8) => LengthLimit::Char(length?.trim().parse().ok()?),
+            _ => LengthLimit::None,
         });
     }
     let mut limits = Vec::new();
@@ -81,10 +84,10 @@ fn parse(text: &mut &str, data_type: &DataType) -> Option<Limit> {
             *text = after_name.split_once(':')?.1;
         }
         limits.push(parse(text, inner)?);
-        // A struct may have gained fields since.
+        // The struct may have gained fields since the type was declared.
         if let Some(rest) = text.strip_prefix('>') {
             *text = rest;
-            return Some(Limit::Nested(limits));
+            return Some(LengthLimit::Nested(limits));
         }
         *text = text.strip_prefix(',')?;
     }
@@ -96,9 +99,9 @@ pub fn unpadded(array: &ArrayRef) -> ArrayRef {
     Arc::new(array.as_string::<i32>().iter().map(|text| Some(text?.trim_end_matches(' '))).collect::<StringArray>())
 }
 
-impl Limit {
-    /// Refuses a value that is too long in a row that `counts`. A top-level `char` is padded with spaces, as Spark does,
-    /// so that equal keys meet.
+impl LengthLimit {
+    /// Refuses a value that is too long, in the rows for which `counts` is true. A top-level `char` is padded with
+    /// spaces, as Spark does, so that equal keys match.
     pub fn apply(&self, column: &str, array: ArrayRef, counts: &dyn Fn(usize) -> bool) -> Result<ArrayRef> {
         self.check(column, &array, counts)?;
         Ok(self.pad(&array))
@@ -150,7 +153,10 @@ impl Limit {
                     }
                     None => counts(at),
                 };
-                limits.iter().zip(columns).try_for_each(|(limit, inner)| limit.check(column, inner, &inner_counts))
+                for (limit, inner) in limits.iter().zip(columns) {
+                    limit.check(column, inner, &inner_counts)?;
+                }
+                Ok(())
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Record batches that can travel between processes.
+//! Record batches that can be serialized for exchange between processes.
 
 use std::ops::Deref;
 use std::sync::OnceLock;
@@ -55,7 +55,7 @@ impl Serialize for WireBatch {
 impl<'de> Deserialize<'de> for WireBatch {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         use serde::de::Error;
-        // The columns stay in these bytes, where a reader would copy them.
+        // The decoder's columns point into these bytes, whereas `StreamReader` would copy them.
         let mut encoded = Buffer::from(Bytes::deserialize(deserializer)?);
         let batch = StreamDecoder::new().decode(&mut encoded).map_err(Error::custom)?;
         batch.map(Self::from).ok_or_else(|| Error::custom("no record batch"))

@@ -1,31 +1,32 @@
-//! A CSV file's columns: what their values allow, and their names.
+//! What schema inference learns about a CSV column, and the matching of column names.
 
 use std::collections::{HashMap, HashSet};
 
 use super::table::CsvTable;
-use crate::inference::text_type::Guess;
+use crate::inference::locale_evidence::LocaleEvidence;
+use crate::inference::text_type::TypeCandidates;
 use crate::inference::{InferredColumns, InferredFile};
-use crate::locale_format::{LocaleEvidence, LocaleFormat};
+use crate::locale_format::LocaleFormat;
 use crate::options::FileOptions;
 use crate::{NA, NULL_MARK, is_value};
 
 #[derive(Clone, Debug, Default)]
 pub struct CsvColumn {
     pub name: String,
-    /// Of its values other than `NA`.
-    pub spelled: LocaleEvidence,
+    /// The evidence from all values other than `NA`.
+    pub evidence: LocaleEvidence,
     pub has_na: bool,
     pub has_null_mark: bool,
-    /// Whether any value has no quotes, and whether any has quotes that it does not need.
+    /// Whether any value is unquoted, and whether any has quotes that it does not need.
     pub has_bare: bool,
     pub has_needless_quotes: bool,
-    /// Whether a value that begins with a letter, and could only be text, has such quotes.
+    /// Whether a value that begins with a letter, and can only be text, has needless quotes.
     pub has_quoted_word: bool,
-    /// How many values it has.
+    /// The number of values that are not null.
     pub values: u64,
-    /// Both are set when the file's spellings are settled.
-    pub guess: Guess,
-    pub spelling: Option<LocaleFormat>,
+    /// This field and the next are set when the file's locale formats are chosen.
+    pub candidates: TypeCandidates,
+    pub locale: Option<LocaleFormat>,
 }
 
 impl CsvColumn {
@@ -51,17 +52,20 @@ impl CsvColumn {
             match field.raw {
                 NULL_MARK if !field.quoted && null.is_none() => column.has_null_mark = true,
                 NA if !field.quoted && null.is_none() => column.has_na = true,
-                // In a column that has a type, the value that made this one text will stop the load.
-                _ if column.spelled.is_text() && options.rejects.is_none() => column.spelled.is_spelled = true,
+                // The column is text already, so skip the value. If the table gives the column another type, an earlier
+                // value will stop the load.
+                _ if column.evidence.is_text() && options.rejects.is_none() => column.evidence.needs_normalizing = true,
                 text if field.is_blank() || (!field.quoted && Some(text) == null) => {}
                 text => {
-                    column.spelled.see(text, *line, options.date_order);
+                    column.evidence.observe(text, *line, options.date_order);
                     column.values += 1;
                 }
             }
         }
         column.has_bare |= greatest.is_some();
-        greatest.iter().for_each(|integer| column.spelled.see(&integer.to_string(), 0, None));
+        if let Some(integer) = greatest {
+            column.evidence.observe(&integer.to_string(), 0, None);
+        }
         column
     }
 
@@ -70,7 +74,7 @@ impl CsvColumn {
     }
 
     pub fn merge(&mut self, later: Self) {
-        self.spelled.merge(later.spelled);
+        self.evidence.merge(later.evidence);
         self.has_null_mark |= later.has_null_mark;
         self.has_bare |= later.has_bare;
         self.has_quoted_word |= later.has_quoted_word;
@@ -83,13 +87,14 @@ impl CsvColumn {
     }
 }
 
-/// A name without its letter case, spaces, hyphens and underscores.
-pub fn loose(name: &str) -> String {
+/// A name in lower case, without spaces, hyphens and underscores.
+pub fn normalized_name(name: &str) -> String {
     name.to_lowercase().replace(|c: char| c.is_whitespace() || c == '_' || c == '-', "")
 }
 
 impl InferredFile {
-    /// Gives a CSV file's columns the `known` names that they are loose spellings of, and adds the others to those.
+    /// Renames each CSV column to the `known` name that differs only in case and word separators, such as `Order ID` to
+    /// `order_id`. Adds the other columns' names to `known`.
     pub fn adopt_names(&mut self, known: &mut Vec<String>) {
         let InferredColumns::Csv(columns) = &mut self.columns else { return };
         let own: Vec<_> = columns.iter().map(|column| column.name.clone()).collect();
@@ -99,12 +104,12 @@ impl InferredFile {
         let lower = |names: &[String]| names.iter().map(|name| name.to_lowercase()).collect::<HashSet<_>>();
         let (of_own, mut of_known, mut spare) = (lower(&own), lower(known), HashMap::<_, Vec<_>>::new());
         for name in known.iter().rev().filter(|name| !of_own.contains(&name.to_lowercase())) {
-            spare.entry(loose(name)).or_default().push(name.clone());
+            spare.entry(normalized_name(name)).or_default().push(name.clone());
         }
         for column in columns.iter_mut().filter(|column| !column.name.is_empty()) {
             if of_known.contains(&column.name.to_lowercase()) {
                 continue;
-            } else if let Some(name) = spare.get_mut(&loose(&column.name)).and_then(Vec::pop) {
+            } else if let Some(name) = spare.get_mut(&normalized_name(&column.name)).and_then(Vec::pop) {
                 column.name = name;
             } else {
                 of_known.insert(column.name.to_lowercase());

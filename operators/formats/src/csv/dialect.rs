@@ -1,23 +1,23 @@
-//! Finds a CSV file's separator and header from its first lines, or says what it cannot tell.
+//! Detects a CSV file's separator and header from its first lines, and refuses an ambiguous file.
 
 use std::cmp::Reverse;
 
 use differential_deltalake_core::error::{Result, bail};
 
-use super::columns::loose;
-use super::table::Header;
+use super::columns::normalized_name;
+use super::table::CsvHeader;
 use super::{CsvField, CsvRecord, Dialect, Quoting};
 use crate::inference::InferenceRequest;
-use crate::locale_format::LocaleEvidence;
+use crate::inference::locale_evidence::LocaleEvidence;
 use crate::parse_error::shortened;
-use crate::{MOST_COLUMNS, NA, NULL_MARK};
+use crate::{MAX_COLUMNS, NA, NULL_MARK};
 
 const SEPARATORS: [u8; 5] = [b',', b';', b'\t', b'|', 1];
 
-/// How many records are looked at.
-const SAMPLE: usize = 200;
+/// How many records are sampled.
+const SAMPLE_ROWS: usize = 200;
 
-/// The byte that ends the lines of a text.
+/// Detects the byte that ends a text's lines.
 pub fn newline(start: &[u8]) -> u8 {
     let after = start.iter().skip_while(|byte| !b"\r\n".contains(byte)).find(|byte| **byte != b'\r');
     if after.is_some_and(|byte| *byte != b'\n') { b'\r' } else { b'\n' }
@@ -35,7 +35,7 @@ impl SampleRow<'_> {
         self.fields.iter().filter(|field| !field.is_blank()).count()
     }
 
-    /// Text at the left and nothing at the right, as a spreadsheet saves a title above rows with `usual` values.
+    /// Whether the row has text only at its left, as when a spreadsheet saves a title above rows with `usual` values.
     fn is_caption(&self, usual: usize) -> bool {
         let filled = self.filled();
         filled < usual && 2 * filled <= self.fields.len() && self.fields[filled..].iter().all(CsvField::is_blank)
@@ -63,25 +63,25 @@ fn is_year(field: &&CsvField) -> bool {
 }
 
 fn is_date(field: &CsvField) -> bool {
-    let mut spelled = LocaleEvidence::default();
-    spelled.see(field.raw, 0, None);
-    [0, 1].iter().any(|way| spelled.guess(*way).data_type().is_temporal())
+    let mut evidence = LocaleEvidence::default();
+    evidence.observe(field.raw, 0, None);
+    [0, 1].iter().any(|variant| evidence.candidates(*variant).data_type().is_temporal())
 }
 
-/// The first rows under one separator.
-struct Sample<'a> {
+/// A file's first rows, parsed with one candidate separator.
+struct DialectSample<'a> {
     dialect: Dialect,
     rows: Vec<SampleRow<'a>>,
-    /// The commonest number of fields above 1, and how many rows have it.
+    /// The most common number of fields above 1, and how many rows have it.
     width: usize,
     fitting: usize,
 }
 
-impl<'a> Sample<'a> {
+impl<'a> DialectSample<'a> {
     fn new(text: &'a str, dialect: Dialect, first_line: u64) -> Self {
         let (mut records, mut rows, mut after_gap) = (dialect.records(text, 1), Vec::new(), false);
         let mut fields = Vec::new();
-        while let Some(record) = records.next(&mut fields).filter(|_| rows.len() < SAMPLE) {
+        while let Some(record) = records.next(&mut fields).filter(|_| rows.len() < SAMPLE_ROWS) {
             let (fields, is_empty) =
                 (std::mem::take(&mut fields), record.text.trim_matches([' ', '\t', ',', ';']).is_empty());
             if !is_empty && record.line >= first_line && !fields.iter().all(CsvField::is_blank) {
@@ -96,7 +96,7 @@ impl<'a> Sample<'a> {
         Self { dialect, rows, width, fitting }
     }
 
-    /// The first of the rows before `end` that may be a row of a file with no header.
+    /// The first row before `end` that may be data, in a file with no header.
     fn first_row(&self, end: usize) -> Option<usize> {
         let is_row = |row: &SampleRow| {
             !row.record.text.starts_with("sep=") && (!row.is_comment() || row.record.width == self.width)
@@ -104,7 +104,7 @@ impl<'a> Sample<'a> {
         self.rows[..end].iter().position(is_row)
     }
 
-    /// The row that is the header.
+    /// Returns the index of the header row.
     fn header(&self) -> Result<usize> {
         let fits = |row: &SampleRow| row.record.width == self.width;
         let mut filled: Vec<_> = self.rows.iter().filter(|row| fits(row)).map(SampleRow::filled).collect();
@@ -131,7 +131,8 @@ impl<'a> Sample<'a> {
         Ok(at)
     }
 
-    /// A field of the row `at` that looks like those below it, and so may be no name. Years and dates often head numbers.
+    /// Finds a field of row `at` that looks like the values below it, and so may not be a column name. A year or a date
+    /// above other numbers does not count, because such headers are common.
     fn value_among_names(&self, at: usize) -> Option<&str> {
         let row = &self.rows[at];
         let is_row = |other: &&SampleRow| {
@@ -159,24 +160,27 @@ impl<'a> Sample<'a> {
                 return false;
             }
             let is_alike = |other: &&CsvField| is_value(other) && is_date(other) == is_date(field);
-            match is_year(field) {
-                _ if *column == 0 && !field.quoted => true,
-                true => !others.is_empty() && others.iter().all(is_year),
-                false => others.is_empty() || others.iter().any(is_alike),
+            if *column == 0 && !field.quoted {
+                true
+            } else if is_year(field) {
+                !others.is_empty() && others.iter().all(is_year)
+            } else {
+                others.is_empty() || others.iter().any(is_alike)
             }
         };
         row.fields.iter().enumerate().find(is_like_row).map(|(_, field)| field.raw)
     }
 
-    /// The names of a file that has no header, or `None` if the row `at` is one.
+    /// Returns the column names for a file that has no header, or `None` if row `at` is the header.
     fn missing_header(&self, at: usize, request: &InferenceRequest) -> Result<Option<Vec<String>>> {
         let (SampleRow { record, fields, .. }, options) = (&self.rows[at], request.options);
         let fitting = request.layouts.iter().find(|names| names.len() == fields.len());
-        let known: std::collections::HashSet<_> = request.layouts.iter().flatten().map(|name| loose(name)).collect();
-        let named = fields.iter().filter(|field| known.contains(&loose(field.raw))).count();
+        let known: std::collections::HashSet<_> =
+            request.layouts.iter().flatten().map(|name| normalized_name(name)).collect();
+        let named = fields.iter().filter(|field| known.contains(&normalized_name(field.raw))).count();
         let lacked_before = request.conventions.no_header && 2 * named <= fields.len();
         let line = record.line;
-        let doubt = match self.value_among_names(at) {
+        let ambiguity = match self.value_among_names(at) {
             _ if options.no_header => {
                 let numbered = || (0..fields.len()).map(|at| format!("_c{at}")).collect();
                 return Ok(Some(fitting.cloned().unwrap_or_else(numbered)));
@@ -196,15 +200,15 @@ impl<'a> Sample<'a> {
         };
         bail!(
             Data,
-            "line {line} may be a row or the header, since {doubt}; give `--no-header` if it is a row, or `--header-line \
+            "line {line} may be a row or the header, since {ambiguity}; give `--no-header` if it is a row, or `--header-line \
              {line}` if it names the columns"
         )
     }
 }
 
-/// The sample that explains the most rows, and then with the most columns.
-fn likeliest(mut samples: Vec<Sample>) -> Result<Sample> {
-    let rank = |sample: &Sample| Reverse((sample.fitting, sample.width));
+/// Picks the sample in which the most rows have the same width, and among those the widest.
+fn likeliest(mut samples: Vec<DialectSample>) -> Result<DialectSample> {
+    let rank = |sample: &DialectSample| Reverse((sample.fitting, sample.width));
     samples.sort_by_key(rank);
     if let [first, second, ..] = &samples[..]
         && first.fitting > 0
@@ -216,8 +220,8 @@ fn likeliest(mut samples: Vec<Sample>) -> Result<Sample> {
     Ok(samples.swap_remove(0))
 }
 
-/// `text` is the first lines of a file.
-pub fn header(text: &str, dialect: Dialect, request: &InferenceRequest) -> Result<Header> {
+/// Detects the separator and the header in `text`, which holds a file's first lines.
+pub fn header(text: &str, dialect: Dialect, request: &InferenceRequest) -> Result<CsvHeader> {
     let options = request.options;
     if text.trim_start().starts_with('<') && !options.no_header {
         bail!(
@@ -231,7 +235,7 @@ pub fn header(text: &str, dialect: Dialect, request: &InferenceRequest) -> Resul
         .filter(|byte| byte.is_ascii_punctuation() && *byte != b'"');
     let given = options.separator.or(hinted);
     let sample = |separator: u8| {
-        Sample::new(
+        DialectSample::new(
             text,
             Dialect { separator, newline: newline(text.as_bytes()), padded: true, ..dialect },
             options.header_line.unwrap_or(0),
@@ -262,10 +266,10 @@ pub fn header(text: &str, dialect: Dialect, request: &InferenceRequest) -> Resul
         None => best.header()?,
     };
     let SampleRow { record, fields, .. } = &best.rows[at];
-    if record.width > MOST_COLUMNS {
+    if record.width > MAX_COLUMNS {
         bail!(
             Data,
-            "its header has {} columns, and the most is {MOST_COLUMNS}; check `--separator`, or split it",
+            "its header has {} columns, and the most is {MAX_COLUMNS}; check `--separator`, or split it",
             record.width
         );
     }
@@ -277,7 +281,7 @@ pub fn header(text: &str, dialect: Dialect, request: &InferenceRequest) -> Resul
             record.line
         );
     }
-    // Without a header, nothing tells a title from a row that is too short.
+    // Without a header, a title cannot be told from a row that is too short.
     let at = if missing.is_some() { best.first_row(at).unwrap_or(at) } else { at };
     let (line, quoted) = match missing {
         Some(_) => (best.rows[at].record.line - 1, Vec::new()),
@@ -289,7 +293,7 @@ pub fn header(text: &str, dialect: Dialect, request: &InferenceRequest) -> Resul
         && best.rows[at + 1..].iter().filter(|row| row.record.width == 2).any(SampleRow::begins_with_value)
         && best.dialect.separator == b','
     {
-        // Decimal commas, or a name that the header lacks.
+        // Either the values have decimal commas, or the header lacks a name.
         if options.decimal_comma != Some(true) {
             bail!(
                 Data,
@@ -303,9 +307,9 @@ pub fn header(text: &str, dialect: Dialect, request: &InferenceRequest) -> Resul
         Dialect { padded: false, ..best.dialect }.records(row.record.text, 1).next(&mut fields);
         fields.len() > 1 && fields[1..].iter().all(|field| field.raw.starts_with(' ') && !field.quoted)
     };
-    // A quoted separator splits a row that is read without its padding.
+    // Rows with quotes are skipped: parsed without padding, they would be split at a quoted separator.
     let padded = is_spaced(&best.rows[at])
         && best.rows[at + 1..].iter().filter(|row| !row.record.text.contains('"')).all(is_spaced);
     let title_lines = best.rows[..at].iter().filter(|row| !row.record.text.starts_with("sep=")).count();
-    Ok(Header { dialect: Dialect { padded, ..best.dialect }, line, quoted, names, title_lines })
+    Ok(CsvHeader { dialect: Dialect { padded, ..best.dialect }, line, quoted, names, title_lines })
 }

@@ -1,7 +1,8 @@
-//! CSV's records and fields.
+//! The CSV parser: dialects, records and fields.
 //!
-//! The `csv` crates do not say whether a field was quoted, and `""` and `"NA"` are text where the bare ones may be null.
-//! They also pass over text after a closing quote, and cannot find where a record ends without parsing it.
+//! The `csv` crates do not report whether a field was quoted, and we need that: `""` and `"NA"` are text, while the
+//! unquoted forms may be null. Those crates also ignore text after a closing quote, and cannot find where a record ends
+//! without parsing it.
 
 pub(crate) mod choose_locale;
 pub(crate) mod columns;
@@ -14,9 +15,9 @@ use std::borrow::Cow;
 use memchr::{memchr, memchr_iter, memchr2, memchr3, memrchr};
 use serde::{Deserialize, Serialize};
 
-use crate::MOST_COLUMNS;
+use crate::MAX_COLUMNS;
 
-/// How a value holds a character that would end it.
+/// How a value escapes a character that would otherwise end it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Escape {
@@ -34,7 +35,7 @@ pub struct Dialect {
     pub separator: u8,
     /// LF, with or without a CR before it, or else CR.
     pub newline: u8,
-    /// Whether the spaces around fields are no part of them.
+    /// Whether spaces around fields are padding, and are trimmed.
     pub padded: bool,
     /// Whether a quote at the start of a field encloses it.
     pub quotes: bool,
@@ -107,8 +108,8 @@ impl Dialect {
     }
 
     /// The records of `text`, which begins on `line`.
-    pub fn records(self, text: &str, line: u64) -> Records<'_> {
-        Records { dialect: self, text, at: 0, line }
+    pub fn records(self, text: &str, line: u64) -> CsvRecords<'_> {
+        CsvRecords { dialect: self, text, at: 0, line }
     }
 }
 
@@ -117,7 +118,7 @@ pub struct CsvField<'a> {
     /// Without the outer quotes.
     pub raw: &'a str,
     pub quoted: bool,
-    /// The kind of its escapes, if it has any.
+    /// How its escapes are written, if it has any.
     pub escape: Option<Escape>,
 }
 
@@ -173,7 +174,7 @@ pub struct CsvRecord<'a> {
     pub quoting: Quoting,
 }
 
-pub struct Records<'a> {
+pub struct CsvRecords<'a> {
     dialect: Dialect,
     pub text: &'a str,
     /// Where the next record begins.
@@ -181,8 +182,8 @@ pub struct Records<'a> {
     pub line: u64,
 }
 
-impl<'a> Records<'a> {
-    /// Reads a record, and adds its fields to `fields`, up to one more than a table may have.
+impl<'a> CsvRecords<'a> {
+    /// Reads a record and appends its fields to `fields`. It keeps at most one field more than a table may have.
     #[inline]
     pub fn next(&mut self, fields: &mut Vec<CsvField<'a>>) -> Option<CsvRecord<'a>> {
         let Self { dialect, text, at: start, line } = *self;
@@ -218,7 +219,7 @@ impl<'a> Records<'a> {
             if quoted.is_some() && !raw.trim_ascii().is_empty() {
                 quoting = Quoting::TextAfter;
             }
-            if width <= MOST_COLUMNS {
+            if width <= MAX_COLUMNS {
                 fields.push(quoted.unwrap_or(CsvField {
                     raw,
                     quoted: false,

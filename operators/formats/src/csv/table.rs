@@ -1,9 +1,9 @@
-//! A block of CSV as the rows under its header.
+//! Parses a block of CSV into rows and cells, with a fast path for rows without quotes.
 
 use differential_deltalake_core::error::{Result, bail};
 use memchr::memchr;
 
-use super::{CsvField, CsvRecord, Dialect, Escape, Quoting, Records};
+use super::{CsvField, CsvRecord, CsvRecords, Dialect, Escape, Quoting};
 use crate::blocks::Block;
 use crate::parse_error::{BadRecord, ParseError};
 
@@ -12,30 +12,30 @@ const OTHER_QUOTING: &str = "double the quotes in values, or give `--quote none`
 
 /// A file's header.
 #[derive(Clone, Debug)]
-pub struct Header {
+pub struct CsvHeader {
     pub dialect: Dialect,
     /// If the file has no header, the line before its first row.
     pub line: u64,
     /// Whether each name is quoted. Empty if the file has no header.
     pub quoted: Vec<bool>,
-    /// As written, and empty where a column has none.
+    /// The column names as written. A name is empty if the header gives none.
     pub names: Vec<String>,
-    /// How many lines with text lie above it.
+    /// How many non-empty lines lie above the header.
     pub title_lines: usize,
 }
 
-/// A field as its place in a block, which is shorter than 2^30 bytes.
+/// A field's position in a block. A block is shorter than 2^30 bytes.
 #[derive(Clone, Copy)]
-pub struct Cell {
+pub struct CsvCell {
     start: u32,
-    /// With the flags above it.
+    /// The top two bits hold the flags `QUOTED` and `ESCAPED`.
     length: u32,
 }
 
 const QUOTED: u32 = 1 << 31;
 const ESCAPED: u32 = 1 << 30;
 
-/// Eight bytes as a number, the first lowest.
+/// Reads eight bytes as a little-endian number.
 #[inline]
 fn word(bytes: &[u8], at: usize) -> Option<u64> {
     bytes.get(at..at + 8)?.try_into().ok().map(u64::from_le_bytes)
@@ -43,7 +43,7 @@ fn word(bytes: &[u8], at: usize) -> Option<u64> {
 
 const ONES: u64 = u64::MAX / 255;
 
-/// A bit for each of 64 bytes that is `a` or `b`.
+/// A bit mask of the bytes that equal `a` or `b`.
 #[inline]
 fn matches(bytes: &[u8; 64], a: u8, b: u8) -> u64 {
     let flags = bytes.map(|byte| u8::from(byte == a || byte == b));
@@ -61,33 +61,33 @@ pub struct CsvTable<'a> {
     text: &'a str,
     escape: Escape,
     width: usize,
-    /// Each one's line and text.
+    /// Each row's line number and text.
     pub records: Vec<(u64, &'a str)>,
-    /// Row by row.
-    cells: Vec<Cell>,
+    /// In row-major order.
+    cells: Vec<CsvCell>,
     pub bad: Vec<BadRecord>,
-    /// Rows of separators alone, and copies of the header.
+    /// How many rows were skipped, because they hold only separators or repeat the header.
     pub left_out: u64,
 }
 
 impl<'a> CsvTable<'a> {
-    pub fn column(&self, at: usize) -> impl Iterator<Item = Cell> {
+    pub fn column(&self, at: usize) -> impl Iterator<Item = CsvCell> {
         self.cells.chunks_exact(self.width).map(move |row| row[at])
     }
 
-    pub fn cell(&self, row: usize, column: usize) -> Cell {
+    pub fn cell(&self, row: usize, column: usize) -> CsvCell {
         self.cells[row * self.width + column]
     }
 
     #[inline]
-    pub fn field(&self, Cell { start, length }: Cell) -> CsvField<'a> {
+    pub fn field(&self, CsvCell { start, length }: CsvCell) -> CsvField<'a> {
         let raw = &self.text[start as usize..][..(length & (ESCAPED - 1)) as usize];
         CsvField { raw, quoted: length & QUOTED != 0, escape: (length & ESCAPED != 0).then_some(self.escape) }
     }
 
-    /// The value of a bare field of 1 to 8 digits with no zero in front, found with no branch on its length.
+    /// Parses an unquoted field of 1 to 8 digits with no leading zero, without branching on its length.
     #[inline]
-    pub fn short_integer(&self, Cell { start, length }: Cell) -> Option<u32> {
+    pub fn short_integer(&self, CsvCell { start, length }: CsvCell) -> Option<u32> {
         let digits = word(self.text.as_bytes(), start as usize).filter(|_| (1..=8).contains(&length))? ^ (ONES * 0x30);
         let has_zero_in_front = (digits as u8 == 0) & (length > 1);
         let digits = digits << (64 - 8 * length);
@@ -100,8 +100,8 @@ impl<'a> CsvTable<'a> {
     }
 }
 
-impl Header {
-    /// Whether a record is the header again, as in files that were joined.
+impl CsvHeader {
+    /// Whether a record repeats the header, as in concatenated files.
     fn is_repeated(&self, fields: &[CsvField]) -> bool {
         let same = |(field, name): (&CsvField, &String)| {
             field.raw.trim_start_matches('\u{feff}').trim_ascii().trim_matches('"') == name
@@ -118,24 +118,24 @@ impl Header {
         let mut table = CsvTable { text, escape, width: self.names.len(), cells, ..CsvTable::default() };
         let mut records = self.dialect.records(text, block.line);
         let is_clean = !self.dialect.padded && escape != Escape::Backslash && block.parse_error(text).is_none();
-        // After a try that took nothing, some records are left to the full parser.
-        let mut patience = 0;
+        // After the fast path has taken no row, the full parser handles this many records before the next try.
+        let mut slow_records = 0;
         loop {
-            if is_clean && records.line > self.line && patience == 0 {
+            if is_clean && records.line > self.line && slow_records == 0 {
                 let before = table.records.len();
                 self.plain_rows(&mut records, &mut table);
-                patience = if table.records.len() == before { 32 } else { 1 };
+                slow_records = if table.records.len() == before { 32 } else { 1 };
             }
-            patience = 0.max(patience - 1);
+            slow_records = 0.max(slow_records - 1);
             fields.clear();
             let Some(record) = records.next(&mut fields) else { return Ok(table) };
             self.add(record, &fields, block, &mut table)?;
         }
     }
 
-    /// Takes rows for as long as they need no care: no quotes, the right width, and a first field that is neither blank
-    /// nor the header's. That is several times faster than [`Records::next`], and gives the same.
-    fn plain_rows<'a>(&self, records: &mut Records<'a>, table: &mut CsvTable<'a>) {
+    /// The fast path. It takes rows while they have no quotes, the right width, and a first field that is neither blank
+    /// nor the header's. It is several times faster than [`CsvRecords::next`], and gives the same rows.
+    fn plain_rows<'a>(&self, records: &mut CsvRecords<'a>, table: &mut CsvTable<'a>) {
         let (Dialect { separator, newline, .. }, text, origin) = (self.dialect, records.text, records.at);
         let rest = text.as_bytes().get(origin..).unwrap_or_default();
         let (chunks, _) = rest[..memchr(b'"', rest).unwrap_or(rest.len())].as_chunks::<64>();
@@ -144,7 +144,7 @@ impl Header {
             let mut ends = matches(chunk, separator, newline);
             while ends != 0 {
                 let end = first + ends.trailing_zeros() as usize;
-                table.cells.push(Cell { start: start as u32, length: (end - start) as u32 });
+                table.cells.push(CsvCell { start: start as u32, length: (end - start) as u32 });
                 (start, ends) = (end + 1, ends & (ends - 1));
                 if bytes[end] == separator {
                     continue;
@@ -194,7 +194,7 @@ impl Header {
             _ if let Some(parse_error) = block.parse_error(record.text) => Some(parse_error),
             _ => {
                 table.records.push((line, record.text));
-                table.cells.extend(fields.iter().map(|field| Cell {
+                table.cells.extend(fields.iter().map(|field| CsvCell {
                     start: (field.raw.as_ptr().addr() - block.text.as_ptr().addr()) as u32,
                     length: field.raw.len() as u32
                         | if field.quoted { QUOTED } else { 0 }
@@ -237,7 +237,7 @@ mod tests {
             "\u{1a}",
             "1,2",
         ];
-        let header = Header {
+        let header = CsvHeader {
             dialect: Dialect::default(),
             quoted: vec![false; 2],
             line: 1,

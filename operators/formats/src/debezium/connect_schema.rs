@@ -1,4 +1,4 @@
-//! The schemas of Kafka Connect that Debezium sends along, and the values of their logical types as plain JSON.
+//! The Kafka Connect schemas in Debezium's events, and the conversion of their logical types to plain JSON.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -11,10 +11,10 @@ use serde::Deserialize;
 
 use crate::json;
 
-/// Delta has no infinite date or time, so they become the first and last that every engine reads.
+/// Delta has no infinite date or time, so infinities become the earliest and latest values that every engine reads.
 const INFINITIES: [(&str, &str); 2] = [("0001-01-01", "T00:00:00"), ("9999-12-31", "T23:59:59.999999")];
 
-/// The date or time for what the connector sends as minus or plus infinity in a column of type `target`.
+/// If `raw` is the connector's encoding of minus or plus infinity for `target`, returns the date or time to store.
 pub fn infinity(raw: &str, target: &DataType) -> Option<String> {
     let is_positive = match (raw.trim_matches('"'), raw.parse::<i64>(), target) {
         (_, _, other) if !other.is_temporal() => return None,
@@ -53,9 +53,9 @@ pub struct ConnectSchema {
     parameters: HashMap<String, serde_json::Value>,
 }
 
-/// What a logical type's value counts. The numbers are ticks in a second.
+/// A Connect logical type. The numbers are ticks per second.
 #[derive(Clone, Copy)]
-enum Logical {
+enum ConnectLogicalType {
     Decimal,
     ScaledDecimal,
     Days,
@@ -65,22 +65,22 @@ enum Logical {
 }
 
 impl ConnectSchema {
-    fn logical(&self) -> Option<Logical> {
+    fn logical(&self) -> Option<ConnectLogicalType> {
         const MILLI: i64 = 1_000;
         const MICRO: i64 = 1_000_000;
         const NANO: i64 = 1_000_000_000;
         let name = self.name.strip_prefix("io.debezium.").or(self.name.strip_prefix("org.apache.kafka.connect."))?;
         Some(match name {
-            "data.Decimal" => Logical::Decimal,
-            "data.VariableScaleDecimal" => Logical::ScaledDecimal,
-            "time.Date" | "data.Date" => Logical::Days,
-            "time.Timestamp" | "data.Timestamp" => Logical::Local(MILLI),
-            "time.MicroTimestamp" => Logical::Local(MICRO),
-            "time.NanoTimestamp" => Logical::Local(NANO),
-            "time.Time" | "data.Time" => Logical::TimeOfDay(MILLI),
-            "time.MicroTime" => Logical::TimeOfDay(MICRO),
-            "time.NanoTime" => Logical::TimeOfDay(NANO),
-            "time.ZonedTimestamp" | "time.IsoTimestamp" => Logical::Text(timestamp),
+            "data.Decimal" => ConnectLogicalType::Decimal,
+            "data.VariableScaleDecimal" => ConnectLogicalType::ScaledDecimal,
+            "time.Date" | "data.Date" => ConnectLogicalType::Days,
+            "time.Timestamp" | "data.Timestamp" => ConnectLogicalType::Local(MILLI),
+            "time.MicroTimestamp" => ConnectLogicalType::Local(MICRO),
+            "time.NanoTimestamp" => ConnectLogicalType::Local(NANO),
+            "time.Time" | "data.Time" => ConnectLogicalType::TimeOfDay(MILLI),
+            "time.MicroTime" => ConnectLogicalType::TimeOfDay(MICRO),
+            "time.NanoTime" => ConnectLogicalType::TimeOfDay(NANO),
+            "time.ZonedTimestamp" | "time.IsoTimestamp" => ConnectLogicalType::Text(timestamp),
             _ => return None,
         })
     }
@@ -97,7 +97,7 @@ impl ConnectSchema {
     fn data_type(&self) -> DataType {
         let item = || self.items.as_ref().map_or(DataType::Utf8, |item| item.data_type());
         match (self.logical(), &*self.kind) {
-            (Some(Logical::Decimal), _) => {
+            (Some(ConnectLogicalType::Decimal), _) => {
                 let scale = self.parameter("scale").unwrap_or(0).clamp(-1000, 1000);
                 let precision =
                     self.parameter("connect.decimal.precision").map(|own| own.clamp(1, 1000) - scale.min(0));
@@ -106,12 +106,12 @@ impl ConnectSchema {
                     _ => DataType::Utf8,
                 }
             }
-            // No decimal type holds every such number, and a table's type is for good.
-            (Some(Logical::ScaledDecimal), _) => DataType::Utf8,
-            (Some(Logical::Days), _) => DataType::Date32,
-            (Some(Logical::Local(_)), _) => TIMESTAMP_NTZ,
-            (Some(Logical::Text(data_type)), _) => data_type(),
-            (Some(Logical::TimeOfDay(_)), _) => DataType::Utf8,
+            // No decimal type holds every such number, and a column's type cannot be changed later.
+            (Some(ConnectLogicalType::ScaledDecimal), _) => DataType::Utf8,
+            (Some(ConnectLogicalType::Days), _) => DataType::Date32,
+            (Some(ConnectLogicalType::Local(_)), _) => TIMESTAMP_NTZ,
+            (Some(ConnectLogicalType::Text(data_type)), _) => data_type(),
+            (Some(ConnectLogicalType::TimeOfDay(_)), _) => DataType::Utf8,
             (_, "int8") => DataType::Int8,
             (_, "int16") => DataType::Int16,
             (_, "int32") => DataType::Int32,
@@ -131,7 +131,7 @@ impl ConnectSchema {
         self.fields.get(hint).into_iter().chain(&self.fields).find(|schema| schema.field == name)
     }
 
-    /// A value with its logical types written out. `None` if it is not of its type.
+    /// Converts the logical types in a value to plain JSON. Returns `None` if the value does not match the schema.
     pub fn plain<'a>(&self, raw: &'a str) -> Option<Cow<'a, str>> {
         let since_1970 = |ticks: i64| {
             let count = raw.parse::<i64>().ok()?;
@@ -142,18 +142,18 @@ impl ConnectSchema {
         };
         let text = match (self.logical(), raw.as_bytes().first()?) {
             (Some(_), _) if let Some(text) = infinity(raw, &self.data_type()) => text,
-            (_, b'n') | (Some(Logical::Text(_)), _) => return Some(raw.into()),
-            (Some(Logical::Decimal), b'"') => decimal(raw, self.parameter("scale").unwrap_or(0))?,
-            (Some(Logical::Decimal), _) => return Some(raw.into()),
-            (Some(Logical::ScaledDecimal), _) => {
+            (_, b'n') | (Some(ConnectLogicalType::Text(_)), _) => return Some(raw.into()),
+            (Some(ConnectLogicalType::Decimal), b'"') => decimal(raw, self.parameter("scale").unwrap_or(0))?,
+            (Some(ConnectLogicalType::Decimal), _) => return Some(raw.into()),
+            (Some(ConnectLogicalType::ScaledDecimal), _) => {
                 let parts = json::members(raw).ok()?;
                 decimal(json::member(&parts, "value")?, json::member(&parts, "scale")?.parse().ok()?)?
             }
-            (Some(Logical::Days), _) => {
+            (Some(ConnectLogicalType::Days), _) => {
                 DateTime::from_timestamp(i64::from(raw.parse::<i32>().ok()?) * 86_400, 0)?.date_naive().to_string()
             }
-            (Some(Logical::Local(ticks)), _) => format!("{:?}", since_1970(ticks)?.naive_utc()),
-            (Some(Logical::TimeOfDay(ticks)), _) => {
+            (Some(ConnectLogicalType::Local(ticks)), _) => format!("{:?}", since_1970(ticks)?.naive_utc()),
+            (Some(ConnectLogicalType::TimeOfDay(ticks)), _) => {
                 // MySQL's times are also durations, below zero and beyond a day.
                 let count = raw.parse::<i64>().ok()?;
                 let (seconds, part) = ((count / ticks).unsigned_abs(), (count % ticks).abs() * (1_000_000_000 / ticks));
@@ -182,14 +182,14 @@ impl ConnectSchema {
     }
 }
 
-/// The longest number that is read, in bytes. Its digits take time in the square of that.
-const LONGEST_NUMBER: usize = 4096;
+/// The longest number that is read, in bytes. Converting it to digits takes quadratic time.
+const MAX_NUMBER_BYTES: usize = 4096;
 
-/// The decimal digits of an integer in two's complement, highest byte first.
+/// The decimal digits of a big-endian two's complement integer.
 fn signed_digits(bytes: &[u8]) -> Option<String> {
     const BASE: u64 = 1_000_000_000;
-    let is_negative = *bytes.first().filter(|_| bytes.len() <= LONGEST_NUMBER)? >= 0x80;
-    // Of its magnitude, lowest first. That of a negative number is its complement, plus one.
+    let is_negative = *bytes.first().filter(|_| bytes.len() <= MAX_NUMBER_BYTES)? >= 0x80;
+    // The magnitude in base 10^9, lowest group first. A negative number's magnitude is its complement plus one.
     let mut groups = vec![0];
     let steps =
         bytes.iter().map(|byte| (256, if is_negative { !byte } else { *byte })).chain([(1, is_negative.into())]);
@@ -205,7 +205,7 @@ fn signed_digits(bytes: &[u8]) -> Option<String> {
     Some(groups.iter().rev().fold(first, |text, group| text + &format!("{group:09}")))
 }
 
-/// From the Base64 of an integer in two's complement, highest byte first.
+/// Formats a decimal from the Base64 of its unscaled value, a big-endian two's complement integer.
 fn decimal(raw: &str, scale: i64) -> Option<String> {
     let bytes = BASE64_STANDARD.decode(&*json::string(raw).ok()?).ok()?;
     let unscaled = signed_digits(&bytes)?;

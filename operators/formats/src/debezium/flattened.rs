@@ -1,4 +1,5 @@
-//! Change events that Debezium has flattened to their rows, where no JSON record at the start of the file shows that.
+//! Flattened Debezium events that the event reader does not see: those in CSV or Parquet, or in a JSON file whose first
+//! records do not look like events.
 
 use arrow::array::{AsArray, StringArray};
 use arrow::compute::cast;
@@ -13,7 +14,7 @@ use crate::rows::FileRows;
 pub const DELETED: &str = "__deleted";
 pub const OPERATION: &str = "__op";
 
-/// Gives the rows their diffs.
+/// Sets the rows' diffs from their `__deleted` and `__op` columns.
 pub fn mark_deletes(rows: &mut FileRows, events: &EventOptions) -> Result<()> {
     let (batch, fields) = (&rows.batch, rows.batch.schema_ref().fields());
     let texts = |name: &str| -> Result<StringArray> {

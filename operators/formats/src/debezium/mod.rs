@@ -1,4 +1,4 @@
-//! Debezium's change events as rows with diffs.
+//! Converts Debezium's change events to rows with diffs.
 
 pub(crate) mod connect_schema;
 pub(crate) mod flattened;
@@ -17,13 +17,14 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::json::{self, JsonObject, JsonRow, member};
 use crate::parse_error::ParseError;
 
-/// What stands for a large value that an update left as it was.
+/// Debezium's placeholder for a large value that an update did not change.
 pub const UNAVAILABLE: &str = "__debezium_unavailable_value";
 
-/// The UUID of version 3 that is named by those bytes.
+/// The placeholder in a UUID array: the version 3 UUID of its bytes.
 const UNAVAILABLE_UUID: &str = "b68a35a7-17ad-35b3-af2a-ae46edb4545a";
 
-/// Its spellings as text, bytes, arrays of text, bytes, UUIDs and integers, and a map, also inside a string.
+/// The placeholder's JSON forms: as a map (also inside a string), text, bytes, and arrays of text, bytes, UUIDs and
+/// integers.
 static PLACEHOLDERS: LazyLock<[String; 8]> = LazyLock::new(|| {
     let (map, bytes) = (serde_json::json!({UNAVAILABLE: UNAVAILABLE}).to_string(), BASE64_STANDARD.encode(UNAVAILABLE));
     [
@@ -39,18 +40,18 @@ static PLACEHOLDERS: LazyLock<[String; 8]> = LazyLock::new(|| {
 });
 
 fn is_placeholder(raw: &str) -> bool {
-    let is_spelled = |own: &String| own.bytes().eq(raw.bytes().filter(|byte| !byte.is_ascii_whitespace()));
-    (UNAVAILABLE.len()..1000).contains(&raw.len()) && PLACEHOLDERS.iter().any(is_spelled)
+    let is_same_json = |own: &String| own.bytes().eq(raw.bytes().filter(|byte| !byte.is_ascii_whitespace()));
+    (UNAVAILABLE.len()..1000).contains(&raw.len()) && PLACEHOLDERS.iter().any(is_same_json)
 }
 
-/// What a sink needs of events.
+/// The sink's options that decide how change events are read.
 #[derive(Clone, Debug, Default)]
 pub struct EventOptions {
     /// Whether the sink keeps a row for each key, so that a flattened event's `__deleted` can be applied.
     pub is_upsert: bool,
-    /// If there are any, events are commands for these keys. Otherwise an update retracts its before-image.
+    /// If there are keys, events are upserts and deletes by key. Otherwise an update retracts its before-image.
     pub keys: Vec<String>,
-    /// The parts of the sequence. Each is a column, or a path in the envelope, which then becomes a column of that name.
+    /// The parts of the sequence. Each is a column, or a path in the envelope, which becomes a column of that name.
     pub sequence: Vec<String>,
 }
 
@@ -82,9 +83,9 @@ impl EventOptions {
     }
 
     /// Whether a file that begins with these records holds change events.
-    pub fn are<'a>(&self, records: impl Iterator<Item = &'a str>) -> bool {
+    pub fn are_events<'a>(&self, records: impl Iterator<Item = &'a str>) -> bool {
         let mut may_be_rows = false;
-        for (record, _) in records.filter_map(|record| unwrap(record).ok().flatten()) {
+        for (record, _) in records.filter_map(|record| unwrap_payload(record).ok().flatten()) {
             match self.kind(&record) {
                 RecordKind::Event | RecordKind::Flattened | RecordKind::Marker => return true,
                 RecordKind::Heartbeat => may_be_rows = !self.is_upsert || self.keys.iter().any(|key| key == "ts_ms"),
@@ -94,14 +95,15 @@ impl EventOptions {
         !may_be_rows
     }
 
-    /// The diff of a row that a snapshot read. `is_of_log` tells the parts of the sequence that are no column of the row.
+    /// The diff of a row that a snapshot read. `is_of_log` says whether a part of the sequence comes from the
+    /// database's log, and not from a column of the row.
     pub fn snapshot_diff(&self, is_of_log: impl Fn(&str) -> bool) -> i64 {
         if self.sequence.iter().any(|name| is_of_log(name)) { SNAPSHOT_DIFF } else { 1 }
     }
 }
 
-/// The envelope inside any `payload`, and any schema beside that. `None` for a tombstone.
-fn unwrap(text: &str) -> Result<Option<(JsonObject<'_>, Option<&str>)>, ParseError> {
+/// Returns the envelope, taken out of any `payload` wrapper, and the `schema` beside it. `None` for a tombstone.
+fn unwrap_payload(text: &str) -> Result<Option<(JsonObject<'_>, Option<&str>)>, ParseError> {
     if text == "null" {
         return Ok(None);
     }
@@ -116,9 +118,9 @@ fn unwrap(text: &str) -> Result<Option<(JsonObject<'_>, Option<&str>)>, ParseErr
 /// Reads the events of one block.
 pub struct EventReader<'a> {
     events: &'a EventOptions,
-    /// The last schema as it was written, and that of its rows.
+    /// The latest schema's JSON text, and the row schema parsed from it.
     schema: Option<(&'a str, ConnectSchema)>,
-    /// The columns of each schema.
+    /// The columns that each distinct schema declares.
     pub declared: Vec<Fields>,
     /// The first two source tables.
     pub tables: Vec<String>,
@@ -130,7 +132,7 @@ impl<'a> EventReader<'a> {
     }
 
     pub fn rows(&mut self, text: &'a str) -> Result<Vec<JsonRow<'a>>, ParseError> {
-        let Some((envelope, schema)) = unwrap(text)? else { return Ok(Vec::new()) };
+        let Some((envelope, schema)) = unwrap_payload(text)? else { return Ok(Vec::new()) };
         let op = member(&envelope, "op").unwrap_or_default().trim_matches('"');
         match (op, self.events.kind(&envelope)) {
             (_, RecordKind::Flattened) => return self.flattened(envelope, schema).map(|row| vec![row]),
@@ -160,14 +162,14 @@ impl<'a> EventReader<'a> {
                 "is an event with no `before`; {remedy}, or set REPLICA IDENTITY FULL at the source"
             )));
         }
-        let after = after.map(|after| self.complete(after, before.as_ref())).transpose()?;
+        let after = after.map(|after| self.fill_placeholders(after, before.as_ref())).transpose()?;
         let before = before.map(|before| JsonRow { diff: -1, ..before });
         let before = if is_command {
             before.map(|before| self.deletion(before, after.as_ref())).transpose()?.flatten()
         } else {
             before
         };
-        // A change of the key may come as a delete and a create, which have one place in the log.
+        // A key change may arrive as a delete and a create, which share a position in the database's log.
         let position = || find(&envelope, "source.lsn").or(source).map(|raw| xxh3_64(raw.as_bytes()));
         let before = before.map(|before| JsonRow { position: (op == "d").then(position).flatten(), ..before });
         let after = after.map(|after| JsonRow {
@@ -191,11 +193,11 @@ impl<'a> EventReader<'a> {
         } else if op == "r" {
             self.snapshot(&mut row, |name| name.starts_with("__"), None);
         }
-        let row = self.complete(row, None)?;
+        let row = self.fill_placeholders(row, None)?;
         Ok(JsonRow { position: position.filter(|_| op != "u" && !row.unchanged.is_empty()), ..row })
     }
 
-    /// No rejects file can stand in for a truncate, so its flaws are fatal.
+    /// A truncate cannot be set aside in a rejects file, so its errors are fatal.
     fn truncate(&self, envelope: &JsonObject<'a>) -> Result<JsonRow<'a>, ParseError> {
         let EventOptions { keys, sequence, .. } = self.events;
         let refuse = |why: &str| ParseError::of_record(format!("is a truncate event, {why}")).fatal();
@@ -217,7 +219,7 @@ impl<'a> EventReader<'a> {
         Ok(row)
     }
 
-    /// The names of the `source`'s members begin with `prefix`.
+    /// Records the event's source table. The names of the members of `source` begin with `prefix`.
     fn note_table(&mut self, source: &JsonObject, prefix: &str) {
         let part =
             |name: &str| source.iter().find(|(own, raw)| own.strip_prefix(prefix) == Some(name) && *raw != "null");
@@ -246,7 +248,7 @@ impl<'a> EventReader<'a> {
         Ok(())
     }
 
-    /// A row in plain JSON, with any sequence from the envelope.
+    /// Converts a before- or after-image to a row in plain JSON, and adds the sequence parts from the envelope.
     fn image(&self, raw: &'a str, envelope: &JsonObject<'a>) -> Result<JsonRow<'a>, ParseError> {
         let members =
             json::record(raw).map_err(|_| ParseError::of_record("is an event whose row is no object; correct it"))?;
@@ -261,8 +263,8 @@ impl<'a> EventReader<'a> {
         Ok(row)
     }
 
-    /// Marks a row that a snapshot read. In an incremental one it has no LSN of its own, and is newer than the events
-    /// before it. `positions` are the connector's last LSNs, as JSON in a string.
+    /// Marks a row that a snapshot read. In an incremental snapshot the row has no LSN, and is newer than the events
+    /// before it. `positions` holds the connector's last LSNs, as JSON in a string.
     fn snapshot(&self, row: &mut JsonRow<'a>, is_of_log: impl Fn(&str) -> bool, positions: Option<&str>) {
         row.diff = self.events.snapshot_diff(is_of_log);
         if let ([name], SNAPSHOT_DIFF) = (&self.events.sequence[..], row.diff)
@@ -274,7 +276,7 @@ impl<'a> EventReader<'a> {
         }
     }
 
-    /// A row with its logical types written out.
+    /// Converts the logical types in a row to plain JSON.
     fn plain(&self, members: JsonObject<'a>) -> Result<JsonRow<'a>, ParseError> {
         let mut row = JsonRow::from(members);
         for (hint, (name, value)) in row.members.iter_mut().enumerate() {
@@ -290,8 +292,8 @@ impl<'a> EventReader<'a> {
         Ok(row)
     }
 
-    /// Replaces placeholders by what `before` has, or else notes them.
-    fn complete(&self, mut after: JsonRow<'a>, before: Option<&JsonRow>) -> Result<JsonRow<'a>, ParseError> {
+    /// Replaces placeholders with the values in `before`. Where it has none, marks the column as unchanged.
+    fn fill_placeholders(&self, mut after: JsonRow<'a>, before: Option<&JsonRow>) -> Result<JsonRow<'a>, ParseError> {
         for (name, value) in after.members.iter_mut().filter(|(_, value)| is_placeholder(value)) {
             // A before-image that holds only the key has nulls or empty values elsewhere.
             let old = before.and_then(|before| before.get(name)).filter(|old| !is_placeholder(old) && old.len() > 2);
@@ -301,7 +303,7 @@ impl<'a> EventReader<'a> {
         self.check_command(&after).map(|()| after)
     }
 
-    /// The delete that a before-image amounts to. An update's is one only if the key changed.
+    /// Converts a before-image to a delete by key. An update needs a delete only if its key changed.
     fn deletion(&self, before: JsonRow<'a>, after: Option<&JsonRow>) -> Result<Option<JsonRow<'a>>, ParseError> {
         let keys = &self.events.keys;
         if after.is_some_and(|after| {
@@ -347,7 +349,7 @@ impl<'a> EventReader<'a> {
     }
 }
 
-/// The value at a path such as `source.lsn`.
+/// Looks up the value at a path such as `source.lsn`.
 fn find<'a>(object: &JsonObject<'a>, path: &str) -> Option<&'a str> {
     match path.split_once('.') {
         Some((first, rest)) => find(&json::members(member(object, first)?).ok()?, rest),
@@ -355,7 +357,7 @@ fn find<'a>(object: &JsonObject<'a>, path: &str) -> Option<&'a str> {
     }
 }
 
-/// The rows of a record, which is an event if there is a `reader`.
+/// Parses a record into rows: as a change event if there is a `reader`, and otherwise as one plain row.
 pub fn rows<'a>(reader: &mut Option<EventReader<'a>>, text: &'a str) -> Result<Vec<JsonRow<'a>>, ParseError> {
     match reader {
         Some(reader) => reader.rows(text),

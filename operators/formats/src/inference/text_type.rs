@@ -1,4 +1,4 @@
-//! The type of a column of text: the first that holds every one of its values exactly.
+//! Infers the type of a column of text: the first type that holds all its values exactly.
 
 use arrow::datatypes::DataType;
 use differential_deltalake_core::row::schema::{TIMESTAMP_NTZ, timestamp};
@@ -11,33 +11,33 @@ const BOOLEAN: u8 = 1 << 3;
 const DATE: u8 = 1 << 4;
 const INSTANT: u8 = 1 << 5;
 const LOCAL_TIME: u8 = 1 << 6;
-/// No type: an integer in its one plain spelling, so that no other text is the same number.
+/// Not a type: every value is an integer in canonical form, so that no two different texts are the same number.
 const PLAIN: u8 = 1 << 7;
 
-/// What the values seen so far allow.
+/// The types that can hold all the values observed so far.
 #[derive(Clone, Copy, Debug)]
-pub struct Guess {
+pub struct TypeCandidates {
     allowed: u8,
     has_value: bool,
     /// The most digits before and after a decimal point.
     digits: (usize, usize),
 }
 
-impl Default for Guess {
+impl Default for TypeCandidates {
     fn default() -> Self {
         Self { allowed: u8::MAX, has_value: false, digits: (0, 0) }
     }
 }
 
-impl Guess {
+impl TypeCandidates {
     pub fn of(value: &str) -> Self {
-        let mut guess = Self::default();
-        guess.see(value);
-        guess
+        let mut candidates = Self::default();
+        candidates.observe(value);
+        candidates
     }
 
-    /// Whether a type that parses the values also keeps them: a long drops the zeros of `007`, a double may
-    /// drop digits, and a timestamp would make up a zone.
+    /// Whether a type that parses the values also preserves them. A long drops the zeros of `007`, a double may drop
+    /// digits, and a timestamp would make up a zone.
     pub fn is_kept_by(&self, data_type: &DataType) -> bool {
         self.allowed
             & match data_type {
@@ -50,24 +50,24 @@ impl Guess {
             != 0
     }
 
-    /// For values that are text whatever they look like.
+    /// The candidates for values that are text whatever they look like.
     pub fn text() -> Self {
         Self { allowed: 0, has_value: true, digits: (0, 0) }
     }
 
-    /// Says that some value was not written as it is seen.
-    pub fn respelled(&mut self) {
+    /// Records that some value was normalized before it was observed, so that its text in the file differs.
+    pub fn mark_normalized(&mut self) {
         self.allowed &= !PLAIN;
     }
 
-    /// Whether its type could make two different texts one number, as it would `1.1` and `1.10`.
+    /// Whether the inferred type could turn two different texts into one number, as with `1.1` and `1.10`.
     pub fn merges_texts(&self) -> bool {
         self.data_type().is_numeric() && self.allowed & PLAIN == 0
     }
 
-    /// The type for these values beside earlier whole numbers.
-    pub fn beside_integers(mut self) -> DataType {
-        self.see_integer("1");
+    /// The type that holds both these values and a column's earlier integers.
+    pub fn type_with_integers(mut self) -> DataType {
+        self.observe_integer("1");
         match self.data_type() {
             DataType::Decimal128(_, scale) if scale > 19 => DataType::Utf8,
             data_type => data_type,
@@ -87,9 +87,9 @@ impl Guess {
         self.has_value
     }
 
-    /// Sees the value if it is a short and plain integer, as most are, and says whether it was.
+    /// The fast path: observes the value if it is a short plain integer, as most are. Returns whether it was.
     #[inline]
-    pub fn see_integer(&mut self, value: &str) -> bool {
+    pub fn observe_integer(&mut self, value: &str) -> bool {
         let digits = value.strip_prefix('-').unwrap_or(value).as_bytes();
         let is_plain =
             matches!(digits, [b'0'] | [b'1'..=b'9', ..]) && digits.len() <= 15 && digits.iter().all(u8::is_ascii_digit);
@@ -101,9 +101,9 @@ impl Guess {
         is_plain
     }
 
-    /// Sees a value that is known to be a string, and so is no number and no boolean.
-    pub fn see_string(&mut self, value: &str) {
-        self.see(value);
+    /// Observes a JSON string, which cannot be a number or a boolean.
+    pub fn observe_string(&mut self, value: &str) {
+        self.observe(value);
         // JSON has no other way to write these numbers.
         if ["NaN", "inf", "-inf"].contains(&value) {
             return;
@@ -111,11 +111,11 @@ impl Guess {
         (self.allowed, self.has_value) = (self.allowed & (DATE | INSTANT | LOCAL_TIME), true);
     }
 
-    pub fn see(&mut self, value: &str) {
-        if self.allowed == 0 || self.see_integer(value) {
+    pub fn observe(&mut self, value: &str) {
+        if self.allowed == 0 || self.observe_integer(value) {
             return;
         }
-        // Alone these are words, so they settle nothing.
+        // These may also be ordinary words, so alone they do not make the column a double.
         if ["nan", "inf", "-inf", "infinity", "-infinity"].iter().any(|word| value.eq_ignore_ascii_case(word)) {
             self.allowed &= DOUBLE;
             return;
@@ -132,7 +132,7 @@ impl Guess {
         };
     }
 
-    /// The types that hold a number. `007` and `+1555` are codes, whose spelling matters.
+    /// The types that can hold `value`, if it is a number. `007` and `+1555` are codes, whose exact text matters.
     fn number(&mut self, value: &str) -> Option<u8> {
         let unsigned = value.strip_prefix('-').unwrap_or(value);
         let (whole, rest) = unsigned.split_at(unsigned.bytes().take_while(u8::is_ascii_digit).count());
@@ -146,7 +146,7 @@ impl Guess {
         if exponent.is_empty() && whole.len() + fraction.len() <= 15 {
             return Some(long | DOUBLE | DECIMAL);
         }
-        // A double serves if it prints the same digits again.
+        // A double is exact enough if it prints the same digits again.
         let double = text::float::<f64>(value)?.abs();
         let digits = format!("{whole}{fraction}");
         let digits = digits.trim_matches('0');
@@ -158,7 +158,7 @@ impl Guess {
         Some(long | double | plain | if exponent.is_empty() { DECIMAL } else { 0 })
     }
 
-    pub fn merge(&mut self, other: Guess) {
+    pub fn merge(&mut self, other: TypeCandidates) {
         self.allowed &= other.allowed;
         self.has_value |= other.has_value;
         self.digits = (self.digits.0.max(other.digits.0), self.digits.1.max(other.digits.1));
@@ -213,9 +213,11 @@ mod tests {
             (&[], "string"),
         ];
         for (values, expected) in cases {
-            let mut guess = Guess::default();
-            values.iter().for_each(|value| guess.see(value));
-            assert_eq!(type_name(&guess.data_type()), *expected, "{values:?}");
+            let mut candidates = TypeCandidates::default();
+            for value in *values {
+                candidates.observe(value);
+            }
+            assert_eq!(type_name(&candidates.data_type()), *expected, "{values:?}");
         }
     }
 }

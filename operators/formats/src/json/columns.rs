@@ -1,4 +1,4 @@
-//! JSON values as Arrow columns of given types.
+//! Converts JSON values to Arrow columns of given types.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -10,20 +10,20 @@ use arrow::datatypes::{DataType, Fields};
 use arrow::error::ArrowError;
 use arrow::temporal_conversions::date32_to_datetime;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use differential_deltalake_core::row::schema::{map_fields, type_name};
+use differential_deltalake_core::row::schema::map_fields;
 
 use crate::debezium::connect_schema::infinity;
 use crate::json;
-use crate::parse_error::ParseError;
+use crate::parse_error::{ParseError, type_with_article};
 use crate::reader::{ErrorReporter, TargetColumn};
 
-/// The most values of one struct in a block. Every object takes room for each field, though it has none of them.
-const MOST_VALUES: usize = 16 << 20;
+/// The most values of one struct in a block. Every object takes memory for every field, even one that it lacks.
+const MAX_STRUCT_VALUES: usize = 16 << 20;
 
-/// Values as they are written. `None` is null.
+/// Values as raw JSON text. `None` is null.
 type JsonValues<'a> = Vec<Option<&'a str>>;
 
-/// Deals objects' members to the fields that they name. A value with no field is reported, never dropped.
+/// Routes the members of objects to the fields that they name. A value with no field is reported, never dropped.
 pub struct MemberRouter<'a, 'f> {
     fields: &'f Fields,
     places: HashMap<String, usize>,
@@ -36,8 +36,8 @@ impl<'a, 'f> MemberRouter<'a, 'f> {
         Self { fields, places, columns: vec![vec![None; rows]; fields.len()] }
     }
 
-    /// `prefix` is the path to the object.
-    pub fn deal(
+    /// Routes one object's members. `prefix` is the path to the object, for messages.
+    pub fn route(
         &mut self,
         row: usize,
         members: impl Iterator<Item = (impl AsRef<str>, &'a str)>,
@@ -58,14 +58,14 @@ impl<'a, 'f> MemberRouter<'a, 'f> {
     }
 }
 
-/// Converts one column's values, and those inside them.
-pub struct Converter<'c> {
+/// Converts one column's values, including nested ones.
+pub struct JsonConverter<'c> {
     pub column: &'c TargetColumn,
-    /// Whether the values are of change events, where a number in a date column counts days.
+    /// Whether the values come from change events, where a number in a date column counts days.
     pub is_of_events: bool,
 }
 
-impl Converter<'_> {
+impl JsonConverter<'_> {
     pub fn convert(
         &self,
         values: &[Option<&str>],
@@ -74,12 +74,12 @@ impl Converter<'_> {
         report: ErrorReporter,
     ) -> Result<ArrayRef, ArrowError> {
         let mismatch =
-            |raw| ParseError::of_value(path, Some(raw), format!("is not a {}; correct it", type_name(target)));
+            |raw| ParseError::of_value(path, Some(raw), format!("is not {}; correct it", type_with_article(target)));
         let present = || values.iter().enumerate().filter_map(|(row, raw)| Some((row, (*raw)?)));
         let nulls = || Some(values.iter().map(Option::is_some).collect::<NullBuffer>());
         let not_null = |raw| Some(raw).filter(|raw: &&str| *raw != "null");
         Ok(match target {
-            DataType::Struct(fields) if values.len() * fields.len() > MOST_VALUES => {
+            DataType::Struct(fields) if values.len() * fields.len() > MAX_STRUCT_VALUES => {
                 let cause = format!(
                     "`{path}` has too many objects for its {} fields; make it a map or a string with `schema`",
                     fields.len()
@@ -87,14 +87,14 @@ impl Converter<'_> {
                 return Err(ArrowError::JsonError(cause));
             }
             DataType::Struct(fields) => {
-                let (mut dealer, prefix) = (MemberRouter::new(fields, values.len()), format!("{path}."));
+                let (mut router, prefix) = (MemberRouter::new(fields, values.len()), format!("{path}."));
                 for (row, raw) in present() {
                     match json::members(raw) {
-                        Ok(members) => dealer.deal(row, members.into_iter(), &prefix, report),
+                        Ok(members) => router.route(row, members.into_iter(), &prefix, report),
                         Err(_) => report(row, mismatch(raw)),
                     }
                 }
-                let children = fields.iter().zip(&dealer.columns).map(|(field, values)| {
+                let children = fields.iter().zip(&router.columns).map(|(field, values)| {
                     self.convert(values, field.data_type(), &format!("{prefix}{}", field.name()), report)
                 });
                 Arc::new(StructArray::try_new(fields.clone(), children.collect::<Result<_, _>>()?, nulls())?)
@@ -102,6 +102,7 @@ impl Converter<'_> {
             DataType::List(item) => {
                 let (mut items, mut owners, mut lengths) = (Vec::new(), Vec::new(), vec![0; values.len()]);
                 for (row, raw) in present() {
+                    // The error is reported, which rejects the row. Until then its list is empty.
                     let own = json::items(raw).map_err(|_| report(row, mismatch(raw))).unwrap_or_default();
                     lengths[row] = own.len();
                     items.extend(own.into_iter().map(not_null));
@@ -114,6 +115,7 @@ impl Converter<'_> {
             DataType::Map(entries, _) if let Some((key, value)) = map_fields(entries) => {
                 let (mut pairs, mut owners, mut lengths) = (Vec::new(), Vec::new(), vec![0; values.len()]);
                 for (row, raw) in present() {
+                    // The error is reported, which rejects the row. Until then its map is empty.
                     let own = json::members(raw).map_err(|_| report(row, mismatch(raw))).unwrap_or_default();
                     lengths[row] = own.len();
                     pairs.extend(own);
@@ -122,7 +124,7 @@ impl Converter<'_> {
                 let report: ErrorReporter = &mut |at, parse_error| report(owners[at], parse_error);
                 let keys =
                     self.column.parse(pairs.iter().map(|(name, _)| Some(name.clone())), key.data_type(), path, report);
-                // A bad key's row is left out, but until then a map needs some key there.
+                // A row with a bad key is dropped later, but until then Arrow needs a non-null key there.
                 let keys = arrow::array::make_array(keys.to_data().into_builder().nulls(None).build()?);
                 let items: JsonValues = pairs.iter().map(|(_, raw)| not_null(raw)).collect();
                 let children = vec![keys, self.convert(&items, value.data_type(), path, report)?];

@@ -1,4 +1,4 @@
-//! JSON's records, and its values as the text that they were written in, so that numbers keep every digit.
+//! Splits JSON into records. Values stay raw text, so that numbers keep every digit.
 
 pub(crate) mod columns;
 
@@ -9,13 +9,13 @@ use differential_deltalake_core::error::error;
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
-use crate::blocks::{Block, Bytes, Framing, Text};
+use crate::blocks::{Block, ByteStream, Framing, TextStream};
 use crate::parse_error::ParseError;
 
-/// What [`Framer`] puts between records. JSON cannot hold it.
-const BETWEEN: u8 = 0x1e;
+/// The separator that [`JsonFramer`] puts between records. Valid JSON cannot contain it.
+const RECORD_SEPARATOR: u8 = 0x1e;
 
-/// How the records of a file are told apart.
+/// How the records of a file are delimited.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum JsonLayout {
     Lines,
@@ -24,7 +24,7 @@ pub enum JsonLayout {
 }
 
 impl JsonLayout {
-    /// `None` if the text is not JSON.
+    /// Detects the layout from a file's first bytes. `None` if the text is not JSON.
     pub fn of(start: &[u8]) -> Option<Self> {
         let mut start = start.trim_ascii_start();
         while let Some(rest) =
@@ -49,11 +49,17 @@ impl JsonLayout {
         }
     }
 
-    /// A block has at most `most` records.
-    pub fn frame(self, text: Text, most: usize) -> differential_deltalake_core::error::Result<(Text, Framing)> {
+    /// Prepares the text for splitting into blocks of at most `most` records.
+    pub fn frame(
+        self,
+        text: TextStream,
+        most: usize,
+    ) -> differential_deltalake_core::error::Result<(TextStream, Framing)> {
         Ok(match self {
             Self::Lines => (text, Framing::At(b'\n', most)),
-            Self::Free => (text.through(|input| Box::new(Framer::new(input)))?, Framing::At(BETWEEN, most)),
+            Self::Free => {
+                (text.through(|input| Box::new(JsonFramer::new(input)))?, Framing::At(RECORD_SEPARATOR, most))
+            }
         })
     }
 
@@ -61,29 +67,30 @@ impl JsonLayout {
     pub fn records(self, block: &Block) -> impl Iterator<Item = (u64, &str)> {
         let mut line = block.line;
         let newlines = |text: &str| memchr::memchr_iter(b'\n', text.as_bytes()).count() as u64;
-        let end = char::from(if self == Self::Lines { b'\n' } else { BETWEEN });
-        block.text.split_inclusive(end).filter_map(move |piece| {
-            let record = piece.trim_start_matches([' ', '\t', '\r', '\n', '\u{feff}']);
-            let first = line + newlines(&piece[..piece.len() - record.len()]);
-            line += newlines(piece);
+        let end = char::from(if self == Self::Lines { b'\n' } else { RECORD_SEPARATOR });
+        block.text.split_inclusive(end).filter_map(move |segment| {
+            let record = segment.trim_start_matches([' ', '\t', '\r', '\n', '\u{feff}']);
+            let first = line + newlines(&segment[..segment.len() - record.len()]);
+            line += newlines(segment);
             Some((first, record.trim_end_matches(end).trim_ascii_end())).filter(|(_, record)| !record.is_empty())
         })
     }
 }
 
-/// Turns outer arrays and values that follow each other into values with [`BETWEEN`] after each. Lines stay.
-struct Framer {
-    input: Bytes,
+/// Unwraps top-level arrays and concatenated values, and puts [`RECORD_SEPARATOR`] after each value.
+/// Line numbers are preserved.
+struct JsonFramer {
+    input: ByteStream,
     framed: io::Cursor<Vec<u8>>,
     in_array: bool,
     in_string: bool,
     escaped: bool,
-    /// Inside a record.
+    /// The nesting depth inside the current record.
     depth: u64,
 }
 
-impl Framer {
-    fn new(input: Bytes) -> Self {
+impl JsonFramer {
+    fn new(input: ByteStream) -> Self {
         Self { input, framed: io::Cursor::default(), in_array: false, in_string: false, escaped: false, depth: 0 }
     }
 
@@ -91,7 +98,7 @@ impl Framer {
         let mut framed = Vec::with_capacity(bytes.len() + bytes.len() / 16);
         for &byte in bytes {
             // The parser refuses any control character, and so still refuses this record.
-            framed.push(if byte == BETWEEN { 0 } else { byte });
+            framed.push(if byte == RECORD_SEPARATOR { 0 } else { byte });
             match byte {
                 _ if self.escaped => self.escaped = false,
                 b'"' => self.in_string = !self.in_string,
@@ -99,12 +106,12 @@ impl Framer {
                 b'[' | b']' | b',' if self.depth == 0 && (byte != b'[' || !self.in_array) => {
                     self.in_array = byte == b'[' || (self.in_array && byte == b',');
                     framed.pop();
-                    framed.push(BETWEEN);
+                    framed.push(RECORD_SEPARATOR);
                 }
                 b'{' | b'[' => self.depth += 1,
                 b'}' | b']' => {
                     self.depth = self.depth.saturating_sub(1);
-                    framed.extend((self.depth == 0).then_some(BETWEEN));
+                    framed.extend((self.depth == 0).then_some(RECORD_SEPARATOR));
                 }
                 _ => {}
             }
@@ -113,18 +120,18 @@ impl Framer {
     }
 }
 
-impl Read for Framer {
+impl Read for JsonFramer {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.framed.position() == self.framed.get_ref().len() as u64 {
             let mut bytes = Vec::new();
             if (&mut self.input).take(1 << 16).read_to_end(&mut bytes)? == 0
                 && (self.in_array || self.in_string || self.depth > 0)
             {
-                let cut = error!(
+                let truncated = error!(
                     Data,
                     "its JSON ends with a bracket or quote that is not closed; get a whole copy, or correct it"
                 );
-                return Err(io::Error::other(cut));
+                return Err(io::Error::other(truncated));
             }
             self.framed = io::Cursor::new(self.frame(&bytes));
         }
@@ -133,20 +140,20 @@ impl Read for Framer {
 }
 
 #[derive(serde::Deserialize)]
-struct Borrowed<'a>(#[serde(borrow)] Cow<'a, str>);
+struct BorrowedText<'a>(#[serde(borrow)] Cow<'a, str>);
 
 /// An object's names and values, in order.
 pub type JsonObject<'a> = Vec<(Cow<'a, str>, &'a str)>;
 
-struct Parsed<'a>(JsonObject<'a>);
+struct ObjectVisitor<'a>(JsonObject<'a>);
 
-impl<'de> Deserialize<'de> for Parsed<'de> {
+impl<'de> Deserialize<'de> for ObjectVisitor<'de> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Parsed(Vec::with_capacity(16)))
+        deserializer.deserialize_map(ObjectVisitor(Vec::with_capacity(16)))
     }
 }
 
-impl<'de> Visitor<'de> for Parsed<'de> {
+impl<'de> Visitor<'de> for ObjectVisitor<'de> {
     type Value = Self;
 
     fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
@@ -154,7 +161,7 @@ impl<'de> Visitor<'de> for Parsed<'de> {
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some((Borrowed(name), value)) = map.next_entry::<_, &RawValue>()? {
+        while let Some((BorrowedText(name), value)) = map.next_entry::<_, &RawValue>()? {
             self.0.push((name, value.get()));
         }
         Ok(self)
@@ -162,10 +169,10 @@ impl<'de> Visitor<'de> for Parsed<'de> {
 }
 
 pub fn members(raw: &str) -> serde_json::Result<JsonObject<'_>> {
-    serde_json::from_str(raw).map(|Parsed(members)| members)
+    serde_json::from_str(raw).map(|ObjectVisitor(members)| members)
 }
 
-/// A member that is there, and not null.
+/// A member's raw value, unless it is absent or null.
 pub fn member<'a>(object: &JsonObject<'a>, name: &str) -> Option<&'a str> {
     object.iter().find(|(own, _)| own == name).map(|(_, raw)| *raw).filter(|raw| *raw != "null")
 }
@@ -177,12 +184,12 @@ pub fn items(raw: &str) -> serde_json::Result<Vec<&str>> {
 /// A string's text, or any other value as it is written.
 pub fn string(raw: &str) -> serde_json::Result<Cow<'_, str>> {
     match raw.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
-        Some(text) if text.contains('\\') => serde_json::from_str(raw).map(|Borrowed(text)| text),
+        Some(text) if text.contains('\\') => serde_json::from_str(raw).map(|BorrowedText(text)| text),
         text => Ok(text.unwrap_or(raw).into()),
     }
 }
 
-/// The parser's words, without its line, which counts from the record.
+/// The parser's message without its line number, which counts from the start of the record.
 fn reason(cause: &serde_json::Error) -> String {
     crate::parse_error::shortened(cause.to_string().split(" at line ").next().unwrap_or_default())
 }
@@ -203,11 +210,11 @@ pub fn record(text: &str) -> Result<JsonObject<'_>, ParseError> {
 pub struct JsonRow<'a> {
     pub members: Vec<(Cow<'a, str>, Cow<'a, str>)>,
     pub diff: i64,
-    /// The members whose old value stays.
+    /// The members that the event leaves out as unchanged.
     pub unchanged: Vec<String>,
-    /// Whether the row before it deletes its old key.
+    /// Whether the key changed, so that the row before this one deletes the old key.
     pub is_moved: bool,
-    /// Of a delete, or a create that leaves values out: its place in the database's log, as a hash.
+    /// A hash of the event's position in the database's log. Set for a delete, and for a create that leaves values out.
     pub position: Option<u64>,
     /// Whether it stands for the deletion of every key.
     pub is_truncate: bool,
@@ -231,7 +238,7 @@ impl JsonRow<'_> {
         self.members.iter().map(|(name, raw)| (&**name, &**raw))
     }
 
-    /// A member that is there, and not null.
+    /// A member's raw value, unless it is absent or null. Letter case is ignored.
     pub fn get(&self, name: &str) -> Option<&str> {
         self.pairs()
             .find(|(own, _)| differential_deltalake_core::row::schema::same_name(own, name))

@@ -1,4 +1,4 @@
-//! What a stream has stored of its inputs, and what a job must not do in the light of that.
+//! What a stream has stored about its inputs, and the checks that a job is consistent with it.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -9,9 +9,10 @@ use differential_deltalake_delta::source::options::SourceConfig;
 use differential_deltalake_delta::stream::progress::DELTA_SOURCE;
 use differential_deltalake_formats::{Conventions, OnChanged};
 
-use crate::files::file_log::{FileLog, forgotten};
-use crate::job::{Job, Settings, changed_query};
+use crate::files::file_log::{FileLog, removal_offset};
+use crate::job::Job;
 use crate::prepare::FileInput;
+use crate::settings::{Settings, changed_query};
 
 const CONVENTIONS: &str = "ddlake:input:";
 
@@ -20,10 +21,10 @@ pub fn conventions_source(input: &str) -> String {
     format!("{CONVENTIONS}{input}")
 }
 
-/// Its offsets, if it has committed anything.
-pub struct Stream(pub Option<BTreeMap<String, String>>);
+/// A stream's stored offsets. `None` if it has committed nothing.
+pub struct StoredInputs(pub Option<BTreeMap<String, String>>);
 
-impl Stream {
+impl StoredInputs {
     fn file_log(&self) -> FileLog {
         self.0.as_ref().map(FileLog::new).unwrap_or_default()
     }
@@ -34,22 +35,24 @@ impl Stream {
             self.0.iter().flatten().filter_map(|(source, offset)| Some((source.strip_prefix(CONVENTIONS)?, offset)));
         let unreadable =
             |cause| error!(Table, "what the table stores of its input cannot be read ({cause}); use a newer library");
-        let known = all.filter(|(_, offset)| **offset != forgotten());
+        let known = all.filter(|(_, offset)| **offset != removal_offset());
         known.map(|(name, offset)| Ok((name, serde_json::from_str(offset).map_err(unreadable)?))).collect()
     }
 
-    /// Whether it has only loaded files without rows, whose types nothing declared.
+    /// Whether the stream has loaded only files without rows, and no column type was declared.
     pub fn has_read_no_row(&self) -> Result<bool> {
         let inputs = self.inputs()?;
         let is_inferred = !inputs.is_empty() && inputs.values().all(|own| own.declared.is_empty());
         Ok(is_inferred && self.file_log().current().all(|(_, record)| record.has_no_rows))
     }
 
-    /// Those that hold for an input, given with its query's hash. It refuses a query that would go on from another's rows.
+    /// The stored conventions of an input, given its name and its query's hash. Refuses a query that would add to the
+    /// rows of another query.
     pub fn conventions(&self, (input, query): &(String, String), settings: &Settings) -> Result<Option<Conventions>> {
         let mut inputs = self.inputs()?;
-        if settings.is_whole_view() {
-            // Its files are all read again, and may show other types, but a text must not turn into null.
+        if settings.is_full_refresh() {
+            // All files are read again, and may show other types. Only the meaning of `NA` is kept, so that a text does
+            // not turn into null.
             let own = inputs.remove(&**input).filter(|_| settings.sink.reconcile_is_implied);
             return Ok(own.map(|own| Conventions { na_is_null: own.na_is_null, ..Conventions::default() }));
         }
@@ -60,8 +63,8 @@ impl Stream {
         }
     }
 
-    /// Whether a whole view has every file that the last one was made of. If it `is_guarded`, one that is gone or has changed
-    /// is an error. The table then forgets those files, and learns the view's own as they are fed.
+    /// Whether a full refresh includes every file of the previous one. With `is_guarded`, a file that is gone or has
+    /// changed is an error. On success the old file records are removed, and new ones are written as the files are fed.
     pub fn has_earlier_files(&self, inputs: &mut [&mut FileInput], is_guarded: bool, follow: bool) -> Result<bool> {
         let (earlier, mut present) = (self.file_log(), HashSet::new());
         for FileInput { planner, planned, .. } in inputs.iter().map(|files| &**files) {
@@ -71,20 +74,20 @@ impl Stream {
             let planners = || inputs.iter().map(|files| &files.planner);
             let reader =
                 planners().find(|own| record.reader.as_ref().is_none_or(|(input, _)| *input == own.selector.reader.0));
-            match planners().any(|planner| planner.selector.is_unfinished(name)) {
-                true if follow => return Ok(false),
-                true => bail!(
+            if planners().any(|planner| planner.selector.is_unfinished(name)) {
+                if follow {
+                    return Ok(false);
+                }
+                bail!(
                     Data,
                     "{name} is being written, and the result would lack its rows; run it once that is complete"
-                ),
-                false if is_guarded && reader.is_some_and(|own| own.settings.files.on_changed != OnChanged::Reload) => {
-                    bail!(
-                        Data,
-                        "{name} is gone or has changed, and the result would lose the rows that it gave; put it back, or give \
+                );
+            } else if is_guarded && reader.is_some_and(|own| own.settings.files.on_changed != OnChanged::Reload) {
+                bail!(
+                    Data,
+                    "{name} is gone or has changed, and the result would lose the rows that it gave; put it back, or give \
                      `--on-changed reload` to compute the result from the files as they are now"
-                    )
-                }
-                false => {}
+                );
             }
         }
         if let Some(files) = inputs.first_mut() {
@@ -92,13 +95,13 @@ impl Stream {
                 .0
                 .iter()
                 .flatten()
-                .filter(|(source, own)| !source.starts_with(DELTA_SOURCE) && **own != forgotten());
-            files.planner.selector.file_log.notes.extend(known.map(|(source, _)| (source.clone(), forgotten())));
+                .filter(|(source, own)| !source.starts_with(DELTA_SOURCE) && **own != removal_offset());
+            files.planner.selector.file_log.notes.extend(known.map(|(source, _)| (source.clone(), removal_offset())));
         }
         Ok(true)
     }
 
-    /// Refuses a query with state whose table a plain load, a program, or a query of other inputs has written.
+    /// Refuses a stateful query whose table was written by a plain load, a program, or a query of other inputs.
     pub fn check_owner<'a>(
         &self,
         job: &Job,
@@ -114,10 +117,10 @@ impl Stream {
                 (Some(from), Some(opening)) => {
                     let copy =
                         Position::selection(&SourceConfig { purpose: String::new(), columns: None, ..from.clone() });
-                    let held = Position::find(offsets, &opening.id, from).ok();
-                    held.is_some_and(|held| held.version.is_some() && held.selection != copy)
+                    let position = Position::find(offsets, &opening.id, from).ok();
+                    position.is_some_and(|position| position.version.is_some() && position.selection != copy)
                 }
-                // An earlier statement is yet to run.
+                // The input is the table of an earlier statement, which has yet to run.
                 (Some(_), None) => true,
             };
             if is_own {

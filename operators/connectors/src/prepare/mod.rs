@@ -1,0 +1,209 @@
+//! Prepares a job on worker 0: reads the table's state and plans the inputs, before any worker builds the dataflow.
+
+mod checks;
+mod file_input;
+mod readiness;
+mod setup;
+mod widening;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use arrow::datatypes::{DataType, Fields};
+use differential_deltalake_core::error::{Result, bail};
+use differential_deltalake_core::options::{DEFAULT_APP_ID, WriteMode};
+use differential_deltalake_core::row::evolution::Evolution;
+use differential_deltalake_core::row::layout::{DIFF_COLUMN, EPOCH_COLUMN};
+use differential_deltalake_core::row::schema;
+use differential_deltalake_core::row::table_spec::TableSpec;
+use differential_deltalake_delta::maintenance::inline_vectors;
+use differential_deltalake_delta::runtime;
+use differential_deltalake_delta::store::Store;
+use differential_deltalake_delta::stream::peek::{Past, Peek};
+use differential_deltalake_formats::Conventions;
+
+use crate::files::file_log::{FileLog, as_note};
+use crate::files::listing::is_table;
+use crate::files::plan::FilePlanner;
+use crate::files::selection::FileSelector;
+use crate::files::watcher::FileWatcher;
+use crate::job::{Job, JobInput, Observer};
+use crate::settings::Settings;
+use crate::stored_inputs::{StoredInputs, conventions_source};
+
+use checks::check_events;
+pub use file_input::FileInput;
+pub use readiness::Readiness;
+pub use setup::{JobPlan, JobSetup};
+
+/// What worker 0 knows about a job's table and inputs.
+pub struct JobPreparation {
+    pub settings: Settings,
+    /// `None` if there was no table.
+    peek: Option<Peek>,
+    table: Option<Fields>,
+    evolution: Evolution,
+    /// The stored offsets that the plan is based on, if the job skips loaded input.
+    pub offsets: Option<BTreeMap<String, String>>,
+    stream: StoredInputs,
+    /// Whether a full refresh is known to include all the files of the previous one.
+    has_earlier_files: bool,
+    is_blank: bool,
+    /// The table's columns that are to be widened before the run, by lower-case name.
+    wider: BTreeMap<String, DataType>,
+    /// One for each input. `None` for a Delta table.
+    pub files: Vec<Option<FileInput>>,
+    /// If the table is its own input, the version that is read.
+    pub rewrites: Option<u64>,
+    follow: bool,
+}
+
+impl JobPreparation {
+    pub fn new(job: &Job, follow: bool) -> Result<Self> {
+        let settings = job.settings(false)?;
+        let of_files = |input: &JobInput| -> Result<Option<Vec<PathBuf>>> {
+            Ok(match input {
+                JobInput::Paths(paths) if paths.len() > 1 || !is_table(&paths[0], &settings)? => Some(paths.clone()),
+                _ => None,
+            })
+        };
+        let paths = job.inputs.iter().map(of_files).collect::<Result<Vec<_>>>()?;
+        job.check_properties(paths.contains(&None), paths.iter().any(Option::is_some))?;
+        let settings = job.settings(paths.contains(&None))?;
+        let (sink, mode) = (&settings.sink, settings.sink.write_mode);
+        sink.validate()?;
+        let mut peek = Peek::read(sink)?;
+        let (table_spec, stream) = peek.as_mut().map(|peek| (peek.table_spec.clone(), peek.stream.take())).unzip();
+        let (stream, past) = (stream.flatten(), peek.as_ref().map(|peek| peek.past));
+        let offsets = match stream.as_ref().filter(|_| settings.resumes()) {
+            // The sink refuses these cases with its own message.
+            Some((stored, _)) if !stored.is_of(sink) || (mode.mirrors() && sink.on_restart.is_none()) => None,
+            stream => settings.resumes().then(|| stream.map(|(_, offsets)| offsets.clone()).unwrap_or_default()),
+        };
+        let stream = StoredInputs(stream.filter(|(stored, _)| stored.is_of(sink)).map(|(_, offsets)| offsets));
+        if past == Some(Past::Cloned) && mode == WriteMode::Append && sink.app_id == DEFAULT_APP_ID {
+            bail!(
+                Options,
+                "{} is a clone, which does not know what was loaded into the original, so rows could be added twice; give \
+                 only new input, with an `app_id` of its own",
+                sink.location
+            );
+        }
+        // A load that failed, or had no rows, does not fix the table's types.
+        let is_blank = past == Some(Past::Claimed) || (past == Some(Past::Blank) && stream.has_read_no_row()?);
+        let table_spec = table_spec.filter(|_| !sink.overwrite_schema && !is_blank);
+        let is_inferred = table_spec.is_none() || job.query.is_some() || peek.as_ref().is_some_and(|peek| peek.is_ours);
+        let is_own = |name: &str| mode != WriteMode::Changelog || ![EPOCH_COLUMN, DIFF_COLUMN].contains(&name);
+        let table = table_spec.as_ref().map(TableSpec::columns).transpose()?;
+        let table: Option<Fields> =
+            table.map(|table| table.fields().iter().filter(|field| is_own(field.name())).cloned().collect());
+        let evolution = Evolution::new(sink, table_spec.as_ref().unwrap_or(&TableSpec::of_new_table(sink)));
+        let files = paths.into_iter().enumerate().map(|(nth, paths)| {
+            let (Some(paths), reader) = (paths, job.reader(nth)) else { return Ok(None) };
+            let own = stream.conventions(&reader, &settings)?.filter(|_| !is_blank);
+            let stored = own.as_ref().map(as_note).filter(|_| !settings.is_full_refresh());
+            let (mut conventions, mut settings) =
+                (Conventions { query: reader.1.clone(), ..own.unwrap_or_default() }, settings.clone());
+            conventions.merge_options(&mut settings.files);
+            let (mut evolution, mut expected) = (evolution.clone(), table.clone());
+            if job.query.is_some() {
+                evolution = Evolution::default().among_inputs();
+                evolution.fills = sink.merge_schema;
+                expected =
+                    conventions.columns.as_deref().map(schema::from_json).transpose()?.map(|columns| columns.fields);
+            }
+            let passed = table.iter().flatten().filter(|_| job.query.is_some());
+            let hints = passed.filter_map(|field| Some(field.as_ref().clone().with_name(job.source_of(field.name())?)));
+            let file_log = offsets.as_ref().map(FileLog::new).unwrap_or_default();
+            let planner = FilePlanner {
+                selector: FileSelector::new(paths, settings.clone(), reader, file_log, follow),
+                events: settings.events(job),
+                settings,
+                conventions,
+                keys: sink.merge_keys.iter().flat_map(|key| job.texts_in(key)).collect(),
+                is_direct: job.query.is_none(),
+                is_inferred,
+                evolution,
+                expected,
+                hints: hints.collect(),
+                schema: None,
+                widened: BTreeMap::new(),
+                noted: 0,
+            };
+            Ok(Some(FileInput { planner, planned: Vec::new(), stored }))
+        });
+        let (files, (has_earlier_files, wider, rewrites)) = (files.collect::<Result<_>>()?, Default::default());
+        Ok(Self {
+            files,
+            settings,
+            peek,
+            table,
+            evolution,
+            offsets,
+            stream,
+            has_earlier_files,
+            is_blank,
+            wider,
+            rewrites,
+            follow,
+        })
+    }
+
+    /// Lists the file inputs, and plans the new files.
+    pub fn poll(&mut self, job: &Job, observer: &dyn Observer) -> Result<()> {
+        for FileInput { planner, planned, .. } in self.files.iter_mut().flatten() {
+            let new = planner.poll(observer)?;
+            for planned in new.iter().filter(|planned| planned.is_of_events) {
+                check_events(job, planner, planned)?;
+            }
+            planned.extend(new);
+        }
+        let mut names = std::collections::HashMap::new();
+        for (at, files) in self.files.iter().enumerate().filter(|_| self.settings.resumes()) {
+            let planned = files.iter().flat_map(|files| &files.planned).filter_map(|planned| planned.part.file.name());
+            if let Some(name) = planned.into_iter().find(|name| *names.entry(*name).or_insert(at) != at) {
+                bail!(
+                    Options,
+                    "{name} is in two inputs, and a table records each file once; use one input twice instead"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Plans again if another load committed between the plan and the claim. `offsets` are those that the claim found.
+    pub fn replan(&mut self, offsets: &BTreeMap<String, String>, observer: &dyn Observer) -> Result<()> {
+        let Some(before) = self.offsets.as_ref().filter(|before| *before != offsets) else { return Ok(()) };
+        if before.keys().any(|source| !offsets.contains_key(source)) {
+            bail!(Conflict, "the table was restored while this load was starting; run it again");
+        }
+        let stream = StoredInputs(Some(offsets.clone()));
+        for FileInput { planner, planned, stored } in self.files.iter_mut().flatten() {
+            let source = conventions_source(&planner.selector.reader.0);
+            let own = stream.conventions(&planner.selector.reader, &self.settings)?;
+            if let Some(own) = own.filter(|_| offsets.get(&source) != before.get(&source)) {
+                (*stored, planner.conventions) = (Some(as_note(&own)), own);
+            }
+            planner.selector.file_log = FileLog::new(offsets);
+            planner.selector.watcher = self.follow.then(FileWatcher::default);
+            planned.retain(|planned| planned.record.is_none());
+            planned.extend(planner.poll(observer)?);
+        }
+        Ok(())
+    }
+
+    /// Does the sink's upkeep for a job that has nothing to write, and so has no sink. It replaces inline deletion
+    /// vectors, and stops a mirror once another program changes its rows.
+    pub fn check_standing_by(&mut self) -> Result<()> {
+        let (Some(peek), options) = (&mut self.peek, &self.settings.sink) else { return Ok(()) };
+        if std::mem::take(&mut peek.may_have_inline_vectors) {
+            runtime::apart(|| inline_vectors::replace(&Store::open(&options.location)?, options))?;
+        }
+        peek.check_mirror(options)
+    }
+
+    /// Whether a file that was there from the start has yet to settle.
+    pub fn is_settling(&self) -> bool {
+        self.files.iter().flatten().any(|files| files.planner.selector.is_settling())
+    }
+}

@@ -1,0 +1,52 @@
+//! Plans which of the table's columns must be widened, and rewrites the table before the run.
+
+use std::collections::BTreeMap;
+
+use differential_deltalake_core::error::Result;
+use differential_deltalake_core::row::schema::{self, same_name};
+use differential_deltalake_delta::maintenance::widen;
+
+use super::{JobPreparation, JobSetup};
+use crate::files::plan::widened;
+use crate::job::{Job, Observer};
+
+impl JobPreparation {
+    /// Rewrites the table, if columns are to be widened.
+    pub fn widen(&mut self, observer: &dyn Observer) -> Result<()> {
+        let wider = std::mem::take(&mut self.wider);
+        for (name, data_type) in &wider {
+            observer.note(&format!(
+                "widening `{name}` to {}, which writes the table's files again",
+                schema::type_name(data_type)
+            ));
+        }
+        if wider.is_empty() { Ok(()) } else { widen::widen(&self.settings.sink, &wider) }
+    }
+
+    /// Finds the table's columns that must be widened, once the inputs' types are known.
+    pub(super) fn plan_widening(&mut self, jobs: &[Job], nth: usize, setup: &JobSetup) -> Result<()> {
+        let of_inputs: BTreeMap<_, _> =
+            self.files.iter().flatten().flat_map(|files| files.planner.widened.clone()).collect();
+        let (Some(table), named) = (&self.table, &self.settings.files.widen) else { return Ok(()) };
+        if jobs[nth].query.is_none() {
+            self.wider.extend(of_inputs);
+        } else if !named.is_empty() || !of_inputs.is_empty() {
+            let results = JobSetup { table: None, ..setup.clone() }.build(jobs, nth, self.follow)?.schema;
+            for (result, old) in
+                results.fields().iter().filter_map(|own| Some((own, &table[schema::position(table, own.name())?])))
+            {
+                let (new, is_named) = (result.data_type(), named.iter().any(|name| same_name(name, result.name())));
+                let is_passed =
+                    jobs[nth].source_of(result.name()).is_some_and(|name| of_inputs.contains_key(&name.to_lowercase()));
+                let gains_decimals =
+                    !of_inputs.is_empty() && old.data_type().is_integer() && new.is_numeric() && !new.is_integer();
+                if new != old.data_type() && !new.is_null() && (is_named || is_passed || gains_decimals) {
+                    self.wider.insert(result.name().to_lowercase(), new.clone());
+                }
+            }
+        }
+        self.wider.retain(|name, _| schema::position(table, name).is_some());
+        self.table = Some(widened(table, &self.wider));
+        Ok(())
+    }
+}

@@ -1,0 +1,66 @@
+//! Schema inference for a JSON file, of plain records or of change events.
+
+use differential_deltalake_core::error::Result;
+
+use super::value_types::{ObserveError, ObservedFields};
+use super::{BlockSummary, FileFormat, InferenceRequest, InferredColumns, InferredFile, SchemaInferrer, check_limits};
+use crate::blocks::{Block, TextStream};
+use crate::debezium;
+use crate::json::JsonLayout;
+
+impl SchemaInferrer<'_> {
+    pub(super) fn json(&self, text: TextStream, layout: JsonLayout) -> Result<InferredFile> {
+        let (mut text, framing) = layout.frame(text, usize::MAX)?;
+        let (first, InferenceRequest { events, epoch_column, .. }) = (text.peek(framing)?, *self.request);
+        let events = events.are_events(layout.records(&first).map(|(_, record)| record)).then_some(events);
+        let (mut inferred, mut members) = (InferredFile::default(), ObservedFields::default());
+        let work = |block: Block| {
+            let (mut summary, mut members, mut count) = (BlockSummary::new(&block), ObservedFields::default(), 0);
+            let (mut reader, mut unchanged) = (events.map(debezium::EventReader::new), Vec::new());
+            for (line, record) in layout.records(&block) {
+                let rows = match debezium::rows(&mut reader, record) {
+                    Err(parse_error) if parse_error.is_fatal => return Err(parse_error.at(line, "").into()),
+                    rows => rows.map_err(|parse_error| summary.refuse(parse_error.at(line, ""))),
+                };
+                // An error has been recorded above, and its record has no rows.
+                for mut row in rows.unwrap_or_default() {
+                    match members.observe(row.pairs(), 0, &mut count) {
+                        Ok(()) if row.is_truncate => summary.has_truncate = true,
+                        Ok(()) => summary.has_rows = true,
+                        Err(ObserveError::Malformed(parse_error)) => summary.refuse(parse_error.at(line, "")),
+                        Err(ObserveError::LimitExceeded(error)) => return Err(error.at(format_args!("line {line}"))),
+                    }
+                    if let Some(name) = epoch_column {
+                        summary.observe_epoch(name, row.get(name), line);
+                    }
+                    add_new(&mut unchanged, std::mem::take(&mut row.unchanged));
+                }
+            }
+            let (declared, tables) = reader.map(|reader| (reader.declared, reader.tables)).unwrap_or_default();
+            for fields in &declared {
+                check_limits(fields)?;
+            }
+            for field in declared.iter().flatten() {
+                members.declare(field);
+            }
+            Ok((summary, members, unchanged, tables))
+        };
+        text.each_block(framing, work, |(summary, later, unchanged, tables), position| {
+            self.take(&mut inferred, summary, position)?;
+            add_new(&mut inferred.unchanged, unchanged);
+            add_new(&mut inferred.source_tables, tables);
+            inferred.source_tables.truncate(2);
+            members.add(&later)
+        })?;
+        let (format, columns) = (FileFormat::Json(layout, events.cloned()), InferredColumns::Json(members));
+        Ok(InferredFile { format, columns, is_of_events: events.is_some(), ..inferred })
+    }
+}
+
+fn add_new(all: &mut Vec<String>, names: Vec<String>) {
+    for name in names {
+        if !all.contains(&name) {
+            all.push(name);
+        }
+    }
+}

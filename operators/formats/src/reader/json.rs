@@ -1,0 +1,72 @@
+//! Reads a block of JSON records or change events as a batch of the planned types.
+
+use std::collections::BTreeMap;
+
+use differential_deltalake_core::error::Result;
+use differential_deltalake_core::row::schema::{ByName, same_name};
+
+use super::{BoundColumn, ErrorReporter, InputReader, TargetColumn, keep_first_error, unsuited};
+use crate::blocks::Block;
+use crate::debezium::{self, EventOptions};
+use crate::json::JsonLayout;
+use crate::json::columns::{JsonConverter, MemberRouter};
+use crate::parse_error::ParseError;
+use crate::rows::FileRows;
+
+impl InputReader {
+    pub(super) fn json(&self, layout: JsonLayout, events: Option<&EventOptions>, block: &Block) -> Result<FileRows> {
+        let (mut all, mut records, mut bad, mut reader) =
+            (Vec::new(), Vec::new(), Vec::new(), events.map(debezium::EventReader::new));
+        for (line, record) in layout.records(block) {
+            match block.parse_error(record).map_or_else(|| debezium::rows(&mut reader, record), Err) {
+                Ok(rows) => all.extend(rows),
+                Err(parse_error) => bad.push(parse_error.at(line, record)),
+            }
+            records.resize(all.len(), (line, record));
+        }
+        let (fields, mut errors) = (self.own.fields(), BTreeMap::new());
+        let (mut router, report): (_, ErrorReporter) =
+            (MemberRouter::new(fields, all.len()), &mut |row, parse_error| {
+                keep_first_error(&mut errors, row, parse_error)
+            });
+        for (at, row) in all.iter().enumerate() {
+            router.route(at, row.pairs(), "", report);
+        }
+        for TargetColumn { name, .. } in self.columns.iter().map(|own| &own.column).filter(|column| column.has_default)
+        {
+            let lacks = |at: &usize| all[*at].diff > 0 && !all[*at].pairs().any(|(own, _)| same_name(own, name));
+            let cause = "is left out, and this library does not fill in the table's default; give it a value, or null";
+            for at in (0..all.len()).filter(lacks) {
+                report(at, ParseError::of_value(name, None, cause));
+            }
+        }
+        let by_name = &ByName::new(fields);
+        let columns = self.columns.iter().zip(&router.columns).map(|(BoundColumn { column, .. }, values)| {
+            JsonConverter { column, is_of_events: events.is_some() }.convert(
+                values,
+                &column.data_type,
+                &column.name,
+                report,
+            )
+        });
+        let columns = columns.collect::<Result<_, _>>().map_err(unsuited)?;
+        let unchanged = all
+            .iter()
+            .enumerate()
+            .flat_map(|(at, row)| row.unchanged.iter().filter_map(move |name| Some((at, by_name.position(name)?))));
+        let rows = self.rows(columns, all.len())?;
+        self.drop_bad_records(
+            FileRows {
+                diffs: events.map(|_| all.iter().map(|row| row.diff).collect()).or(rows.diffs),
+                unchanged: unchanged.collect(),
+                moved: (0..all.len()).filter(|row| all[*row].is_moved).collect(),
+                positions: all.iter().enumerate().filter_map(|(at, row)| Some((at, row.position?))).collect(),
+                truncates: (0..all.len()).filter(|row| all[*row].is_truncate).collect(),
+                bad,
+                ..rows
+            },
+            &records,
+            errors,
+        )
+    }
+}

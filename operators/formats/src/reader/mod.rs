@@ -1,0 +1,225 @@
+//! The second pass over a file, which reads its rows as batches of the planned types, and its bad records.
+
+mod csv;
+mod json;
+mod parquet;
+mod target_column;
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
+use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
+use differential_deltalake_core::error::{Result, bail, error};
+use encoding_rs::Encoding;
+
+use crate::added_columns::AddedColumn;
+use crate::blocks::{self, Extent, FileContent, Framing};
+use crate::conventions::Conventions;
+use crate::debezium::{EventOptions, flattened};
+use crate::inference::{FileFormat, InferredFile};
+use crate::locale_format::LocaleFormat;
+use crate::options::FileOptions;
+use crate::parse_error::{ParseError, damaged};
+use crate::rows::FileRows;
+use crate::{NA, NULL_MARK};
+
+pub use target_column::{ErrorReporter, TargetColumn};
+
+/// The most values in a batch of JSON. The block size is no bound, because records may leave most columns out.
+const BATCH_VALUES: usize = 2 << 20;
+
+/// A target column, with its position and format in a CSV file.
+#[derive(Clone)]
+struct BoundColumn {
+    column: TargetColumn,
+    at: usize,
+    locale: Option<LocaleFormat>,
+    /// The unquoted texts that mean null, besides the empty field.
+    nulls: Vec<String>,
+}
+
+/// Reads one file's rows with the planned columns.
+#[derive(Clone)]
+pub struct InputReader {
+    format: FileFormat,
+    encoding: Option<&'static Encoding>,
+    /// The schema of the file's own columns, all nullable.
+    own: SchemaRef,
+    /// The schema of the batches: the file's own columns, and then the added ones.
+    schema: SchemaRef,
+    columns: Vec<BoundColumn>,
+    added: Vec<AddedColumn>,
+    /// Set if the rows are flattened change events that the event reader does not see.
+    flattened: Option<EventOptions>,
+    /// Whether bad records are returned with the rows, instead of failing the read.
+    pub rejects: bool,
+}
+
+impl InputReader {
+    /// `columns` must be exactly the file's own columns.
+    pub fn new(
+        inferred: &mut InferredFile,
+        columns: Vec<TargetColumn>,
+        options: &FileOptions,
+        events: &EventOptions,
+        conventions: &mut Conventions,
+    ) -> Self {
+        let of_csv = inferred.csv_columns();
+        let fields = columns.iter().map(|column| Field::new(&column.name, column.data_type.clone(), true));
+        let schema = Arc::new(Schema::new(fields.collect::<Fields>()));
+        let places: HashMap<_, _> = of_csv.iter().enumerate().map(|(at, own)| (own.name.to_lowercase(), at)).collect();
+        let has_na = |column: &TargetColumn| {
+            !column.is_key && places.get(&column.name.to_lowercase()).is_some_and(|at| of_csv[*at].has_na)
+        };
+        let is_among_values = columns.iter().any(|column| column.data_type != DataType::Utf8 && has_na(column));
+        let mut with_na = Vec::new();
+        let place = |mut column: TargetColumn| {
+            let (at, is_text) = (places.get(&column.name.to_lowercase()).copied(), column.data_type == DataType::Utf8);
+            column.exact &= column.data_type == DataType::Float32
+                || at.is_none_or(|at| !of_csv[at].candidates.is_kept_by(&column.data_type));
+            let mut nulls = vec![options.null.clone().unwrap_or(NULL_MARK.into())];
+            let name = column.name.to_lowercase();
+            if has_na(&column) && (!is_text || *conventions.na_is_null.entry(name).or_insert(is_among_values)) {
+                nulls.push(NA.into());
+                with_na.push(column.name.clone());
+            }
+            BoundColumn {
+                column,
+                at: at.unwrap_or(0),
+                locale: at.and_then(|at| of_csv[at].locale).filter(|_| !is_text),
+                nulls,
+            }
+        };
+        let columns = columns.into_iter().map(place).collect();
+        if !with_na.is_empty() {
+            let why = if is_among_values { "since it stands among numbers or dates" } else { "as in earlier files" };
+            inferred.notes.push(format!("reading {NA} as null, {why}; it is in {}", with_na.join(", ")));
+        }
+        let is_flattened = inferred.is_of_events && !matches!(inferred.format, FileFormat::Json(_, Some(_)));
+        Self {
+            format: inferred.format.clone(),
+            encoding: inferred.encoding,
+            own: schema.clone(),
+            schema,
+            columns,
+            added: Vec::new(),
+            flattened: is_flattened.then(|| events.clone()),
+            rejects: options.rejects.is_some(),
+        }
+    }
+
+    /// Appends a column to every row.
+    pub fn add(&mut self, name: &str, data_type: DataType, added: AddedColumn) {
+        let fields = self.schema.fields().iter().cloned().chain([Arc::new(Field::new(name, data_type, true))]);
+        self.schema = Arc::new(Schema::new(fields.collect::<Fields>()));
+        self.added.push(added);
+    }
+
+    pub fn schema(&self) -> &SchemaRef {
+        &self.schema
+    }
+
+    /// Passes batches of rows to `deliver`, each with the number of bytes read so far. Stops if `deliver` fails.
+    pub fn read(
+        &self,
+        file: File,
+        extent: &Extent,
+        deliver: &mut dyn FnMut(FileRows, u64) -> Result<()>,
+    ) -> Result<()> {
+        let deliver = &mut |rows, read| deliver(self.with_added(rows)?, read);
+        match (blocks::open(&Arc::new(file), extent, self.encoding)?, &self.format) {
+            (FileContent::Parquet(file), FileFormat::Parquet) => self.parquet(file, deliver),
+            (FileContent::Text(text), FileFormat::Csv(header)) => {
+                text.each_block(Framing::Csv(header.dialect), |block| self.csv(header, &block), deliver)
+            }
+            (FileContent::Text(text), FileFormat::Json(layout, events)) => {
+                let most = BATCH_VALUES / self.own.flattened_fields().len().max(1);
+                let (text, framing) = layout.frame(text, most.max(1))?;
+                text.each_block(framing, |block| self.json(*layout, events.as_ref(), &block), deliver)
+            }
+            _ => bail!(Data, "it changed while it was being loaded; load it once it is complete"),
+        }
+    }
+
+    fn with_added(&self, mut rows: FileRows) -> Result<FileRows> {
+        for added in &self.added {
+            let columns: Vec<_> = rows.batch.columns().iter().cloned().chain([added.values(&rows.batch)?]).collect();
+            let schema = Arc::new(Schema::new(self.schema.fields()[..columns.len()].to_vec()));
+            rows.batch = RecordBatch::try_new(schema, columns).map_err(|cause| damaged(&cause))?;
+        }
+        Ok(rows)
+    }
+
+    fn rows(&self, columns: Vec<ArrayRef>, count: usize) -> Result<FileRows> {
+        let options = RecordBatchOptions::new().with_row_count(Some(count));
+        let batch = RecordBatch::try_new_with_options(self.own.clone(), columns, &options);
+        let mut rows = FileRows::from(batch.map_err(|cause| damaged(&cause))?);
+        if let Some(events) = &self.flattened {
+            flattened::mark_deletes(&mut rows, events)?;
+        }
+        Ok(rows)
+    }
+
+    /// Moves the records with errors to `rows.bad`, or fails on the first. `records` has each row's line and text.
+    fn drop_bad_records(
+        &self,
+        mut rows: FileRows,
+        records: &[(u64, &str)],
+        mut errors: BTreeMap<usize, ParseError>,
+    ) -> Result<FileRows> {
+        for (at, column) in self.columns.iter().map(|own| &own.column).enumerate() {
+            if !column.required || rows.batch.column(at).null_count() == 0 {
+                continue;
+            }
+            let is_needed =
+                |row: usize| rows.diff(row) > 0 && rows.unchanged.binary_search_by_key(&row, |(row, _)| *row).is_err();
+            for row in (0..records.len()).filter(|row| rows.batch.column(at).is_null(*row) && is_needed(*row)) {
+                errors.entry(row).or_insert_with(|| {
+                    ParseError::of_value(
+                        &column.name,
+                        None,
+                        "has no value, as NOT NULL, sequence, epoch and diff columns must; give it one",
+                    )
+                });
+            }
+        }
+        rows.lines = records.iter().map(|(line, _)| *line).collect();
+        if !errors.is_empty() {
+            let mut kept = vec![true; records.len()];
+            for (row, parse_error) in errors {
+                let (line, text) = records[row];
+                rows.bad.extend((kept[row] || parse_error.is_fatal).then(|| parse_error.at(line, text)));
+                // An update's two rows come from one record, and are dropped together.
+                let pair = row.saturating_sub(1)..records.len().min(row + 2);
+                for other in pair {
+                    if std::ptr::eq(records[other].1, text) {
+                        kept[other] = false;
+                    }
+                }
+            }
+            rows = rows.only(&kept)?;
+        }
+        rows.bad.sort_by_key(|bad| bad.line);
+        match rows.bad.iter().find(|bad| !self.rejects || bad.parse_error.is_fatal) {
+            Some(bad) => Err(bad.clone().into()),
+            None => Ok(rows),
+        }
+    }
+}
+
+/// Keeps a row's first error. An ordinary error in another column replaces a fatal one, because a record that is
+/// rejected anyway needs no wider column.
+fn keep_first_error(errors: &mut BTreeMap<usize, ParseError>, row: usize, parse_error: ParseError) {
+    if errors
+        .get(&row)
+        .is_none_or(|first| first.is_fatal && !parse_error.is_fatal && first.column != parse_error.column)
+    {
+        errors.insert(row, parse_error);
+    }
+}
+
+fn unsuited(cause: arrow::error::ArrowError) -> differential_deltalake_core::error::Error {
+    error!(Data, "its values do not suit their columns ({cause}); correct them")
+}
