@@ -144,7 +144,9 @@ impl Driver<'_> {
 
     /// Checks for failures and steps the dataflows, parking only briefly.
     fn step(&mut self) -> Result<()> {
-        FailureWatch::of(self.worker).unwrap_or_default().lost().map_or(Ok(()), Err)?;
+        if let Some(error) = FailureWatch::of(self.worker).unwrap_or_default().lost() {
+            return Err(error);
+        }
         for (job, running) in
             self.jobs.iter().zip(&mut self.running).filter_map(|(job, running)| Some((job, running.as_mut()?)))
         {

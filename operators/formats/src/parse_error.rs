@@ -72,6 +72,6 @@ pub fn damaged(cause: &dyn std::fmt::Display) -> Error {
 }
 
 /// Whether the error may only mean that the end of the file has not been written yet.
-pub fn is_truncated(error: &Error) -> bool {
+pub fn is_incomplete_file(error: &Error) -> bool {
     ["is damaged or cut short", "that is not closed", "it is empty"].iter().any(|part| error.to_string().contains(part))
 }

@@ -163,7 +163,7 @@ impl Feeder {
         }
         let mut inputs =
             preparation.files.iter_mut().enumerate().filter_map(|(nth, files)| Some((nth, files.as_mut()?)));
-        let fed = inputs.try_for_each(|(nth, FileInput { planner, planned, .. })| {
+        let fed: Result<()> = inputs.try_for_each(|(nth, FileInput { planner, planned, .. })| {
             planner.selector.has_begun = true;
             for planned in planned.drain(..) {
                 self.feed_file(nth, &planned, start, context)?;
@@ -175,7 +175,9 @@ impl Feeder {
             context.sink.flush_through(context.worker, closed)?;
         }
         self.is_full_refresh = false;
-        fed.map(|()| self.advance_to(self.epoch + u64::from(is_open && close)))
+        fed?;
+        self.advance_to(self.epoch + u64::from(is_open && close));
+        Ok(())
     }
 
     fn by_column(&self) -> bool {

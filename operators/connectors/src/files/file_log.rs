@@ -132,7 +132,9 @@ impl FileLog {
         let keys = [FileLogKey::Size(record.size), FileLogKey::Hash(&record.xxh3), head];
         for key in keys.into_iter().chain(record.id.as_deref().map(FileLogKey::Id)) {
             let names = self.index.entry(key.number()).or_default();
-            names.extend((names.last() != Some(&name)).then(|| name.clone()));
+            if names.last() != Some(&name) {
+                names.push(name.clone());
+            }
         }
         self.records.insert(name, record);
     }

@@ -90,8 +90,14 @@ pub fn find(arguments: &[PathBuf], settings: &Settings, follow: bool) -> Result<
                 remote::find(&text, settings, &mut lister.found)?;
                 true
             }
-            Err(_) if is_glob(&text) => lister.pattern(&text).map(|()| true)?,
-            Ok(metadata) if metadata.is_dir() && text != "-" => lister.folder(&path, 0).map(|()| false)?,
+            Err(_) if is_glob(&text) => {
+                lister.pattern(&text)?;
+                true
+            }
+            Ok(metadata) if metadata.is_dir() && text != "-" => {
+                lister.folder(&path, 0)?;
+                false
+            }
             Ok(metadata) if metadata.is_file() && text != "-" => {
                 lister.found.files.push(InputFile::new(
                     FileOrigin::Local(path.clone()),

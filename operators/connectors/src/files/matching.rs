@@ -90,7 +90,9 @@ impl<'a> FileMatcher<'a> {
                 relation,
                 is_ambiguous: false,
             });
-            self.replaced.extend(relation.is_none().then_some(name));
+            if relation.is_none() {
+                self.replaced.insert(name);
+            }
             file.release();
         }
         let has_unmatched = all.iter().any(Option::is_none);

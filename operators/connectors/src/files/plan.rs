@@ -12,7 +12,7 @@ use differential_deltalake_core::row::schema::{self, ByName, position, same_name
 use differential_deltalake_delta::maintenance::progress::Progress;
 use differential_deltalake_formats::{
     AddedColumn, Conventions, EventOptions, FileOptions, InferenceRequest, InferredColumns, InferredFile, InputReader,
-    TargetColumn, infer_schema, is_truncated,
+    TargetColumn, infer_schema, is_incomplete_file,
 };
 
 use super::column_types::ColumnTypes;
@@ -144,7 +144,7 @@ impl FilePlanner {
             }
             file.check_unchanged()?;
             match outcome {
-                Err(error) if file.is_open && is_truncated(&error) => {
+                Err(error) if file.is_open && is_incomplete_file(&error) => {
                     self.selector.leave_out(file, SkipReason::Open, observer)
                 }
                 // An open file may have only its header so far, which would make every column of a new table text.
@@ -295,7 +295,8 @@ impl FilePlanner {
         self.conventions.columns =
             (!self.is_direct).then(|| schema::to_json(&Schema::new(expected.clone()))).transpose()?;
         self.expected = Some(expected);
-        check_epoch_order(&planned).map(|()| planned)
+        check_epoch_order(&planned)?;
+        Ok(planned)
     }
 
     /// Builds the reader for a file. Some of `columns` are not in the file, but come from its folders or the sequence.

@@ -39,7 +39,10 @@ impl Rejects {
                 None => {
                     let file = File::options().append(true).create(true).open(path)?;
                     let folder = path.canonicalize().ok().and_then(|path| File::open(path.parent()?).ok());
-                    folder.filter(|_| path.is_file()).map_or(Ok(()), |folder| folder.sync_all()).map(|()| file)?
+                    if let Some(folder) = folder.filter(|_| path.is_file()) {
+                        folder.sync_all()?;
+                    }
+                    file
                 }
             };
             let file = self.file.insert(file);

@@ -52,7 +52,8 @@ impl JobPreparation {
         for (input, files) in job.inputs.iter().zip(&mut self.files) {
             let (columns, opening) = match (files, input) {
                 (Some(FileInput { planner, .. }), _) => {
-                    match planner.recover_columns(observer).map(|()| planner.schema.clone())? {
+                    planner.recover_columns(observer)?;
+                    match planner.schema.clone() {
                         Some(columns) => (columns, None),
                         None if self.follow => return Ok(Readiness::NothingNew),
                         None if is_full_refresh && job.query.is_none() => {

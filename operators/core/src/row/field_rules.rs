@@ -52,7 +52,9 @@ pub fn variant_columns(schema: &str) -> Vec<String> {
     let mut columns = Vec::new();
     if schema.contains("\"variant\"") {
         for_each_field(schema, &mut |path, field| {
-            columns.extend(is_variant(&field["type"]).then(|| path[0].to_owned()))
+            if is_variant(&field["type"]) {
+                columns.push(path[0].to_owned());
+            }
         });
     }
     columns
@@ -63,7 +65,9 @@ pub fn names_spark_refuses(schema: &str) -> Vec<String> {
     let mut names = Vec::new();
     for_each_field(schema, &mut |path, _| {
         let is_refused = path[path.len() - 1].contains([' ', ',', ';', '{', '}', '(', ')', '\n', '\t', '=']);
-        names.extend(is_refused.then(|| path.join(".")));
+        if is_refused {
+            names.push(path.join("."));
+        }
     });
     names
 }

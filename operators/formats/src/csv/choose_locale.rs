@@ -161,7 +161,9 @@ impl LocaleResolver<'_> {
                 if is_typed && (column.evidence.votes[kind][variant] > 0 || column.evidence.ambiguous[kind].is_some()) {
                     let is_given = kind == NUMBERS && self.decimal_comma(separator).is_some();
                     variants[kind].insert(name.clone(), combine(stored.filter(|_| !is_given), found));
-                    second_variant[kind].extend((variant == 1).then(|| column.name.clone()));
+                    if variant == 1 {
+                        second_variant[kind].push(column.name.clone());
+                    }
                 }
             }
             if let Some((line, value)) =
@@ -176,7 +178,9 @@ impl LocaleResolver<'_> {
                 column.evidence.needs_normalizing.then_some(LocaleFormat { variant, order: self.options.date_order });
         }
         for (names, what) in second_variant.iter().zip(["decimal commas", "dates with the month first"]) {
-            inferred.notes.extend((!names.is_empty()).then(|| format!("reading {what} in {}", names.join(", "))));
+            if !names.is_empty() {
+                inferred.notes.push(format!("reading {what} in {}", names.join(", ")));
+            }
         }
         self.conventions.by_separator.entry(separator.into()).or_default().variants = variants;
         Ok(())

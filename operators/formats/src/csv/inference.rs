@@ -157,7 +157,9 @@ impl SchemaInferrer<'_> {
                     "some values of `{name}` are in quotes, which a database's export would mean as text; {FLAGS}"
                 );
             }
-            inferred.notes.extend((!dialect.quotes).then(|| "its quotes are read as ordinary characters".into()));
+            if !dialect.quotes {
+                inferred.notes.push("its quotes are read as ordinary characters".into());
+            }
         }
         if options.escape.is_none() && dialect.escape != Escape::Double {
             inferred.notes.push("its backslashes are read as escapes".into());

@@ -199,7 +199,9 @@ fn signed_digits(bytes: &[u8]) -> Option<String> {
             let sum = *group * factor + carry;
             (*group, carry) = (sum % BASE, sum / BASE);
         }
-        groups.extend((carry > 0).then_some(carry));
+        if carry > 0 {
+            groups.push(carry);
+        }
     }
     let first = format!("{}{}", if is_negative { "-" } else { "" }, groups.pop()?);
     Some(groups.iter().rev().fold(first, |text, group| text + &format!("{group:09}")))

@@ -226,7 +226,9 @@ impl<'a> EventReader<'a> {
         if self.tables.len() < 2 && part("table").is_some() {
             let parts = ["db", "schema", "table"].into_iter().filter_map(part).map(|(_, raw)| raw.trim_matches('"'));
             let table = parts.collect::<Vec<_>>().join(".");
-            self.tables.extend((!self.tables.contains(&table)).then_some(table));
+            if !self.tables.contains(&table) {
+                self.tables.push(table);
+            }
         }
     }
 
@@ -297,10 +299,13 @@ impl<'a> EventReader<'a> {
         for (name, value) in after.members.iter_mut().filter(|(_, value)| is_placeholder(value)) {
             // A before-image that holds only the key has nulls or empty values elsewhere.
             let old = before.and_then(|before| before.get(name)).filter(|old| !is_placeholder(old) && old.len() > 2);
-            after.unchanged.extend(old.is_none().then(|| name.to_string()));
+            if old.is_none() {
+                after.unchanged.push(name.to_string());
+            }
             *value = old.unwrap_or("null").to_owned().into();
         }
-        self.check_command(&after).map(|()| after)
+        self.check_command(&after)?;
+        Ok(after)
     }
 
     /// Converts a before-image to a delete by key. An update needs a delete only if its key changed.

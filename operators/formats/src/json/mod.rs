@@ -111,7 +111,9 @@ impl JsonFramer {
                 b'{' | b'[' => self.depth += 1,
                 b'}' | b']' => {
                     self.depth = self.depth.saturating_sub(1);
-                    framed.extend((self.depth == 0).then_some(RECORD_SEPARATOR));
+                    if self.depth == 0 {
+                        framed.push(RECORD_SEPARATOR);
+                    }
                 }
                 _ => {}
             }

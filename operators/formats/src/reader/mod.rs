@@ -190,7 +190,9 @@ impl InputReader {
             let mut kept = vec![true; records.len()];
             for (row, parse_error) in errors {
                 let (line, text) = records[row];
-                rows.bad.extend((kept[row] || parse_error.is_fatal).then(|| parse_error.at(line, text)));
+                if kept[row] || parse_error.is_fatal {
+                    rows.bad.push(parse_error.at(line, text));
+                }
                 // An update's two rows come from one record, and are dropped together.
                 let pair = row.saturating_sub(1)..records.len().min(row + 2);
                 for other in pair {
