@@ -1,4 +1,4 @@
-//! What a table's schema declares of its fields, beyond their Arrow types.
+//! What a table's schema declares about its fields beyond their Arrow types, such as defaults and variants.
 
 use serde_json::Value;
 
@@ -7,7 +7,7 @@ const DEFAULT: &str = "CURRENT_DEFAULT";
 /// Spark keeps the type here, as in `array<varchar(3)>`, if it has a `char` or `varchar` in it.
 pub const LENGTHS: &str = "__CHAR_VARCHAR_TYPE_STRING";
 
-/// Calls `visit` with each field of a `schemaString` at any depth, and its path. A text that is no schema has none.
+/// Calls `visit` with the path and JSON of each field of a `schemaString`, at any depth.
 pub fn for_each_field(schema: &str, visit: &mut dyn FnMut(&[&str], &Value)) {
     fn walk<'a>(described: &'a Value, path: &mut Vec<&'a str>, visit: &mut dyn FnMut(&[&str], &Value)) {
         for inner in ["elementType", "keyType", "valueType"].into_iter().filter_map(|key| described.get(key)) {
@@ -20,6 +20,8 @@ pub fn for_each_field(schema: &str, visit: &mut dyn FnMut(&[&str], &Value)) {
             path.pop();
         }
     }
+    // Invalid JSON has no fields to visit. `schema::from_json` reports it for a table, and in an input file's footer
+    // the schema is only a hint.
     walk(&serde_json::from_str(schema).unwrap_or_default(), &mut Vec::new(), visit);
 }
 
@@ -50,7 +52,9 @@ pub fn variant_columns(schema: &str) -> Vec<String> {
     let mut columns = Vec::new();
     if schema.contains("\"variant\"") {
         for_each_field(schema, &mut |path, field| {
-            columns.extend(is_variant(&field["type"]).then(|| path[0].to_owned()))
+            if is_variant(&field["type"]) {
+                columns.push(path[0].to_owned());
+            }
         });
     }
     columns
@@ -61,7 +65,9 @@ pub fn names_spark_refuses(schema: &str) -> Vec<String> {
     let mut names = Vec::new();
     for_each_field(schema, &mut |path, _| {
         let is_refused = path[path.len() - 1].contains([' ', ',', ';', '{', '}', '(', ')', '\n', '\t', '=']);
-        names.extend(is_refused.then(|| path.join(".")));
+        if is_refused {
+            names.push(path.join("."));
+        }
     });
     names
 }
