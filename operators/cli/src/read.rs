@@ -12,7 +12,7 @@ use differential_deltalake_core::row::layout::recast;
 use differential_deltalake_core::row::schema::position;
 use differential_deltalake_delta::runtime;
 use differential_deltalake_delta::source::fetch::{FetchedUpdates, fetch};
-use differential_deltalake_delta::source::follower::{Begin, NextVersion, Opening};
+use differential_deltalake_delta::source::follower::{SourceBegin, NextVersion, OpenedSourceTable};
 use differential_deltalake_delta::source::options::{SourceConfig, SourceStart};
 use differential_deltalake_delta::source::step::SourceSummary;
 use differential_deltalake_delta::store::Store;
@@ -145,7 +145,7 @@ impl ReadSelection {
             (None, Some(device)) => Box::new(BufWriter::new(std::fs::File::create(device).map_err(unwritable)?)),
             (None, None) => Box::new(BufWriter::new(io::stdout())),
         };
-        let read = runtime::apart(|| self.read(&options, as_changes, format, out))
+        let read = runtime::on_own_thread(|| self.read(&options, as_changes, format, out))
             .map_err(|error| error.at(&options.location))?;
         let summary = match read {
             Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => return Ok(()),
@@ -167,7 +167,7 @@ impl ReadSelection {
         out: OutputStream,
     ) -> Result<io::Result<SourceSummary>> {
         let store = Store::open(&options.location)?;
-        let opening = Opening::new(&store, options)?;
+        let opening = OpenedSourceTable::new(&store, options)?;
         let own: Fields =
             opening.schema().fields().iter().map(|field| Field::clone(field).with_nullable(true)).collect();
         let added = CHANGE_COLUMNS.iter().filter(|_| as_changes);
@@ -176,10 +176,10 @@ impl ReadSelection {
         }
         let all = added.map(|name| Arc::new(Field::new(*name, DataType::Int64, false))).chain(own.iter().cloned());
         let (all, own) = (Arc::new(Schema::new(all.collect::<Fields>())), Arc::new(Schema::new(own)));
-        let (mut follower, mut summary) = (opening.begin(Begin::AsAsked)?, SourceSummary::default());
+        let (mut follower, mut summary) = (opening.begin(SourceBegin::AsAsked)?, SourceSummary::default());
         let (mut printer, mut printed) = (Printer::new(format, all.clone(), out), 0);
         let limit = self.limit.unwrap_or(u64::MAX);
-        while let NextVersion::Step(step) = follower.next()? {
+        while let NextVersion::Step(step) = follower.next_version()? {
             let fetched = fetch(&store, &step.request, &step.tasks, &mut |FetchedUpdates { batch, diffs, .. }| {
                 let rows = (batch.num_rows() as u64).min(limit - printed) as usize;
                 let numbers =

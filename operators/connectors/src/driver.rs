@@ -15,7 +15,7 @@ use differential_deltalake_dataflow::cluster::failure_watch::FailureWatch;
 use differential_deltalake_dataflow::context::DataflowContext;
 use differential_deltalake_dataflow::sink::handle::DeltaSink;
 use differential_deltalake_dataflow::sink::operators::SinkDeltaArrow;
-use differential_deltalake_dataflow::sink::run_reporter::Standby;
+use differential_deltalake_dataflow::sink::run_reporter::StandbyReporter;
 use differential_deltalake_dataflow::source::handle::DeltaSource;
 use differential_deltalake_dataflow::source::operators::SourceDelta;
 use differential_deltalake_delta::maintenance::progress::Progress;
@@ -59,7 +59,7 @@ struct Driver<'a> {
     received: Rc<RefCell<VecDeque<DriverCommand>>>,
     running: Vec<Option<RunningJob>>,
     /// On worker 0, the run reporters of the jobs that follow their inputs and have had nothing to write yet.
-    standing_by: HashMap<usize, Standby>,
+    standing_by: HashMap<usize, StandbyReporter>,
     loaded: Vec<Loaded>,
 }
 
@@ -281,7 +281,7 @@ impl Driver<'_> {
         let error = with_job_name(&self.jobs[nth], error);
         let is_reported = self.running[nth].is_some() || self.standing_by.contains_key(&nth);
         if let (false, Ok(settings)) = (is_reported, self.jobs[nth].settings(false)) {
-            Standby::new(&settings.sink, self.worker.peers()).end(Err(error.clone()));
+            StandbyReporter::new(&settings.sink, self.worker.peers()).end(Err(error.clone()));
         }
         error
     }
@@ -335,9 +335,9 @@ impl Driver<'_> {
     fn stand_by(&mut self, nth: usize, options: &SinkConfig) {
         let workers = self.worker.peers();
         if self.follow {
-            self.standing_by.entry(nth).or_insert_with(|| Standby::new(options, workers).idle());
+            self.standing_by.entry(nth).or_insert_with(|| StandbyReporter::new(options, workers).idle());
         } else {
-            Standby::succeed(options, workers);
+            StandbyReporter::succeed(options, workers);
         }
     }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use differential_deltalake_core::error::{Result, bail, error};
 use differential_deltalake_dataflow::source::position::Position;
-use differential_deltalake_delta::source::follower::Opening;
+use differential_deltalake_delta::source::follower::OpenedSourceTable;
 use differential_deltalake_delta::source::options::SourceConfig;
 use differential_deltalake_delta::stream::progress::DELTA_SOURCE;
 use differential_deltalake_formats::{Conventions, OnChanged};
@@ -105,7 +105,7 @@ impl StoredInputs {
     pub fn check_owner<'a>(
         &self,
         job: &Job,
-        sources: impl Iterator<Item = (&'a Option<SourceConfig>, &'a Option<Opening>)>,
+        sources: impl Iterator<Item = (&'a Option<SourceConfig>, &'a Option<OpenedSourceTable>)>,
     ) -> Result<()> {
         let Some(offsets) = self.0.as_ref().filter(|_| !job.inputs.is_empty()) else { return Ok(()) };
         let (inputs, file_log) = (self.inputs()?, self.file_log());

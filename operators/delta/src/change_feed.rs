@@ -14,15 +14,15 @@ use differential_deltalake_engine::message::DataFile;
 
 use crate::compaction::rewrite::Rewriter;
 use crate::data_files::encode::NewFile;
-use crate::data_files::read::{DataFileReader, Pick, ReadRows};
+use crate::data_files::read::{DataFileReader, RowSelector, ReadRows};
 
 impl Rewriter<'_> {
     /// Stores the change files that record `changes`, with separate files for each partition.
     pub fn change_files(&mut self, changes: &ChangedRows) -> Result<Vec<DataFile>> {
         let Self { store, layout, on_rows, .. } = *self;
         let seed = self.owners.map_or(0, |owners| owners.seed);
-        let deleted = changes.deleted.iter().map(|(file, rows)| (file, Pick::Only(rows)));
-        let mut files: Vec<_> = deleted.chain(changes.inserted.iter().map(|file| (file, Pick::All))).collect();
+        let deleted = changes.deleted.iter().map(|(file, rows)| (file, RowSelector::Only(rows)));
+        let mut files: Vec<_> = deleted.chain(changes.inserted.iter().map(|file| (file, RowSelector::All))).collect();
         let (deleted, inserted) = files.split_at(changes.deleted.len());
 
         let (mut new_keys, mut updated) = (HashSet::<Fingerprint>::new(), HashSet::new());
@@ -50,7 +50,7 @@ impl Rewriter<'_> {
                 files,
                 &mut |ReadRows { nth, batch, .. }| {
                     let (alone, paired) = match files[nth].1 {
-                        Pick::Only(_) => ("delete", "update_preimage"),
+                        RowSelector::Only(_) => ("delete", "update_preimage"),
                         _ => ("insert", "update_postimage"),
                     };
                     let mut keys = layout.identities(&batch, seed);

@@ -85,7 +85,7 @@ impl History {
     /// Reads the log. The epochs are those of the default `app_id`, unless [`Self::app_id`] names another.
     pub fn read(table: impl Into<TableLocation>) -> Result<Self> {
         let location = table.into();
-        runtime::apart(|| Self::read_from(&Store::open(&location)?)).map_err(|error| error.at(&location))
+        runtime::on_own_thread(|| Self::read_from(&Store::open(&location)?)).map_err(|error| error.at(&location))
     }
 
     #[doc(hidden)]

@@ -31,7 +31,7 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHan
 }
 
 /// Runs work that blocks on the runtime in a new thread, because the calling thread may belong to another runtime.
-pub fn apart<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+pub fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     std::thread::scope(|scope| {
         let thread = Builder::new().spawn_scoped(scope, || catching(ErrorKind::Table, work));
         thread.map_err(|cause| no_thread(&cause))?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))

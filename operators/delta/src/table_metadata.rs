@@ -9,7 +9,7 @@ use differential_deltalake_core::error::{Result, bail, error};
 use differential_deltalake_core::options::{
     CLEAN_LOG, ENABLE_LOCAL_TIMES, ENABLE_WIDENING, FILE_RETENTION, LOG_RETENTION, RETENTIONS, SinkConfig, durations,
 };
-use differential_deltalake_core::row::column_mapping::{Mapping, TYPE_CHANGES};
+use differential_deltalake_core::row::column_mapping::{ColumnMappingMode, TYPE_CHANGES};
 use differential_deltalake_core::row::field_rules;
 use differential_deltalake_core::row::layout::Layout;
 use differential_deltalake_core::row::schema::{self, TIMESTAMP_NTZ};
@@ -237,7 +237,7 @@ impl TableMetadata {
     /// Warns if the table has a column name that keeps Spark from altering it, unless it already had one `before`.
     pub fn warn_about_column_names(&self, store: &Store, before: Option<&Self>) {
         let refused = |table_metadata: &Self| field_rules::names_spark_refuses(table_metadata.metadata.schema_string());
-        let is_mapped = self.table_spec().is_ok_and(|table_spec| table_spec.mapping != Mapping::None);
+        let is_mapped = self.table_spec().is_ok_and(|table_spec| table_spec.mapping != ColumnMappingMode::None);
         if let Some(column) =
             refused(self).first().filter(|_| !is_mapped && before.is_none_or(|before| refused(before).is_empty()))
         {
@@ -266,9 +266,9 @@ impl TableMetadata {
     pub fn table_spec(&self) -> Result<TableSpec> {
         let number = |key| self.property(key).and_then(|count| count.parse::<i64>().ok());
         let mapping = match self.property(MAPPING_MODE).filter(|_| self.supports("columnMapping")) {
-            Some(mode) if mode.eq_ignore_ascii_case("name") => Mapping::Name,
-            Some(mode) if mode.eq_ignore_ascii_case("id") => Mapping::Id,
-            _ => Mapping::None,
+            Some(mode) if mode.eq_ignore_ascii_case("name") => ColumnMappingMode::Name,
+            Some(mode) if mode.eq_ignore_ascii_case("id") => ColumnMappingMode::Id,
+            _ => ColumnMappingMode::None,
         };
         let buckets = self.property(BUCKET_COLUMNS).map(|columns| {
             let count = number(BUCKET_COUNT).and_then(|count| u32::try_from(count).ok()).filter(|count| *count > 0);

@@ -11,7 +11,7 @@ use differential_deltalake_core::error::{Result, error};
 use differential_deltalake_core::options::SinkConfig;
 use differential_deltalake_core::row::conform::Conformer;
 use differential_deltalake_core::row::layout::{Layout, find_all};
-use differential_deltalake_delta::data_files::read::{DataFileReader, Pick};
+use differential_deltalake_delta::data_files::read::{DataFileReader, RowSelector};
 use differential_deltalake_delta::log::snapshot::Snapshot;
 use differential_deltalake_delta::runtime;
 use differential_deltalake_delta::source::fetch::live_files;
@@ -33,7 +33,7 @@ impl Truncater {
     /// Reads the table's keys. All input before this file must be committed. `schema` is that of the file's batches.
     pub fn new(schema: &Schema, options: &SinkConfig) -> Result<Self> {
         let (positions, mut keys) = (find_all(schema.fields(), "merge_keys", &options.merge_keys)?, Vec::new());
-        runtime::apart(|| {
+        runtime::on_own_thread(|| {
             let store = &Store::open(&options.location)?;
             let snapshot = Snapshot::existing(store)?;
             if snapshot.files()?.is_empty() {
@@ -41,7 +41,7 @@ impl Truncater {
             }
             let layout = &Arc::new(Layout::new(snapshot.table_metadata().table_spec_for(options)?, options.clone())?);
             let files = live_files(store, &snapshot, layout)?;
-            let all: Vec<_> = files.iter().map(|(file, dead)| (file, Pick::Except(dead))).collect();
+            let all: Vec<_> = files.iter().map(|(file, dead)| (file, RowSelector::Except(dead))).collect();
             let columns = &find_all(layout.table.fields(), "merge_keys", &options.merge_keys)?;
             DataFileReader { store, layout, columns }.read(&all, &mut |rows| {
                 let columns = rows.batch.columns().iter().zip(positions.iter().map(|at| schema.field(*at)));

@@ -19,13 +19,13 @@ use differential_deltalake_core::row::conform::Conformer;
 use differential_deltalake_core::row::fingerprint::{Fingerprint, Fingerprinter};
 use differential_deltalake_core::row::layout::{Layout, find_all, sequence_at};
 use differential_deltalake_core::row::schema::position;
-use differential_deltalake_delta::data_files::read::{DataFileReader, Pick};
+use differential_deltalake_delta::data_files::read::{DataFileReader, RowSelector};
 use differential_deltalake_delta::history::{EpochVersion, History};
 use differential_deltalake_delta::log::snapshot::Snapshot;
 use differential_deltalake_delta::runtime;
 use differential_deltalake_delta::source::fetch::live_files;
 use differential_deltalake_delta::store::Store;
-use differential_deltalake_delta::stream::progress::Counter;
+use differential_deltalake_delta::stream::progress::StreamCounter;
 use differential_deltalake_delta::stream::side_files::StateManifest;
 use differential_deltalake_formats::{FileRows, InputReader, ParseError};
 use roaring::RoaringBitmap;
@@ -71,7 +71,7 @@ impl UnchangedValueFiller {
     /// must be committed. `previous` is the file range that was loaded last, with its epoch.
     pub fn new(planned: &PlannedFile, previous: Option<&(FileRange, u64)>, options: &SinkConfig) -> Result<Self> {
         let (schema, mut reader) = (planned.reader.schema(), planned.reader.clone());
-        let (store, snapshot) = runtime::apart(|| {
+        let (store, snapshot) = runtime::on_own_thread(|| {
             let store = Store::open(&options.location)?;
             Snapshot::existing(&store).map(|snapshot| (store, snapshot))
         })?;
@@ -94,7 +94,7 @@ impl UnchangedValueFiller {
             reader.rejects = true;
             filler.replay(&reader, part, *epoch, unlinked, &store)?;
         }
-        runtime::apart(|| filler.read_from_table(&store, &snapshot, schema))?;
+        runtime::on_own_thread(|| filler.read_from_table(&store, &snapshot, schema))?;
         Ok(filler)
     }
 
@@ -114,9 +114,9 @@ impl UnchangedValueFiller {
         if !is_read || wanted.is_subset(&unlinked) {
             return Ok(());
         }
-        let history = runtime::apart(|| History::read_from(store))?.app_id(&self.layout.options.app_id);
+        let history = runtime::on_own_thread(|| History::read_from(store))?.app_id(&self.layout.options.app_id);
         if let EpochVersion::Exact(version) = history.version_at(epoch as i64 - 1) {
-            runtime::apart(|| earlier.read_from_table(store, &Snapshot::at(store, version)?, reader.schema()))?;
+            runtime::on_own_thread(|| earlier.read_from_table(store, &Snapshot::at(store, version)?, reader.schema()))?;
             reader.read(part.file.open()?, &part.extent, &mut |rows, _| {
                 earlier.fill(rows)?;
                 Ok(())
@@ -170,7 +170,7 @@ impl UnchangedValueFiller {
             }
         };
         if let Some(id) =
-            Counter::State.get(&options.app_id, &snapshot.transactions()?).filter(|_| layout.sequence.is_some())
+            StreamCounter::State.get(&options.app_id, &snapshot.transactions()?).filter(|_| layout.sequence.is_some())
         {
             let mut manifest = store.block(StateManifest::read(store, &options.app_id, id))?;
             let horizon = runtime::now().saturating_sub(options.tombstone_millis());
@@ -181,7 +181,7 @@ impl UnchangedValueFiller {
         }
         let files = live_files(store, snapshot, layout)?;
         let (mut wanted, mut keys) = (vec![RoaringBitmap::new(); files.len()], HashMap::new());
-        let all: Vec<_> = files.iter().map(|(file, dead)| (file, Pick::Except(dead))).collect();
+        let all: Vec<_> = files.iter().map(|(file, dead)| (file, RowSelector::Except(dead))).collect();
         DataFileReader { store, layout, columns: &known_by }.read(&all, &mut |rows| {
             note(&rows.batch, &mut |row, key| {
                 wanted[rows.nth].insert(rows.positions[row]);
@@ -196,7 +196,7 @@ impl UnchangedValueFiller {
             .iter()
             .zip(&wanted)
             .filter(|(_, rows)| !rows.is_empty())
-            .map(|((file, _), rows)| (file, Pick::Only(rows)))
+            .map(|((file, _), rows)| (file, RowSelector::Only(rows)))
             .collect();
         DataFileReader { store, layout, columns: &columns }.read(&picked, &mut |rows| {
             let mut read = rows.batch.columns().iter();

@@ -86,7 +86,7 @@ impl Feeder {
         }
         let epoch = if replays { 0 } else { resumed.epoch };
         if let Some(clock) = &clock {
-            clock.base(epoch as i64);
+            clock.reserve_snapshot_epoch(epoch as i64);
         }
         let one_row = RecordBatch::try_new_with_options(
             arrow::datatypes::Schema::empty().into(),

@@ -7,7 +7,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Not;
 use std::rc::Rc;
 
-use differential_deltalake_delta::stream::progress::NOTE;
+use differential_deltalake_delta::stream::progress::NOTE_OFFSET_PREFIX;
 use serde::{Deserialize, Serialize};
 
 use super::input_file::{FileSignature, InputFile};
@@ -52,12 +52,12 @@ pub struct LoadedFile {
 
 /// The offset that removes a source from the table's state.
 pub fn removal_offset() -> String {
-    format!("{NOTE}}}")
+    format!("{NOTE_OFFSET_PREFIX}}}")
 }
 
 /// Formats a value as a note: an offset that comes with no rows.
 pub fn as_note(value: &impl Serialize) -> String {
-    format!("{NOTE},{}", &serde_json::to_string(value).expect("offsets have string keys")[1..])
+    format!("{NOTE_OFFSET_PREFIX},{}", &serde_json::to_string(value).expect("offsets have string keys")[1..])
 }
 
 impl LoadedFile {

@@ -24,7 +24,7 @@ pub fn is_table(url: &str, settings: &Settings) -> Result<bool> {
         let store = Store::open(&location)?;
         Ok(!store.block(store.list(log::FOLDER, 1, |_| true))?.is_empty())
     };
-    Ok(!url.contains(['*', '[']) && runtime::apart(look).map_err(|error| error.at(&location))?)
+    Ok(!url.contains(['*', '[']) && runtime::on_own_thread(look).map_err(|error| error.at(&location))?)
 }
 
 /// Adds the file at a URL, the files below it, or those that match it as a glob, in natural order.
@@ -38,7 +38,7 @@ pub fn find(url: &str, settings: &Settings, found: &mut FoundFiles) -> Result<()
         .then(|| glob::Pattern::new(&pattern).map_err(|cause| bad_glob(url, cause)))
         .transpose()?;
     let table = settings.sink.location.path().trim_end_matches('/');
-    let listed = runtime::apart(|| {
+    let listed = runtime::on_own_thread(|| {
         if pattern.is_none()
             && parts.len() > 3
             && !url.contains('?')
@@ -139,7 +139,7 @@ pub fn download(store: &Store, path: &str, file: &InputFile, into: &mut File) ->
             store.retry(is_transient, get).await.map_err(|cause| store.failure("read", shown, &cause))?;
         if is_same { Ok(bytes) } else { Err(changed.clone()) }
     };
-    runtime::apart(|| {
+    runtime::on_own_thread(|| {
         let mut parts =
             std::pin::pin!(futures::stream::iter((0..*size).step_by(PART_BYTES as usize)).map(&part).buffered(4));
         while let Some(bytes) = store.block(parts.try_next())? {

@@ -33,7 +33,7 @@ pub struct FileSelector {
     pub loaded: Vec<Rc<InputFile>>,
     /// The file range that was loaded last, and its epoch, if that file is still listed.
     pub latest: Option<(FileRange, u64)>,
-    /// The names of the files that were skipped only because they are being written.
+    /// The names of the files that are being written, so that this run may lack some of their rows.
     unfinished: HashSet<String>,
     /// Whether the load replaces rows, and must wait for an open file that is still empty.
     awaits_empty_file: bool,
@@ -329,6 +329,8 @@ impl FileSelector {
         let Some(name) = file.name() else { return Ok(None) };
         if file.length < file.signature.size {
             self.leave_out(file, SkipReason::OpenLastLine, observer);
+        } else if file.is_open && self.watcher.is_none() {
+            self.unfinished.insert(name.into());
         }
         let before = self.file_log.get(name).filter(|_| extent.start > 0);
         let (has_no_rows, last_part) =

@@ -19,7 +19,7 @@ use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_delta::maintenance::inline_vectors;
 use differential_deltalake_delta::runtime;
 use differential_deltalake_delta::store::Store;
-use differential_deltalake_delta::stream::peek::{Past, Peek};
+use differential_deltalake_delta::stream::peek::{TableUsage, StreamPreview};
 use differential_deltalake_formats::Conventions;
 
 use crate::files::file_log::{FileLog, as_note};
@@ -40,7 +40,7 @@ pub use setup::{JobPlan, JobSetup};
 pub struct JobPreparation {
     pub settings: Settings,
     /// `None` if there was no table.
-    peek: Option<Peek>,
+    peek: Option<StreamPreview>,
     table: Option<Fields>,
     evolution: Evolution,
     /// The stored offsets that the plan is based on, if the job skips loaded input.
@@ -72,7 +72,7 @@ impl JobPreparation {
         let settings = job.settings(paths.contains(&None))?;
         let (sink, mode) = (&settings.sink, settings.sink.write_mode);
         sink.validate()?;
-        let mut peek = Peek::read(sink)?;
+        let mut peek = StreamPreview::read(sink)?;
         let (table_spec, stream) = peek.as_mut().map(|peek| (peek.table_spec.clone(), peek.stream.take())).unzip();
         let (stream, past) = (stream.flatten(), peek.as_ref().map(|peek| peek.past));
         let offsets = match stream.as_ref().filter(|_| settings.resumes()) {
@@ -81,7 +81,7 @@ impl JobPreparation {
             stream => settings.resumes().then(|| stream.map(|(_, offsets)| offsets.clone()).unwrap_or_default()),
         };
         let stream = StoredInputs(stream.filter(|(stored, _)| stored.is_of(sink)).map(|(_, offsets)| offsets));
-        if past == Some(Past::Cloned) && mode == WriteMode::Append && sink.app_id == DEFAULT_APP_ID {
+        if past == Some(TableUsage::Cloned) && mode == WriteMode::Append && sink.app_id == DEFAULT_APP_ID {
             bail!(
                 Options,
                 "{} is a clone, which does not know what was loaded into the original, so rows could be added twice; give \
@@ -90,7 +90,7 @@ impl JobPreparation {
             );
         }
         // A load that failed, or had no rows, does not fix the table's types.
-        let is_blank = past == Some(Past::Claimed) || (past == Some(Past::Blank) && stream.has_read_no_row()?);
+        let is_blank = past == Some(TableUsage::Claimed) || (past == Some(TableUsage::Blank) && stream.has_read_no_row()?);
         let table_spec = table_spec.filter(|_| !sink.overwrite_schema && !is_blank);
         let is_inferred = table_spec.is_none() || job.query.is_some() || peek.as_ref().is_some_and(|peek| peek.is_ours);
         let is_own = |name: &str| mode != WriteMode::Changelog || ![EPOCH_COLUMN, DIFF_COLUMN].contains(&name);
@@ -197,7 +197,7 @@ impl JobPreparation {
     pub fn check_standing_by(&mut self) -> Result<()> {
         let (Some(peek), options) = (&mut self.peek, &self.settings.sink) else { return Ok(()) };
         if std::mem::take(&mut peek.may_have_inline_vectors) {
-            runtime::apart(|| inline_vectors::replace(&Store::open(&options.location)?, options))?;
+            runtime::on_own_thread(|| inline_vectors::replace(&Store::open(&options.location)?, options))?;
         }
         peek.check_mirror(options)
     }

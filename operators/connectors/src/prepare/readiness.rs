@@ -5,7 +5,7 @@ use differential_deltalake_core::error::{Result, bail};
 use differential_deltalake_core::row::schema;
 use differential_deltalake_dataflow::source::position::Position;
 use differential_deltalake_delta::runtime;
-use differential_deltalake_delta::source::follower::Opening;
+use differential_deltalake_delta::source::follower::OpenedSourceTable;
 use differential_deltalake_delta::source::options::SourceConfig;
 use differential_deltalake_delta::store::Store;
 use differential_deltalake_delta::stream::peek;
@@ -81,7 +81,7 @@ impl JobPreparation {
                     if is_own && !(sink.overwrite_schema && job.query.is_none() && !self.follow) {
                         bail!(Options, "{} is both the input and the table; load it into another", from.location);
                     }
-                    let opening = runtime::apart(|| Opening::new(&Store::open(&from.location)?, &from));
+                    let opening = runtime::on_own_thread(|| OpenedSourceTable::new(&Store::open(&from.location)?, &from));
                     // An earlier job has no table until it has a file.
                     if matches!(input, JobInput::Job(earlier) if peek::exists(&jobs[*earlier].settings(false)?.sink.location) == Ok(false))
                     {
@@ -92,7 +92,7 @@ impl JobPreparation {
                     (opening.schema(), Some(opening))
                 }
             };
-            let partitions = opening.as_ref().map_or(&[][..], Opening::partition_columns);
+            let partitions = opening.as_ref().map_or(&[][..], OpenedSourceTable::partition_columns);
             let is_kept = |name: &String| schema::position(columns.fields(), name).is_some();
             if job.query.is_none()
                 && self.table.is_none()
@@ -126,7 +126,7 @@ impl JobPreparation {
     }
 
     /// Whether a source has versions that the table lacks. Refuses to resume a mirror of other inputs.
-    fn is_behind(&self, from: &SourceConfig, opening: &Opening) -> Result<bool> {
+    fn is_behind(&self, from: &SourceConfig, opening: &OpenedSourceTable) -> Result<bool> {
         let Some(offsets) = &self.offsets else { return Ok(true) };
         let position = Position::find(offsets, &opening.id, from)?;
         if !self.settings.sink.write_mode.mirrors() && !from.reload && position.check_selection(from).is_err() {

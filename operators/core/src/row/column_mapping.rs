@@ -22,7 +22,7 @@ pub const TYPE_CHANGES: &str = "delta.typeChanges";
 
 /// Delta's column mapping mode, which says how a column is found in a data file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Mapping {
+pub enum ColumnMappingMode {
     #[default]
     None,
     Name,
@@ -34,8 +34,8 @@ fn parse(schema: &str) -> Result<Value> {
 }
 
 /// `fields` with the physical names and ids of data files. `schema` is the `schemaString` that describes them.
-pub fn physical(fields: &Fields, schema: &str, mapping: Mapping) -> Result<Fields> {
-    if mapping == Mapping::None { Ok(fields.clone()) } else { physical_fields(fields, &parse(schema)?) }
+pub fn physical(fields: &Fields, schema: &str, mapping: ColumnMappingMode) -> Result<Fields> {
+    if mapping == ColumnMappingMode::None { Ok(fields.clone()) } else { physical_fields(fields, &parse(schema)?) }
 }
 
 fn physical_fields(fields: &Fields, described: &Value) -> Result<Fields> {
@@ -74,7 +74,7 @@ pub fn retyped(field: &Field, data_type: DataType) -> FieldRef {
     Arc::new(field.clone().with_data_type(data_type))
 }
 
-impl Mapping {
+impl ColumnMappingMode {
     /// Returns a function that finds a physical field's position among a file's fields.
     pub fn finder(self, in_file: &Fields) -> impl Fn(&Field) -> Option<usize> {
         let id = move |field: &Field| field.metadata().get(FIELD_ID).filter(|_| self == Self::Id).cloned();

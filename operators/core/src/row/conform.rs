@@ -11,7 +11,7 @@ use arrow::error::ArrowError;
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 
 use super::schema::{ByName, map_fields, type_name};
-use super::text::{self, Unfit};
+use super::text::{self, ConversionError};
 use crate::error::{Error, Result, error};
 
 /// Converts one column.
@@ -30,7 +30,7 @@ impl Conformer<'_> {
         match (array.data_type(), target) {
             (Null, _) => Ok(new_null_array(target, array.len())),
             (_, Null) => match array.logical_nulls().map_or(Some(0), |nulls| nulls.valid_indices().next()) {
-                Some(row) if row < array.len() => Err(self.unfit(array, row, target, Unfit::Invalid)),
+                Some(row) if row < array.len() => Err(self.unfit(array, row, target, ConversionError::Invalid)),
                 _ => Ok(new_null_array(target, array.len())),
             },
             (Dictionary(_, values), _) => self.conform(&self.cast(array, values)?, target),
@@ -57,7 +57,7 @@ impl Conformer<'_> {
                 let bound = 10u128.pow(u32::from(*precision));
                 let mut values = array.as_primitive::<Decimal128Type>().iter();
                 match values.position(|value| value.is_some_and(|value| value.unsigned_abs() >= bound)) {
-                    Some(row) => Err(self.unfit(array, row, target, Unfit::Invalid)),
+                    Some(row) => Err(self.unfit(array, row, target, ConversionError::Invalid)),
                     None => Ok(array.clone()),
                 }
             }
@@ -100,11 +100,11 @@ impl Conformer<'_> {
         let ticks = self.cast(array, &DataType::Int64)?;
         let ticks = ticks.as_primitive::<Int64Type>();
         let micros = |tick: i64| match unit {
-            TimeUnit::Second => tick.checked_mul(1_000_000).ok_or(Unfit::Invalid),
-            TimeUnit::Millisecond => tick.checked_mul(1_000).ok_or(Unfit::Invalid),
+            TimeUnit::Second => tick.checked_mul(1_000_000).ok_or(ConversionError::Invalid),
+            TimeUnit::Millisecond => tick.checked_mul(1_000).ok_or(ConversionError::Invalid),
             TimeUnit::Microsecond => Ok(tick),
             TimeUnit::Nanosecond if self.truncate || tick % 1_000 == 0 => Ok(tick.div_euclid(1_000)),
-            TimeUnit::Nanosecond => Err(Unfit::TooFine),
+            TimeUnit::Nanosecond => Err(ConversionError::TooFine),
         };
         match ticks.try_unary::<_, TimestampMicrosecondType, _>(|tick| micros(tick).map_err(|unfit| (tick, unfit))) {
             Ok(micros) => Ok(Arc::new(micros.with_data_type(target.clone()))),
@@ -121,7 +121,7 @@ impl Conformer<'_> {
         let back = self.cast(&converted, array.data_type())?;
         let changed = distinct(array, &back).map_err(|cause| self.refuse(cause))?;
         match changed.values().set_indices().next() {
-            Some(row) => Err(self.unfit(array, row, target, Unfit::Invalid)),
+            Some(row) => Err(self.unfit(array, row, target, ConversionError::Invalid)),
             None => Ok(converted),
         }
     }
@@ -142,15 +142,15 @@ impl Conformer<'_> {
         error!(Data, "column `{}` does not fit its type in the table ({cause}); correct the value", self.column)
     }
 
-    fn unfit(self, array: &dyn Array, row: usize, target: &DataType, unfit: Unfit) -> Error {
+    fn unfit(self, array: &dyn Array, row: usize, target: &DataType, unfit: ConversionError) -> Error {
         let (column, value) = (self.column, show(array, row));
         match unfit {
-            Unfit::TooFine => error!(
+            ConversionError::TooFine => error!(
                 Data,
                 "column `{column}` holds {value}, which is finer than Delta's microseconds; round it, or set \
                  `truncate_timestamps`"
             ),
-            Unfit::Invalid => error!(
+            ConversionError::Invalid => error!(
                 Data,
                 "column `{column}` holds {value}, which does not fit {}; correct the value, or give the column \
                  another type with `schema`",

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use arrow::datatypes::Schema;
 use serde::{Deserialize, Serialize};
 
-use super::column_mapping::{self, Mapping};
+use super::column_mapping::{self, ColumnMappingMode};
 use super::schema;
 use crate::error::Result;
 
@@ -21,7 +21,7 @@ pub struct TableSpec {
     pub schema: String,
     pub partition_columns: Vec<String>,
     pub buckets: Option<Buckets>,
-    pub mapping: Mapping,
+    pub mapping: ColumnMappingMode,
     /// The highest id that column mapping has given out.
     pub max_column_id: i64,
     /// How many leaves get statistics in the log.
@@ -50,7 +50,7 @@ impl TableSpec {
 
     /// The same table with `columns`. Those that it has already keep their comments, ids and physical names.
     pub fn with_columns(&self, columns: &Schema) -> Result<Self> {
-        let mut max_column_id = (self.mapping != Mapping::None).then_some(self.max_column_id);
+        let mut max_column_id = (self.mapping != ColumnMappingMode::None).then_some(self.max_column_id);
         let schema = column_mapping::carry_over(&self.schema, &schema::to_json(columns)?, &mut max_column_id)?;
         Ok(Self { schema, max_column_id: max_column_id.unwrap_or(self.max_column_id), ..self.clone() })
     }

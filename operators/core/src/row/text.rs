@@ -9,14 +9,14 @@ use chrono::{DateTime, NaiveDate, NaiveDateTime, Utc};
 
 /// Why a text is not a value of a type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Unfit {
+pub enum ConversionError {
     Invalid,
     /// A timestamp that is finer than a microsecond.
     TooFine,
 }
 
 /// Parses every value, or gives the first row that is unfit. `truncate` lets fine timestamps round down.
-pub fn parse(texts: &StringArray, target: &DataType, truncate: bool) -> Result<ArrayRef, (usize, Unfit)> {
+pub fn parse(texts: &StringArray, target: &DataType, truncate: bool) -> Result<ArrayRef, (usize, ConversionError)> {
     if *target == DataType::Utf8 {
         return Ok(Arc::new(texts.clone()));
     }
@@ -26,7 +26,7 @@ pub fn parse(texts: &StringArray, target: &DataType, truncate: bool) -> Result<A
 }
 
 /// Receives the index, text and cause of each row that cannot be parsed.
-type UnfitReporter<'a> = &'a mut dyn FnMut(usize, &str, Unfit);
+type UnfitReporter<'a> = &'a mut dyn FnMut(usize, &str, ConversionError);
 
 /// As [`parse`], but it reports each unfit value and makes it null.
 pub fn parse_each(
@@ -35,8 +35,8 @@ pub fn parse_each(
     truncate: bool,
     report: UnfitReporter,
 ) -> ArrayRef {
-    fn valid<T>(parse: impl Fn(&str) -> Option<T>) -> impl Fn(&str) -> Result<T, Unfit> {
-        move |text| parse(text).ok_or(Unfit::Invalid)
+    fn valid<T>(parse: impl Fn(&str) -> Option<T>) -> impl Fn(&str) -> Result<T, ConversionError> {
+        move |text| parse(text).ok_or(ConversionError::Invalid)
     }
     match target {
         DataType::Utf8 => {
@@ -59,9 +59,9 @@ pub fn parse_each(
         }
         DataType::Timestamp(_, zone) => {
             let micros = |text: &str| {
-                let instant = instant(text).filter(|_| zone.is_some() || !has_offset(text)).ok_or(Unfit::Invalid)?;
+                let instant = instant(text).filter(|_| zone.is_some() || !has_offset(text)).ok_or(ConversionError::Invalid)?;
                 let fine = instant.timestamp_subsec_nanos() % 1_000 != 0;
-                if fine && !truncate { Err(Unfit::TooFine) } else { Ok(instant.timestamp_micros()) }
+                if fine && !truncate { Err(ConversionError::TooFine) } else { Ok(instant.timestamp_micros()) }
             };
             primitives::<TimestampMicrosecondType>(target, each(texts, micros, report))
         }
@@ -71,7 +71,7 @@ pub fn parse_each(
 
 fn each<T>(
     texts: impl Iterator<Item = Option<impl AsRef<str>>>,
-    parse: impl Fn(&str) -> Result<T, Unfit>,
+    parse: impl Fn(&str) -> Result<T, ConversionError>,
     report: UnfitReporter,
 ) -> impl Iterator<Item = Option<T>> {
     texts.enumerate().map(move |(row, text)| {
@@ -173,6 +173,6 @@ mod tests {
     #[test]
     fn a_local_timestamp_takes_no_offset() {
         let texts = StringArray::from(vec!["2024-01-02 03:04:05", "2024-01-02T03:04:05+01:00"]);
-        assert_eq!(parse(&texts, &crate::row::schema::TIMESTAMP_NTZ, false).err(), Some((1, Unfit::Invalid)));
+        assert_eq!(parse(&texts, &crate::row::schema::TIMESTAMP_NTZ, false).err(), Some((1, ConversionError::Invalid)));
     }
 }

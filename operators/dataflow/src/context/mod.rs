@@ -108,7 +108,7 @@ impl DataflowContext {
     }
 
     /// Reserves and returns the epoch of the dataflow's snapshots, which is at least `least`.
-    pub fn base(&self, least: i64) -> i64 {
+    pub fn reserve_snapshot_epoch(&self, least: i64) -> i64 {
         self.clock.reserve_snapshot_epoch(least)
     }
 }

@@ -126,7 +126,7 @@ impl Coordinator {
         wiring: &mut SinkWiring,
     ) -> Result<()> {
         let beginning = resume_state.beginning;
-        let mut committer = Committer::new(resume_state.run(options, wiring.workers)?, claimed, now);
+        let mut committer = Committer::new(resume_state.writer_config(options, wiring.workers)?, claimed, now);
         wiring.control.broadcast(&SinkMessage::Start(Box::new(resume_state)));
         if wiring.context.clock.is_shared() {
             // An imported table is complete only from the epoch that the shared clock has reached.

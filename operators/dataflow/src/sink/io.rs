@@ -11,8 +11,8 @@ use differential_deltalake_core::options::{SinkConfig, TableLocation};
 use differential_deltalake_core::row::layout::Layout;
 use differential_deltalake_delta::compaction::jobs;
 use differential_deltalake_delta::data_files::encode::{Encoded, Encoder};
-use differential_deltalake_delta::data_files::index_scan::Scanner;
-use differential_deltalake_delta::data_files::read::{DataFileReader, Pick};
+use differential_deltalake_delta::data_files::index_scan::IndexScanner;
+use differential_deltalake_delta::data_files::read::{DataFileReader, RowSelector};
 use differential_deltalake_delta::log_context::{LogContext, log};
 use differential_deltalake_delta::maintenance::{inline_vectors, vacuum};
 use differential_deltalake_delta::runtime;
@@ -214,14 +214,14 @@ impl FileThread {
                 match job {
                     FileJob::Write(job) => write_files(&store, &mut encoder, job, (&uploads, &queue), events)?,
                     FileJob::Scan(scan, layout) => {
-                        let scanner = Scanner { store: &store, layout: &layout, seed: resume_state.seed };
+                        let scanner = IndexScanner { store: &store, layout: &layout, seed: resume_state.seed };
                         let missing = scanner.scan(scan, &mut |found| deliver(FileReadResult::Scanned(found)))?;
                         deliver(FileReadResult::ScanEnded(missing))?;
                     }
                     FileJob::ReadBack(epoch, files, layout) => {
                         let (reader, picks) = (
                             DataFileReader { store: &store, layout: &layout, columns: &layout.all() },
-                            files.iter().map(|file| (file, Pick::All)),
+                            files.iter().map(|file| (file, RowSelector::All)),
                         );
                         reader.read(&picks.collect::<Vec<_>>(), &mut |rows| {
                             deliver(FileReadResult::RowsReadBack(epoch, rows.batch))

@@ -128,7 +128,7 @@ impl SinkNode {
     fn start(&mut self, resume_state: ResumeState) -> Result<()> {
         let SinkState::Starting { offsets, messages } = &mut self.state else { return Ok(()) };
         let SinkWiring { worker, workers, .. } = self.wiring;
-        let run = resume_state.run(&self.options, workers)?;
+        let run = resume_state.writer_config(&self.options, workers)?;
         let router = Router::new(run.layout.clone(), &resume_state, &self.options, worker, workers);
         let mut writer = Writer::new(worker, run, Box::<TemporaryFiles>::default());
         for offset in offsets.drain(..) {

@@ -11,7 +11,7 @@ use differential_deltalake_delta::log::actions::FORMAT;
 use differential_deltalake_delta::log_context::log;
 use differential_deltalake_delta::runtime;
 use differential_deltalake_delta::store::Store;
-use differential_deltalake_delta::stream::fencing::marker;
+use differential_deltalake_delta::stream::fencing::claim_marker_path;
 use differential_deltalake_delta::stream::run_record::{self, LONGEST_ERROR, RunRecord};
 use differential_deltalake_engine::committer::Activity;
 
@@ -49,12 +49,12 @@ pub(super) fn start(options: &SinkConfig, worker: usize, workers: usize) -> (Arc
 }
 
 /// Reports the status of a job that has no sink, because it has nothing to write yet or failed before it built one.
-pub struct Standby {
+pub struct StandbyReporter {
     meter: Arc<Meter>,
     recorder: Option<RunRecorder>,
 }
 
-impl Standby {
+impl StandbyReporter {
     pub fn new(options: &SinkConfig, workers: usize) -> Self {
         let (meter, recorder) = start(options, COORDINATOR, workers);
         Self { meter, recorder }
@@ -79,7 +79,7 @@ impl Standby {
     /// Reports a job that found nothing new. It writes a record only if the stream's last run failed or never ended, to
     /// show that the stream has recovered.
     pub fn succeed(options: &SinkConfig, workers: usize) {
-        let last = runtime::apart(|| {
+        let last = runtime::on_own_thread(|| {
             let store = Store::open(&options.location)?;
             store.block(run_record::latest(&store, |run| run.app_id == options.app_id))
         });
@@ -137,7 +137,7 @@ impl RunRecorder {
 async fn write(store: &Store, record: &RunRecord, path: &str) -> Result<()> {
     let is_worth_recording =
         record.error_kind.map_or(record.stage != Some(Activity::Start), |kind| kind != ErrorKind::Storage);
-    if (record.version.is_some() || is_worth_recording) && store.exists(&marker(&record.app_id)).await? {
+    if (record.version.is_some() || is_worth_recording) && store.exists(&claim_marker_path(&record.app_id)).await? {
         record.write(store, path).await?;
     }
     Ok(())

@@ -8,7 +8,7 @@ use differential_deltalake_core::error::{ErrorKind, Result, catching, error};
 use differential_deltalake_core::options::TableLocation;
 use differential_deltalake_delta::runtime;
 use differential_deltalake_delta::source::fetch::{FetchedUpdates, fetch};
-use differential_deltalake_delta::source::follower::{Begin, NextVersion, Opening};
+use differential_deltalake_delta::source::follower::{SourceBegin, NextVersion, OpenedSourceTable};
 use differential_deltalake_delta::source::options::SourceConfig;
 use differential_deltalake_delta::source::step::{ReadRequest, ReadTask, SourceSummary, VersionRead};
 use differential_deltalake_delta::store::Store;
@@ -47,7 +47,7 @@ impl<In: Send + 'static, Out: Send + 'static> SourceThread<In, Out> {
 }
 
 pub enum ToFollower {
-    Begin(Begin),
+    Begin(SourceBegin),
     StopFollowing,
 }
 
@@ -69,7 +69,7 @@ pub enum FollowerEvent {
 pub fn follow(options: SourceConfig, activator: Arc<SyncActivator>) -> Result<SourceThread<ToFollower, FollowerEvent>> {
     SourceThread::spawn("ddlake-follow", activator, move |requests, send| {
         let store = Store::open(&options.location)?;
-        let opening = Opening::new(&store, &options)?;
+        let opening = OpenedSourceTable::new(&store, &options)?;
         send(FollowerEvent::Opened(OpenedTable {
             id: opening.id.clone(),
             changelog: opening.changelog,
@@ -88,7 +88,7 @@ pub fn follow(options: SourceConfig, activator: Arc<SyncActivator>) -> Result<So
             if stop {
                 follower.stop_following()?;
             }
-            let wait = match follower.next()? {
+            let wait = match follower.next_version()? {
                 NextVersion::Step(step) => send(FollowerEvent::Step(step)).map(|()| Duration::ZERO)?,
                 NextVersion::Wait => poll.max(Duration::from_millis(1)),
                 NextVersion::End => return send(FollowerEvent::End),

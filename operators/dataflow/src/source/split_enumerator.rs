@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use differential_deltalake_core::error::{Result, bail};
 use differential_deltalake_core::options::Restart;
-use differential_deltalake_delta::source::follower::Begin;
+use differential_deltalake_delta::source::follower::SourceBegin;
 use differential_deltalake_delta::source::options::{SourceConfig, SourceStart};
 use differential_deltalake_delta::source::step::{SourceSummary, VersionRead, assign_tasks};
 use differential_deltalake_engine::message::Offset;
@@ -171,9 +171,9 @@ impl SplitEnumerator {
         let catches_up =
             opened.changelog && restart == Restart::Replay && (earliest.version.is_some() || earliest.begun);
         let begin = match (earliest.version, positions.iter().filter_map(|position| position.version).min()) {
-            (Some(stored), _) if restart == Restart::Resume => Begin::After(stored),
-            (_, Some(stored)) => Begin::NoLaterThan(stored),
-            (_, None) => Begin::AsAsked,
+            (Some(stored), _) if restart == Restart::Resume => SourceBegin::After(stored),
+            (_, Some(stored)) => SourceBegin::NoLaterThan(stored),
+            (_, None) => SourceBegin::AsAsked,
         };
         // A lookup table (`reload`) must be present for the sink that is furthest behind. So must a change log's rows,
         // which bring their own epochs.
@@ -199,7 +199,7 @@ impl SplitEnumerator {
             snapshot_epoch: (self.context.uses_clock() && !options.original_epochs)
                 .then(|| self.context.clock.reserve_snapshot_epoch(highest)),
             next_version: match (begin, options.start) {
-                (Begin::After(stored), _) => Some(stored + 1),
+                (SourceBegin::After(stored), _) => Some(stored + 1),
                 (_, SourceStart::Changes(first)) => Some(first),
                 _ => None,
             },
@@ -211,7 +211,7 @@ impl SplitEnumerator {
         if restart == Restart::Resume {
             self.context.sinks.restart_together(floor);
         }
-        self.summary.version = if let Begin::After(stored) = begin { Some(stored) } else { None };
+        self.summary.version = if let SourceBegin::After(stored) = begin { Some(stored) } else { None };
         self.follower.send(ToFollower::Begin(begin));
         self.running = Some(running);
         Ok(floor)

@@ -12,7 +12,7 @@ use crate::log::actions::{Add, decode_path};
 use crate::log::live_files::is_tracked;
 use crate::log::{CommitFile, commit_path};
 use crate::stream::foreign_restores::ForeignRestore;
-use crate::stream::progress::Counter;
+use crate::stream::progress::StreamCounter;
 
 /// For each file that a range of commits names, by path in the store: its last `add`, or `None` if it was removed.
 type LastActions = BTreeMap<String, Option<Add>>;
@@ -56,7 +56,7 @@ impl CommitLog {
         let (version, mode) = (entry.version, self.options.write_mode);
         self.anchor.advance(commit.start.clone());
         entry.operation = commit.operation().into();
-        entry.claims = commit.sets_txn(&Counter::Generation.name(&self.options.app_id));
+        entry.claims = commit.sets_txn(&StreamCounter::Generation.name(&self.options.app_id));
         entry.changes_data |= commit.changes_data();
         if entry.claims {
             return Ok(false);

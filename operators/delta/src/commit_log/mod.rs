@@ -21,7 +21,7 @@ use crate::log::live_files::LiveFiles;
 use crate::log::{commit_path, commit_turns, start_of, token_text};
 use crate::log_context::log;
 use crate::store::Store;
-use crate::stream::progress::{Counter, NOTE, StreamProgress};
+use crate::stream::progress::{StreamCounter, NOTE_OFFSET_PREFIX, StreamProgress};
 use crate::stream::side_files;
 use crate::stream::state_manifest::{PendingIncrement, StateManifest};
 use crate::table_metadata::TableMetadata;
@@ -158,7 +158,7 @@ impl CommitLog {
         }
         if !offsets.is_empty() || !tombstones.is_empty() || (self.manifest.is_unsaved && has_epochs) {
             staged.inputs =
-                offsets.iter().filter(|(_, own)| !own.starts_with(NOTE)).map(|(name, _)| name.clone()).collect();
+                offsets.iter().filter(|(_, own)| !own.starts_with(NOTE_OFFSET_PREFIX)).map(|(name, _)| name.clone()).collect();
             let tombstones: Vec<_> = tombstones.iter().map(|batch| RecordBatch::clone(batch)).collect();
             if let Some(batch) = tombstones.first() {
                 self.manifest.recast(batch.schema_ref())?;
@@ -217,9 +217,9 @@ impl CommitLog {
             actions.extend(StreamProgress { lower, upper, version }.actions(app_id));
         }
         if data_change && proposal.rows_added + proposal.rows_removed > 0 {
-            actions.push(Counter::Written.set(app_id, now));
+            actions.push(StreamCounter::Written.set(app_id, now));
         }
-        actions.extend(staged.increment.as_ref().map(|increment| Counter::State.set(app_id, increment.id())));
+        actions.extend(staged.increment.as_ref().map(|increment| StreamCounter::State.set(app_id, increment.id())));
         let removed = proposal.removed.iter().chain(kept.iter().map(|(id, _)| id));
         actions.extend(removed.map(|id| Action::Remove(self.files.add(*id).remove(now, data_change))));
         actions.extend(kept.iter().map(|(_, add)| add).chain(&new).map(Action::Add));

@@ -13,7 +13,7 @@ use differential_deltalake_engine::message::{FileGroup, FileId, LiveFile};
 use super::external_sort::{ExternalSorter, keys_of};
 use super::zorder::ZOrderCurve;
 use crate::data_files::encode::NewFile;
-use crate::data_files::read::{DataFileReader, Pick, ReadExtras, ReadRows};
+use crate::data_files::read::{DataFileReader, RowSelector, ReadExtras, ReadRows};
 use crate::store::Store;
 
 /// The most Z-order cells, and so files, that one task plans. A cell that is then too large is split by size.
@@ -66,7 +66,7 @@ impl Rewriter<'_> {
         let is_cell = has_cells || (task.len() == 1 && task[0].file.is_cell());
         let mut output =
             RewriteOutput { rewriter: self, is_cell, rewritten, open: None, full_size, full_rows, left: rows };
-        let files: Vec<_> = task.iter().map(|LiveFile { file, dead }| (file, Pick::Except(dead))).collect();
+        let files: Vec<_> = task.iter().map(|LiveFile { file, dead }| (file, RowSelector::Except(dead))).collect();
         let read = |deliver: &mut dyn FnMut(RecordBatch, Vec<u32>) -> Result<()>| {
             let extras = ReadExtras { exact: true, ..ReadExtras::default() };
             DataFileReader { store, layout, columns: &layout.all() }.read_with(

@@ -14,7 +14,7 @@ use differential_deltalake_engine::message::LiveFile;
 use roaring::RoaringBitmap;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::data_files::read::{DataFileReader, Pick};
+use crate::data_files::read::{DataFileReader, RowSelector};
 
 /// A sampled value is truncated to this many bytes. At worst that makes the cells less even.
 const LONGEST_VALUE: usize = 256;
@@ -67,7 +67,7 @@ impl ZOrderCurve {
         let picked: Vec<_> = picked.collect();
         let picks = inputs.iter().zip(&picked).filter(|(_, rows)| !rows.is_empty());
         let mut sample = Vec::<Point>::new();
-        reader.read(&picks.map(|(live, rows)| (&live.file, Pick::Only(rows))).collect::<Vec<_>>(), &mut |rows| {
+        reader.read(&picks.map(|(live, rows)| (&live.file, RowSelector::Only(rows))).collect::<Vec<_>>(), &mut |rows| {
             let columns = comparable(rows.batch.columns())?;
             let value = |column: &Rows, row| column.row(row).data().iter().copied().take(LONGEST_VALUE).collect();
             sample.extend(

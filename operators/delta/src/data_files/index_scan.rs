@@ -10,16 +10,16 @@ use differential_deltalake_core::row::layout::{Layout, sequence_at};
 use differential_deltalake_engine::message::{FileId, Scan, ScannedRows};
 
 use super::open_file;
-use super::read::{DataFileReader, Pick, ReadRows};
+use super::read::{DataFileReader, RowSelector, ReadRows};
 use crate::store::Store;
 
-pub struct Scanner<'a> {
+pub struct IndexScanner<'a> {
     pub store: &'a Store,
     pub layout: &'a Layout,
     pub seed: u64,
 }
 
-impl Scanner<'_> {
+impl IndexScanner<'_> {
     /// Delivers the scanned rows in batches, until `deliver` fails. Returns the files that the store no longer has:
     /// another program may have replaced and vacuumed them since the log was read.
     pub fn scan(
@@ -61,7 +61,7 @@ impl Scanner<'_> {
         let mut columns = layout.tombstone_columns();
         let rest: Vec<_> = layout.all().into_iter().filter(|at| whole_rows && !columns.contains(at)).collect();
         columns.extend(rest);
-        let files: Vec<_> = scan.files.iter().map(|live| (&live.file, Pick::Except(&live.dead))).collect();
+        let files: Vec<_> = scan.files.iter().map(|live| (&live.file, RowSelector::Except(&live.dead))).collect();
         DataFileReader { store, layout, columns: &columns }.read(&files, &mut |ReadRows { nth, positions, batch }| {
             let ((keys, rest), rows) = (batch.columns().split_at(layout.identity.len()), batch.num_rows());
             let whole = || layout.whole_rows(columns.iter().copied(), &batch, seed).all(rows);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, new_null_array};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use differential_deltalake_core::error::{Result, bail, error};
-use differential_deltalake_core::row::column_mapping::{Mapping, relabel};
+use differential_deltalake_core::row::column_mapping::{ColumnMappingMode, relabel};
 use differential_deltalake_core::row::conform::Conformer;
 use differential_deltalake_core::row::layout::{CHANGE_TYPE_COLUMN, Layout};
 use differential_deltalake_core::row::parquet_decoding::Decoding;
@@ -23,7 +23,7 @@ use crate::store::{PARALLEL, Store};
 
 /// Which rows of a file to read.
 #[derive(Clone, Copy)]
-pub enum Pick<'a> {
+pub enum RowSelector<'a> {
     All,
     Except(&'a RoaringBitmap),
     /// Only the pages that hold these rows are fetched.
@@ -75,13 +75,13 @@ type Skip<'a> = &'a dyn Fn(&RowReader, &Decoding) -> RoaringBitmap;
 
 impl DataFileReader<'_> {
     /// Delivers the selected rows of `files` in order, until `deliver` fails.
-    pub fn read(&self, files: &[(&DataFile, Pick)], deliver: &mut dyn FnMut(ReadRows) -> Result<()>) -> Result<()> {
+    pub fn read(&self, files: &[(&DataFile, RowSelector)], deliver: &mut dyn FnMut(ReadRows) -> Result<()>) -> Result<()> {
         self.read_with(files, &ReadExtras::default(), deliver)
     }
 
     pub fn read_with(
         &self,
-        files: &[(&DataFile, Pick)],
+        files: &[(&DataFile, RowSelector)],
         extras: &ReadExtras,
         deliver: &mut dyn FnMut(ReadRows) -> Result<()>,
     ) -> Result<()> {
@@ -118,15 +118,15 @@ impl DataFileReader<'_> {
         Ok(())
     }
 
-    async fn open(&self, file: &DataFile, pick: Pick<'_>, extras: &ReadExtras<'_>) -> Result<OpenedFile> {
+    async fn open(&self, file: &DataFile, pick: RowSelector<'_>, extras: &ReadExtras<'_>) -> Result<OpenedFile> {
         let layout = self.layout;
         let mut opened = CheckedParquetFile::open(self.store, &file.path, file.size).await?;
         if extras.checks_all || extras.exact {
             opened.check_unread_parts().await?;
         }
-        let (mut reader, decoding) = opened.rows(matches!(pick, Pick::Only(_))).await?;
+        let (mut reader, decoding) = opened.rows(matches!(pick, RowSelector::Only(_))).await?;
         let rows = reader.metadata().file_metadata().num_rows() as u64;
-        let named = if let Pick::Except(named) | Pick::Only(named) = pick { named.max() } else { None };
+        let named = if let RowSelector::Except(named) | RowSelector::Only(named) = pick { named.max() } else { None };
         if ![rows, UNCOUNTED].contains(&file.rows)
             || rows >= u32::MAX.into()
             || named.is_some_and(|last| u64::from(last) >= rows)
@@ -141,8 +141,8 @@ impl DataFileReader<'_> {
         let mask = ProjectionMask::roots(reader.parquet_schema(), roots.into_iter().chain(change_type));
         let skipped = extras.skip.map(|skip| skip(&reader, &decoding)).unwrap_or_default();
         let picked = match pick {
-            Pick::Only(picked) => Some(picked - skipped),
-            Pick::Except(dead) if !dead.is_empty() => Some(every(rows) - dead - skipped),
+            RowSelector::Only(picked) => Some(picked - skipped),
+            RowSelector::Except(dead) if !dead.is_empty() => Some(every(rows) - dead - skipped),
             _ => (!skipped.is_empty()).then(|| every(rows) - skipped),
         };
         if let Some(mut picked) = picked.as_ref().map(RoaringBitmap::iter) {
@@ -171,7 +171,7 @@ impl DataFileReader<'_> {
                 None => match find(physical).map(|at| batch.column(at)) {
                     // A column that was added after the file was written is null.
                     None => new_null_array(field.data_type(), rows),
-                    Some(array) if mapping == Mapping::None => array.clone(),
+                    Some(array) if mapping == ColumnMappingMode::None => array.clone(),
                     Some(array) => {
                         relabel(array, &mapping.logical(array.data_type(), physical.data_type(), field.data_type()))
                             .map_err(refuse)?

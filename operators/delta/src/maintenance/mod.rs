@@ -26,5 +26,5 @@ pub(crate) fn on_table<T: Send>(
     location: &TableLocation,
     command: impl FnOnce(&Store) -> Result<T> + Send,
 ) -> Result<T> {
-    runtime::apart(|| command(&Store::open(location)?)).map_err(|error| error.at(location))
+    runtime::on_own_thread(|| command(&Store::open(location)?)).map_err(|error| error.at(location))
 }

@@ -15,7 +15,7 @@ use crate::log::live_files::{LiveFiles, count_rows};
 use crate::log::snapshot::Snapshot;
 use crate::store::Store;
 use crate::stream::foreign_restores;
-use crate::stream::progress::{self, Counter};
+use crate::stream::progress::{self, StreamCounter};
 use crate::stream::state_manifest::StateManifest;
 use crate::{deletion_vectors, runtime};
 
@@ -146,12 +146,12 @@ impl Restore {
             }
             let mut table_metadata = head.table_metadata.clone();
             table_metadata.follow(&target.table_metadata.table_spec()?)?;
-            for (app_id, current) in Counter::State.all(&head.transactions) {
+            for (app_id, current) in StreamCounter::State.all(&head.transactions) {
                 if states.get(app_id).is_none_or(|id| *id <= current) {
                     states.insert(app_id.to_owned(), self.state(store, target, app_id, current)?);
                 }
                 actions.extend(progress::settled(app_id, &head.transactions, head.version + 1));
-                actions.push(Counter::State.set(app_id, states[app_id]));
+                actions.push(StreamCounter::State.set(app_id, states[app_id]));
                 streams.push(app_id.to_owned());
             }
             streams.sort();

@@ -21,7 +21,7 @@ use crate::log::actions::{CommitLine, VectorDescriptor, decode_path, is_absolute
 use crate::log::snapshot::Snapshot;
 use crate::log::{self, CommitFile};
 use crate::store::{ListedFile, PARALLEL, Store};
-use crate::stream::progress::Counter;
+use crate::stream::progress::StreamCounter;
 use crate::stream::side_files;
 use crate::stream::state_manifest::StateManifest;
 
@@ -69,7 +69,7 @@ impl ReferencedFiles {
             self.add(&cdc.path, None);
         }
         if let Some(txn) = &line.txn
-            && let Some(app_id) = Counter::State.stream(&txn.app_id)
+            && let Some(app_id) = StreamCounter::State.stream(&txn.app_id)
         {
             self.paths.extend(["json", "parquet"].map(|kind| StateManifest::path(app_id, txn.version, kind)));
         }
@@ -82,7 +82,7 @@ impl ReferencedFiles {
         for add in &snapshot.files()? {
             self.add(&add.path, add.deletion_vector.as_ref());
         }
-        for (app_id, id) in Counter::State.all(&snapshot.transactions()?) {
+        for (app_id, id) in StreamCounter::State.all(&snapshot.transactions()?) {
             match store.block(StateManifest::read(store, app_id, id)) {
                 Err(error) if is_old && error.kind() == ErrorKind::Table => {}
                 manifest => self.paths.extend(manifest?.paths()),

@@ -13,14 +13,14 @@ use super::on_table;
 use super::progress::{Progress, ProgressListener, ProgressStage};
 use super::verify_statistics::StatisticsChecker;
 use crate::data_files::open_file::CheckedParquetFile;
-use crate::data_files::read::{DataFileReader, Pick, ReadExtras, ReadRows};
+use crate::data_files::read::{DataFileReader, RowSelector, ReadExtras, ReadRows};
 use crate::data_files::statistics;
 use crate::log::actions::{Add, Cdc, decode_path};
 use crate::log::live_files::LiveFiles;
 use crate::log::snapshot::Snapshot;
 use crate::log::{AddsByPath, CommitFile, LogListing, by_path, commit_path};
 use crate::store::{PARALLEL, Store};
-use crate::stream::progress::Counter;
+use crate::stream::progress::StreamCounter;
 use crate::stream::state_manifest::StateManifest;
 
 /// Checks a table's log and side files, and every row, statistic and deletion vector of its latest version.
@@ -161,9 +161,9 @@ impl Verify {
             }
         }
         let mut streams = Vec::new();
-        for (app_id, id) in Counter::State.all(&transactions) {
+        for (app_id, id) in StreamCounter::State.all(&transactions) {
             let manifest = verified.note(store.block(StateManifest::read(store, app_id, id)))?;
-            streams.extend(manifest.map(|manifest| (Counter::Version.get(app_id, &transactions), manifest)));
+            streams.extend(manifest.map(|manifest| (StreamCounter::Version.get(app_id, &transactions), manifest)));
         }
         let last = streams.iter().filter(|(version, _)| version.is_some()).max_by_key(|(version, _)| *version);
         let own_keys = last.map(|(_, manifest)| manifest.definition.merge_keys.clone()).unwrap_or_default();
@@ -250,7 +250,7 @@ fn check_file(
     let mut checker = checker.ok_or_else(|| wrong("has statistics that are not JSON".into()))?;
     let bad_statistics = |what| wrong(format!("has wrong statistics: {what}"));
     DataFileReader { store, layout, columns: &layout.all() }.read_with(
-        &[(file, Pick::Except(dead))],
+        &[(file, RowSelector::Except(dead))],
         &ReadExtras { checks_all: true, ..ReadExtras::default() },
         &mut |ReadRows { batch, .. }| {
             let rows = batch.num_rows();
@@ -286,7 +286,7 @@ fn check_keys(store: &Store, layout: &Layout, files: &[LiveFile], mut keys: Vec<
     if repeated.is_empty() {
         return Ok(());
     }
-    let files: Vec<_> = files.iter().map(|live| (&live.file, Pick::Except(&live.dead))).collect();
+    let files: Vec<_> = files.iter().map(|live| (&live.file, RowSelector::Except(&live.dead))).collect();
     DataFileReader { store, layout, columns: &layout.all() }.read(&files, &mut |ReadRows { batch, .. }| {
         let mut keys: Fingerprinter = layout.identities(&batch, 0);
         let Some(row) = (0..batch.num_rows()).find(|row| repeated.contains(&keys.row(*row))) else { return Ok(()) };

@@ -23,7 +23,7 @@ use super::data_skipping::ColumnBounds;
 use super::filter::Filter;
 use super::step::{FileChange, ReadRequest, ReadTask, SourceSummary, WireVector};
 use crate::data_files::open_file::RowReader;
-use crate::data_files::read::{DataFileReader, Pick, ReadExtras, ReadRows, UNCOUNTED};
+use crate::data_files::read::{DataFileReader, RowSelector, ReadExtras, ReadRows, UNCOUNTED};
 use crate::deletion_vectors;
 use crate::store::{PARALLEL, Store};
 
@@ -125,13 +125,13 @@ impl<'a> FileSelections<'a> {
         }
     }
 
-    fn of(&self, wanted: ChangeKind) -> Vec<(&DataFile, Pick<'_>)> {
+    fn of(&self, wanted: ChangeKind) -> Vec<(&DataFile, RowSelector<'_>)> {
         let pick =
-            if matches!(wanted, ChangeKind::Deleted | ChangeKind::Undeleted) { Pick::Only } else { Pick::Except };
+            if matches!(wanted, ChangeKind::Deleted | ChangeKind::Undeleted) { RowSelector::Only } else { RowSelector::Except };
         self.0.iter().filter(|(kind, ..)| *kind == wanted).map(|(_, file, rows)| (*file, pick(rows))).collect()
     }
 
-    fn by_kind(&self) -> impl Iterator<Item = (ChangeKind, Vec<(&DataFile, Pick<'_>)>)> {
+    fn by_kind(&self) -> impl Iterator<Item = (ChangeKind, Vec<(&DataFile, RowSelector<'_>)>)> {
         [ChangeKind::Removed, ChangeKind::Deleted, ChangeKind::Undeleted, ChangeKind::Added, ChangeKind::ChangeFile]
             .into_iter()
             .map(|kind| (kind, self.of(kind)))
@@ -164,7 +164,7 @@ impl Fetcher<'_> {
     fn read(
         &self,
         kind: ChangeKind,
-        files: &[(&DataFile, Pick)],
+        files: &[(&DataFile, RowSelector)],
         counts: bool,
         deliver: &mut dyn FnMut(RecordBatch) -> Result<()>,
     ) -> Result<()> {

@@ -10,7 +10,7 @@ use differential_deltalake_core::options::{
 };
 use serde::{Deserialize, Deserializer};
 
-use super::follower::Opening;
+use super::follower::OpenedSourceTable;
 use crate::runtime;
 use crate::store::Store;
 
@@ -201,7 +201,7 @@ impl SourceOptions {
 
     /// Reads the log, and returns the schema of the source's batches at its last version, or at the table's latest.
     pub fn read_schema(&self) -> Result<SchemaRef> {
-        let schema = runtime::apart(|| Ok(Opening::new(&Store::open(self.location())?, &self.0)?.schema()));
+        let schema = runtime::on_own_thread(|| Ok(OpenedSourceTable::new(&Store::open(self.location())?, &self.0)?.schema()));
         schema.map(Arc::new).map_err(|error| error.at(self.location()))
     }
 

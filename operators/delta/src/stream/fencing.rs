@@ -15,7 +15,7 @@ use differential_deltalake_engine::committer::Claimed;
 use differential_deltalake_engine::log_requests::{CLAIM, Token};
 
 use super::foreign_restores;
-use super::progress::Counter;
+use super::progress::StreamCounter;
 pub use super::resume_state::ResumeState;
 use super::side_files;
 use super::start_checks::{ValidatedTable, validate_table};
@@ -54,7 +54,7 @@ pub fn claim(
         let expected = table.snapshot.as_ref().map_or(0, |snapshot| snapshot.version() + 1);
         let token: Token = uuid::Uuid::new_v4().as_u128();
         let Some((version, commit)) = commit_claim(store, options, &mut table, expected, token, now)? else { continue };
-        store.block(store.put_fresh(&marker(&options.app_id), Bytes::new()))?;
+        store.block(store.put_fresh(&claim_marker_path(&options.app_id), Bytes::new()))?;
         if table.altered {
             table
                 .table_metadata
@@ -116,7 +116,7 @@ pub fn claim(
 }
 
 /// The path of a file which records that a stream was claimed. It survives the loss of the stream's `txn` actions.
-pub fn marker(app_id: &str) -> String {
+pub fn claim_marker_path(app_id: &str) -> String {
     format!("{}/claimed", side_files::folder(app_id))
 }
 
@@ -134,7 +134,7 @@ fn commit_claim(
 ) -> Result<Option<(u64, CommitFile)>> {
     let (app_id, table_id) = (&options.app_id, table.table_metadata.metadata.id());
     store.block(check_conditional_put(store))?;
-    let mut actions = vec![Counter::Generation.set(app_id, table.generation)];
+    let mut actions = vec![StreamCounter::Generation.set(app_id, table.generation)];
     if table.altered {
         actions.extend([
             Action::Protocol(&table.table_metadata.protocol),
@@ -149,7 +149,7 @@ fn commit_claim(
         ) {
             store.put_fresh_now(&path, bytes)?;
         }
-        actions.push(Counter::State.set(app_id, first.id()));
+        actions.push(StreamCounter::State.set(app_id, first.id()));
         table.manifest.extend(first);
     }
     let provenance = Provenance { app_id: app_id.clone(), token: token_text(token), ..Provenance::default() };
@@ -179,7 +179,7 @@ fn commit_claim(
             }
             let is_decisive = commit.alters_table() || foreign_restores::may_undo(&commit);
             let Some(anchor) =
-                anchor.as_mut().filter(|_| !is_decisive && !commit.sets_txn(&Counter::Generation.name(app_id)))
+                anchor.as_mut().filter(|_| !is_decisive && !commit.sets_txn(&StreamCounter::Generation.name(app_id)))
             else {
                 return Ok(None);
             };

@@ -10,7 +10,7 @@ use differential_deltalake_core::options::{AfterRestore, Restart, SinkConfig};
 use differential_deltalake_engine::log_requests::{CLAIM, PROGRESS, RESTORE};
 use futures::TryStreamExt;
 
-use super::progress::{self, Counter};
+use super::progress::{self, StreamCounter};
 use super::state_manifest::StateManifest;
 use crate::log::actions::{Provenance, VectorDescriptor, decode_path};
 use crate::log::head::TableHead;
@@ -132,13 +132,13 @@ fn with_same_files(store: &Store, version: u64) -> Result<RestoreTarget> {
 
 /// The last version that changed a stream's state, or resolved a restore for it. `None` if the stream has no progress.
 pub fn settled_at(app_id: &str, transactions: &HashMap<String, i64>) -> Option<u64> {
-    let committed = Counter::Version.get(app_id, transactions)?;
-    Some(Counter::Settled.get(app_id, transactions).unwrap_or(0).max(committed) as u64)
+    let committed = StreamCounter::Version.get(app_id, transactions)?;
+    Some(StreamCounter::Settled.get(app_id, transactions).unwrap_or(0).max(committed) as u64)
 }
 
 /// The last version up to which the log is known to have no unresolved restore for the stream.
 fn checked_at(app_id: &str, transactions: &HashMap<String, i64>) -> Option<u64> {
-    Some(settled_at(app_id, transactions)?.max(Counter::Checked.get(app_id, transactions).unwrap_or(0) as u64))
+    Some(settled_at(app_id, transactions)?.max(StreamCounter::Checked.get(app_id, transactions).unwrap_or(0) as u64))
 }
 
 /// The result of searching the commits since a stream last checked the log.
@@ -188,8 +188,8 @@ fn search(store: &Store, app_id: &str, transactions: &HashMap<String, i64>, late
 /// A heuristic for when log cleanup hides a restore: every file is older than the stream's last change. A compaction or
 /// an edit would leave newer files.
 fn looks_restored(app_id: &str, transactions: &HashMap<String, i64>, snapshot: &Snapshot) -> Result<bool> {
-    let get = |counter: Counter| counter.get(app_id, transactions);
-    match get(Counter::Written).filter(|_| get(Counter::Settled) < get(Counter::Version)) {
+    let get = |counter: StreamCounter| counter.get(app_id, transactions);
+    match get(StreamCounter::Written).filter(|_| get(StreamCounter::Settled) < get(StreamCounter::Version)) {
         Some(written) => Ok(snapshot.files()?.iter().all(|add| add.modification_time < written)),
         None => Ok(false),
     }
@@ -199,7 +199,7 @@ fn looks_restored(app_id: &str, transactions: &HashMap<String, i64>, snapshot: &
 pub fn state_of(store: &Store, app_id: &str, transactions: &HashMap<String, i64>, version: u64) -> Result<Option<i64>> {
     match search(store, app_id, transactions, version)?.restore {
         Some(restore) => state_at(store, app_id, restore.target),
-        None => Ok(Counter::State.get(app_id, transactions)),
+        None => Ok(StreamCounter::State.get(app_id, transactions)),
     }
 }
 
@@ -223,7 +223,7 @@ fn record_search(store: &Store, options: &SinkConfig, snapshot: &Snapshot, check
     head.prepare()?;
     while checked_at(app_id, &head.transactions) == checked {
         let provenance = Provenance { app_id: app_id.clone(), ..Provenance::default() };
-        if head.try_commit(PROGRESS, provenance, &[Counter::Checked.set(app_id, snapshot.version() as i64)])? {
+        if head.try_commit(PROGRESS, provenance, &[StreamCounter::Checked.set(app_id, snapshot.version() as i64)])? {
             break;
         }
     }
@@ -270,10 +270,10 @@ pub fn resolve(
             return Ok(true);
         }
         let mut actions = Vec::from(progress::settled(app_id, &head.transactions, head.version + 1));
-        if let Some((restore, current)) = restore.zip(Counter::State.get(app_id, &head.transactions))
+        if let Some((restore, current)) = restore.zip(StreamCounter::State.get(app_id, &head.transactions))
             && options.after_restore == Some(AfterRestore::Reload)
         {
-            actions.push(Counter::State.set(app_id, earlier_state(store, app_id, restore.target, current)?));
+            actions.push(StreamCounter::State.set(app_id, earlier_state(store, app_id, restore.target, current)?));
         }
         is_suspect &=
             !head.try_commit(CLAIM, Provenance { app_id: app_id.clone(), ..Provenance::default() }, &actions)?;

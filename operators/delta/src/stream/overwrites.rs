@@ -10,7 +10,7 @@ use differential_deltalake_core::error::Result;
 use differential_deltalake_core::options::WriteMode;
 
 use super::foreign_restores;
-use super::progress::{Counter, DELTA_SOURCE};
+use super::progress::{StreamCounter, DELTA_SOURCE};
 use super::state_manifest::StateManifest;
 use crate::log::snapshot::Snapshot;
 use crate::store::Store;
@@ -23,11 +23,11 @@ pub fn pending_overwrite(
     app_id: &str,
     own: Option<&StateManifest>,
 ) -> Result<Option<StateManifest>> {
-    let mut others: Vec<_> = Counter::Version.all(transactions).filter(|(other, _)| *other != app_id).collect();
+    let mut others: Vec<_> = StreamCounter::Version.all(transactions).filter(|(other, _)| *other != app_id).collect();
     others.sort_by_key(|(_, version)| -version);
     let followed = own.and_then(|own| own.overwrite.as_ref());
     for (other, version) in others {
-        let Some(state) = Counter::State.get(other, transactions) else { continue };
+        let Some(state) = StreamCounter::State.get(other, transactions) else { continue };
         let (mode, id) = store.block(StateManifest::read_header(store, other, state))?;
         if mode != WriteMode::Overwrite {
             continue;

@@ -9,7 +9,7 @@ use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_engine::restart::{self, Since, StreamDefinition};
 use futures::TryStreamExt;
 
-use super::progress::Counter;
+use super::progress::StreamCounter;
 use super::stored_stream::{StoredStream, changes_since};
 use crate::log::actions::Add;
 use crate::log::snapshot::Snapshot;
@@ -25,7 +25,7 @@ const LONGEST_BLANK_LOG: u64 = 1000;
 
 /// What has been written to a table that this library created.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Past {
+pub enum TableUsage {
     /// No run has committed anything but its claim.
     Claimed,
     /// Runs have committed epochs, but never a row.
@@ -35,12 +35,12 @@ pub enum Past {
     Other,
 }
 
-impl Past {
+impl TableUsage {
     fn of(store: &Store, snapshot: &Snapshot, transactions: &HashMap<String, i64>) -> Result<Self> {
-        let has = |counter: Counter| counter.all(transactions).next().is_some();
-        if !snapshot.table_metadata().is_ours() || has(Counter::Written) {
+        let has = |counter: StreamCounter| counter.all(transactions).next().is_some();
+        if !snapshot.table_metadata().is_ours() || has(StreamCounter::Written) {
             return Ok(Self::Other);
-        } else if !has(Counter::Generation) && !snapshot.files()?.is_empty() {
+        } else if !has(StreamCounter::Generation) && !snapshot.files()?.is_empty() {
             return Ok(Self::Cloned);
         } else if snapshot.version() > LONGEST_BLANK_LOG {
             return Ok(Self::Other);
@@ -52,11 +52,11 @@ impl Past {
                 return Ok(Self::Other);
             }
         }
-        Ok(if has(Counter::Upper) { Self::Blank } else { Self::Claimed })
+        Ok(if has(StreamCounter::Upper) { Self::Blank } else { Self::Claimed })
     }
 }
 
-pub struct Peek {
+pub struct StreamPreview {
     /// The table's specification as the claim will leave it.
     pub table_spec: TableSpec,
     pub table_id: String,
@@ -64,7 +64,7 @@ pub struct Peek {
     pub stream: Option<(StreamDefinition, BTreeMap<String, String>)>,
     /// Whether this library created the table, and so may have inferred its types.
     pub is_ours: bool,
-    pub past: Past,
+    pub past: TableUsage,
     /// Whether the log may hold inline deletion vectors of format 1, which a sink replaces when it starts.
     pub may_have_inline_vectors: bool,
     /// For a mirror that resumes: the last version known to have no foreign change to its rows, and when that was
@@ -73,17 +73,17 @@ pub struct Peek {
 }
 
 pub fn exists(location: &TableLocation) -> Result<bool> {
-    runtime::apart(|| {
+    runtime::on_own_thread(|| {
         let store = Store::open(location)?;
         Ok(store.block(LogListing::read(&store))?.latest().is_some())
     })
 }
 
-impl Peek {
+impl StreamPreview {
     /// `None` if there is no table. It makes the same checks on the table's history as a claim, because a program that
     /// finds no new input never claims.
     pub fn read(options: &SinkConfig) -> Result<Option<Self>> {
-        let peeked = runtime::apart(|| {
+        let peeked = runtime::on_own_thread(|| {
             let store = Store::open(&options.location)?;
             let Some(StoredStream { snapshot, progress, manifest, is_of_this_format, transactions }) =
                 StoredStream::read(&store, options, None)?
@@ -102,7 +102,7 @@ impl Peek {
             let was_edited = progress.is_some_and(|progress| progress.version < snapshot.version());
             let may_have_inline_vectors = table_metadata.supports("deletionVectors")
                 && (!is_of_this_format || (was_edited && snapshot.files()?.iter().any(Add::has_inline_vector)));
-            let (past, mut mirror) = (Past::of(&store, &snapshot, &transactions)?, None);
+            let (past, mut mirror) = (TableUsage::of(&store, &snapshot, &transactions)?, None);
             if options.reconcile_is_implied {
                 let since = || match progress {
                     Some(progress) => store.block(changes_since(&store, progress.version, snapshot.version())),
@@ -129,7 +129,7 @@ impl Peek {
             return Ok(());
         };
         *looked = Instant::now();
-        if runtime::apart(|| store.block(store.exists(&commit_path(*version + 1))))? {
+        if runtime::on_own_thread(|| store.block(store.exists(&commit_path(*version + 1))))? {
             self.mirror = Self::read(options)?.and_then(|peek| peek.mirror);
         }
         Ok(())

@@ -12,11 +12,11 @@ const NEVER_EXPIRES: i64 = 221_845_392_000_000;
 pub const DELTA_SOURCE: &str = "delta:";
 
 /// The prefix of an offset that comes with no rows, and so is not listed in its commit's `inputs`.
-pub const NOTE: &str = r#"{"note":true"#;
+pub const NOTE_OFFSET_PREFIX: &str = r#"{"note":true"#;
 
 /// The integers that a stream keeps, each in a `txn` of its own.
 #[derive(Clone, Copy)]
-pub enum Counter {
+pub enum StreamCounter {
     /// Raised by each writer that starts.
     Generation,
     /// The id of the newest increment of the stream's state manifest.
@@ -35,7 +35,7 @@ pub enum Counter {
     Written,
 }
 
-impl Counter {
+impl StreamCounter {
     pub fn name(self, app_id: &str) -> String {
         let counter = match self {
             Self::Generation => "generation",
@@ -71,14 +71,14 @@ impl Counter {
 
 /// The generation of the stream's next writer, which fences all earlier ones.
 pub fn next_generation(app_id: &str, transactions: &HashMap<String, i64>) -> i64 {
-    Counter::Generation.get(app_id, transactions).unwrap_or(0).saturating_add(1)
+    StreamCounter::Generation.get(app_id, transactions).unwrap_or(0).saturating_add(1)
 }
 
 /// The actions by which the commit of `version` fences a stream's writer, and records that its state matches the rows.
 pub fn settled(app_id: &str, transactions: &HashMap<String, i64>, version: u64) -> [Action<'static>; 2] {
     [
-        Counter::Generation.set(app_id, next_generation(app_id, transactions)),
-        Counter::Settled.set(app_id, version as i64),
+        StreamCounter::Generation.set(app_id, next_generation(app_id, transactions)),
+        StreamCounter::Settled.set(app_id, version as i64),
     ]
 }
 
@@ -92,13 +92,13 @@ pub struct StreamProgress {
 
 impl StreamProgress {
     pub fn read(app_id: &str, transactions: &HashMap<String, i64>) -> Option<Self> {
-        let get = |counter: Counter| counter.get(app_id, transactions);
-        Some(Self { lower: get(Counter::Lower)?, upper: get(Counter::Upper)?, version: get(Counter::Version)? as u64 })
+        let get = |counter: StreamCounter| counter.get(app_id, transactions);
+        Some(Self { lower: get(StreamCounter::Lower)?, upper: get(StreamCounter::Upper)?, version: get(StreamCounter::Version)? as u64 })
     }
 
     pub fn actions(self, app_id: &str) -> [Action<'static>; 3] {
         let values =
-            [(Counter::Lower, self.lower), (Counter::Upper, self.upper), (Counter::Version, self.version as i64)];
+            [(StreamCounter::Lower, self.lower), (StreamCounter::Upper, self.upper), (StreamCounter::Version, self.version as i64)];
         values.map(|(counter, value)| counter.set(app_id, value))
     }
 }

@@ -40,7 +40,7 @@ impl ResumeState {
         Ok(())
     }
 
-    pub fn run(&self, options: &SinkConfig, workers: usize) -> Result<WriterConfig> {
+    pub fn writer_config(&self, options: &SinkConfig, workers: usize) -> Result<WriterConfig> {
         let layout = Layout::new(self.table_spec.clone(), options.clone())?.into();
         let Beginning { start, reconcile, .. } = self.beginning;
         Ok(WriterConfig { layout, seed: self.seed, workers, start, reconcile })

@@ -10,9 +10,9 @@ use differential_deltalake_core::row::layout::{Layout, table_schema};
 use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_engine::restart::{self, Beginning, Since, StreamDefinition};
 
-use super::fencing::{SinkInput, marker};
+use super::fencing::{SinkInput, claim_marker_path};
 use super::foreign_restores;
-use super::progress::{self, Counter};
+use super::progress::{self, StreamCounter};
 use super::side_files;
 use super::state_manifest::StateManifest;
 use super::stored_stream::{StoredStream, changes_since};
@@ -54,7 +54,7 @@ pub fn validate_table(
 ) -> Result<ValidatedTable> {
     let (mode, app_id) = (options.write_mode, &options.app_id);
     // Read the marker before the snapshot, so that the snapshot includes any claim that the marker records.
-    let was_claimed = store.block(store.exists(&marker(app_id)))?;
+    let was_claimed = store.block(store.exists(&claim_marker_path(app_id)))?;
     let (snapshot, transactions, progress, manifest, is_of_this_format) =
         match StoredStream::read(store, options, claimed)? {
             Some(StoredStream { snapshot, transactions, progress, manifest, is_of_this_format }) => {
@@ -94,11 +94,11 @@ pub fn validate_table(
         merge_keys: if layout.keyed { layout.names(&layout.identity) } else { Vec::new() },
         sequence_column: layout.sequence.map(|at| layout.table.field(at).name().clone()),
     };
-    let get = |counter: Counter| counter.get(app_id, &transactions);
-    let present = |counters: &[Counter]| counters.iter().filter(|counter| get(**counter).is_some()).count();
+    let get = |counter: StreamCounter| counter.get(app_id, &transactions);
+    let present = |counters: &[StreamCounter]| counters.iter().filter(|counter| get(**counter).is_some()).count();
     let whole = match (
-        present(&[Counter::Generation, Counter::State]),
-        present(&[Counter::Lower, Counter::Upper, Counter::Version]),
+        present(&[StreamCounter::Generation, StreamCounter::State]),
+        present(&[StreamCounter::Lower, StreamCounter::Upper, StreamCounter::Version]),
     ) {
         (0, 0) => !was_claimed,
         (2, 0 | 3) => true,
@@ -113,7 +113,7 @@ pub fn validate_table(
     }
     // A new state replaces a stored one only with the run's first commit, so a run that fails destroys nothing.
     let mut manifest = manifest.unwrap_or_else(|| StateManifest::new(app_id, definition.clone()));
-    manifest.last_id = get(Counter::State).unwrap_or(0);
+    manifest.last_id = get(StreamCounter::State).unwrap_or(0);
     if manifest.is_new() {
         manifest.definition = definition;
     } else {
@@ -136,7 +136,7 @@ pub fn validate_table(
     let beginning = restart::begin(options, progress.map(|p| p.upper), input.first_epoch, !files.is_empty(), since)?;
     let generation = progress::next_generation(app_id, &transactions);
     Ok(ValidatedTable {
-        has_state: get(Counter::State).is_some(),
+        has_state: get(StreamCounter::State).is_some(),
         settled: foreign_restores::settled_at(app_id, &transactions),
         snapshot,
         table_metadata,

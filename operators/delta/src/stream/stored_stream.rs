@@ -7,7 +7,7 @@ use differential_deltalake_core::options::SinkConfig;
 use differential_deltalake_engine::restart::{Since, StreamDefinition};
 use futures::TryStreamExt;
 
-use super::progress::{Counter, StreamProgress};
+use super::progress::{StreamCounter, StreamProgress};
 use super::state_manifest::StateManifest;
 use super::{foreign_restores, overwrites};
 use crate::log::CommitFile;
@@ -48,7 +48,7 @@ impl StoredStream {
         let last =
             progress.map(|progress| store.block(CommitFile::read(store, progress.version))).transpose()?.flatten();
         let format = last.as_ref().and_then(|last| Some(last.info()?.ddlake.as_ref()?.format));
-        let state = Counter::State.get(app_id, &transactions).filter(|_| progress.is_some() && !options.anew);
+        let state = StreamCounter::State.get(app_id, &transactions).filter(|_| progress.is_some() && !options.anew);
         let mut manifest = state.map(|id| store.block(StateManifest::read(store, app_id, id))).transpose()?;
         if options.follows_overwrites
             && let Some(overwrite) =

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
 use differential_deltalake_core::row::schema::type_name;
-use differential_deltalake_core::row::text::{self, Unfit};
+use differential_deltalake_core::row::text::{self, ConversionError};
 
 use crate::NA;
 use crate::inference::text_type::TypeCandidates;
@@ -72,8 +72,8 @@ impl TargetColumn {
                 return report(row, parse_error);
             }
             let cause = match unfit {
-                Unfit::TooFine => "is finer than Delta's microseconds; give `--set truncate_timestamps=true`".into(),
-                Unfit::Invalid => {
+                ConversionError::TooFine => "is finer than Delta's microseconds; give `--set truncate_timestamps=true`".into(),
+                ConversionError::Invalid => {
                     let expected = type_with_article(target);
                     format!("is not {expected}; correct it, name it with `--null`, or set it aside with `--rejects`")
                 }
@@ -87,7 +87,7 @@ impl TargetColumn {
                 "correct it".into()
             };
             let cause = format!(
-                "would not be stored as it is written in a {type_}; {widening}, or accept that by naming the column in `--set schema=…`"
+                "would not be stored as it is written in a column of type {type_}; {widening}, or accept that by naming the column in `--set schema=…`"
             );
             let widening_error = self.widening_error(&text, target, path).filter(|_| self.is_key);
             report(row, widening_error.unwrap_or(ParseError::of_value(path, Some(&text), cause)));

@@ -9,7 +9,7 @@ use arrow::datatypes::Fields;
 use differential_deltalake_core::error::{Result, bail};
 use differential_deltalake_engine::message::DataFile;
 
-pub use self::opening::{Begin, Opening};
+pub use self::opening::{SourceBegin, OpenedSourceTable};
 use super::query::SourceQuery;
 use super::start::SNAPSHOT_AGAIN;
 use super::step::{FileChange, SourceSummary, VersionRead, WireVector, tasks};
@@ -69,8 +69,7 @@ impl Follower {
     }
 
     /// Plans the read of the next version, without waiting for it to be committed.
-    #[allow(clippy::should_implement_trait, reason = "it can fail or say to wait, so it is not an iterator")]
-    pub fn next(&mut self) -> Result<NextVersion> {
+    pub fn next_version(&mut self) -> Result<NextVersion> {
         let version = self.next;
         if let Some(snapshot) = self.snapshot.take() {
             return Ok(NextVersion::Step(snapshot.into()));

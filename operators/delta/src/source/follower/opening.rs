@@ -14,11 +14,11 @@ use crate::source::query::SourceQuery;
 use crate::source::start::{first_version, snapshot};
 use crate::source::step::{FileChange, VersionRead, WireVector};
 use crate::store::Store;
-use crate::stream::progress::Counter;
+use crate::stream::progress::StreamCounter;
 use crate::stream::state_manifest::StateManifest;
 
 /// A table that a source has opened, before the source knows which version to resume from.
-pub struct Opening {
+pub struct OpenedSourceTable {
     store: Store,
     options: SourceConfig,
     latest: Snapshot,
@@ -33,14 +33,14 @@ pub struct Opening {
 
 /// Where a source begins, given the position that its sinks have stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Begin {
+pub enum SourceBegin {
     AsAsked,
     After(u64),
     /// As the options say, except that a snapshot is taken of this version.
     NoLaterThan(u64),
 }
 
-impl Opening {
+impl OpenedSourceTable {
     pub fn new(store: &Store, options: &SourceConfig) -> Result<Self> {
         distinct("columns", options.columns.as_deref().unwrap_or_default())?;
         let latest = Snapshot::existing(store)?;
@@ -88,19 +88,19 @@ impl Opening {
         format!("{count} buckets by ({})", kinds.collect::<Vec<_>>().join(", "))
     }
 
-    pub fn begin(self, begin: Begin) -> Result<Follower> {
+    pub fn begin(self, begin: SourceBegin) -> Result<Follower> {
         let Self { store, options, latest, first, last, query, changelog, id } = self;
         let (base, with_snapshot) = match (begin, options.start) {
-            (Begin::After(held) | Begin::NoLaterThan(held), _) if held > latest.version() => bail!(
+            (SourceBegin::After(held) | SourceBegin::NoLaterThan(held), _) if held > latest.version() => bail!(
                 Conflict,
                 "a sink holds this table up to version {held}, and its latest is {}; restore its log, or start with \
                  `on_restart = reconcile`",
                 latest.version()
             ),
-            (Begin::After(held), _) => (Some(held), false),
+            (SourceBegin::After(held), _) => (Some(held), false),
             (_, SourceStart::Changes(_)) => (first.checked_sub(1), false),
-            (Begin::NoLaterThan(held), _) => (Some(held), true),
-            (Begin::AsAsked, _) => (Some(first), true),
+            (SourceBegin::NoLaterThan(held), _) => (Some(held), true),
+            (SourceBegin::AsAsked, _) => (Some(first), true),
         };
         if base > Some(latest.version()) {
             bail!(Options, "the table has no version {first}; its latest is {}", latest.version());
@@ -110,7 +110,7 @@ impl Opening {
         let (table_metadata, later) = (at.table_metadata(), query.layout.table.fields().clone());
         table_metadata.check_readable()?;
         let upper = (with_snapshot && options.original_epochs).then(|| at.transactions()).transpose()?;
-        let upper = upper.and_then(|transactions| Counter::Upper.get(&options.app_id, &transactions));
+        let upper = upper.and_then(|transactions| StreamCounter::Upper.get(&options.app_id, &transactions));
         let mut follower = Follower {
             query: SourceQuery::new(table_metadata.layout()?, &options, changelog, &later)?,
             files: if base.is_some() { by_path(at.files()?) } else { AddsByPath::new() },
@@ -143,8 +143,8 @@ impl Opening {
 
 fn is_changelog(store: &Store, latest: &Snapshot, app_id: &str) -> Result<bool> {
     let transactions = latest.transactions()?;
-    let Some(id) = Counter::State.get(app_id, &transactions) else {
-        let streams: Vec<_> = Counter::State.all(&transactions).map(|(app_id, _)| app_id).collect();
+    let Some(id) = StreamCounter::State.get(app_id, &transactions) else {
+        let streams: Vec<_> = StreamCounter::State.all(&transactions).map(|(app_id, _)| app_id).collect();
         bail!(
             Options,
             "`original_epochs` needs the stream {app_id:?}, and the table has {streams:?}; set `app_id`, or leave it out"
