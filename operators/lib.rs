@@ -60,3 +60,24 @@
 
 /// The crates whose types this library's functions take, at the versions that it uses.
 pub use {arrow, differential_dataflow, object_store, timely};
+
+#[cfg(feature = "sql")]
+pub use differential_deltalake_connectors::Loaded;
+pub use differential_deltalake_core::diff_batch::DiffBatch;
+pub use differential_deltalake_core::options::{
+    AfterRestore, CacheCounts, Compression, FileCache, Restart, SinkOptions, TableLocation, Trigger, WriteMode,
+};
+pub use differential_deltalake_core::{Error, ErrorKind, Result};
+#[cfg(feature = "prometheus")]
+pub use differential_deltalake_dataflow::serve_metrics;
+pub use differential_deltalake_dataflow::{
+    Cluster, CommonEpoch, DeltaSink, DeltaSource, Epoch, Joins, Metrics, ResumePoint, ResumePoints, SharedTable,
+    SinkDelta, SinkDeltaArrow, SinkSummary, SourceDelta, common_epoch, resume_together,
+};
+pub use differential_deltalake_delta::{
+    Advise, EpochVersion, Finding, History, Optimize, Optimized, Progress, Restore, Restored, SourceOptions,
+    SourceSummary, Vacuum, Vacuumed, Verified, Verify, Version,
+};
+pub use differential_deltalake_engine::message::{Commit, Stages};
+#[cfg(feature = "sql")]
+pub use differential_deltalake_sql::Sql;

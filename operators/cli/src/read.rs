@@ -12,7 +12,7 @@ use differential_deltalake_core::row::layout::recast;
 use differential_deltalake_core::row::schema::position;
 use differential_deltalake_delta::runtime;
 use differential_deltalake_delta::source::fetch::{FetchedUpdates, fetch};
-use differential_deltalake_delta::source::follower::{SourceBegin, NextVersion, OpenedSourceTable};
+use differential_deltalake_delta::source::follower::{NextVersion, OpenedSourceTable, SourceBegin};
 use differential_deltalake_delta::source::options::{SourceConfig, SourceStart};
 use differential_deltalake_delta::source::step::SourceSummary;
 use differential_deltalake_delta::store::Store;

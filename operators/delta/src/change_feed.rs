@@ -14,7 +14,7 @@ use differential_deltalake_engine::message::DataFile;
 
 use crate::compaction::rewrite::Rewriter;
 use crate::data_files::encode::NewFile;
-use crate::data_files::read::{DataFileReader, RowSelector, ReadRows};
+use crate::data_files::read::{DataFileReader, ReadRows, RowSelector};
 
 impl Rewriter<'_> {
     /// Stores the change files that record `changes`, with separate files for each partition.

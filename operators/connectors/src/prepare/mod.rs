@@ -19,7 +19,7 @@ use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_delta::maintenance::inline_vectors;
 use differential_deltalake_delta::runtime;
 use differential_deltalake_delta::store::Store;
-use differential_deltalake_delta::stream::peek::{TableUsage, StreamPreview};
+use differential_deltalake_delta::stream::peek::{StreamPreview, TableUsage};
 use differential_deltalake_formats::Conventions;
 
 use crate::files::file_log::{FileLog, as_note};
@@ -90,7 +90,8 @@ impl JobPreparation {
             );
         }
         // A load that failed, or had no rows, does not fix the table's types.
-        let is_blank = past == Some(TableUsage::Claimed) || (past == Some(TableUsage::Blank) && stream.has_read_no_row()?);
+        let is_blank =
+            past == Some(TableUsage::Claimed) || (past == Some(TableUsage::Blank) && stream.has_read_no_row()?);
         let table_spec = table_spec.filter(|_| !sink.overwrite_schema && !is_blank);
         let is_inferred = table_spec.is_none() || job.query.is_some() || peek.as_ref().is_some_and(|peek| peek.is_ours);
         let is_own = |name: &str| mode != WriteMode::Changelog || ![EPOCH_COLUMN, DIFF_COLUMN].contains(&name);

@@ -81,7 +81,8 @@ impl JobPreparation {
                     if is_own && !(sink.overwrite_schema && job.query.is_none() && !self.follow) {
                         bail!(Options, "{} is both the input and the table; load it into another", from.location);
                     }
-                    let opening = runtime::on_own_thread(|| OpenedSourceTable::new(&Store::open(&from.location)?, &from));
+                    let opening =
+                        runtime::on_own_thread(|| OpenedSourceTable::new(&Store::open(&from.location)?, &from));
                     // An earlier job has no table until it has a file.
                     if matches!(input, JobInput::Job(earlier) if peek::exists(&jobs[*earlier].settings(false)?.sink.location) == Ok(false))
                     {

@@ -98,6 +98,9 @@ pub fn from_text(field: &Field, text: Option<&str>, rows: usize) -> Result<Array
     };
     array.ok_or_else(|| {
         let (name, type_) = (field.name(), type_name(field.data_type()));
-        error!(Table, "the log gives {text:?} for partition column `{name}`, which is not of type {type_}; repair the table")
+        error!(
+            Table,
+            "the log gives {text:?} for partition column `{name}`, which is not of type {type_}; repair the table"
+        )
     })
 }

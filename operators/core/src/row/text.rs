@@ -59,7 +59,8 @@ pub fn parse_each(
         }
         DataType::Timestamp(_, zone) => {
             let micros = |text: &str| {
-                let instant = instant(text).filter(|_| zone.is_some() || !has_offset(text)).ok_or(ConversionError::Invalid)?;
+                let instant =
+                    instant(text).filter(|_| zone.is_some() || !has_offset(text)).ok_or(ConversionError::Invalid)?;
                 let fine = instant.timestamp_subsec_nanos() % 1_000 != 0;
                 if fine && !truncate { Err(ConversionError::TooFine) } else { Ok(instant.timestamp_micros()) }
             };

@@ -14,7 +14,7 @@ type SeriesDefinition<T> = (&'static str, &'static str, fn(&Metrics) -> T);
 const WORKER_COUNTERS: &[SeriesDefinition<u64>] = &[
     ("updates_in_total", "Updates fed on the worker", |m| m.updates_in),
     ("worker_updates_total", "Updates that the exchange gave to the worker", |m| m.worker_updates),
-    ("backpressure_seconds_total", "Time for which the worker's input had no room", |m| m.backpressure.as_secs()),
+    ("backpressure_seconds_total", "Time for which the worker's input was held back", |m| m.backpressure.as_secs()),
     ("store_retries_total", "Requests to the store that were made again", |m| m.store_retries),
 ];
 
@@ -94,7 +94,7 @@ impl Series {
         let with = |name, value: String| [&sink_labels[..], &[Label::new(name, value)]].concat();
         let worker_labels = with("worker", worker.to_string());
         let apply_duration =
-            histogram("worker_duration_seconds", "The worker's time to apply a cut of epochs", &worker_labels);
+            histogram("worker_duration_seconds", "The worker's time to apply an interval of epochs", &worker_labels);
         let mut series = Self { counters: Vec::new(), gauges: Vec::new(), apply_duration, sink: None };
         series.add(WORKER_COUNTERS, WORKER_GAUGES, &worker_labels);
         if worker == 0 {
@@ -108,7 +108,7 @@ impl Series {
                 failures: counter("failures_total", "Runs that ended with an error", &sink_labels),
                 commits: histogram(
                     "commit_duration_seconds",
-                    "From the cut of epochs until they were durable",
+                    "From an interval's barrier until its epochs were durable",
                     &sink_labels,
                 ),
                 stages: ["apply", "queue", "write", "commit"].map(stage),

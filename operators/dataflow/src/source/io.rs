@@ -8,7 +8,7 @@ use differential_deltalake_core::error::{ErrorKind, Result, catching, error};
 use differential_deltalake_core::options::TableLocation;
 use differential_deltalake_delta::runtime;
 use differential_deltalake_delta::source::fetch::{FetchedUpdates, fetch};
-use differential_deltalake_delta::source::follower::{SourceBegin, NextVersion, OpenedSourceTable};
+use differential_deltalake_delta::source::follower::{NextVersion, OpenedSourceTable, SourceBegin};
 use differential_deltalake_delta::source::options::SourceConfig;
 use differential_deltalake_delta::source::step::{ReadRequest, ReadTask, SourceSummary, VersionRead};
 use differential_deltalake_delta::store::Store;

@@ -21,7 +21,7 @@ use crate::log::live_files::LiveFiles;
 use crate::log::{commit_path, commit_turns, start_of, token_text};
 use crate::log_context::log;
 use crate::store::Store;
-use crate::stream::progress::{StreamCounter, NOTE_OFFSET_PREFIX, StreamProgress};
+use crate::stream::progress::{NOTE_OFFSET_PREFIX, StreamCounter, StreamProgress};
 use crate::stream::side_files;
 use crate::stream::state_manifest::{PendingIncrement, StateManifest};
 use crate::table_metadata::TableMetadata;
@@ -157,8 +157,11 @@ impl CommitLog {
             files.extend(packed.file);
         }
         if !offsets.is_empty() || !tombstones.is_empty() || (self.manifest.is_unsaved && has_epochs) {
-            staged.inputs =
-                offsets.iter().filter(|(_, own)| !own.starts_with(NOTE_OFFSET_PREFIX)).map(|(name, _)| name.clone()).collect();
+            staged.inputs = offsets
+                .iter()
+                .filter(|(_, own)| !own.starts_with(NOTE_OFFSET_PREFIX))
+                .map(|(name, _)| name.clone())
+                .collect();
             let tombstones: Vec<_> = tombstones.iter().map(|batch| RecordBatch::clone(batch)).collect();
             if let Some(batch) = tombstones.first() {
                 self.manifest.recast(batch.schema_ref())?;

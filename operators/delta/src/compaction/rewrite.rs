@@ -13,7 +13,7 @@ use differential_deltalake_engine::message::{FileGroup, FileId, LiveFile};
 use super::external_sort::{ExternalSorter, keys_of};
 use super::zorder::ZOrderCurve;
 use crate::data_files::encode::NewFile;
-use crate::data_files::read::{DataFileReader, RowSelector, ReadExtras, ReadRows};
+use crate::data_files::read::{DataFileReader, ReadExtras, ReadRows, RowSelector};
 use crate::store::Store;
 
 /// The most Z-order cells, and so files, that one task plans. A cell that is then too large is split by size.

@@ -67,14 +67,17 @@ impl ZOrderCurve {
         let picked: Vec<_> = picked.collect();
         let picks = inputs.iter().zip(&picked).filter(|(_, rows)| !rows.is_empty());
         let mut sample = Vec::<Point>::new();
-        reader.read(&picks.map(|(live, rows)| (&live.file, RowSelector::Only(rows))).collect::<Vec<_>>(), &mut |rows| {
-            let columns = comparable(rows.batch.columns())?;
-            let value = |column: &Rows, row| column.row(row).data().iter().copied().take(LONGEST_VALUE).collect();
-            sample.extend(
-                (0..rows.batch.num_rows()).map(|row| columns.iter().map(|column| value(column, row)).collect()),
-            );
-            Ok(())
-        })?;
+        reader.read(
+            &picks.map(|(live, rows)| (&live.file, RowSelector::Only(rows))).collect::<Vec<_>>(),
+            &mut |rows| {
+                let columns = comparable(rows.batch.columns())?;
+                let value = |column: &Rows, row| column.row(row).data().iter().copied().take(LONGEST_VALUE).collect();
+                sample.extend(
+                    (0..rows.batch.num_rows()).map(|row| columns.iter().map(|column| value(column, row)).collect()),
+                );
+                Ok(())
+            },
+        )?;
         let leaves_per_file = (sample.len() as u32 / files / 8).clamp(1, 256).next_power_of_two();
         let leaves = files * leaves_per_file;
         Ok(Self { root: split(&mut sample, 0..leaves, leaves_per_file, 0), leaves, leaves_per_file })

@@ -10,7 +10,7 @@ use differential_deltalake_core::row::layout::{Layout, sequence_at};
 use differential_deltalake_engine::message::{FileId, Scan, ScannedRows};
 
 use super::open_file;
-use super::read::{DataFileReader, RowSelector, ReadRows};
+use super::read::{DataFileReader, ReadRows, RowSelector};
 use crate::store::Store;
 
 pub struct IndexScanner<'a> {

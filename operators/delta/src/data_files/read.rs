@@ -75,7 +75,11 @@ type Skip<'a> = &'a dyn Fn(&RowReader, &Decoding) -> RoaringBitmap;
 
 impl DataFileReader<'_> {
     /// Delivers the selected rows of `files` in order, until `deliver` fails.
-    pub fn read(&self, files: &[(&DataFile, RowSelector)], deliver: &mut dyn FnMut(ReadRows) -> Result<()>) -> Result<()> {
+    pub fn read(
+        &self,
+        files: &[(&DataFile, RowSelector)],
+        deliver: &mut dyn FnMut(ReadRows) -> Result<()>,
+    ) -> Result<()> {
         self.read_with(files, &ReadExtras::default(), deliver)
     }
 

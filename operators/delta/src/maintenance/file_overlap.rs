@@ -39,7 +39,7 @@ pub fn share(layout: &Layout, files: &[&Add], at: usize) -> f64 {
     let (mut mins, maxes): (Vec<_>, Vec<_>) =
         ranks.chunks_exact(2).filter(|range| range[0] < range[1]).map(|range| (range[0], range[1])).unzip();
     mins.sort_unstable();
-    let on_own_thread: usize = maxes.iter().map(|max| mins.len() - mins.partition_point(|min| min < max)).sum();
+    let apart: usize = maxes.iter().map(|max| mins.len() - mins.partition_point(|min| min < max)).sum();
     let pairs = |files: usize| files * files.saturating_sub(1) / 2;
-    (pairs(mins.len() + unknown) - on_own_thread) as f64 / pairs(files.len()).max(1) as f64
+    (pairs(mins.len() + unknown) - apart) as f64 / pairs(files.len()).max(1) as f64
 }

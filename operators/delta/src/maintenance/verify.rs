@@ -13,7 +13,7 @@ use super::on_table;
 use super::progress::{Progress, ProgressListener, ProgressStage};
 use super::verify_statistics::StatisticsChecker;
 use crate::data_files::open_file::CheckedParquetFile;
-use crate::data_files::read::{DataFileReader, RowSelector, ReadExtras, ReadRows};
+use crate::data_files::read::{DataFileReader, ReadExtras, ReadRows, RowSelector};
 use crate::data_files::statistics;
 use crate::log::actions::{Add, Cdc, decode_path};
 use crate::log::live_files::LiveFiles;

@@ -23,7 +23,7 @@ use super::data_skipping::ColumnBounds;
 use super::filter::Filter;
 use super::step::{FileChange, ReadRequest, ReadTask, SourceSummary, WireVector};
 use crate::data_files::open_file::RowReader;
-use crate::data_files::read::{DataFileReader, RowSelector, ReadExtras, ReadRows, UNCOUNTED};
+use crate::data_files::read::{DataFileReader, ReadExtras, ReadRows, RowSelector, UNCOUNTED};
 use crate::deletion_vectors;
 use crate::store::{PARALLEL, Store};
 
@@ -126,8 +126,11 @@ impl<'a> FileSelections<'a> {
     }
 
     fn of(&self, wanted: ChangeKind) -> Vec<(&DataFile, RowSelector<'_>)> {
-        let pick =
-            if matches!(wanted, ChangeKind::Deleted | ChangeKind::Undeleted) { RowSelector::Only } else { RowSelector::Except };
+        let pick = if matches!(wanted, ChangeKind::Deleted | ChangeKind::Undeleted) {
+            RowSelector::Only
+        } else {
+            RowSelector::Except
+        };
         self.0.iter().filter(|(kind, ..)| *kind == wanted).map(|(_, file, rows)| (*file, pick(rows))).collect()
     }
 

@@ -201,7 +201,8 @@ impl SourceOptions {
 
     /// Reads the log, and returns the schema of the source's batches at its last version, or at the table's latest.
     pub fn read_schema(&self) -> Result<SchemaRef> {
-        let schema = runtime::on_own_thread(|| Ok(OpenedSourceTable::new(&Store::open(self.location())?, &self.0)?.schema()));
+        let schema =
+            runtime::on_own_thread(|| Ok(OpenedSourceTable::new(&Store::open(self.location())?, &self.0)?.schema()));
         schema.map(Arc::new).map_err(|error| error.at(self.location()))
     }
 

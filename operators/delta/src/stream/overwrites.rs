@@ -10,7 +10,7 @@ use differential_deltalake_core::error::Result;
 use differential_deltalake_core::options::WriteMode;
 
 use super::foreign_restores;
-use super::progress::{StreamCounter, DELTA_SOURCE};
+use super::progress::{DELTA_SOURCE, StreamCounter};
 use super::state_manifest::StateManifest;
 use crate::log::snapshot::Snapshot;
 use crate::store::Store;

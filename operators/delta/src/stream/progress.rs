@@ -93,12 +93,19 @@ pub struct StreamProgress {
 impl StreamProgress {
     pub fn read(app_id: &str, transactions: &HashMap<String, i64>) -> Option<Self> {
         let get = |counter: StreamCounter| counter.get(app_id, transactions);
-        Some(Self { lower: get(StreamCounter::Lower)?, upper: get(StreamCounter::Upper)?, version: get(StreamCounter::Version)? as u64 })
+        Some(Self {
+            lower: get(StreamCounter::Lower)?,
+            upper: get(StreamCounter::Upper)?,
+            version: get(StreamCounter::Version)? as u64,
+        })
     }
 
     pub fn actions(self, app_id: &str) -> [Action<'static>; 3] {
-        let values =
-            [(StreamCounter::Lower, self.lower), (StreamCounter::Upper, self.upper), (StreamCounter::Version, self.version as i64)];
+        let values = [
+            (StreamCounter::Lower, self.lower),
+            (StreamCounter::Upper, self.upper),
+            (StreamCounter::Version, self.version as i64),
+        ];
         values.map(|(counter, value)| counter.set(app_id, value))
     }
 }

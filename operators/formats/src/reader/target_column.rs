@@ -72,7 +72,9 @@ impl TargetColumn {
                 return report(row, parse_error);
             }
             let cause = match unfit {
-                ConversionError::TooFine => "is finer than Delta's microseconds; give `--set truncate_timestamps=true`".into(),
+                ConversionError::TooFine => {
+                    "is finer than Delta's microseconds; give `--set truncate_timestamps=true`".into()
+                }
                 ConversionError::Invalid => {
                     let expected = type_with_article(target);
                     format!("is not {expected}; correct it, name it with `--null`, or set it aside with `--rejects`")

@@ -9,7 +9,7 @@ use arrow::datatypes::Fields;
 use differential_deltalake_core::error::{Result, bail};
 use differential_deltalake_engine::message::DataFile;
 
-pub use self::opening::{SourceBegin, OpenedSourceTable};
+pub use self::opening::{OpenedSourceTable, SourceBegin};
 use super::query::SourceQuery;
 use super::start::SNAPSHOT_AGAIN;
 use super::step::{FileChange, SourceSummary, VersionRead, WireVector, tasks};
