@@ -1,48 +1,56 @@
 //! Backpressure: whether a worker's input should wait.
 //!
-//! Timely's channels are unbounded, so a worker counts the bytes that it has sent and that writers
-//! have not yet taken. Writers also say when their store has fallen behind.
+//! Timely's channels are unbounded, so a worker counts the bytes that it has sent and that the writers have not yet
+//! acknowledged. A writer also reports when its store has fallen behind.
 
 use serde::{Deserialize, Serialize};
 
+/// A flow-control message between workers.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Flow {
-    /// The sender has taken this many more of the recipient's bytes.
+    /// The sender acknowledges this many more of the recipient's bytes.
     Taken(usize),
+    /// Whether the sender's writer has fallen behind.
     Congested(bool),
 }
 
 pub struct Backpressure {
     budget: usize,
-    on_their_way: usize,
-    /// Bytes taken from each worker that it has not been told of.
-    untold: Vec<usize>,
+    in_flight: usize,
+    /// For each worker, the bytes received from it and not yet acknowledged.
+    unacknowledged: Vec<usize>,
     congested: Vec<bool>,
 }
 
 impl Backpressure {
     pub fn new(memory_share: usize, workers: usize) -> Self {
-        Self { budget: memory_share / 4, on_their_way: 0, untold: vec![0; workers], congested: vec![false; workers] }
+        Self {
+            budget: memory_share / 4,
+            in_flight: 0,
+            unacknowledged: vec![0; workers],
+            congested: vec![false; workers],
+        }
     }
 
     pub fn has_room(&self) -> bool {
-        self.on_their_way <= self.budget && !self.congested.contains(&true)
+        self.in_flight <= self.budget && !self.congested.contains(&true)
     }
 
     pub fn sent(&mut self, bytes: usize) {
-        self.on_their_way += bytes;
+        self.in_flight += bytes;
     }
 
-    /// Notes bytes from `worker`, and gives what to tell it. All that is untold stays under half a budget.
+    /// Counts bytes received from `worker`, and returns an acknowledgement if one is due. A sender's unacknowledged
+    /// bytes, summed over all recipients, stay under half of its budget.
     pub fn took(&mut self, worker: usize, bytes: usize) -> Option<Flow> {
-        self.untold[worker] += bytes;
-        let enough = self.untold[worker] > self.budget / (2 * self.untold.len());
-        enough.then(|| Flow::Taken(std::mem::take(&mut self.untold[worker])))
+        self.unacknowledged[worker] += bytes;
+        let enough = self.unacknowledged[worker] > self.budget / (2 * self.unacknowledged.len());
+        enough.then(|| Flow::Taken(std::mem::take(&mut self.unacknowledged[worker])))
     }
 
     pub fn on_flow(&mut self, worker: usize, flow: Flow) {
         match flow {
-            Flow::Taken(bytes) => self.on_their_way -= bytes,
+            Flow::Taken(bytes) => self.in_flight -= bytes,
             Flow::Congested(congested) => self.congested[worker] = congested,
         }
     }

@@ -1,4 +1,4 @@
-//! Updates in columns, as they travel from an input to the writer that owns them.
+//! Columnar chunks of updates, as they travel from an input to the writer that owns them.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,15 +12,15 @@ use differential_deltalake_core::row::layout::Layout;
 use differential_deltalake_core::row::wire::{WireBatch, bytes_of};
 use serde::{Deserialize, Serialize};
 
-/// Some updates. Every vector has an element for each row of `batch`.
+/// A batch of updates. Every vector that is not empty has an element for each row of `batch`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Chunk {
     pub batch: WireBatch,
     pub epochs: Vec<i64>,
     pub diffs: Vec<i64>,
-    /// What the index knows each row by. Empty while the rows have no owner.
+    /// The fingerprint by which the index knows each row. Empty while the rows are unpartitioned.
     pub keys: Vec<Fingerprint>,
-    /// Each row's place in its input, where the last command wins. Otherwise empty.
+    /// Each row's line in its input, if the last command wins. Otherwise empty.
     pub lines: Vec<u64>,
 }
 
@@ -29,13 +29,13 @@ impl Chunk {
         self.diffs.len()
     }
 
-    /// About how much memory it takes, with the grouping that a writer builds over it.
+    /// Its estimated memory, including the grouping that a writer builds over it.
     pub fn bytes(&self) -> usize {
-        let beside = if self.keys.is_empty() { 24 } else { 64 };
-        bytes_of(&self.batch) + beside * self.len() + 256 * self.batch.num_columns()
+        let per_row = if self.keys.is_empty() { 24 } else { 64 };
+        bytes_of(&self.batch) + per_row * self.len() + 256 * self.batch.num_columns()
     }
 
-    /// Fingerprints the rows, and gives those of each worker that owns any, still in order.
+    /// Fingerprints the rows, and returns a chunk for each worker that owns any. The rows keep their order.
     pub fn by_owner(mut self, layout: &Layout, seed: u64, workers: usize) -> Result<Vec<(usize, Chunk)>> {
         self.keys = layout.identities(&self.batch, seed).all(self.len());
         if workers == 1 {
@@ -45,7 +45,7 @@ impl Chunk {
     }
 }
 
-/// Neighbouring rows of a chunk.
+/// Consecutive rows of a chunk.
 #[derive(Clone, Debug)]
 pub struct ChunkSlice {
     pub chunk: Arc<Chunk>,
@@ -76,7 +76,7 @@ impl ChunkSlice {
         (before, ChunkSlice { chunk: self.chunk, rows: middle..self.rows.end, bytes: self.bytes - bytes })
     }
 
-    /// The same rows with the columns of `layout`. Their fingerprints hold.
+    /// The same rows with the columns of `layout`. Their fingerprints stay valid.
     pub fn recast(self, layout: &Layout) -> Result<Self> {
         if *self.chunk.batch.schema_ref() == layout.updates {
             return Ok(self);
@@ -101,49 +101,49 @@ impl ChunkSlice {
     }
 }
 
-/// The batches that a [`RowRef`] into `pieces` points at.
-pub fn sources(pieces: &[ChunkSlice]) -> Arc<[RecordBatch]> {
-    pieces.iter().map(|piece| RecordBatch::clone(&piece.chunk.batch)).collect()
+/// The batches that a [`RowRef`] into `slices` points at.
+pub fn sources(slices: &[ChunkSlice]) -> Arc<[RecordBatch]> {
+    slices.iter().map(|slice| RecordBatch::clone(&slice.chunk.batch)).collect()
 }
 
-/// Every row of `pieces`, in order.
-pub fn row_refs(pieces: &[ChunkSlice]) -> impl Iterator<Item = RowRef> + '_ {
-    pieces.iter().zip(0..).flat_map(|(piece, at)| piece.rows.clone().map(move |row| (at, row as u32)))
+/// Every row of `slices`, in order.
+pub fn row_refs(slices: &[ChunkSlice]) -> impl Iterator<Item = RowRef> + '_ {
+    slices.iter().zip(0..).flat_map(|(slice, at)| slice.rows.clone().map(move |row| (at, row as u32)))
 }
 
-/// Deals the rows of `pieces` into `shares` chunks by fingerprint, and yields those that got any.
+/// Partitions the rows of `slices` into `shares` chunks by fingerprint, and yields those that are not empty.
 pub fn split(
-    pieces: &[ChunkSlice],
+    slices: &[ChunkSlice],
     shares: usize,
     share: impl Fn(Fingerprint) -> usize,
 ) -> impl Iterator<Item = Result<(usize, Chunk)>> {
     let mut routed = vec![Vec::new(); shares];
-    for (piece, row) in row_refs(pieces) {
-        routed[share(pieces[piece as usize].chunk.keys[row as usize])].push((piece, row));
+    for (slice, row) in row_refs(slices) {
+        routed[share(slices[slice as usize].chunk.keys[row as usize])].push((slice, row));
     }
-    let sources = sources(pieces);
+    let sources = sources(slices);
     let routed = routed.into_iter().enumerate().filter(|(_, rows)| !rows.is_empty());
-    routed.map(move |(share, rows)| Ok((share, copy(pieces, RowSelection { sources: sources.clone(), rows })?)))
+    routed.map(move |(share, rows)| Ok((share, copy(slices, RowSelection { sources: sources.clone(), rows })?)))
 }
 
-/// A chunk of some rows of `pieces`.
-pub fn gather(pieces: &[ChunkSlice], rows: Vec<RowRef>) -> Result<Chunk> {
-    copy(pieces, RowSelection { sources: sources(pieces), rows })
+/// A chunk of some rows of `slices`.
+pub fn gather(slices: &[ChunkSlice], rows: Vec<RowRef>) -> Result<Chunk> {
+    copy(slices, RowSelection { sources: sources(slices), rows })
 }
 
-fn copy(pieces: &[ChunkSlice], selection: RowSelection) -> Result<Chunk> {
-    fn pick<T: Copy>(pieces: &[ChunkSlice], rows: &[RowRef], of: impl Fn(&Chunk) -> &[T]) -> Vec<T> {
-        let mut picked = Vec::with_capacity(if of(&pieces[0].chunk).is_empty() { 0 } else { rows.len() });
-        picked.extend(rows.iter().filter_map(|(piece, row)| of(&pieces[*piece as usize].chunk).get(*row as usize)));
+fn copy(slices: &[ChunkSlice], selection: RowSelection) -> Result<Chunk> {
+    fn pick<T: Copy>(slices: &[ChunkSlice], rows: &[RowRef], of: impl Fn(&Chunk) -> &[T]) -> Vec<T> {
+        let mut picked = Vec::with_capacity(if of(&slices[0].chunk).is_empty() { 0 } else { rows.len() });
+        picked.extend(rows.iter().filter_map(|(slice, row)| of(&slices[*slice as usize].chunk).get(*row as usize)));
         picked
     }
-    let batch = concat_batches(pieces[0].chunk.batch.schema_ref(), &selection.batches()?)
+    let batch = concat_batches(slices[0].chunk.batch.schema_ref(), &selection.batches()?)
         .map_err(|cause| error!(Data, "rows are too large to hold together ({cause}); lower `memory_limit`"))?;
     Ok(Chunk {
         batch: batch.into(),
-        epochs: pick(pieces, &selection.rows, |chunk| &chunk.epochs),
-        diffs: pick(pieces, &selection.rows, |chunk| &chunk.diffs),
-        keys: pick(pieces, &selection.rows, |chunk| &chunk.keys),
-        lines: pick(pieces, &selection.rows, |chunk| &chunk.lines),
+        epochs: pick(slices, &selection.rows, |chunk| &chunk.epochs),
+        diffs: pick(slices, &selection.rows, |chunk| &chunk.diffs),
+        keys: pick(slices, &selection.rows, |chunk| &chunk.keys),
+        lines: pick(slices, &selection.rows, |chunk| &chunk.lines),
     })
 }

@@ -1,7 +1,7 @@
-//! What the committer asks of the table's log, and what it can be answered.
+//! The committer's requests to the Delta log, and the log's replies.
 //!
-//! The log answers requests one at a time, in order. An error that retrying cannot cure is no reply:
-//! it stops the sink.
+//! The log answers requests one at a time, in order. An error that retrying cannot cure is not a reply: it stops the
+//! sink.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -24,21 +24,22 @@ pub const RESTORE: &str = "RESTORE";
 /// The operation of a commit by which a run takes its stream over.
 pub const CLAIM: &str = "CLAIM";
 
-/// The operation of a commit that changes only what a stream knows.
+/// The operation of a commit that changes only a stream's stored state, and no row.
 pub const PROGRESS: &str = "PROGRESS";
 
 /// The operation of a compaction.
 pub const OPTIMIZE: &str = "OPTIMIZE";
 
-/// What deleting a row takes in this table.
+/// How rows are deleted in this table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Deleting {
-    /// Otherwise its file is written again.
+    /// Whether a delete sets a deletion vector. Otherwise the row's file is rewritten (copy on write).
     pub by_vector: bool,
+    /// Whether a commit that deletes rows needs change files.
     pub change_feed: bool,
 }
 
-/// What a commit needs stored before it, beside its data files.
+/// What must be stored before a commit, besides its data files.
 #[derive(Clone, Debug)]
 pub struct Staging {
     pub token: Token,
@@ -52,7 +53,7 @@ pub struct Staging {
     pub now: i64,
 }
 
-/// The rest of the commit that was last staged. An equal proposal makes equal bytes.
+/// The rest of the commit that was last staged. Equal proposals are encoded as equal bytes.
 #[derive(Clone, Debug)]
 pub struct Proposal {
     pub version: u64,
@@ -70,7 +71,7 @@ pub struct Proposal {
     pub removed: Vec<FileId>,
     pub rows_added: u64,
     pub rows_removed: u64,
-    /// The version of the run's last interval, and how long that took. No commit can know its own time.
+    /// The version of the run's previous interval, and how long it took. A commit cannot record its own latency.
     pub earlier: Option<(u64, Duration)>,
 }
 
@@ -91,7 +92,7 @@ pub enum LogRequest {
 #[derive(Debug)]
 pub enum LogReply {
     Staged,
-    /// With the bytes of the commit and of what was staged for it.
+    /// The outcome, and the size in bytes of the commit and of what was staged for it.
     Put(PutOutcome, u64),
     /// `None` if the version does not exist, and so the one before it is the head.
     Read(Option<Box<LogEntry>>),
@@ -108,28 +109,29 @@ pub enum PutOutcome {
     Unclear(Error),
 }
 
-/// What consecutive versions of the log mean to this stream.
+/// A summary of what consecutive versions of the log mean to this stream.
 ///
-/// They reach the log's head, unless the first is the stream's own attempt or the last is one that stops it.
+/// The versions reach the log's head, unless the first is the stream's own attempt or the last stops the stream.
 #[derive(Debug, Default)]
 pub struct LogEntry {
-    /// The last of them.
+    /// The last of the versions.
     pub version: u64,
-    /// The last one's.
+    /// The last version's token.
     pub token: Option<Token>,
-    /// What the last one's writer called it, for messages.
+    /// The last version's operation, for error messages.
     pub operation: String,
-    /// Whether the last one claims this stream's `app_id`.
+    /// Whether the last version claims this stream's `app_id`, which fences this run.
     pub claims: bool,
-    /// Why the sink cannot go on after the last one: it sets metadata or a protocol, or undoes the stream's commits.
+    /// Why the sink cannot go on after the last version: it sets unsuitable metadata or protocol, or undoes the
+    /// stream's commits.
     pub unfit: Option<Error>,
     pub changes_data: bool,
-    /// Set if they alter the metadata or protocol.
+    /// Set if the versions alter the metadata or protocol.
     pub deleting: Option<Deleting>,
-    /// Set if they alter the schema. It has the columns that it had, and maybe more.
+    /// Set if the versions alter the schema. The table keeps all of its columns, and may have more.
     pub table_spec: Option<TableSpec>,
-    /// Of the files that the stream keeps track of.
+    /// The removed files, among those that the stream keeps track of.
     pub removed: Vec<FileId>,
-    /// A file that only has another deletion vector keeps its id.
+    /// The added files. A file that only gets another deletion vector keeps its id.
     pub added: Vec<LiveFile>,
 }

@@ -1,4 +1,4 @@
-//! How a run begins, given what the table stores of its stream.
+//! The restart rules: how a run begins, given what the table stores about its stream.
 
 use differential_deltalake_core::error::{Result, bail};
 use differential_deltalake_core::options::{Restart, SinkConfig, WriteMode};
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 const RECONCILE: &str = "start with `on_restart = reconcile` and feed the whole input, which repairs the table";
 
-/// What makes a stream the same stream. It is stored, and must not change under one `app_id`.
+/// The options that define a stream. They are stored, and must not change under one `app_id`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StreamDefinition {
     pub write_mode: WriteMode,
@@ -20,18 +20,21 @@ impl std::fmt::Display for StreamDefinition {
         if !self.merge_keys.is_empty() {
             write!(f, ", `merge_keys = {}`", self.merge_keys.join(","))?;
         }
-        self.sequence_column.iter().try_for_each(|column| write!(f, ", `sequence_column = {column}`"))
+        if let Some(column) = &self.sequence_column {
+            write!(f, ", `sequence_column = {column}`")?;
+        }
+        Ok(())
     }
 }
 
 impl StreamDefinition {
-    /// With names as `options` spell them.
+    /// Column names keep the case that `options` give them.
     pub fn of(options: &SinkConfig) -> Self {
         let (merge_keys, sequence_column) = (options.merge_keys.clone(), options.sequence_column.clone());
         Self { write_mode: options.write_mode, merge_keys, sequence_column }
     }
 
-    /// Whether `options` define this stream.
+    /// Whether `options` define this stream, ignoring the case of column names.
     pub fn is_of(&self, options: &SinkConfig) -> bool {
         let lower = |names: &[String]| names.iter().map(|name| name.to_lowercase()).collect::<Vec<_>>();
         self.write_mode == options.write_mode
@@ -39,7 +42,7 @@ impl StreamDefinition {
             && lower(self.sequence_column.as_slice()) == lower(options.sequence_column.as_slice())
     }
 
-    /// Refuses to go on from a stream that was defined otherwise.
+    /// Refuses to resume a stream that was stored with another definition.
     pub fn check(&self, stored: &StreamDefinition, app_id: &str) -> Result<()> {
         if self != stored {
             bail!(
@@ -62,7 +65,7 @@ pub enum Since {
 }
 
 impl Since {
-    /// Refuses to go on with a mirror whose rows may no longer be its view.
+    /// Refuses to resume a mirror whose rows may no longer equal its view.
     pub fn check(self) -> Result<()> {
         match self {
             Self::Unchanged => Ok(()),
@@ -76,10 +79,12 @@ impl Since {
     }
 }
 
+/// How a run begins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Beginning {
     /// The stored frontier, or else the first epoch of the dataflow's time.
     pub start: i64,
+    /// Whether updates before `start` are dropped as already stored. Otherwise they are an error.
     pub skip_early: bool,
     pub reconcile: bool,
     /// Whether the first commit replaces the table's rows.
@@ -91,7 +96,7 @@ pub fn replaces(options: &SinkConfig, stored_frontier: Option<i64>) -> bool {
     options.write_mode == WriteMode::Overwrite && (stored_frontier.is_none() || options.anew)
 }
 
-/// Decides how a run begins, or refuses a start that could corrupt the table in silence.
+/// Decides how a run begins, or refuses a start that could silently corrupt the table.
 pub fn begin(
     options: &SinkConfig,
     stored_frontier: Option<i64>,

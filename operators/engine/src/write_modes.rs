@@ -1,12 +1,13 @@
 //! The write modes: what one key's updates do to the table.
 //!
-//! Updates are consolidated and judged epoch by epoch, so neither the result nor an error depends on
-//! how epochs were grouped into commits.
+//! Updates are consolidated and evaluated epoch by epoch, so neither the result nor an error depends on how epochs were
+//! grouped into commits.
 
 use differential_deltalake_core::diff_batch::{DOUBTFUL_DELETE_DIFF, SNAPSHOT_DIFF};
 use differential_deltalake_core::options::WriteMode;
 use differential_deltalake_core::row::fingerprint::Fingerprint;
 use differential_deltalake_core::row::gather::RowRef;
+use differential_deltalake_core::row::layout::Layout;
 
 /// The most copies that one interval may add of one row, and that one pass may add of all its rows.
 pub const MAX_COPIES: i128 = 100_000_000;
@@ -27,20 +28,20 @@ pub trait RowValues {
 
 /// What the table holds for the key before the interval.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Before {
+pub struct StoredKey {
     pub copies: usize,
     /// The sequence of its row, or else of its tombstone.
     pub sequence: Option<i128>,
 }
 
-/// What to do to the table.
+/// What one key's updates do to the table.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Outcome {
-    /// How many of the stored copies die.
+pub struct KeyOutcome {
+    /// How many of the stored copies are deleted.
     pub delete: usize,
-    /// A row to write, and how often. In a change log, its diff.
+    /// A row to write, and how many copies of it. In a change log the number is the row's diff.
     pub add: Option<(RowRef, i64)>,
-    /// The retraction to remember.
+    /// The retraction to keep as a tombstone.
     pub tombstone: Option<RowRef>,
     /// The sequence of `add` or `tombstone`.
     pub sequence: i128,
@@ -52,7 +53,7 @@ pub struct Outcome {
 
 /// A rule that was broken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Breach {
+pub enum RuleViolation {
     Absent,
     Retraction,
     TwoRows,
@@ -63,7 +64,7 @@ pub enum Breach {
     TooMany,
 }
 
-impl Breach {
+impl RuleViolation {
     /// The cause and the remedy, for a key or row described as `what`.
     pub fn explain(self, what: &str) -> String {
         match self {
@@ -94,11 +95,11 @@ impl Breach {
     }
 }
 
-/// A breach, and the update at which it shows.
-type Judged<T> = Result<T, (Breach, Update)>;
+/// The error is a violation, with the update at which it shows.
+type RuleResult<T> = Result<T, (RuleViolation, Update)>;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Rules {
+pub struct WriteRules {
     pub mode: WriteMode,
     pub keyed: bool,
     pub sequenced: bool,
@@ -106,18 +107,28 @@ pub struct Rules {
     pub deletes_must_match: bool,
 }
 
-/// Reused between keys.
-pub type Scratch = Vec<(Fingerprint, Update)>;
+/// A buffer that is reused between keys.
+pub type RuleScratch = Vec<(Fingerprint, Update)>;
 
-impl Rules {
-    /// Judges all of one key's updates in an interval, which are in epoch order.
-    pub fn judge(
+impl WriteRules {
+    pub fn new(layout: &Layout) -> Self {
+        Self {
+            mode: layout.options.write_mode,
+            keyed: layout.keyed,
+            sequenced: layout.sequence.is_some(),
+            last_wins: layout.options.last_wins,
+            deletes_must_match: layout.options.deletes_must_match,
+        }
+    }
+
+    /// Evaluates all of one key's updates in an interval. They must be in epoch order.
+    pub fn evaluate(
         self,
         updates: &[Update],
-        before: Before,
+        before: StoredKey,
         values: &mut impl RowValues,
-        scratch: &mut Scratch,
-    ) -> Judged<Outcome> {
+        scratch: &mut RuleScratch,
+    ) -> RuleResult<KeyOutcome> {
         match self.mode {
             WriteMode::Changelog => changelog(updates),
             WriteMode::Upsert => self.upsert(updates, before, values, scratch),
@@ -127,31 +138,31 @@ impl Rules {
     }
 
     /// `append`, and `mirror` with no key. All the updates are of one row.
-    fn multiset(self, updates: &[Update], before: Before) -> Judged<Outcome> {
+    fn multiset(self, updates: &[Update], before: StoredKey) -> RuleResult<KeyOutcome> {
         let mut change = 0;
         for epoch in epochs(updates) {
             let net = net(epoch);
             change += net;
             if self.mode == WriteMode::Append && net < 0 {
-                return Err((Breach::Retraction, epoch[0]));
+                return Err((RuleViolation::Retraction, epoch[0]));
             } else if change < -(before.copies as i128) {
-                return Err((Breach::Absent, epoch[0]));
+                return Err((RuleViolation::Absent, epoch[0]));
             } else if change > MAX_COPIES {
-                return Err((Breach::TooMany, epoch[0]));
+                return Err((RuleViolation::TooMany, epoch[0]));
             }
         }
         let add = (change > 0).then_some((updates[0].row, change as i64));
-        Ok(Outcome { delete: (-change).max(0) as usize, add, ..Outcome::default() })
+        Ok(KeyOutcome { delete: (-change).max(0) as usize, add, ..KeyOutcome::default() })
     }
 
     fn upsert(
         self,
         updates: &[Update],
-        before: Before,
+        before: StoredKey,
         values: &mut impl RowValues,
-        scratch: &mut Scratch,
-    ) -> Judged<Outcome> {
-        let (mut outcome, mut highest, mut has_row) = (Outcome::default(), before.sequence, before.copies > 0);
+        scratch: &mut RuleScratch,
+    ) -> RuleResult<KeyOutcome> {
+        let (mut outcome, mut highest, mut has_row) = (KeyOutcome::default(), before.sequence, before.copies > 0);
         for epoch in epochs(updates) {
             self.commands(epoch, values, scratch)?;
             for &(_, command) in scratch.iter() {
@@ -164,14 +175,14 @@ impl Rules {
                     && (!self.sequenced || highest.is_none())
                     && self.must_match(command)
                 {
-                    return Err((Breach::Unmatched, command));
+                    return Err((RuleViolation::Unmatched, command));
                 }
                 let is_resequenced = self.last_wins && self.sequenced && command.diff == SNAPSHOT_DIFF.into();
                 let sequence = if is_resequenced { highest.unwrap_or(own.min(0)) } else { own };
                 (highest, has_row) = (Some(sequence), command.diff > 0);
                 let add = has_row.then_some((command.row, 1));
                 let tombstone = (self.sequenced && !has_row).then_some(command.row);
-                outcome = Outcome { delete: before.copies, add, tombstone, sequence, is_resequenced, ..outcome };
+                outcome = KeyOutcome { delete: before.copies, add, tombstone, sequence, is_resequenced, ..outcome };
             }
         }
         Ok(outcome)
@@ -181,9 +192,9 @@ impl Rules {
         self.deletes_must_match || (self.last_wins && delete.diff == DOUBTFUL_DELETE_DIFF.into())
     }
 
-    /// Leaves in `scratch` the commands that an epoch's updates amount to: all in the order of their lines if the last
-    /// wins, and otherwise at most one.
-    fn commands(self, epoch: &[Update], values: &mut impl RowValues, scratch: &mut Scratch) -> Judged<()> {
+    /// Leaves in `scratch` the commands that an epoch's updates amount to. With `last_wins` those are all the updates,
+    /// in the order of their lines. Otherwise there is at most one.
+    fn commands(self, epoch: &[Update], values: &mut impl RowValues, scratch: &mut RuleScratch) -> RuleResult<()> {
         if self.last_wins {
             scratch.clear();
             scratch.extend(epoch.iter().map(|update| (Fingerprint::default(), *update)));
@@ -191,7 +202,7 @@ impl Rules {
             consolidate(epoch, values, scratch);
         }
         if let Some((_, update)) = scratch.iter().find(|(_, u)| self.sequenced && values.sequence(u.row).is_none()) {
-            return Err((Breach::NullSequence, *update));
+            return Err((RuleViolation::NullSequence, *update));
         }
         // An insert ranks above a retraction of its own sequence, which is then its before-image.
         let rank = |update: &Update| {
@@ -200,7 +211,10 @@ impl Rules {
         };
         scratch.sort_unstable_by_key(|(_, update)| rank(update));
         if let Some(pair) = scratch.windows(2).find(|pair| pair[0].1.diff > 0 && rank(&pair[0].1) == rank(&pair[1].1)) {
-            return Err((if self.sequenced { Breach::TiedInserts } else { Breach::TwoInserts }, pair[0].1));
+            return Err((
+                if self.sequenced { RuleViolation::TiedInserts } else { RuleViolation::TwoInserts },
+                pair[0].1,
+            ));
         }
         if !self.last_wins {
             scratch.drain(..scratch.len().saturating_sub(1));
@@ -210,32 +224,32 @@ impl Rules {
 }
 
 /// A change log's rows hold their epoch, so all the updates are of one row in one epoch.
-fn changelog(updates: &[Update]) -> Judged<Outcome> {
-    let diff = i64::try_from(net(updates)).map_err(|_| (Breach::TooMany, updates[0]))?;
-    Ok(Outcome { add: (diff != 0).then_some((updates[0].row, diff)), ..Outcome::default() })
+fn changelog(updates: &[Update]) -> RuleResult<KeyOutcome> {
+    let diff = i64::try_from(net(updates)).map_err(|_| (RuleViolation::TooMany, updates[0]))?;
+    Ok(KeyOutcome { add: (diff != 0).then_some((updates[0].row, diff)), ..KeyOutcome::default() })
 }
 
-/// A retraction goes by its key alone, since the index holds no more.
+/// `mirror` with merge keys. A retraction is matched by its key alone, because the index holds nothing else of the row.
 fn keyed_mirror(
     updates: &[Update],
-    before: Before,
+    before: StoredKey,
     values: &mut impl RowValues,
-    scratch: &mut Scratch,
-) -> Judged<Outcome> {
-    let (mut outcome, mut rows) = (Outcome::default(), before.copies as i128);
+    scratch: &mut RuleScratch,
+) -> RuleResult<KeyOutcome> {
+    let (mut outcome, mut rows) = (KeyOutcome::default(), before.copies as i128);
     for epoch in epochs(updates) {
         consolidate(epoch, values, scratch);
         for (_, retraction) in scratch.iter().filter(|(_, update)| update.diff < 0) {
             rows += retraction.diff;
             if rows < 0 {
-                return Err((Breach::Absent, *retraction));
+                return Err((RuleViolation::Absent, *retraction));
             }
-            outcome = Outcome { delete: before.copies, ..Outcome::default() };
+            outcome = KeyOutcome { delete: before.copies, ..KeyOutcome::default() };
         }
         for (_, insert) in scratch.iter().filter(|(_, update)| update.diff > 0) {
             rows += insert.diff;
             if rows > 1 {
-                return Err((Breach::TwoRows, *insert));
+                return Err((RuleViolation::TwoRows, *insert));
             }
             outcome.add = Some((insert.row, 1));
         }
@@ -252,7 +266,7 @@ fn net(updates: &[Update]) -> i128 {
 }
 
 /// Leaves in `scratch` one update for each distinct row whose diffs do not cancel.
-fn consolidate(epoch: &[Update], values: &mut impl RowValues, scratch: &mut Scratch) {
+fn consolidate(epoch: &[Update], values: &mut impl RowValues, scratch: &mut RuleScratch) {
     scratch.clear();
     if let [only] = epoch {
         scratch.push((Fingerprint::default(), *only));

@@ -1,4 +1,4 @@
-//! Commits that other writers made: whether the sink can go on after them, and what they outdate.
+//! Other writers' commits: whether they fence or stop the sink, and which of its work they conflict with.
 
 use std::sync::Arc;
 
@@ -7,13 +7,14 @@ use differential_deltalake_core::row::layout::Layout;
 use differential_deltalake_core::row::table_spec::TableSpec;
 
 use super::Committer;
+use super::state::CommitterState;
 use crate::log_requests::{LogEntry, RESTORE};
 
 impl Committer {
-    /// Takes in other writers' commits, or stops.
-    pub(super) fn foreign(&mut self, entry: LogEntry) -> Result<()> {
-        self.version = entry.version;
-        let (version, operation, app_id) = (self.version, &entry.operation, &self.options.app_id);
+    /// Applies other writers' commits to the committer's state, or fails if the sink cannot go on after them.
+    pub(super) fn on_foreign_commits(&mut self, entry: LogEntry) -> Result<()> {
+        self.table.version = entry.version;
+        let (version, operation, app_id) = (entry.version, &entry.operation, &self.options.app_id);
         if entry.claims && operation == RESTORE {
             bail!(
                 Fenced,
@@ -36,43 +37,56 @@ impl Committer {
                  `on_restart = reconcile`, which repairs the table"
             );
         }
-        let has_columns = entry.table_spec.map(|table_spec| self.take_columns(table_spec)).transpose()?.is_some();
-        let altered =
-            entry.deleting.is_some_and(|deleting| std::mem::replace(&mut self.deleting, deleting) != deleting);
+        let changes_schema = entry.table_spec.is_some();
+        if let Some(table_spec) = entry.table_spec {
+            self.adopt_schema(table_spec)?;
+        }
+        let changes_deleting = entry.deleting.is_some_and(|deleting| deleting != self.table.deleting);
+        self.table.deleting = entry.deleting.unwrap_or(self.table.deleting);
         let has_files = !(entry.removed.is_empty() && entry.added.is_empty());
-        let changes_ours =
-            !entry.removed.is_empty() || entry.added.iter().any(|live| self.live.get(live.file.id).is_some());
-        if let Some(attempt) = &mut self.attempt {
-            // The stream's state names the new columns, so it is staged again.
-            attempt.stale |= has_columns;
-            attempt.stale |=
-                altered || (has_files && self.options.removes_rows()) || (changes_ours && attempt.change.compacts);
+        let changes_live_files =
+            !entry.removed.is_empty() || entry.added.iter().any(|live| self.table.live.get(live.file.id).is_some());
+        if let Some(attempt) = self.state.attempt_mut() {
+            // The stream's stored state names the columns, so a new schema means that it is staged again.
+            attempt.has_conflict |= changes_schema
+                || changes_deleting
+                || (has_files && self.options.removes_rows())
+                || (changes_live_files && attempt.changes.compacts);
         }
-        if altered || changes_ours {
-            self.revision = None;
+        // The log is not read in the state `Preparing`, so only a job that has ended can become obsolete.
+        debug_assert!(!matches!(self.state, CommitterState::Preparing { .. }));
+        if (changes_deleting || changes_live_files)
+            && let Some(interval) = self.batcher.queue.front_mut()
+        {
+            interval.job_outcome = None;
         }
-        if !self.indexed() {
-            entry.removed.into_iter().for_each(|id| self.live.remove(id));
-            entry.added.into_iter().for_each(|added| self.live.insert(added));
+        if !self.is_indexed() {
+            for id in entry.removed {
+                self.table.live.remove(id);
+            }
+            for added in entry.added {
+                self.table.live.insert(added);
+            }
         } else if has_files {
-            self.repairs.note(entry.removed, entry.added, entry.changes_data);
+            self.repair.schedule(entry.removed, entry.added, entry.changes_data);
         }
         Ok(())
     }
 
-    /// Goes on with the schema that another program has set. The files that lack its new columns read as null in them,
-    /// but every rewrite from now on must copy them.
-    fn take_columns(&mut self, table_spec: TableSpec) -> Result<()> {
-        let Some(old) = self.layout.clone().filter(|layout| Arc::ptr_eq(layout, &self.schemas.layout)) else {
+    /// Adopts the schema that another program has set. Files that lack its new columns read as null in them, but every
+    /// rewrite from now on must copy those columns.
+    fn adopt_schema(&mut self, table_spec: TableSpec) -> Result<()> {
+        let Some(old) = self.table.layout.clone().filter(|layout| Arc::ptr_eq(layout, &self.batcher.schemas.layout))
+        else {
             bail!(
                 Conflict,
                 "another program changed the table's schema by version {}, just as this sink was changing it; start again",
-                self.version
+                self.table.version
             );
         };
         let new = Arc::new(Layout::new(table_spec, self.options.clone())?);
-        self.intervals.replace_layout(&old, &new);
-        (self.layout, self.schemas.layout) = (Some(new.clone()), new);
+        self.batcher.replace_layout(&old, &new);
+        self.table.layout = Some(new);
         Ok(())
     }
 }

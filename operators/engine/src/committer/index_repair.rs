@@ -1,11 +1,7 @@
-//! Scans, by which the writers build their index and repair it after other programs' commits.
+//! Index scans, by which the writers build their row index and repair it after other programs' commits.
 //!
-//! ```text
-//! Noted ─► Scanning ─► done, or a rollback if an edit is of keys that wait to be committed
-//!   ▲          │ a file is missing
-//!   │          ▼
-//!   └── Explaining: the log must show that the file has left the table
-//! ```
+//! These are the states `Scanning` and `CheckingMissingFiles`. A repair ends in a rollback if another program has
+//! edited keys whose updates wait to be committed.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,131 +10,134 @@ use std::sync::Arc;
 use differential_deltalake_core::error::{Error, Result, bail};
 use differential_deltalake_core::row::wire::WireBatch;
 
-use super::{Committer, CommitterEffect};
+use super::Committer;
+use super::state::CommitterState;
 use crate::message::*;
 
-/// The net effect on the table's files of the commits that have been read and not yet repaired.
+/// The net effect on the table's files of the foreign commits that the index does not reflect yet.
 #[derive(Default)]
-struct Noted {
+struct ForeignChanges {
     removed: BTreeSet<FileId>,
     added: BTreeMap<FileId, LiveFile>,
-    /// Otherwise the added files hold just the rows that the index has in the removed ones.
-    edits: bool,
+    /// If false, the added files hold exactly the rows that the index has in the removed files.
+    changes_data: bool,
 }
 
-struct RepairScan {
+/// A scan in progress, with the writers' answers so far.
+#[derive(Default)]
+pub struct IndexScan {
+    /// How many writers have yet to answer.
     waiting: usize,
-    /// The files that a rewrite replaces. `None` in any other scan.
+    /// The files that a foreign rewrite replaced. `None` in any other scan.
     replaced: Option<Vec<FileId>>,
     rows_differ: bool,
-}
-
-#[derive(Default)]
-pub struct Repairs {
-    noted: Option<Noted>,
-    scanning: Option<RepairScan>,
-    /// The files that the last scan did not find in the store.
     missing: Vec<(FileId, Error)>,
-    /// How many reads of the log had been asked for by then.
-    reads_before: u64,
-    /// Whether an edit is of a key with updates that wait to be committed.
-    overlaps: bool,
 }
 
-impl Repairs {
-    pub fn note(&mut self, removed: Vec<FileId>, added: Vec<LiveFile>, edits: bool) {
-        let noted = self.noted.get_or_insert_default();
-        noted.edits |= edits;
+/// The files that a scan did not find in the store.
+pub struct MissingFiles {
+    files: Vec<(FileId, Error)>,
+    /// How many reads of the log had been requested when the scan ended.
+    reads_before: u64,
+}
+
+/// The repair work that is outstanding between scans.
+#[derive(Default)]
+pub struct IndexRepair {
+    pending: Option<ForeignChanges>,
+    /// Whether another program has edited a key whose updates wait to be committed.
+    needs_rollback: bool,
+}
+
+impl IndexRepair {
+    /// Adds foreign changes to those that the next scan repairs.
+    pub fn schedule(&mut self, removed: Vec<FileId>, added: Vec<LiveFile>, changes_data: bool) {
+        let pending = self.pending.get_or_insert_default();
+        pending.changes_data |= changes_data;
         for id in removed {
-            noted.added.remove(&id);
-            noted.removed.insert(id);
+            pending.added.remove(&id);
+            pending.removed.insert(id);
         }
-        noted.added.extend(added.into_iter().map(|added| (added.file.id, added)));
+        pending.added.extend(added.into_iter().map(|added| (added.file.id, added)));
     }
 
-    pub fn is_scanning(&self) -> bool {
-        self.scanning.is_some()
+    /// Fails with the error of the first missing file that no foreign commit has removed.
+    fn check_removed(&self, missing: Vec<(FileId, Error)>) -> Result<()> {
+        for (id, error) in missing {
+            if !self.pending.as_ref().is_some_and(|pending| pending.removed.contains(&id)) {
+                return Err(error);
+            }
+        }
+        Ok(())
     }
 }
 
 impl Committer {
-    /// Does what is due of a scan, and says whether the writers' index is that of the table.
-    pub(super) fn repair(&mut self) -> Result<bool> {
-        if let Some(scan) = self.repairs.scanning.take_if(|scan| scan.waiting == 0) {
-            if !self.repairs.missing.is_empty() {
-                // The index lacks rows, or still has them in replaced files. The next scan finds those too.
-                self.repairs.reads_before = self.reads.asked;
-                let edits = scan.replaced.is_none();
-                self.repairs.note(scan.replaced.unwrap_or_default(), Vec::new(), edits);
-            } else if scan.rows_differ {
-                bail!(
-                    Conflict,
-                    "another program said that it only rewrote files, but their rows differ; check the table, and start \
-                     again (a mirror with `on_restart = reconcile`)"
-                );
-            } else if std::mem::take(&mut self.repairs.overlaps) {
-                self.roll_back();
+    /// Advances any scan or repair, and returns whether the writers' index matches the table.
+    pub(super) fn repair_index(&mut self) -> Result<bool> {
+        if let CommitterState::Scanning(scan) = &mut self.state {
+            if scan.waiting > 0 {
+                return Ok(false);
             }
+            let scan = std::mem::take(scan);
+            self.end_scan(scan)?;
         }
-        if self.repairs.is_scanning() {
-            return Ok(false);
-        }
-        if !self.repairs.missing.is_empty() && !self.knows_head_after(self.repairs.reads_before) {
-            return Ok(false);
-        }
-        for (id, error) in std::mem::take(&mut self.repairs.missing) {
-            if !self.repairs.noted.as_ref().is_some_and(|noted| noted.removed.contains(&id)) {
-                return Err(error);
+        if let CommitterState::CheckingMissingFiles(missing) = &mut self.state {
+            if !self.poller.confirm_head(missing.reads_before, self.table.version, &mut self.outbox) {
+                return Ok(false);
             }
+            self.repair.check_removed(std::mem::take(&mut missing.files))?;
+            self.state = CommitterState::Idle;
         }
         let is_quiet =
-            self.attempt.is_none() && !self.reads.is_under_way && !self.intervals.gathering() && self.remap.is_empty();
-        if let Some(noted) = self.repairs.noted.take_if(|_| is_quiet) {
-            self.begin_repair(noted);
+            self.state.is_idle() && !self.poller.is_reading() && !self.batcher.is_gathering() && self.remaps.is_empty();
+        if let Some(changes) = self.repair.pending.take_if(|_| is_quiet) {
+            self.begin_repair(changes);
         }
-        Ok(self.repairs.noted.is_none() && !self.repairs.is_scanning())
+        Ok(self.repair.pending.is_none() && !matches!(self.state, CommitterState::Scanning(_)))
     }
 
-    fn begin_repair(&mut self, Noted { removed, added, edits }: Noted) {
-        removed.iter().for_each(|id| self.live.remove(*id));
-        let mut gone: Gone = removed.iter().map(|id| (*id, GoneRows::All)).collect();
+    fn begin_repair(&mut self, ForeignChanges { removed, added, changes_data }: ForeignChanges) {
+        for id in &removed {
+            self.table.live.remove(*id);
+        }
+        let mut gone: RemovedRowsByFile = removed.iter().map(|id| (*id, RemovedRows::All)).collect();
         let mut files = Vec::new();
         for live in added.into_values() {
-            match self.live.get(live.file.id) {
+            match self.table.live.get(live.file.id) {
                 Some(old) => {
-                    gone.insert(live.file.id, GoneRows::At(&*live.dead - &*old.dead));
+                    gone.insert(live.file.id, RemovedRows::At(&*live.dead - &*old.dead));
                     // A restore brings dead rows back, and only those are read.
                     let revived = &*old.dead - &*live.dead;
                     if !revived.is_empty() {
-                        files.push(LiveFile {
-                            file: live.file.clone(),
-                            dead: Arc::new(every(live.file.rows) - revived),
-                        });
+                        let dead = Arc::new(every(live.file.rows) - revived);
+                        files.push(LiveFile { file: live.file.clone(), dead });
                     }
                 }
                 None => files.push(live.clone()),
             }
-            self.live.insert(live);
+            self.table.live.insert(live);
         }
-        if edits {
-            return self.scan(files, Vec::new(), Purpose::Edit(gone));
+        if changes_data {
+            return self.begin_scan(files, Vec::new(), Purpose::Edit(gone));
         }
-        for interval in &mut self.intervals.queue {
-            interval.part.dead.retain(|id, _| !removed.contains(id));
+        for interval in &mut self.batcher.queue {
+            interval.changeset.dead.retain(|id, _| !removed.contains(id));
         }
-        self.scan(files, Vec::new(), Purpose::Rewrite(removed.into_iter().collect()));
+        self.begin_scan(files, Vec::new(), Purpose::Rewrite(removed.into_iter().collect()));
     }
 
-    /// Shares files out among the writers, to be scanned.
-    pub(super) fn scan(&mut self, mut files: Vec<LiveFile>, tombstones: Vec<WireBatch>, purpose: Purpose) {
+    /// Divides files among the writers by size, and goes from `Idle` to `Scanning`.
+    pub(super) fn begin_scan(&mut self, mut files: Vec<LiveFile>, tombstones: Vec<WireBatch>, purpose: Purpose) {
         // Rows that the first commit replaces are never looked up.
-        if !self.indexed() || self.replace {
+        if !self.is_indexed() || self.progress.replace_pending {
             return;
         }
         let workers = self.owners.workers;
         let rows = files.iter().map(LiveFile::live_rows).fold(0, u64::saturating_add);
         let replaced = if let Purpose::Rewrite(replaced) = &purpose { Some(replaced.clone()) } else { None };
-        let mut scans = vec![(0, Scan { rows, whole_rows: self.reconcile, purpose, ..Scan::default() }); workers];
+        let whole_rows = self.progress.reconcile_pending;
+        let mut scans = vec![(0, Scan { rows, whole_rows, purpose, ..Scan::default() }); workers];
         files.sort_by_key(|live| Reverse(live.file.size));
         for live in files {
             let (bytes, scan) = scans.iter_mut().min_by_key(|(bytes, _)| *bytes).expect("there is a worker");
@@ -148,29 +147,46 @@ impl Committer {
         for (nth, batch) in tombstones.into_iter().enumerate() {
             scans[nth % workers].1.tombstones.push(batch);
         }
-        let scans = scans.into_iter().enumerate();
-        self.effects.extend(scans.map(|(worker, (_, scan))| CommitterEffect::ToWriter(worker, ToWriter::Scan(scan))));
-        self.repairs.scanning = Some(RepairScan { waiting: workers, replaced, rows_differ: false });
+        for (worker, (_, scan)) in scans.into_iter().enumerate() {
+            self.outbox.send(worker, ToWriter::Scan(scan));
+        }
+        self.state = CommitterState::Scanning(IndexScan { waiting: workers, replaced, ..IndexScan::default() });
     }
 
-    pub(super) fn on_scanned(&mut self, Scanned { mut moved, rows_differ, overlaps, missing }: Scanned) {
-        if let Some(scan) = &mut self.repairs.scanning {
+    pub(super) fn on_scanned(&mut self, Scanned { mut remapped_deletes, rows_differ, overlaps, missing }: Scanned) {
+        if let CommitterState::Scanning(scan) = &mut self.state {
             scan.waiting -= 1;
             scan.rows_differ |= rows_differ;
+            scan.missing.extend(missing);
         }
-        self.repairs.overlaps |= overlaps;
-        self.repairs.missing.extend(missing);
-        for interval in &mut self.intervals.queue {
-            let dead = moved.remove(&interval.upper).unwrap_or_default();
-            interval.part.merge(Changeset { dead, ..Changeset::default() });
+        self.repair.needs_rollback |= overlaps;
+        for interval in &mut self.batcher.queue {
+            if let Some(dead) = remapped_deletes.remove(&interval.upper) {
+                interval.changeset.merge(Changeset { dead, ..Changeset::default() });
+            }
         }
     }
 
-    /// Has every epoch that is not durable applied again, to the table as it is now.
-    fn roll_back(&mut self) {
-        self.intervals.roll_back(self.durable);
-        self.revision = None;
-        let live = self.live.all().map(|live| live.file.id).collect();
-        self.effects.push(CommitterEffect::ToAll(ToWriter::RollBack(live)));
+    /// Goes from `Scanning` to `Idle` or `CheckingMissingFiles`.
+    fn end_scan(&mut self, IndexScan { replaced, rows_differ, missing, .. }: IndexScan) -> Result<()> {
+        self.state = CommitterState::Idle;
+        if !missing.is_empty() {
+            // The index lacks rows, or still has them in replaced files. The next scan repairs those too.
+            let changes_data = replaced.is_none();
+            self.repair.schedule(replaced.unwrap_or_default(), Vec::new(), changes_data);
+            let reads_before = self.poller.reads_requested();
+            self.state = CommitterState::CheckingMissingFiles(MissingFiles { files: missing, reads_before });
+        } else if rows_differ {
+            bail!(
+                Conflict,
+                "another program said that it only rewrote files, but their rows differ; check the table, and start \
+                 again (a mirror with `on_restart = reconcile`)"
+            );
+        } else if std::mem::take(&mut self.repair.needs_rollback) {
+            // Every epoch that is not durable is applied again, to the table as it is now.
+            self.batcher.roll_back(self.progress.durable);
+            self.outbox.broadcast(ToWriter::RollBack(self.table.live.all().map(|live| live.file.id).collect()));
+        }
+        Ok(())
     }
 }

@@ -1,67 +1,77 @@
-//! When the committer reads the log, other than after a put that did not succeed.
+//! The committer's reads of the log, by which it learns of other writers' commits.
 //!
-//! A commit that lands shows that no other writer came first. Where no commit follows, or work comes before it, the
-//! committer must look: before it calls updates durable that change nothing, before it has a data file read for a
-//! commit, and now and then while it is idle.
+//! A put that succeeds proves that no other writer came first. Without that proof the committer must read the log:
+//! after any other put, before it calls updates durable that change nothing, before a job reads data files for a
+//! commit, and periodically while it is idle.
 
 use std::time::Duration;
 
-use differential_deltalake_core::error::Result;
-
-use super::Committer;
-use crate::log_requests::{LogEntry, LogRequest};
+use super::outbox::CommitterOutbox;
+use crate::log_requests::LogRequest;
 
 /// How long an idle committer goes without knowing the log's head.
 const POLL_PERIOD: Duration = Duration::from_secs(1);
 
-/// The reads of the log. They are numbered from 1, and one at a time is under way.
-pub struct Reads {
-    pub asked: u64,
-    pub is_under_way: bool,
-    /// The last that reached the log's head.
+/// Reads are numbered from 1, and at most one is in flight. Each begins after `known`, the last version known.
+pub struct LogPoller {
+    requested: u64,
+    is_reading: bool,
+    /// The number of the last read that reached the log's head.
     reached_head: u64,
     /// When the head was last known, by a read or by a commit.
-    pub known_at: Duration,
+    head_known_at: Duration,
 }
 
-impl Reads {
+impl LogPoller {
     pub fn new(now: Duration) -> Self {
-        Self { asked: 0, is_under_way: false, reached_head: 0, known_at: now }
+        Self { requested: 0, is_reading: false, reached_head: 0, head_known_at: now }
     }
-}
 
-impl Committer {
-    pub(super) fn read_log(&mut self) {
-        if !std::mem::replace(&mut self.reads.is_under_way, true) {
-            self.reads.asked += 1;
-            self.log(LogRequest::Read(self.version + 1));
+    pub fn reads_requested(&self) -> u64 {
+        self.requested
+    }
+
+    pub fn is_reading(&self) -> bool {
+        self.is_reading
+    }
+
+    /// Requests a read, unless one is in flight.
+    pub fn read(&mut self, known: u64, outbox: &mut CommitterOutbox) {
+        if !self.is_reading {
+            self.is_reading = true;
+            self.requested += 1;
+            outbox.log(LogRequest::Read(known + 1));
         }
     }
 
-    /// Whether a read after the first `asked` has reached the head. If not, one is asked for.
-    pub(super) fn knows_head_after(&mut self, asked: u64) -> bool {
-        let knows = self.reads.reached_head > asked;
-        if !knows {
-            self.read_log();
+    /// Whether a read later than the first `reads_before` has reached the head. If none has, this requests one.
+    pub fn confirm_head(&mut self, reads_before: u64, known: u64, outbox: &mut CommitterOutbox) -> bool {
+        let confirmed = self.reached_head > reads_before;
+        if !confirmed {
+            self.read(known, outbox);
         }
-        knows
+        confirmed
     }
 
-    /// Takes in a read that reached the head, with the commits of other writers that it found.
-    pub(super) fn on_head(&mut self, entry: Option<LogEntry>, now: Duration) -> Result<()> {
-        (self.reads.reached_head, self.reads.known_at) = (self.reads.asked, now);
-        entry.map_or(Ok(()), |entry| self.foreign(entry))
-    }
-
-    /// Reads the log if the committer has been idle for long enough, and otherwise says when it will have been.
-    pub(super) fn poll(&mut self, now: Duration) -> Option<Duration> {
-        let due = self.reads.known_at + POLL_PERIOD;
-        if self.attempt.is_some() || !self.intervals.is_empty() || self.reads.is_under_way {
-            return None;
-        } else if due > now {
+    /// For an idle committer: requests a read if one is due, or returns when it will be.
+    pub fn poll(&mut self, now: Duration, known: u64, outbox: &mut CommitterOutbox) -> Option<Duration> {
+        let due = self.head_known_at + POLL_PERIOD;
+        if !self.is_reading && due > now {
             return Some(due);
         }
-        self.read_log();
+        self.read(known, outbox);
         None
+    }
+
+    /// A read has ended. One that stopped at the sink's own commit has not `reached_head`.
+    pub fn on_read(&mut self, reached_head: bool, now: Duration) {
+        self.is_reading = false;
+        if reached_head {
+            (self.reached_head, self.head_known_at) = (self.requested, now);
+        }
+    }
+
+    pub fn on_committed(&mut self, now: Duration) {
+        self.head_known_at = now;
     }
 }

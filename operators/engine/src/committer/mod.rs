@@ -1,333 +1,270 @@
-//! The committer: one for each sink, which turns intervals and compactions into versions.
+//! The committer, which turns a sink's intervals and compactions into Delta versions. Each sink has one.
+//!
+//! Each name in this diagram is a variant of `CommitterState`:
 //!
 //! ```text
-//! Idle ─► (Revising) ─► Staging ─► Staged ─► Putting ─ stored ──────────► Idle
-//!  ▲                                 ▲          │ exists, or unclear
-//!  │                                 │          ▼
-//!  │                                 └───── Reading ─ its own token ────► Idle
-//!  └──── Repairing ◄─ foreign commits ──────────┘
+//! Idle ─► Staging ─► Staged ─► Putting ─ stored ────────────────────────────────► Idle
+//!  │                   ▲          │ exists, or unclear
+//!  │                   │          ▼
+//!  │                   └─ retry ─ Reading ─ its own token, or a conflict ───────► Idle
+//!  │
+//!  ├─ a delete needs files written ─► Preparing ────────────────────────────────► Idle
+//!  │
+//!  ├─ a start, or foreign commits ─► Scanning ─┬────────────────────────────────► Idle
+//!  │                                           └─► CheckingMissingFiles ────────► Idle
+//!  └─ everything is stored ─► Closing
 //! ```
 //!
-//! It keeps the live files in memory, so a commit lists nothing and loads no snapshot. *Revising* is the job that
-//! some tables need before rows can be deleted: copy on write, or change files.
+//! The committer keeps the live files in memory, so a commit lists nothing and loads no snapshot. Barriers, write
+//! coalescing and compaction jobs overlap with a commit, so their progress is kept in parts of their own.
 
 mod attempt;
+mod batcher;
 mod foreign_commits;
 mod index_repair;
-mod intervals;
+mod interval;
 mod log_polling;
+mod outbox;
+mod progress;
+mod remaps;
+mod retries;
 mod schema_changes;
 mod staging;
+mod state;
 mod status;
+mod table_state;
 pub(crate) mod tracked_files;
 mod trigger;
 pub(crate) mod write_coalescer;
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use arrow::datatypes::Fields;
 use attempt::CommitAttempt;
-use differential_deltalake_core::error::{Error, Result};
+use batcher::Batcher;
+use differential_deltalake_core::error::Result;
 use differential_deltalake_core::options::{SinkConfig, Trigger};
-use differential_deltalake_core::row::layout::Layout;
 use differential_deltalake_core::row::wire::WireBatch;
-use index_repair::Repairs;
-use intervals::{Intervals, SentBarrier, fold};
-use log_polling::Reads;
-use schema_changes::Schemas;
+use index_repair::IndexRepair;
+use interval::{JobOutcome, merge_partition_overwrites};
+use log_polling::LogPoller;
+pub use outbox::CommitterEffect;
+use outbox::CommitterOutbox;
+use progress::CommitProgress;
+use remaps::RemapTracker;
+use retries::ConflictRetries;
+use state::CommitterState;
 pub use status::{Activity, Counters};
-use tracked_files::TrackedFiles;
-use trigger::BarrierTrigger;
+use table_state::KnownTable;
 use write_coalescer::WriteCoalescer;
 
 use crate::compaction::job::{BackgroundJob, JobResult, Owners};
 use crate::compaction::planner::Compactor;
-use crate::compaction::row_remap::RowRemap;
-use crate::log_requests::*;
-use crate::message::*;
+use crate::log_requests::{Deleting, LogRequest};
+use crate::message::{BarrierReport, LiveFile, Purpose, ToCommitter, ToWriter};
 use crate::restart::Beginning;
 use crate::writer::WriterConfig;
-
-#[derive(Debug)]
-pub enum CommitterEffect {
-    ToWriter(usize, ToWriter),
-    ToAll(ToWriter),
-    Log(LogRequest),
-    /// Answered by [`Committer::on_done`].
-    Job(BackgroundJob),
-}
 
 /// The table as a run finds it, just after its claim.
 pub struct Claimed {
     pub beginning: Beginning,
     pub version: u64,
-    /// Those that the stream keeps track of.
+    /// The live files that the stream keeps track of.
     pub files: Vec<LiveFile>,
     pub tombstones: Vec<WireBatch>,
     pub deleting: Deleting,
-    /// Whether the run begins with other columns than the table has, which its first rows bring along.
+    /// Whether the run's schema differs from the table's. The first commit that has rows then sets it.
     pub evolved: bool,
-    /// Random, and the source of the run's tokens.
+    /// A random number, from which the run's commit tokens are derived.
     pub seed: u64,
 }
 
-/// The job for the interval at the front of the queue.
-struct Revision {
-    job: u64,
-    /// The files that it rewrites only to keep the limit on deletion vectors.
-    purged: Vec<FileId>,
-    outcome: Option<Result<JobResult, Failure>>,
-}
-
-/// A job's error. Another program may have replaced a file that it read, which a read of the log would show.
-struct Failure {
-    error: Error,
-    reads_before: u64,
-}
-
+/// The state machine that commits. Call the `on_` methods with events, then [`Self::work`], and then carry out
+/// [`Self::take_effects`].
 pub struct Committer {
     options: Arc<SinkConfig>,
     owners: Owners,
-    barrier_trigger: BarrierTrigger,
-    schemas: Schemas,
-    intervals: Intervals,
+    state: CommitterState,
+    table: KnownTable,
+    progress: CommitProgress,
+    batcher: Batcher,
     coalescer: WriteCoalescer,
     pub(super) compactor: Compactor,
-    /// The last version read or written.
-    version: u64,
-    /// The last version written.
-    own_version: u64,
-    /// `None` until the table has the run's columns.
-    layout: Option<Arc<Layout>>,
-    deleting: Deleting,
-    live: TrackedFiles,
-    /// Stored files that no commit names yet.
-    written: HashMap<FileId, DataFile>,
-    /// Committed moves that some writer has yet to take in, oldest first.
-    remap: VecDeque<RowRemap>,
-    /// How many of those each writer has.
-    moved: Vec<usize>,
-    replace: bool,
-    /// Whether the reconciliation is yet to be committed.
-    reconcile: bool,
-    stored: i64,
-    durable: i64,
-    /// The offsets recorded since `stored`, for the next commit.
-    offsets: BTreeMap<String, String>,
-    revision: Option<Revision>,
-    attempt: Option<CommitAttempt>,
-    last_token: Token,
-    last_job: u64,
-    /// Since when other writers have outdated every attempt, and how many those are.
-    losses: Option<(Duration, u32)>,
-    reads: Reads,
-    repairs: Repairs,
-    began: Duration,
-    last_commit: Option<Duration>,
-    /// The last interval's version, and how long it took.
-    latency: Option<(u64, Duration)>,
+    remaps: RemapTracker,
+    repair: IndexRepair,
+    poller: LogPoller,
+    conflict_retries: ConflictRetries,
     pub counters: Counters,
-    closing: bool,
-    effects: Vec<CommitterEffect>,
+    outbox: CommitterOutbox,
 }
 
 impl Committer {
-    /// Times are since 1970, and never go back.
+    /// Every `now` is a time since 1970, and must never go back.
     pub fn new(WriterConfig { layout, seed, workers, .. }: WriterConfig, claimed: Claimed, now: Duration) -> Self {
-        let (options, beginning, version) = (layout.options.clone(), claimed.beginning, claimed.version);
+        let options = layout.options.clone();
         let mut committer = Self {
             owners: Owners { seed, workers },
-            barrier_trigger: BarrierTrigger::new(&options, &beginning, workers),
-            schemas: Schemas::new(layout.clone()),
-            intervals: Intervals::default(),
+            state: CommitterState::Idle,
+            table: KnownTable::new(&claimed, layout.clone()),
+            progress: CommitProgress::new(&claimed, now),
+            batcher: Batcher::new(layout, &claimed.beginning, workers),
             coalescer: WriteCoalescer::new(options.target_file_size, options.memory_share(workers) / 2, workers),
             compactor: Compactor::new(options.target_file_size),
-            options,
-            version,
-            own_version: version,
-            layout: (!claimed.evolved).then_some(layout),
-            deleting: claimed.deleting,
-            live: TrackedFiles::default(),
-            written: HashMap::new(),
-            remap: VecDeque::new(),
-            moved: vec![0; workers],
-            replace: beginning.replace,
-            reconcile: beginning.reconcile,
-            stored: beginning.start,
-            durable: beginning.start,
-            offsets: BTreeMap::new(),
-            revision: None,
-            attempt: None,
-            last_token: Token::from(claimed.seed) << 64,
-            last_job: 0,
-            losses: None,
-            reads: Reads::new(now),
-            repairs: Repairs::default(),
-            began: now,
-            last_commit: None,
-            latency: None,
+            remaps: RemapTracker::new(workers),
+            repair: IndexRepair::default(),
+            poller: LogPoller::new(now),
+            conflict_retries: ConflictRetries::default(),
             counters: Counters::default(),
-            closing: false,
-            effects: Vec::new(),
+            outbox: CommitterOutbox::new(claimed.seed),
+            options,
         };
-        claimed.files.iter().for_each(|live| committer.live.insert(live.clone()));
         if !(claimed.files.is_empty() && claimed.tombstones.is_empty()) {
-            committer.scan(claimed.files, claimed.tombstones, Purpose::Build);
+            committer.begin_scan(claimed.files, claimed.tombstones, Purpose::Build);
         }
         committer
     }
 
     pub fn take_effects(&mut self) -> Vec<CommitterEffect> {
-        std::mem::take(&mut self.effects)
+        self.outbox.take()
     }
 
-    /// A finite input frontier.
+    /// Records a finite input frontier.
     pub fn on_frontier(&mut self, frontier: i64) {
-        self.barrier_trigger.on_frontier(frontier);
+        self.batcher.trigger.on_frontier(frontier);
     }
 
-    /// Columns that some rows of an epoch have, before the frontier passes it.
+    /// Records the columns of some rows of an epoch. It must be called before the frontier passes that epoch.
     pub fn on_columns(&mut self, epoch: i64, fields: Fields) {
-        self.schemas.announce(epoch, fields);
+        self.batcher.schemas.announce(epoch, fields);
     }
 
     pub fn on_message(&mut self, worker: usize, message: ToCommitter) {
         match message {
             ToCommitter::Report(report) => self.on_report(report),
             ToCommitter::Written(files) => {
-                files.iter().for_each(|file| self.coalescer.on_written(file.id));
-                self.written.extend(files.into_iter().map(|file| (file.id, file)));
+                for file in files {
+                    self.coalescer.on_written(file.id);
+                    self.table.uncommitted.insert(file.id, file);
+                }
             }
-            ToCommitter::Remapped => self.moved[worker] += 1,
-            ToCommitter::Closed { through, seen } => self.barrier_trigger.on_closed(worker, through, seen),
-            ToCommitter::Flush { before } => self.barrier_trigger.flush(before),
-            ToCommitter::RestartTogether { epoch } => self.barrier_trigger.restart_together(epoch),
-            ToCommitter::Snapshot { epoch } => self.barrier_trigger.on_snapshot(epoch),
+            ToCommitter::Remapped => self.remaps.on_applied(worker),
+            ToCommitter::Closed { through, seen } => self.batcher.trigger.on_closed(worker, through, seen),
+            ToCommitter::Flush { before } => self.batcher.trigger.flush(before),
+            ToCommitter::RestartTogether { epoch } => self.batcher.trigger.restart_together(epoch),
+            ToCommitter::Snapshot { epoch } => self.batcher.trigger.on_snapshot(epoch),
             ToCommitter::Scanned(scanned) => self.on_scanned(scanned),
         }
     }
 
     fn on_report(&mut self, report: BarrierReport) {
-        let Some(mut intervals) = self.intervals.on_report(report) else { return };
+        let Some(mut intervals) = self.batcher.on_report(report) else { return };
         for interval in &mut intervals {
-            interval.reads_before = self.reads.asked;
-            self.remap.iter().for_each(|remap| remap.translate(&mut interval.part.dead));
+            interval.reads_before = self.poller.reads_requested();
+            self.remaps.translate(&mut interval.changeset.dead);
         }
-        let folds = self.options.replace_partitions && self.options.trigger != Trigger::Epoch;
-        let unneeded = if folds { fold(&mut intervals) } else { Vec::new() };
-        let placed = self.coalescer.pool(&mut intervals, unneeded);
-        self.send_coalescing(placed);
-        self.intervals.queue.extend(intervals);
+        let merges = self.options.replace_partitions && self.options.trigger != Trigger::Epoch;
+        let unneeded = if merges { merge_partition_overwrites(&mut intervals) } else { Vec::new() };
+        self.outbox.send_coalescing(self.coalescer.plan(&mut intervals, unneeded));
+        self.batcher.queue.extend(intervals);
     }
 
-    /// The end of a job. Only a compaction may fail without stopping the sink.
+    /// Handles the end of a background job. Only a compaction may fail without stopping the sink.
     pub fn on_done(&mut self, job: u64, done: Result<JobResult>, now: Duration) {
-        match &mut self.revision {
-            Some(revision) if revision.job == job => {
-                revision.outcome = Some(done.map_err(|error| Failure { error, reads_before: self.reads.asked }));
+        match &mut self.state {
+            CommitterState::Preparing { job: running, purged } if *running == job => {
+                self.batcher.queue[0].job_outcome = Some(match done {
+                    Ok(result) => JobOutcome::Done { result, purged: std::mem::take(purged) },
+                    Err(error) => JobOutcome::Failed { error, reads_before: self.poller.reads_requested() },
+                });
+                self.state = CommitterState::Idle;
             }
             _ if self.compactor.is_running(job) => {
                 self.counters.compaction_failures += u64::from(done.is_err());
                 self.compactor.on_done(job, done.ok(), now)
             }
-            // Another writer's commit has outdated it.
+            // Another writer's commit has made the job obsolete.
             _ => {}
         }
     }
 
-    /// Does all that is due, and gives the time at which more will be.
+    /// Does everything that is due, and returns the time at which more will be.
     pub fn work(&mut self, now: Duration) -> Result<Option<Duration>> {
-        let unseen = self.intervals.queue.iter_mut().rev().take_while(|interval| interval.gathered_at.is_none());
-        unseen.for_each(|interval| interval.gathered_at = Some(now));
-        let orders = self.coalescer.dispatch();
-        self.send_coalescing(orders);
-        let gathering = self.intervals.gathering();
-        // A report that is waiting for the others may still name the old files.
-        while !gathering && !self.moved.contains(&0) {
-            self.remap.pop_front();
-            self.moved.iter_mut().for_each(|moved| *moved -= 1);
+        self.batcher.stamp_gathered(now);
+        self.outbox.send_coalescing(self.coalescer.dispatch());
+        // A report that is waiting for the other writers' reports may still name a remap's old files.
+        if !self.batcher.is_gathering() {
+            self.remaps.retire_applied();
         }
-        if self.closing || !self.repair()? {
+        if matches!(self.state, CommitterState::Closing) || !self.repair_index()? {
             return Ok(None);
         }
-        let progress_due = self.advance(now)?;
+        let progress_due = self.stage_next(now)?;
         let put_due = self.put(now);
-        if let Some(fault) = self.intervals.fault.as_ref().filter(|_| !gathering && self.intervals.repeats.is_empty()) {
-            return if self.intervals.queue.is_empty() { Err(fault.error.clone()) } else { Ok(put_due) };
+        if let Some(fault) = self.batcher.final_fault() {
+            return if self.batcher.queue.is_empty() { Err(fault.error.clone()) } else { Ok(put_due) };
         }
-        let barrier_due = self.barrier(now);
-        let drained = self.barrier_trigger.ended() && self.intervals.is_empty();
-        // The end of a run gets one more round, so that it leaves few files and yet does not drag on.
-        if !drained || (self.compactor.is_idle() && !std::mem::replace(&mut self.compactor.winding_up, true)) {
+        let barrier_due = self.send_barrier(now);
+        let drained = self.batcher.trigger.ended() && self.batcher.is_empty();
+        // A run gets one last round of compactions, so that it leaves few files and still ends promptly.
+        if !drained || self.compactor.begin_last_round() {
             self.plan_compactions(now);
         }
-        let is_quiet = self.compactor.is_idle() && self.attempt.is_none() && !self.reads.is_under_way;
-        if drained && is_quiet && self.durable == self.stored {
-            self.closing = true;
-            self.log(LogRequest::Close);
+        let is_quiet = self.state.is_idle() && self.compactor.is_idle() && !self.poller.is_reading();
+        if drained && is_quiet && self.progress.is_all_stored() {
+            self.state = CommitterState::Closing;
+            self.outbox.log(LogRequest::Close);
             return Ok(None);
         }
-        Ok([progress_due, put_due, barrier_due, self.poll(now)].into_iter().flatten().min())
+        let may_poll = self.state.is_idle() && self.batcher.is_empty();
+        let poll_due = if may_poll { self.poller.poll(now, self.table.version, &mut self.outbox) } else { None };
+        Ok([progress_due, put_due, barrier_due, poll_due].into_iter().flatten().min())
     }
 
-    fn log(&mut self, request: LogRequest) {
-        self.effects.push(CommitterEffect::Log(request));
-    }
-
-    fn send_coalescing(&mut self, messages: Vec<(usize, Coalescing)>) {
-        self.effects.extend(
-            messages.into_iter().map(|(to, message)| CommitterEffect::ToWriter(to, ToWriter::Coalescing(message))),
-        );
-    }
-
-    fn indexed(&self) -> bool {
+    /// Whether the writers keep a row index.
+    fn is_indexed(&self) -> bool {
         self.options.write_mode.deletes()
     }
 
-    /// Cuts if that is due. The next interval is encoded while the last is put, and no sooner.
-    fn barrier(&mut self, now: Duration) -> Option<Duration> {
-        let putting = self.attempt.as_ref().is_some_and(CommitAttempt::is_putting_interval);
+    /// Sends a barrier if one is due, or returns when it will be. The next interval is encoded during the previous
+    /// one's put, and no sooner.
+    fn send_barrier(&mut self, now: Duration) -> Option<Duration> {
+        let putting = self.state.attempt().is_some_and(CommitAttempt::is_putting_interval);
         let overlap = putting && !matches!(self.options.trigger, Trigger::Every(_));
-        if self.intervals.gathering() || self.intervals.queue.len() > usize::from(overlap) {
+        if self.batcher.is_gathering() || self.batcher.queue.len() > usize::from(overlap) {
             return None;
         }
-        let made = if self.intervals.repeats.is_empty() {
-            let due = self.barrier_trigger.due(self.last_commit)?;
+        let sent = if !self.batcher.has_replays() {
+            let due = self.batcher.trigger.due(self.progress.last_commit_at)?;
             if due > now {
                 return Some(due);
             }
-            let barrier = self.barrier_trigger.barrier(&mut self.schemas, now);
-            SentBarrier { barrier, layout: self.schemas.layout.clone(), barrier_at: now }
+            self.batcher.new_barrier(now)
+        } else if self.coalescer.is_idle() {
+            self.batcher.next_replay()?
         } else {
-            // The writers go back to the cut's columns, so they first store the files that have later ones.
-            let mut made = self.intervals.repeats.pop_front_if(|_| self.coalescer.is_idle())?;
-            made.barrier.table_spec = Some((*made.layout.table_spec).clone());
-            made
+            // A replay takes the writers back to its schema, so they must first store the files that have a later one.
+            return None;
         };
-        if self.intervals.queue.is_empty() {
-            // What is left was replaced or rolled back before any commit named it.
-            self.written.clear();
+        if self.batcher.queue.is_empty() {
+            // Any file that is left was replaced or rolled back before a commit named it.
+            self.table.uncommitted.clear();
         }
-        self.effects.push(CommitterEffect::ToAll(ToWriter::Barrier(made.barrier.clone())));
-        self.intervals.expect(made, self.owners.workers, self.durable);
+        self.outbox.broadcast(ToWriter::Barrier(sent.barrier.clone()));
+        self.batcher.await_reports(sent, self.owners.workers, self.progress.durable);
         None
     }
 
     fn plan_compactions(&mut self, now: Duration) {
-        let may = self.options.auto_compact && !self.replace && !self.reconcile;
-        let Some(layout) = self.layout.clone().filter(|_| may) else {
-            if !self.options.auto_compact {
-                self.live.touched.clear();
-            }
+        if !self.options.auto_compact {
+            self.table.live.touched.clear();
             return;
-        };
-        while let Some(tasks) = self.compactor.plan(self.last_job + 1, &mut self.live, now) {
-            self.last_job += 1;
-            let (id, owners) = (self.last_job, self.indexed().then_some(self.owners));
-            let job = BackgroundJob { id, layout: layout.clone(), owners, tasks, compacts: true, changes: None };
-            self.effects.push(CommitterEffect::Job(job));
+        }
+        let Some(layout) = self.table.layout.as_ref().filter(|_| !self.progress.must_commit()) else { return };
+        while let Some(tasks) = self.compactor.plan(self.outbox.next_job_id(), &mut self.table.live, now) {
+            let (id, owners) = (self.outbox.next_job_id(), self.is_indexed().then_some(self.owners));
+            let layout = layout.clone();
+            self.outbox.start_job(BackgroundJob { id, layout, owners, tasks, compacts: true, changes: None });
         }
     }
 }

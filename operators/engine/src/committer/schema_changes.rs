@@ -1,7 +1,7 @@
-//! How the table's columns change as a run goes on.
+//! Schema evolution during a run.
 //!
-//! A worker says which columns each epoch's rows have, on the stream that carries the rows. So by the time that an
-//! epoch can be cut, the committer knows them all, and it judges them epoch by epoch.
+//! A worker announces the columns of each epoch's rows on the stream that carries those rows. So the committer knows
+//! them all before a barrier can cover the epoch, and it checks them epoch by epoch.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,33 +13,35 @@ use differential_deltalake_core::row::table_spec::TableSpec;
 
 use crate::message::Fault;
 
-pub struct Schemas {
-    /// As of the last cut.
+pub struct SchemaTracker {
+    /// The layout as of the last barrier.
     pub layout: Arc<Layout>,
-    /// The one that the writers were last given.
+    /// The layout that the writers were last given.
     given: Arc<Layout>,
     announced: BTreeMap<i64, Vec<Fields>>,
 }
 
-impl Schemas {
+impl SchemaTracker {
     pub fn new(layout: Arc<Layout>) -> Self {
         Self { given: layout.clone(), layout, announced: BTreeMap::new() }
     }
 
-    /// The blueprint for a cut to carry, if the writers do not have it yet.
-    pub fn take_news(&mut self) -> Option<TableSpec> {
+    /// The table specification for a barrier to carry, if the writers do not have it yet.
+    pub fn take_changed_spec(&mut self) -> Option<TableSpec> {
         let given = std::mem::replace(&mut self.given, self.layout.clone());
         (!Arc::ptr_eq(&given, &self.layout)).then(|| (*self.layout.table_spec).clone())
     }
 
     pub fn announce(&mut self, epoch: i64, fields: Fields) {
         let all = self.announced.entry(epoch).or_default();
-        all.extend((!all.contains(&fields)).then_some(fields));
+        if !all.contains(&fields) {
+            all.push(fields);
+        }
     }
 
-    /// Takes in the epochs of `[lower, upper)`, and gives the first fault.
+    /// Evolves the schema through the epochs of `[lower, upper)`, and returns the first fault.
     ///
-    /// With `by_epoch` it stops before a later epoch that changes the columns, and lowers `upper` to that.
+    /// With `by_epoch` it stops before a later epoch that changes the schema, and lowers `upper` to that epoch.
     pub fn advance(&mut self, lower: i64, upper: &mut i64, by_epoch: bool) -> Option<Fault> {
         self.announced = self.announced.split_off(&lower);
         while let Some(mut entry) = self.announced.first_entry().filter(|entry| entry.key() < upper) {
@@ -59,7 +61,7 @@ impl Schemas {
     }
 }
 
-/// The layout for one epoch's inputs, whatever order they came in.
+/// The layout that fits all of one epoch's inputs. It does not depend on the order in which they arrived.
 fn evolve(layout: &Arc<Layout>, inputs: &mut [Fields]) -> Result<Arc<Layout>> {
     let (table, evolution) = (layout.table.fields(), layout.evolution());
     if inputs.iter().all(|input| input == table) {

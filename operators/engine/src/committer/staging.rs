@@ -1,220 +1,236 @@
-//! What the next commit is, and what it does to the table's files.
+//! Chooses the next commit, and works out what it does to the table's files.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use differential_deltalake_core::error::{Result, bail};
-use differential_deltalake_core::options::Trigger;
 
+use super::Committer;
 use super::attempt::FileChanges;
-use super::intervals::Interval;
-use super::{Committer, CommitterEffect, Failure, Revision};
-use crate::compaction::job::{BackgroundJob, Carried, ChangedRows, MAX_TASK_ROWS, RewriteTask};
-use crate::compaction::vector_limit;
-use crate::message::*;
-
-/// Progress with no change to the rows is committed at most this often, and at the end.
-const PROGRESS_PERIOD: Duration = Duration::from_secs(60);
-
-/// Moves a part's offsets into `latest`, which has one for each source.
-fn take_offsets(part: &mut Changeset, latest: &mut BTreeMap<String, String>) {
-    part.offsets.sort_by_key(|offset| offset.epoch);
-    latest.extend(part.offsets.drain(..).map(|offset| (offset.source, offset.offset)));
-}
+use super::interval::{Interval, JobOutcome};
+use super::state::CommitterState;
+use crate::compaction::job::{BackgroundJob, Carried, ChangedRows};
+use crate::compaction::{copy_on_write, vector_limit};
+use crate::message::{Changeset, FileId, LiveFile, ToWriter};
 
 impl Committer {
-    /// Passes the intervals that need no commit, and stages a compaction or the first interval that does.
-    pub(super) fn advance(&mut self, now: Duration) -> Result<Option<Duration>> {
-        if self.reads.is_under_way {
+    /// If the committer is idle, stages a finished compaction, or else the first interval that needs a commit.
+    /// Returns when a commit that holds only progress will be due.
+    pub(super) fn stage_next(&mut self, now: Duration) -> Result<Option<Duration>> {
+        if self.poller.is_reading() {
             return Ok(None);
         }
-        while self.attempt.is_none() && self.revision.is_none() && !self.compactor.ready.is_empty() {
+        // A compaction must not replace files that the first interval's job has already read.
+        let is_prepared = self.batcher.queue.front().is_some_and(|interval| interval.job_outcome.is_some());
+        while self.state.is_idle() && !is_prepared && !self.compactor.ready.is_empty() {
             self.stage_compaction(now);
         }
-        if self.attempt.is_some() {
+        if !self.state.is_idle() {
             return Ok(None);
         }
-        let (forced, before) = (self.replace || self.reconcile, self.durable);
-        while let Some(next) = self.intervals.queue.front().filter(|next| !forced && !next.part.needs_commit()) {
-            // Updates that change nothing in the table as it was may well change it as another writer has left it.
-            if next.part.has_updates && !self.knows_head_after(next.reads_before) {
-                break;
-            }
-            let mut empty = self.intervals.queue.pop_front().expect("it was just seen");
-            take_offsets(&mut empty.part, &mut self.offsets);
-            self.counters.stale_updates += empty.part.stale_updates;
-            (self.durable, self.losses) = (empty.upper, None);
-        }
-        if self.durable > before {
-            self.effects.push(CommitterEffect::ToAll(ToWriter::Durable { frontier: self.durable, commit: None }));
-        }
-        if self.reads.is_under_way {
+        self.skip_empty_intervals();
+        if self.poller.is_reading() {
             return Ok(None);
         }
-        if self.intervals.queue.is_empty() {
-            // An interval being gathered may well carry the progress with it.
-            if self.durable == self.stored || !self.intervals.is_empty() || self.intervals.fault.is_some() {
+        if self.batcher.queue.is_empty() {
+            // An interval that is being gathered will probably carry the progress with it.
+            if self.progress.is_all_stored() || !self.batcher.is_empty() || self.batcher.fault.is_some() {
                 return Ok(None);
             }
-            let period = if let Trigger::Every(period) = self.options.trigger { period } else { Duration::ZERO };
-            let due = self.last_commit.unwrap_or(self.began).saturating_add(period.max(PROGRESS_PERIOD));
-            if due > now && !self.barrier_trigger.ended() {
+            let due = self.progress.progress_commit_due(self.options.trigger);
+            if due > now && !self.batcher.trigger.ended() {
                 return Ok(Some(due));
             }
-            let (upper, layout) = (self.durable, self.schemas.layout.clone());
-            self.intervals.queue.push_back(Interval {
-                gathered_at: Some(now),
-                ..Interval::new(upper, Changeset::default(), layout, now)
-            });
+            let layout = self.batcher.schemas.layout.clone();
+            let empty = Interval::new(self.progress.durable, Changeset::default(), layout, now);
+            self.batcher.queue.push_back(Interval { gathered_at: Some(now), ..empty });
         }
-        self.stage_interval(now).map(|()| None)
+        self.stage_interval(now)?;
+        Ok(None)
     }
 
-    fn stage_interval(&mut self, now: Duration) -> Result<()> {
-        self.intervals.queue[0].staged_at.get_or_insert(now);
-        match &self.revision {
-            Some(Revision { outcome: None, .. }) => return Ok(()),
-            Some(Revision { outcome: Some(Err(Failure { error, reads_before })), .. }) => {
-                let error = error.clone();
-                return if self.knows_head_after(*reads_before) { Err(error) } else { Ok(()) };
+    /// Advances the durable frontier over the leading intervals that need no commit.
+    fn skip_empty_intervals(&mut self) {
+        let durable_before = self.progress.durable;
+        while let Some(next) = self.batcher.queue.front() {
+            if self.progress.must_commit() || next.changeset.needs_commit() {
+                break;
             }
-            _ => {}
+            // Updates that change nothing in the table as it was may change it as another writer has left it.
+            if next.changeset.has_updates
+                && !self.poller.confirm_head(next.reads_before, self.table.version, &mut self.outbox)
+            {
+                break;
+            }
+            let mut empty = self.batcher.queue.pop_front().expect("it was just seen");
+            self.progress.take_offsets(&mut empty.changeset);
+            self.progress.durable = empty.upper;
+            self.counters.stale_updates += empty.changeset.stale_updates;
+            self.conflict_retries.reset();
         }
-        let Interval { part, layout, reconciles, upper, barrier_at, reads_before, .. } = &self.intervals.queue[0];
-        let feeds = self.deleting.change_feed && !part.dead.is_empty();
-        let inserted: Option<Vec<_>> = part.added.iter().map(|planned| self.written.get(&planned.id)).collect();
-        if feeds && inserted.is_none() {
+        if self.progress.durable > durable_before {
+            self.outbox.broadcast(ToWriter::Durable { frontier: self.progress.durable, commit: None });
+        }
+    }
+
+    /// Goes from `Idle` to `Staging` with the first interval, or to `Preparing` if that first needs a job.
+    fn stage_interval(&mut self, now: Duration) -> Result<()> {
+        self.batcher.queue[0].staged_at.get_or_insert(now);
+        let interval = &self.batcher.queue[0];
+        let prepared = match &interval.job_outcome {
+            None => None,
+            Some(JobOutcome::Done { result, purged }) => Some((result, purged)),
+            Some(JobOutcome::Failed { error, reads_before }) => {
+                let is_final = self.poller.confirm_head(*reads_before, self.table.version, &mut self.outbox);
+                return if is_final { Err(error.clone()) } else { Ok(()) };
+            }
+        };
+        let needs_change_files = self.table.deleting.change_feed && !interval.changeset.dead.is_empty();
+        if needs_change_files && self.table.stored_files(&interval.changeset).is_none() {
             return Ok(());
         }
-        let partitions: BTreeSet<_> =
-            part.added.iter().filter(|_| self.options.replace_partitions).map(|file| &file.group.partition).collect();
-        let replaced: Vec<_> = match self.replace {
-            true => self.live.all().collect(),
-            false => partitions.iter().flat_map(|partition| self.live.of_partition(partition)).collect(),
+        let (mut changes, mut to_copy) = self.plan_removals(interval);
+        self.check_reconcile_keeps_rows(interval, changes.rows_removed)?;
+        let purged = prepared.map_or_else(|| self.files_over_vector_limit(&changes), |(_, purged)| purged.clone());
+        for id in &purged {
+            let before = self.table.live.get(*id).expect("only live files are purged");
+            let dead = changes.vectors.remove(id).unwrap_or_else(|| before.dead.clone());
+            changes.removed.push(*id);
+            to_copy.push(LiveFile { file: before.file.clone(), dead });
+        }
+        if let Some((result, _)) = prepared {
+            changes.rewritten = result.tasks.iter().flat_map(|task| task.files.clone()).collect();
+            changes.change_files = result.change_files.clone();
+        } else if needs_change_files || !to_copy.is_empty() {
+            self.begin_preparing(to_copy, purged, needs_change_files);
+            return Ok(());
+        }
+        let Interval { changeset, upper, .. } = &mut self.batcher.queue[0];
+        if self.progress.replace_pending && !changes.removed.is_empty() {
+            let last = changeset.changed.map_or(upper.saturating_sub(1), |(_, last)| last);
+            changeset.note_change(self.progress.stored, last);
+        }
+        self.progress.take_offsets(changeset);
+        let (offsets, tombstones) = (self.progress.offsets.clone(), changeset.tombstones.clone());
+        self.begin_attempt(changes, offsets, tombstones, now);
+        Ok(())
+    }
+
+    /// The files that an interval removes and the deletion vectors that it sets, and the files to copy on write.
+    fn plan_removals(&self, Interval { changeset, barrier_at, .. }: &Interval) -> (FileChanges, Vec<LiveFile>) {
+        let live = &self.table.live;
+        let replaced: Vec<_> = if self.progress.replace_pending {
+            live.all().collect()
+        } else if self.options.replace_partitions {
+            let partitions: BTreeSet<_> = changeset.added.iter().map(|file| &file.group.partition).collect();
+            partitions.into_iter().flat_map(|partition| live.of_partition(partition)).collect()
+        } else {
+            Vec::new()
         };
-        let begun = if part.flushed_eagerly { self.began } else { *barrier_at };
-        let mut change = FileChanges { begun, ..FileChanges::default() };
-        change.removed.extend(replaced.iter().map(|live| live.file.id));
-        change.rows_removed = replaced.iter().map(|live| live.live_rows()).sum();
-        let (mut copied, mut deleted) = (Vec::new(), Vec::new());
-        for (id, dying) in &part.dead {
-            let before = self.live.get(*id).expect("rows die only in live files");
-            let after = LiveFile { file: before.file.clone(), dead: Arc::new(&*before.dead | dying) };
-            deleted.extend(feeds.then(|| (before.file.clone(), dying.clone())));
-            change.rows_removed += dying.len();
-            if after.live_rows() > 0 && self.deleting.by_vector {
-                change.vectors.insert(*id, after.dead);
+        let mut changes = FileChanges {
+            begun: if changeset.flushed_eagerly { self.progress.started_at } else { *barrier_at },
+            removed: replaced.iter().map(|live| live.file.id).collect(),
+            rows_removed: replaced.iter().map(|live| live.live_rows()).sum(),
+            ..FileChanges::default()
+        };
+        let mut to_copy = Vec::new();
+        for (id, deleted) in &changeset.dead {
+            let before = live.get(*id).expect("rows die only in live files");
+            let after = LiveFile { file: before.file.clone(), dead: Arc::new(&*before.dead | deleted) };
+            changes.rows_removed += deleted.len();
+            if after.live_rows() == 0 {
+                changes.removed.push(*id);
+            } else if self.table.deleting.by_vector {
+                changes.vectors.insert(*id, after.dead);
             } else {
-                change.removed.push(*id);
-                copied.extend((after.live_rows() > 0).then_some(after));
+                changes.removed.push(*id);
+                to_copy.push(after);
             }
         }
-        if *reconciles && !self.options.allow_empty && change.rows_removed > 0 && part.added.is_empty() {
-            let live: u64 = self.live.all().map(LiveFile::live_rows).sum();
-            if live == change.rows_removed {
+        (changes, to_copy)
+    }
+
+    /// Refuses a reconciliation that would empty the table, unless the options allow that.
+    fn check_reconcile_keeps_rows(&self, interval: &Interval, rows_removed: u64) -> Result<()> {
+        if interval.reconciles && !self.options.allow_empty && rows_removed > 0 && interval.changeset.added.is_empty() {
+            let live: u64 = self.table.live.all().map(LiveFile::live_rows).sum();
+            if live == rows_removed {
                 bail!(
                     Data,
                     "`reconcile` would delete all {live} rows of the table, since the view is empty at epoch {}; \
                      feed the whole input at or before `resume_epoch()`, or set `allow_empty`",
-                    *upper - 1
+                    interval.upper - 1
                 );
             }
         }
-        let purged = self.revision.as_ref().map_or_else(|| self.past_vector_limit(&change), |job| job.purged.clone());
-        for id in &purged {
-            let before = self.live.get(*id).expect("only live files are purged");
-            let dead = change.vectors.remove(id).unwrap_or_else(|| before.dead.clone());
-            change.removed.push(*id);
-            copied.push(LiveFile { file: before.file.clone(), dead });
-        }
-        if let Some(Revision { outcome: Some(Ok(done)), .. }) = &self.revision {
-            change.rewritten = done.tasks.iter().flat_map(|task| task.files.clone()).collect();
-            change.change_files = done.change_files.clone();
-        } else if feeds || !copied.is_empty() {
-            let changes =
-                feeds.then(|| ChangedRows { deleted, inserted: inserted.into_iter().flatten().cloned().collect() });
-            let (id, layout) = (self.last_job + 1, layout.clone());
-            if self.knows_head_after(*reads_before) {
-                let tasks = copy_tasks(copied, self.options.target_file_size);
-                let job = BackgroundJob { id, layout, owners: Some(self.owners), tasks, compacts: false, changes };
-                self.effects.push(CommitterEffect::Job(job));
-                (self.last_job, self.revision) = (id, Some(Revision { job: id, purged, outcome: None }));
-            }
-            return Ok(());
-        }
-        let Interval { part, upper, .. } = &mut self.intervals.queue[0];
-        if self.replace && !change.removed.is_empty() {
-            part.note_change(self.stored, part.changed.map_or(upper.saturating_sub(1), |(_, last)| last));
-        }
-        take_offsets(part, &mut self.offsets);
-        let (offsets, tombstones) = (self.offsets.clone(), part.tombstones.clone());
-        self.begin_attempt(change, offsets, tombstones, now);
         Ok(())
     }
 
-    /// The files to rewrite, so that a change which marks rows leaves few enough with a deletion vector.
-    fn past_vector_limit(&self, change: &FileChanges) -> Vec<FileId> {
-        let most = self.live.with_vectors.len() + change.vectors.len();
-        let Some(limit) =
-            self.options.max_files_with_vectors.filter(|limit| !change.vectors.is_empty() && most > *limit)
-        else {
+    /// Starts the first interval's job, once a read of the log has shown that the files it will read are still live.
+    fn begin_preparing(&mut self, to_copy: Vec<LiveFile>, purged: Vec<FileId>, needs_change_files: bool) {
+        let Interval { changeset, layout, reads_before, .. } = &self.batcher.queue[0];
+        if !self.poller.confirm_head(*reads_before, self.table.version, &mut self.outbox) {
+            return;
+        }
+        let changes = needs_change_files.then(|| {
+            let file = |id: &FileId| self.table.live.get(*id).expect("rows die only in live files").file.clone();
+            ChangedRows {
+                deleted: changeset.dead.iter().map(|(id, positions)| (file(id), positions.clone())).collect(),
+                inserted: self.table.stored_files(changeset).into_iter().flatten().cloned().collect(),
+            }
+        });
+        let (id, layout) = (self.outbox.next_job_id(), layout.clone());
+        let tasks = copy_on_write::plan_tasks(to_copy, self.options.target_file_size);
+        self.outbox.start_job(BackgroundJob { id, layout, owners: Some(self.owners), tasks, compacts: false, changes });
+        self.state = CommitterState::Preparing { job: id, purged };
+    }
+
+    /// The files to rewrite, so that a commit which sets deletion vectors leaves few enough files with one.
+    fn files_over_vector_limit(&self, changes: &FileChanges) -> Vec<FileId> {
+        let with_vectors = &self.table.live.with_vectors;
+        let Some(limit) = self.options.max_files_with_vectors else { return Vec::new() };
+        if changes.vectors.is_empty() || with_vectors.len() + changes.vectors.len() <= limit {
             return Vec::new();
-        };
-        let removed: BTreeSet<_> = change.removed.iter().collect();
-        let others =
-            self.live.with_vectors.iter().filter(|id| !change.vectors.contains_key(id) && !removed.contains(id));
-        let costs = change.vectors.keys().chain(others).filter_map(|id| {
-            let live = self.live.get(*id)?;
-            Some((live.file.bytes_without(change.vectors.get(id).unwrap_or(&live.dead)), *id))
+        }
+        let removed: BTreeSet<_> = changes.removed.iter().collect();
+        let others = with_vectors.iter().filter(|id| !changes.vectors.contains_key(id) && !removed.contains(id));
+        let costs = changes.vectors.keys().chain(others).filter_map(|id| {
+            let live = self.table.live.get(*id)?;
+            Some((live.file.bytes_without(changes.vectors.get(id).unwrap_or(&live.dead)), *id))
         });
         vector_limit::to_purge(costs.collect(), limit)
     }
 
-    /// Stages the first compaction that is ready, with the deletes made since it was planned, or drops it.
+    /// Stages the first finished compaction, with the deletes made since it was planned. Drops it if no task is usable.
     fn stage_compaction(&mut self, now: Duration) {
-        let may_mark = self.deleting.by_vector && self.indexed();
-        let (job, done) = &self.compactor.ready[0];
-        let mut change = FileChanges { compacts: true, begun: job.begun, ..FileChanges::default() };
-        let mut with_vectors = self.live.with_vectors.len();
+        let may_use_vectors = self.table.deleting.by_vector && self.is_indexed();
+        let (live, (job, result)) = (&self.table.live, &self.compactor.ready[0]);
+        let mut changes = FileChanges { compacts: true, begun: job.begun, ..FileChanges::default() };
+        let mut with_vectors = live.with_vectors.len();
         let limit = self.options.max_files_with_vectors.unwrap_or(usize::MAX).max(with_vectors);
-        for (task, rewritten) in job.tasks.iter().zip(&done.tasks) {
-            let carried = rewritten.carry(task, |planned| Some(&*self.live.get(planned.file.id)?.dead), may_mark);
+        for (task, rewritten) in job.tasks.iter().zip(&result.tasks) {
+            let carried = rewritten.carry(task, |planned| Some(&*live.get(planned.file.id)?.dead), may_use_vectors);
             let with_vectors_after = |Carried { removed, added }: &Carried| {
                 with_vectors + added.iter().filter(|(_, dead)| !dead.is_empty()).count()
-                    - removed.iter().filter(|id| self.live.with_vectors.contains(id)).count()
+                    - removed.iter().filter(|id| live.with_vectors.contains(id)).count()
             };
             let carried = carried.filter(|carried| with_vectors_after(carried) <= limit);
-            with_vectors = carried.as_ref().map_or(with_vectors, with_vectors_after);
-            change.kept_tasks.push(carried.is_some());
-            let Carried { removed, added } = carried.unwrap_or_default();
-            change.removed.extend(removed);
-            for (file, dead) in added {
-                change.vectors.extend((!dead.is_empty()).then(|| (file.id, Arc::new(dead))));
-                change.rewritten.push(file);
+            changes.kept_tasks.push(carried.is_some());
+            let Some(carried) = carried else { continue };
+            with_vectors = with_vectors_after(&carried);
+            changes.removed.extend(carried.removed);
+            for (file, dead) in carried.added {
+                if !dead.is_empty() {
+                    changes.vectors.insert(file.id, Arc::new(dead));
+                }
+                changes.rewritten.push(file);
             }
         }
-        match change.removed.is_empty() {
-            true => drop(self.compactor.pop()),
-            false => self.begin_attempt(change, BTreeMap::new(), Vec::new(), now),
+        if changes.removed.is_empty() {
+            self.compactor.pop();
+        } else {
+            self.begin_attempt(changes, BTreeMap::new(), Vec::new(), now);
         }
     }
-}
-
-/// For copy on write. The small files of a group are merged on the way, and a large one keeps its order and bounds.
-fn copy_tasks(mut files: Vec<LiveFile>, target: u64) -> Vec<RewriteTask> {
-    files.sort_by(|a, b| (&a.file.group, a.live_bytes()).cmp(&(&b.file.group, b.live_bytes())));
-    let (mut tasks, mut bytes, mut rows) = (Vec::<RewriteTask>::new(), 0, 0);
-    for live in files {
-        (bytes, rows) = (bytes + live.live_bytes(), rows + live.file.rows);
-        let fits = live.live_bytes() < target / 2 && bytes <= target && rows <= MAX_TASK_ROWS && !live.file.is_cell();
-        match tasks.last_mut().filter(|task| fits && !task[0].file.is_cell() && task[0].file.group == live.file.group) {
-            Some(task) => task.push(live),
-            None => {
-                (bytes, rows) = (live.live_bytes(), live.file.rows);
-                tasks.push(vec![live]);
-            }
-        }
-    }
-    tasks
 }

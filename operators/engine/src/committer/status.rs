@@ -1,8 +1,9 @@
-//! What the committer is doing, and what has happened to it, for whoever watches.
+//! The committer's activity and counters, for metrics and run records.
 
 use serde::{Deserialize, Serialize};
 
 use super::Committer;
+use super::state::CommitterState;
 
 /// What a run's oldest unfinished work is waiting for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -30,13 +31,18 @@ pub struct Counters {
 
 impl Committer {
     pub fn activity(&self) -> Activity {
-        match &self.attempt {
-            _ if self.repairs.is_scanning() => Activity::Start,
-            Some(attempt) if attempt.put_at.is_some() => Activity::Commit,
-            _ if !self.intervals.queue.is_empty() => Activity::Write,
-            _ if !self.intervals.is_empty() || self.intervals.fault.is_some() => Activity::Apply,
-            _ if self.barrier_trigger.ended() => Activity::Finish,
-            _ => Activity::Input,
+        if matches!(self.state, CommitterState::Scanning(_)) {
+            Activity::Start
+        } else if self.state.attempt().is_some_and(|attempt| attempt.put_at.is_some()) {
+            Activity::Commit
+        } else if !self.batcher.queue.is_empty() {
+            Activity::Write
+        } else if !self.batcher.is_empty() || self.batcher.fault.is_some() {
+            Activity::Apply
+        } else if self.batcher.trigger.ended() {
+            Activity::Finish
+        } else {
+            Activity::Input
         }
     }
 }

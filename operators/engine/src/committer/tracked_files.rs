@@ -8,9 +8,9 @@ use crate::message::{FileGroup, FileId, LiveFile};
 pub struct TrackedFiles {
     files: BTreeMap<FileId, LiveFile>,
     groups: BTreeMap<FileGroup, BTreeSet<FileId>>,
-    /// Those that have dead rows.
+    /// The files that have a deletion vector.
     pub with_vectors: BTreeSet<FileId>,
-    /// The groups that have changed since this was last emptied.
+    /// The groups that have changed since the compactor last emptied this set.
     pub touched: BTreeSet<FileGroup>,
 }
 
@@ -27,7 +27,7 @@ impl TrackedFiles {
         self.groups.get(group).into_iter().flatten().map(|id| &self.files[id])
     }
 
-    /// Those of all its buckets.
+    /// The files of a partition, in all of its buckets.
     pub fn of_partition<'a>(&'a self, partition: &'a [Option<String>]) -> impl Iterator<Item = &'a LiveFile> {
         let groups = self.groups.range(FileGroup { partition: partition.to_vec(), ..FileGroup::default() }..);
         groups.take_while(move |(group, _)| group.partition == partition).flat_map(|(group, _)| self.of_group(group))
@@ -39,10 +39,11 @@ impl TrackedFiles {
         if self.get(live.file.id).is_some_and(|old| old.file.group != live.file.group) {
             self.remove(live.file.id);
         }
-        match live.dead.is_empty() {
-            true => self.with_vectors.remove(&live.file.id),
-            false => self.with_vectors.insert(live.file.id),
-        };
+        if live.dead.is_empty() {
+            self.with_vectors.remove(&live.file.id);
+        } else {
+            self.with_vectors.insert(live.file.id);
+        }
         self.touched.insert(live.file.group.clone());
         self.groups.entry(live.file.group.clone()).or_default().insert(live.file.id);
         self.files.insert(live.file.id, live);

@@ -1,21 +1,21 @@
-//! Where and when the committer cuts the stream of epochs.
+//! The trigger, which decides when the committer sends a barrier and at which epoch.
 
 use std::time::Duration;
 
 use differential_deltalake_core::options::{SinkConfig, Trigger};
 
-use super::schema_changes::Schemas;
+use super::schema_changes::SchemaTracker;
 use crate::message::{Barrier, Grouping};
 use crate::restart::Beginning;
 
-/// What the next cut is. Only a run's first is not plain.
+/// The kind of the next barrier. Only a run's first can be other than plain.
 #[derive(Clone, Copy, Default)]
 enum NextBarrier {
     #[default]
     Plain,
     /// It reconciles at this epoch.
     Reconciles(i64),
-    /// It replaces the table's rows. If the input is not whole before some epoch, that is its last.
+    /// It replaces the table's rows. If the input is complete only at some epoch, the barrier ends with that epoch.
     Replaces(Option<i64>),
 }
 
@@ -39,7 +39,7 @@ pub struct BarrierTrigger {
     frontier: i64,
     /// For each worker that has called `finish`, the frontier that it has seen.
     finished: Vec<Option<i64>>,
-    /// Everything before this has been cut.
+    /// Barriers have covered every epoch before this one.
     upper: i64,
     /// The epochs before this do not wait for a timed trigger.
     flushed: i64,
@@ -70,8 +70,8 @@ impl BarrierTrigger {
         self.frontier = self.frontier.max(frontier);
     }
 
-    /// A closed input may be a program that failed. So an open epoch is cut only if a worker waits for it,
-    /// or once all have called `finish`.
+    /// An input also closes when its program fails. So a barrier covers an open epoch only if a worker waits for that
+    /// epoch, or once all workers have called `finish`.
     pub fn on_closed(&mut self, worker: usize, through: Option<i64>, seen: i64) {
         match through {
             Some(through) => self.on_frontier(through),
@@ -93,7 +93,7 @@ impl BarrierTrigger {
         }
     }
 
-    /// The empty epochs before a source's snapshot are no view to replace the table by.
+    /// Delays the first barrier until a source's snapshot, so that the empty epochs before it do not replace the table.
     pub fn on_snapshot(&mut self, epoch: i64) {
         match &mut self.next {
             NextBarrier::Plain => {}
@@ -106,12 +106,12 @@ impl BarrierTrigger {
         self.finished.iter().all(Option::is_some)
     }
 
-    /// Whether the last cut has been made.
+    /// Whether the run's last barrier has been made.
     pub fn ended(&self) -> bool {
         self.ended
     }
 
-    /// The time from which a cut is due, given that of the last commit. `None` if there is nothing to cut.
+    /// When the next barrier is due, given the time of the last commit. `None` if there are no epochs to cover.
     pub fn due(&self, last_commit: Option<Duration>) -> Option<Duration> {
         match (self.trigger, last_commit) {
             _ if self.ended => None,
@@ -122,8 +122,8 @@ impl BarrierTrigger {
         }
     }
 
-    /// Makes the cut that is due.
-    pub fn barrier(&mut self, schemas: &mut Schemas, now: Duration) -> Barrier {
+    /// Makes the barrier that is due.
+    pub fn barrier(&mut self, schemas: &mut SchemaTracker, now: Duration) -> Barrier {
         let (lower, last) = (self.upper, self.frontier.max(self.upper));
         let (from, mut upper, grouping) = match std::mem::take(&mut self.next) {
             NextBarrier::Reconciles(epoch) => (i64::MIN, epoch.saturating_add(1), Grouping::Reconcile),
@@ -131,7 +131,7 @@ impl BarrierTrigger {
             _ => (lower, last, if self.by_epoch { Grouping::ByEpoch } else { Grouping::Whole }),
         };
         let fault = schemas.advance(from, &mut upper, self.trigger == Trigger::Epoch && grouping == Grouping::ByEpoch);
-        let table_spec = schemas.take_news();
+        let table_spec = schemas.take_changed_spec();
         self.ended = self.finishing() && grouping != Grouping::Reconcile && upper == last;
         self.upper = upper;
         let (start, skip_from, now) = (self.start, self.skip_from, now.as_millis() as i64);

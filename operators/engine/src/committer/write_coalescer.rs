@@ -1,121 +1,123 @@
-//! The committer's half of `optimize_write`: which pieces make one file, and who writes it.
+//! The committer's half of `optimize_write`: which file fragments make up one file, and which worker writes it.
 //!
-//! A key's owner decides on its rows, so every worker has some rows of every partition. Each holds them back as a
-//! piece. The pieces of a group are laid end to end, so an owner learns its rows' places from one offset.
+//! Rows are routed by key, so every worker has some rows of every partition. Each worker holds those back as a
+//! fragment. The fragments of a group are concatenated, so a worker learns its rows' positions from one offset.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
-use super::intervals::Interval;
+use super::interval::Interval;
 use crate::message::{CoalesceRequest, Coalescing, FileGroup, FileId, FragmentSize, PlannedDataFile};
 
 pub struct WriteCoalescer {
     target: u64,
-    /// The most memory that the orders under way may take on one worker.
-    room: usize,
+    /// The most memory that the requests in flight may take on one worker.
+    memory_budget: usize,
     files: u64,
-    /// For each worker, the memory of its orders under way, and the orders that wait.
+    /// For each worker, the memory of its requests in flight, and the requests that wait, each with its memory.
     workers: Vec<(usize, VecDeque<(CoalesceRequest, usize)>)>,
-    under_way: HashMap<FileId, (usize, usize)>,
+    /// For each file that is being written, its worker and its memory.
+    in_flight: HashMap<FileId, (usize, usize)>,
 }
 
-/// The worker that holds a piece.
-pub fn holder(piece: FileId) -> usize {
-    if let FileId::Written { worker, .. } = piece { worker as usize } else { 0 }
+/// The worker that holds a fragment.
+pub fn holder(fragment: FileId) -> usize {
+    if let FileId::Written { worker, .. } = fragment { worker as usize } else { 0 }
 }
 
 impl WriteCoalescer {
-    pub fn new(target: u64, room: usize, workers: usize) -> Self {
-        Self { target, room, files: 0, workers: vec![Default::default(); workers], under_way: HashMap::new() }
+    pub fn new(target: u64, memory_budget: usize, workers: usize) -> Self {
+        Self { target, memory_budget, files: 0, workers: vec![Default::default(); workers], in_flight: HashMap::new() }
     }
 
-    /// Replaces the pieces in one cut's intervals by files, and gives what to tell their holders.
-    pub fn pool(&mut self, intervals: &mut [Interval], unneeded: Vec<PlannedDataFile>) -> Vec<(usize, Coalescing)> {
+    /// Replaces the fragments in one barrier's intervals by files, and returns the messages for their holders.
+    pub fn plan(&mut self, intervals: &mut [Interval], unneeded: Vec<PlannedDataFile>) -> Vec<(usize, Coalescing)> {
         let mut placed: BTreeMap<_, _> =
-            unneeded.iter().filter(|planned| planned.piece.is_some()).map(|planned| (planned.id, None)).collect();
-        for Interval { part, .. } in intervals {
+            unneeded.iter().filter(|planned| planned.fragment.is_some()).map(|planned| (planned.id, None)).collect();
+        for Interval { changeset, .. } in intervals {
             let mut groups = BTreeMap::<FileGroup, Vec<_>>::new();
-            for planned in std::mem::take(&mut part.added) {
-                match planned.piece {
+            for planned in std::mem::take(&mut changeset.added) {
+                match planned.fragment {
                     Some(size) => groups.entry(planned.group).or_default().push((planned.id, planned.rows, size)),
-                    None => part.added.push(planned),
+                    None => changeset.added.push(planned),
                 }
             }
-            for (group, mut pieces) in groups {
-                pieces.sort_by_key(|(id, ..)| *id);
-                let mut rest = &pieces[..];
+            for (group, mut fragments) in groups {
+                fragments.sort_by_key(|(id, ..)| *id);
+                let mut rest = &fragments[..];
                 while !rest.is_empty() {
-                    let coalesced = rest.split_off(..self.fitting(rest)).unwrap_or_default();
-                    part.added.push(self.order(group.clone(), coalesced, &mut placed));
+                    let coalesced = rest.split_off(..self.count_fitting(rest)).unwrap_or_default();
+                    changeset.added.push(self.request(group.clone(), coalesced, &mut placed));
                 }
             }
-            // With a part for each epoch, one may delete rows of an earlier one.
+            // With a changeset for each epoch, a later one may delete rows in an earlier one's fragments.
             let coalesced = |id: &FileId| placed.get(id).copied().flatten();
-            for (piece, dead) in part.dead.extract_if(.., |id, _| coalesced(id).is_some()).collect::<Vec<_>>() {
-                let (file, offset) = coalesced(&piece).unwrap_or((piece, 0));
-                part.dead.entry(file).or_default().extend(dead.iter().map(|at| at + offset));
+            for (fragment, dead) in changeset.dead.extract_if(.., |id, _| coalesced(id).is_some()).collect::<Vec<_>>() {
+                let (file, offset) = coalesced(&fragment).unwrap_or((fragment, 0));
+                changeset.dead.entry(file).or_default().extend(dead.iter().map(|at| at + offset));
             }
         }
         by_worker(placed.into_iter().map(|placed| (holder(placed.0), placed)), Coalescing::Placed)
     }
 
-    /// How many of the first pieces make a file.
-    fn fitting(&self, pieces: &[(FileId, u32, FragmentSize)]) -> usize {
+    /// How many of the leading fragments fit in one file.
+    fn count_fitting(&self, fragments: &[(FileId, u32, FragmentSize)]) -> usize {
         let (mut rows, mut in_memory, mut stored) = (0, 0, 0);
         let fits = |(_, count, size): &&(FileId, u32, FragmentSize)| {
             (rows, in_memory, stored) = (rows + u64::from(*count), in_memory + size.in_memory, stored + size.stored);
-            rows <= i32::MAX as u64 && in_memory <= self.room && stored <= self.target
+            rows <= i32::MAX as u64 && in_memory <= self.memory_budget && stored <= self.target
         };
-        pieces.iter().take_while(fits).count().max(1)
+        fragments.iter().take_while(fits).count().max(1)
     }
 
-    fn order(
+    fn request(
         &mut self,
         group: FileGroup,
-        pieces: &[(FileId, u32, FragmentSize)],
+        fragments: &[(FileId, u32, FragmentSize)],
         placed: &mut BTreeMap<FileId, Option<(FileId, u32)>>,
     ) -> PlannedDataFile {
         self.files += 1;
         let (file, mut rows) = (FileId::Coalesced(self.files), 0);
-        for (piece, count, _) in pieces {
-            placed.insert(*piece, Some((file, rows)));
+        for (fragment, count, _) in fragments {
+            placed.insert(*fragment, Some((file, rows)));
             rows += count;
         }
-        let by = pieces.iter().max_by_key(|(.., size)| size.in_memory).map_or(0, |(piece, ..)| holder(*piece));
-        let order = CoalesceRequest {
+        let writer =
+            fragments.iter().max_by_key(|(.., size)| size.in_memory).map_or(0, |(fragment, ..)| holder(*fragment));
+        let request = CoalesceRequest {
             file,
             group: group.clone(),
-            by,
-            pieces: pieces.iter().map(|(piece, ..)| *piece).collect(),
+            writer,
+            fragments: fragments.iter().map(|(fragment, ..)| *fragment).collect(),
         };
-        self.workers[by].1.push_back((order, pieces.iter().map(|(.., size)| size.in_memory).sum()));
-        PlannedDataFile { id: file, group, rows, piece: None }
+        self.workers[writer].1.push_back((request, fragments.iter().map(|(.., size)| size.in_memory).sum()));
+        PlannedDataFile { id: file, group, rows, fragment: None }
     }
 
-    /// Whether every file that was ordered is stored.
+    /// Whether every requested file is stored.
     pub fn is_idle(&self) -> bool {
-        self.under_way.is_empty() && self.workers.iter().all(|(_, waiting)| waiting.is_empty())
+        self.in_flight.is_empty() && self.workers.iter().all(|(_, waiting)| waiting.is_empty())
     }
 
     pub fn on_written(&mut self, file: FileId) {
-        if let Some((worker, bytes)) = self.under_way.remove(&file) {
+        if let Some((worker, bytes)) = self.in_flight.remove(&file) {
             self.workers[worker].0 -= bytes;
         }
     }
 
-    /// The orders that there is now room for, to each worker that has a piece of them.
+    /// Returns the requests that now fit in memory, addressed to each worker that holds one of their fragments.
     pub fn dispatch(&mut self) -> Vec<(usize, Coalescing)> {
-        let mut orders = Vec::new();
+        let mut requests = Vec::new();
         for (used, waiting) in &mut self.workers {
-            while let Some((order, bytes)) =
-                waiting.pop_front_if(|(_, bytes)| *used == 0 || *used + *bytes <= self.room)
+            while let Some((request, bytes)) =
+                waiting.pop_front_if(|(_, bytes)| *used == 0 || *used + *bytes <= self.memory_budget)
             {
                 *used += bytes;
-                self.under_way.insert(order.file, (order.by, bytes));
-                let holders: BTreeSet<_> = order.pieces.iter().copied().map(holder).collect();
-                orders.extend(holders.into_iter().map(|worker| (worker, order.clone())));
+                self.in_flight.insert(request.file, (request.writer, bytes));
+                let holders: BTreeSet<_> = request.fragments.iter().copied().map(holder).collect();
+                requests.extend(holders.into_iter().map(|worker| (worker, request.clone())));
             }
         }
-        by_worker(orders, Coalescing::Orders)
+        by_worker(requests, Coalescing::Requests)
     }
 }
 
@@ -125,6 +127,8 @@ pub fn by_worker<T>(
     message: fn(Vec<T>) -> Coalescing,
 ) -> Vec<(usize, Coalescing)> {
     let mut all = BTreeMap::<_, Vec<_>>::new();
-    items.into_iter().for_each(|(worker, item)| all.entry(worker).or_default().push(item));
+    for (worker, item) in items {
+        all.entry(worker).or_default().push(item);
+    }
     all.into_iter().map(|(worker, items)| (worker, message(items))).collect()
 }

@@ -1,4 +1,4 @@
-//! Work on stored files that the committer hands to a background thread.
+//! Background jobs, which rewrite data files or write change files for the committer.
 
 use std::sync::Arc;
 
@@ -8,13 +8,13 @@ use roaring::RoaringBitmap;
 use super::row_remap::RowRemap;
 use crate::message::{DataFile, FileId, LiveFile, Positions, every};
 
-/// Files of one group, whose live rows are to be written again. They hold fewer than 2^32 rows together.
+/// Files of one group, whose live rows are to be rewritten. Together they hold fewer than 2^32 rows.
 pub type RewriteTask = Vec<LiveFile>;
 
-/// How many rows a task of several files may hold. Until its moves are taken in, each costs 28 bytes.
+/// How many rows a task of several files may hold. Each row costs 28 bytes until the task's remap is applied.
 pub const MAX_TASK_ROWS: u64 = 1 << 22;
 
-/// Who must learn where rows go.
+/// How fingerprints are assigned to writers, so that a row remap can be divided among them.
 #[derive(Clone, Copy, Debug)]
 pub struct Owners {
     pub seed: u64,
@@ -40,18 +40,18 @@ pub struct BackgroundJob {
     pub changes: Option<ChangedRows>,
 }
 
-/// What a task's rows became.
+/// The result of one task: its new files, and where each row went.
 #[derive(Debug)]
 pub struct Rewritten {
     pub files: Vec<DataFile>,
     pub remap: RowRemap,
 }
 
-/// What a commit of a rewrite does.
+/// What committing a rewrite does to the table's files.
 #[derive(Default)]
 pub struct Carried {
     pub removed: Vec<FileId>,
-    /// Each with the rows that have died since the task was planned.
+    /// Each new file, with its rows that have been deleted since the task was planned.
     pub added: Vec<(DataFile, RoaringBitmap)>,
 }
 
@@ -59,23 +59,25 @@ impl Rewritten {
     /// Carries over the deletes made since `task` was planned. `dead_now` gives an input's dead rows, or `None`
     /// if it has left the table: then its rows were deleted, or are in other files.
     ///
-    /// `None` if the rewrite is of no use any more, or would need deletion vectors and `may_mark` is false.
+    /// Returns `None` if the rewrite is obsolete, or if it would need deletion vectors and `may_use_vectors` is false.
     pub fn carry<'a>(
         &self,
         task: &RewriteTask,
         dead_now: impl Fn(&LiveFile) -> Option<&'a RoaringBitmap>,
-        may_mark: bool,
+        may_use_vectors: bool,
     ) -> Option<Carried> {
         let (mut carried, mut dead) = (Carried::default(), Positions::new());
         for planned in task {
             let now = dead_now(planned);
             // A restore brings rows back that the rewrite left out.
-            now.is_none_or(|now| planned.dead.is_subset(now)).then_some(())?;
+            if now.is_some_and(|now| !planned.dead.is_subset(now)) {
+                return None;
+            }
             carried.removed.extend(now.map(|_| planned.file.id));
             dead.insert(planned.file.id, now.map_or_else(|| every(planned.file.rows), |now| now - &*planned.dead));
         }
         self.remap.translate(&mut dead);
-        let usable = !carried.removed.is_empty() && (may_mark || dead.is_empty());
+        let usable = !carried.removed.is_empty() && (may_use_vectors || dead.is_empty());
         let added = self.files.iter().map(|file| (file.clone(), dead.remove(&file.id).unwrap_or_default()));
         carried.added.extend(added.filter(|(file, dead)| dead.len() < file.rows));
         usable.then_some(carried)

@@ -1,5 +1,8 @@
-//! Which files a sink compacts, the jobs that rewrite them, and where their rows go. The `delta` crate does the rewriting.
+//! Compaction and other rewrites: which files to rewrite, the jobs that do it, and where their rows go.
+//!
+//! The `delta` crate runs the jobs.
 
+pub(crate) mod copy_on_write;
 pub mod job;
 pub(crate) mod planner;
 pub mod row_remap;

@@ -1,10 +1,11 @@
-//! Which files a sink compacts, and when.
+//! The compaction planner, which decides which files a sink compacts, and when.
 //!
-//! Small files are merged once there are enough of them and none is more than a quarter of the result. So a row's
-//! file grows at least fourfold each time that it is merged, and a group's files are logarithmic in number. A file
-//! is purged once a quarter of its rows are dead, which writes at most three rows for each that died.
+//! Small files are merged once there are enough of them and none is more than a quarter of the result. So a row's file
+//! grows at least fourfold with each merge, and a group has a logarithmic number of files. A file is purged of its dead
+//! rows once they are a quarter of it, which writes at most three rows for each deleted one.
 //!
-//! There are two lanes, each with one job at a time, so that small files do not pile up behind a large job.
+//! There are two lanes, for small and for large jobs. Each runs one job at a time, so small files do not pile up behind
+//! a large job.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
@@ -16,9 +17,9 @@ use crate::message::{FileGroup, FileId, LiveFile};
 const MAX_JOB_FILES: usize = 1000;
 
 /// How long the files of a job that failed are left alone.
-const REST: Duration = Duration::from_secs(600);
+const FAILURE_BACKOFF: Duration = Duration::from_secs(600);
 
-pub struct Policy {
+pub struct CompactionPolicy {
     /// The fewest files that are merged.
     pub fan_in: usize,
     /// Fewer dead rows than this are not worth a commit.
@@ -34,30 +35,31 @@ pub struct Compaction {
 }
 
 pub struct Compactor {
-    pub policy: Policy,
-    /// Whether the run is ending, and begins no large merge.
-    pub winding_up: bool,
+    pub policy: CompactionPolicy,
+    /// Whether the run is ending, so that no large merge is started.
+    is_last_round: bool,
     target: u64,
     /// For each lane, the groups that may hold a task for it.
-    unseen: [BTreeSet<FileGroup>; 2],
+    candidates: [BTreeSet<FileGroup>; 2],
     running: Vec<Compaction>,
-    /// Stored, and waiting to be committed.
+    /// The jobs whose files are stored, and which wait to be committed.
     pub ready: VecDeque<(Compaction, JobResult)>,
-    resting: VecDeque<(Duration, Compaction)>,
-    /// The inputs of all those.
+    /// The jobs that failed, each with the time until which its files are left alone.
+    backing_off: VecDeque<(Duration, Compaction)>,
+    /// The input files of all running, ready and failed jobs.
     busy: BTreeSet<FileId>,
 }
 
 impl Compactor {
     pub fn new(target: u64) -> Self {
         Self {
-            policy: Policy { fan_in: 8, min_dead: 500 },
-            winding_up: false,
+            policy: CompactionPolicy { fan_in: 8, min_dead: 500 },
+            is_last_round: false,
             target,
-            unseen: Default::default(),
+            candidates: Default::default(),
             running: Vec::new(),
             ready: VecDeque::new(),
-            resting: VecDeque::new(),
+            backing_off: VecDeque::new(),
             busy: BTreeSet::new(),
         }
     }
@@ -66,24 +68,31 @@ impl Compactor {
         self.running.is_empty() && self.ready.is_empty()
     }
 
+    /// For a run that is ending. Returns true once, the first time that no job is outstanding.
+    pub fn begin_last_round(&mut self) -> bool {
+        self.is_idle() && !std::mem::replace(&mut self.is_last_round, true)
+    }
+
     pub fn is_running(&self, id: u64) -> bool {
         self.running.iter().any(|job| job.id == id)
     }
 
-    /// Begins a job called `id`, if a lane is free and has work.
+    /// Plans a job with this `id` and counts it as running, if a lane is free and has work.
     pub fn plan(&mut self, id: u64, live: &mut TrackedFiles, now: Duration) -> Option<Vec<RewriteTask>> {
-        while let Some((_, rested)) = self.resting.pop_front_if(|(until, _)| *until <= now) {
-            self.release(&rested);
+        while let Some((_, failed)) = self.backing_off.pop_front_if(|(until, _)| *until <= now) {
+            self.release(&failed);
         }
         let touched = std::mem::take(&mut live.touched);
-        self.unseen.iter_mut().for_each(|unseen| unseen.extend(touched.iter().cloned()));
+        for candidates in &mut self.candidates {
+            candidates.extend(touched.iter().cloned());
+        }
         for lane in 0..2 {
             if self.running.iter().chain(self.ready.iter().map(|(job, _)| job)).any(|job| job.lane == lane) {
                 continue;
             }
             let (mut tasks, mut bytes, mut files, mut rows) = (Vec::new(), 0u64, 0, 0);
             while bytes <= self.limit(lane) && files < MAX_JOB_FILES && rows < MAX_TASK_ROWS {
-                let Some(group) = self.unseen[lane].pop_first() else { break };
+                let Some(group) = self.candidates[lane].pop_first() else { break };
                 let Some(task) = self.pick(live.of_group(&group), lane) else { continue };
                 bytes += task.iter().map(LiveFile::live_bytes).sum::<u64>();
                 (files, rows) = (files + task.len(), rows + task.iter().map(|live| live.file.rows).sum::<u64>());
@@ -104,7 +113,7 @@ impl Compactor {
     }
 
     fn pick<'a>(&self, group: impl Iterator<Item = &'a LiveFile>, lane: usize) -> Option<RewriteTask> {
-        let Policy { fan_in, min_dead } = self.policy;
+        let CompactionPolicy { fan_in, min_dead } = self.policy;
         let is_small = |live: &LiveFile| {
             live.live_bytes() < self.target / 4 && live.live_rows() < MAX_TASK_ROWS / 4 && !live.file.is_cell()
         };
@@ -115,7 +124,7 @@ impl Compactor {
             .collect();
         files.sort_by_cached_key(|live| (!is_small(live), live.live_bytes()));
         let small = files.partition_point(|live| is_small(live));
-        // The bytes and rows of the smallest one, two, three, ...
+        // Running totals of bytes and rows, from the smallest file up.
         let sums = files.iter().take(small.min(MAX_JOB_FILES)).scan((0, 0), |sum, live| {
             *sum = (sum.0 + live.live_bytes(), sum.1 + live.file.rows);
             Some(*sum)
@@ -125,38 +134,38 @@ impl Compactor {
         let suits = |bytes: u64| (bytes <= self.limit(0)) == (lane == 0);
         let task = |files: &[&LiveFile]| files.iter().copied().cloned().collect::<RewriteTask>();
         if let Some(at) = files.iter().position(|live| has_high_delete_ratio(live) && suits(live.live_bytes())) {
-            // Smaller files come along, as long as that at most doubles the work.
-            let (size, room) = (files[at].live_bytes(), MAX_TASK_ROWS.saturating_sub(files[at].file.rows));
+            // Smaller files are merged in too, as long as that at most doubles the work.
+            let (size, spare_rows) = (files[at].live_bytes(), MAX_TASK_ROWS.saturating_sub(files[at].file.rows));
             let along = sums
                 .iter()
                 .take(if files[at].file.is_cell() { 0 } else { at })
-                .take_while(|(bytes, rows)| *bytes <= size && *rows <= room)
+                .take_while(|(bytes, rows)| *bytes <= size && *rows <= spare_rows)
                 .count();
             return Some([task(&files[at..=at]), task(&files[..along])].concat());
         }
         let grows = |last: usize| last + 1 >= fan_in && files[last].live_bytes() * (fan_in as u64 / 2) <= sums[last].0;
-        // A result that is no longer small is never merged again, however few files make it.
+        // A result that is no longer small is never merged again, so it is worthwhile even if few files make it up.
         let is_final = |last: usize| {
             last > 0 && small >= fan_in && (sums[last].0 >= self.target / 2 || sums[last].1 >= MAX_TASK_ROWS / 2)
         };
         let last = (0..sums.len()).rfind(|last| grows(*last) || is_final(*last)).filter(|last| suits(sums[*last].0));
-        let last = last.filter(|_| lane == 0 || !self.winding_up)?;
+        let last = last.filter(|_| lane == 0 || !self.is_last_round)?;
         let mut task = task(&files[..=last]);
-        // Oldest first, as far as ids tell, which keeps what order the rows came in.
+        // Oldest first, as far as the ids tell, to keep the order in which the rows arrived.
         task.sort_by_key(|live| age(live.file.id));
         Some(task)
     }
 
-    /// Takes in the end of a job, which with `None` failed.
+    /// Records the end of a job. `None` means that it failed.
     pub fn on_done(&mut self, id: u64, done: Option<JobResult>, now: Duration) {
         let Some(job) = self.running.extract_if(.., |job| job.id == id).next() else { return };
         match done {
             Some(done) => self.ready.push_back((job, done)),
-            None => self.resting.push_back((now + REST, job)),
+            None => self.backing_off.push_back((now + FAILURE_BACKOFF, job)),
         }
     }
 
-    /// Ends the first job that is ready, committed or not.
+    /// Removes the first job that is ready, whether it was committed or dropped.
     pub fn pop(&mut self) -> Option<JobResult> {
         let (job, done) = self.ready.pop_front()?;
         self.release(&job);
@@ -167,8 +176,8 @@ impl Compactor {
         for live in job.tasks.iter().flatten() {
             self.busy.remove(&live.file.id);
         }
-        for unseen in &mut self.unseen {
-            unseen.extend(job.tasks.iter().map(|task| task[0].file.group.clone()));
+        for candidates in &mut self.candidates {
+            candidates.extend(job.tasks.iter().map(|task| task[0].file.group.clone()));
         }
     }
 }
@@ -197,7 +206,9 @@ mod tests {
             live.insert(file(FileId::Coalesced(commit), 50_000));
             while let Some(tasks) = compactor.plan(commit, &mut live, Duration::ZERO) {
                 let size = tasks[0].iter().map(|input| input.file.size).sum();
-                tasks[0].iter().for_each(|input| live.remove(input.file.id));
+                for input in &tasks[0] {
+                    live.remove(input.file.id);
+                }
                 rewritten += size;
                 live.insert(file(FileId::Found(rewritten), size));
                 compactor.on_done(commit, Some(JobResult::default()), Duration::ZERO);

@@ -1,6 +1,7 @@
-//! Where a rewrite put each row.
+//! Row remaps, which record where a rewrite put each row.
 //!
-//! The rows of its inputs are numbered through all of them, dead ones too, and so are those of its outputs.
+//! Rows are numbered consecutively across a rewrite's input files, dead rows included. That is a row's *old number*.
+//! Its *new number* counts across the output files in the same way.
 
 use std::collections::HashMap;
 
@@ -12,42 +13,42 @@ use serde::{Deserialize, Serialize};
 use super::job::{MAX_TASK_ROWS, Owners};
 use crate::message::{FileId, LiveFile, Positions};
 
-/// Where a row goes that was dead already.
+/// The new number of a row that was already dead.
 const NOWHERE: u32 = u32::MAX;
 
 /// Files, each with the number of its first row.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Spans(Vec<(u32, FileId)>);
+pub struct FileSpans(Vec<(u32, FileId)>);
 
-impl Spans {
+impl FileSpans {
     pub fn locate(&self, number: u32) -> (FileId, u32) {
         let (first, file) = self.0[self.0.partition_point(|(first, _)| *first <= number) - 1];
         (file, number - first)
     }
 }
 
-/// The moves of the rows that one writer owns.
+/// The part of a remap that holds the rows which one writer owns.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct WriterRemap {
-    pub inputs: Spans,
-    pub outputs: Spans,
-    /// Each with its old and new number.
+    pub inputs: FileSpans,
+    pub outputs: FileSpans,
+    /// Each row's fingerprint, old number and new number.
     pub rows: Vec<(Fingerprint, u32, u32)>,
 }
 
-/// Some of one writer's moves, to be looked up by their old places.
-pub struct Lookup {
+/// Some rows of a [`WriterRemap`], to be looked up by their old locations.
+pub struct RemapLookup {
     firsts: HashMap<FileId, u32>,
-    outputs: Spans,
+    outputs: FileSpans,
     sorted: Vec<(u32, u32)>,
 }
 
-impl Lookup {
-    pub fn new(moved: &WriterRemap, mut rows: Vec<(u32, u32)>) -> Self {
+impl RemapLookup {
+    pub fn new(remap: &WriterRemap, mut rows: Vec<(u32, u32)>) -> Self {
         rows.sort_unstable();
         Self {
-            firsts: moved.inputs.0.iter().map(|(first, file)| (*file, *first)).collect(),
-            outputs: moved.outputs.clone(),
+            firsts: remap.inputs.0.iter().map(|(first, file)| (*file, *first)).collect(),
+            outputs: remap.outputs.clone(),
             sorted: rows,
         }
     }
@@ -60,8 +61,8 @@ impl Lookup {
 
 #[derive(Debug, Default)]
 pub struct RowRemap {
-    inputs: Spans,
-    outputs: Spans,
+    inputs: FileSpans,
+    outputs: FileSpans,
     /// For each old number, the new.
     to: Vec<u32>,
     written: u32,
@@ -77,7 +78,8 @@ impl RowRemap {
             remap.inputs.0.push((first, live.file.id));
             first += live.file.rows as u32;
         }
-        // Until the files are opened, their counts of rows are only the log's word.
+        // The row counts come from the log and are not checked until the files are opened, so the reservation is
+        // capped.
         remap.to.reserve(u64::from(first).min(MAX_TASK_ROWS) as usize);
         if let Some(Owners { seed, workers }) = owners {
             let share = inputs.iter().map(LiveFile::live_rows).sum::<u64>().min(MAX_TASK_ROWS) as usize / workers;
@@ -92,7 +94,7 @@ impl RowRemap {
         self.inputs.0[nth].0
     }
 
-    /// Notes that the rows of `batch`, whose old numbers are `from`, come next in `file`.
+    /// Records that the rows of `batch`, whose old numbers are `from`, come next in `file`.
     pub fn wrote(&mut self, file: FileId, layout: &Layout, batch: &RecordBatch, from: &[u32]) {
         if self.outputs.0.last().is_none_or(|(_, last)| *last != file) {
             self.outputs.0.push((self.written, file));
@@ -110,7 +112,7 @@ impl RowRemap {
         }
     }
 
-    /// Turns the positions in the inputs into those in the outputs.
+    /// Translates positions in the input files into positions in the output files.
     pub fn translate(&self, positions: &mut Positions) {
         for (first, file) in &self.inputs.0 {
             let numbers =
@@ -121,8 +123,8 @@ impl RowRemap {
         }
     }
 
-    /// What to tell each writer.
-    pub fn take_moved(&mut self) -> impl Iterator<Item = WriterRemap> + '_ {
+    /// Takes each writer's part of the remap, in the order of the workers.
+    pub fn take_writer_remaps(&mut self) -> impl Iterator<Item = WriterRemap> + '_ {
         self.by_owner.drain(..).map(|rows| WriterRemap {
             inputs: self.inputs.clone(),
             outputs: self.outputs.clone(),

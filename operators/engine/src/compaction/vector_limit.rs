@@ -1,11 +1,11 @@
 //! The limit on how many of a table's files have a deletion vector.
 //!
-//! `deltalake`, and Polars through it, hang on a table with about 500. So a commit that would pass the limit writes the
-//! cheapest of those files again, without their dead rows.
+//! `deltalake`, and Polars through it, hang on a table with about 500 such files. So a commit that would exceed the
+//! limit rewrites the cheapest of them without their dead rows.
 
 use crate::message::FileId;
 
-/// The most that one commit rewrites to keep the limit. Past that, the table exceeds it.
+/// The most bytes that one commit rewrites to keep the limit. If more would be needed, the table exceeds the limit.
 pub const MAX_PURGED_BYTES: u64 = 1_000_000_000;
 
 /// Which of `files` to rewrite so that at most `limit` are left. Each comes with the bytes of its live rows.

@@ -1,4 +1,4 @@
-//! What stands for the I/O threads of a simulated run: scans, jobs and the log.
+//! The simulated I/O threads of a run: scans, background jobs and the log.
 
 use std::collections::BTreeMap;
 
@@ -30,14 +30,16 @@ pub fn read(world: &World, file: &DataFile, layout: &Layout) -> Result<RecordBat
 impl SimulatedRun {
     /// Rewrites rows in any order, and into any number of files.
     pub(super) fn job(&self, job: &BackgroundJob, world: &mut World) -> Result<JobResult> {
-        if world.mishap(0.03) {
+        if world.draw_fault(0.03) {
             return Err(error!(Storage, "the job failed"));
         }
         let changed = job
             .changes
             .iter()
             .flat_map(|changes| changes.deleted.iter().map(|(file, _)| file).chain(&changes.inserted));
-        changed.into_iter().try_for_each(|file| read(world, file, &job.layout).map(drop))?;
+        for file in changed {
+            read(world, file, &job.layout)?;
+        }
         let (mut done, mut number) = (JobResult::default(), 0);
         for task in &job.tasks {
             let mut remap = RowRemap::new(task, job.owners);
@@ -49,7 +51,7 @@ impl SimulatedRun {
             });
             let (mut order, mut files) = (live.collect::<Vec<_>>(), Vec::new());
             order.shuffle(&mut world.rng);
-            for from in order.chunks(if world.stormy { world.rng.random_range(2..20) } else { usize::MAX }) {
+            for from in order.chunks(if world.injects_faults { world.rng.random_range(2..20) } else { usize::MAX }) {
                 number += 1;
                 let (id, batch) = (
                     FileId::Rewritten { job: job.id, number },
@@ -97,7 +99,7 @@ impl SimulatedRun {
         (files.chain(tombstones).collect(), missing.collect())
     }
 
-    /// Stands for the log.
+    /// Simulates the log's answer to a request.
     pub(super) fn serve(&mut self, request: LogRequest, world: &mut World) -> Result<Option<LogReply>> {
         if let LogRequest::Put(Proposal { version, .. }) | LogRequest::Read(version) = request
             && self.has_lost_log(version, world)?
@@ -132,7 +134,8 @@ impl SimulatedRun {
         }))
     }
 
-    /// Stands for the check that the log before `version` is still the table's. True if sabotage hides that it is not.
+    /// Simulates the check that the log before `version` is still the table's. Returns true if sabotage hides that it
+    /// is not.
     fn has_lost_log(&self, version: u64, world: &World) -> Result<bool> {
         let (is_replaced, is_cleaned) = (self.table != world.table.id, version < world.table.cleaned);
         if is_replaced && world.sabotage != Some(Sabotage::IgnoreReplacement) {
@@ -173,15 +176,17 @@ impl SimulatedRun {
             Some(Sabotage::AssumeStored) => PutOutcome::Stored,
             _ => PutOutcome::Unclear(error!(Storage, "timed out")),
         };
-        if world.mishap(0.15) {
+        if world.draw_fault(0.15) {
             world.table.late.extend(world.rng.random_bool(0.7).then_some((version, actions)));
             return if world.rng.random_bool(0.3) { PutOutcome::Exists } else { unclear };
         }
         let stored = world.put(version, actions);
-        match () {
-            () if world.mishap(0.15) => unclear,
-            () if stored && !world.mishap(0.1) => PutOutcome::Stored,
-            () => PutOutcome::Exists,
+        if world.draw_fault(0.15) {
+            unclear
+        } else if stored && !world.draw_fault(0.1) {
+            PutOutcome::Stored
+        } else {
+            PutOutcome::Exists
         }
     }
 

@@ -1,10 +1,9 @@
 //! A deterministic simulation of writers, committer and store, checked against a naive model.
 //!
-//! One seed fixes a story of updates and every choice of what happens next: which message arrives,
-//! which put is lost or lands late, when a run crashes or lingers beside its successor, when another
-//! program edits, compacts, vacuums, restores, adds a column, cleans the log or replaces the table, when a compaction
-//! ends, and how many workers the next run has. Every version is checked as it is committed, and so is every frontier
-//! that is called durable.
+//! One seed fixes a history of updates and every choice of what happens next: which message arrives, which put is lost
+//! or lands late, when a run crashes or lingers beside its successor, when another program edits, compacts, vacuums,
+//! restores, adds a column, cleans the log or replaces the table, when a compaction ends, and how many workers the next
+//! run has. Every version is checked as it is committed, and so is every frontier that is called durable.
 //!
 //! `SIMULATION_SEEDS=N` runs the first N seeds, and `SIMULATION_SEED=S` replays one with a trace.
 
@@ -25,19 +24,19 @@ use table::SimulatedTable;
 
 const EPOCHS: usize = 8;
 
-/// What other programs do that rightly stops a run, as its error names it.
+/// Parts of the error messages with which a run rightly stops after another program's action.
 const STOPS: [&str; 4] = ["(TAMPER)", "(RESTORE)", "was replaced", "was cleaned up"];
 
-/// A deliberate break of the protocol, which the simulation must notice.
+/// A deliberate bug in the commit logic, which the simulation must notice.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Sabotage {
-    /// The committer does not know its own commit, and commits it again.
+    /// The committer does not recognise its own commit, and commits it again.
     BlindRetry,
     NoFencing,
     IgnoreRewrites,
     /// Files are reported before they are stored.
     ReportEarly,
-    /// A writer applies a cut without waiting for its own frontier.
+    /// A writer applies a barrier without waiting for its own frontier.
     TrustTheBarrier,
     /// An unclear reply is taken for success.
     AssumeStored,
@@ -46,14 +45,14 @@ enum Sabotage {
     ForgetDeletes,
     /// Writers do not learn where a rewrite put their rows.
     IgnoreRemaps,
-    /// Vacuum takes files that wait for their commit.
+    /// Vacuum deletes files that wait for their commit.
     VacuumStaged,
-    /// Files that were written ahead of a retraction are not read back.
+    /// Eagerly flushed files are not read back after a retraction.
     ForgetReadBack,
     /// Rows are lost on their way to their owner.
     DropReshuffle,
     /// A file loses the rows that earlier passes gave it.
-    ForgetUnended,
+    ForgetOpenFile,
     /// The log is read only after a put.
     StayBehind,
     /// The index does not learn of rows that another program inserts.
@@ -80,15 +79,15 @@ struct World {
     /// In `upsert`, where other programs' edits count, what the table must hold at each version.
     history: Vec<Model>,
     sabotage: Option<Sabotage>,
-    /// While true, things go wrong.
-    stormy: bool,
+    /// While this is true, faults are injected.
+    injects_faults: bool,
     now: std::time::Duration,
     trace: bool,
 }
 
 impl World {
-    fn mishap(&mut self, chance: f64) -> bool {
-        self.stormy && self.rng.random_bool(chance)
+    fn draw_fault(&mut self, chance: f64) -> bool {
+        self.injects_faults && self.rng.random_bool(chance)
     }
 
     fn note(&self, what: std::fmt::Arguments) {
@@ -110,32 +109,32 @@ fn simulate(seed: u64, sabotage: Option<Sabotage>, trace: bool) {
         table: SimulatedTable::new(stream, seed.is_multiple_of(3), 0),
         history: Vec::new(),
         sabotage,
-        stormy: true,
+        injects_faults: true,
         now,
         trace,
     };
-    // The newest run is last. One before it has not learned yet that it was replaced.
+    // The newest run is last. Any run before it has not yet learned that it was fenced.
     let mut runs: Vec<SimulatedRun> = Vec::new();
     for step in 0..100_000 {
-        world.stormy = step < calm_from;
+        world.injects_faults = step < calm_from;
         world.now += std::time::Duration::from_millis(if world.rng.random_bool(0.005) { 70_000 } else { 1 });
-        if world.mishap(0.0005) {
+        if world.draw_fault(0.0005) {
             world.replace_table();
         }
-        if runs.last().is_none_or(|run| run.generation != world.table.generation()) || world.mishap(crash_chance) {
+        if runs.last().is_none_or(|run| run.generation != world.table.generation()) || world.draw_fault(crash_chance) {
             runs.retain(|_| world.rng.random_bool(0.5));
             runs.push(SimulatedRun::claim(&mut world));
         }
-        if world.mishap(0.01) {
+        if world.draw_fault(0.01) {
             world.foreign_commit();
         }
-        if world.mishap(0.01) {
+        if world.draw_fault(0.01) {
             world.vacuum(runs.iter().map(|run| run.generation));
         }
-        if world.mishap(0.002) {
+        if world.draw_fault(0.002) {
             world.clean_log();
         }
-        if world.mishap(0.05) {
+        if world.draw_fault(0.05) {
             world.land_late_put();
         }
         let nth = world.rng.random_range(0..runs.len());
@@ -196,7 +195,7 @@ fn each_break_of_the_protocol_is_caught() {
         VacuumStaged,
         ForgetReadBack,
         DropReshuffle,
-        ForgetUnended,
+        ForgetOpenFile,
         StayBehind,
         IgnoreInserts,
         NoRollback,

@@ -93,7 +93,9 @@ impl Model {
     pub fn after(&self, epoch: usize, updates: &Updates) -> Option<Self> {
         let mut next = self.clone();
         let mut net = BTreeMap::<&Row, i64>::new();
-        updates.iter().for_each(|(row, diff)| *net.entry(row).or_default() += diff);
+        for (row, diff) in updates {
+            *net.entry(row).or_default() += diff;
+        }
         net.retain(|_, diff| *diff != 0);
         match self.stream.mode {
             WriteMode::Changelog => {
@@ -128,7 +130,9 @@ impl Model {
         if self.stream.sequenced {
             let sequences = |rows: &[&Row]| rows.iter().map(|row| row.s).collect::<Option<BTreeSet<_>>>();
             let (of_inserts, of_retractions) = (sequences(&inserts)?, sequences(&retractions)?);
-            (of_inserts.len() == inserts.len()).then_some(())?;
+            if of_inserts.len() != inserts.len() {
+                return None;
+            }
             let top = *of_inserts.union(&of_retractions).last()?;
             let held = self.rows.iter().filter(|row| row.k == key).filter_map(|row| row.s).max();
             if held.or(self.tombstones.get(&key).copied()).is_some_and(|highest| top < highest) {

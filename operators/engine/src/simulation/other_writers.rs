@@ -17,13 +17,13 @@ use super::{Sabotage, World};
 impl World {
     /// A vacuum with no retention. It spares what the runs of `generations` have staged, as a real one does for a day.
     pub fn vacuum(&mut self, generations: impl Iterator<Item = usize>) {
-        let (table, hasty) = (&mut self.table, self.sabotage == Some(Sabotage::VacuumStaged));
+        let (table, deletes_staged) = (&mut self.table, self.sabotage == Some(Sabotage::VacuumStaged));
         let running: Vec<_> = generations.map(|generation| format!("{generation}-")).collect();
-        let is_waste = |path: &String| {
+        let is_unreferenced = |path: &String| {
             let is_staged = !table.rows.contains_key(path) && running.iter().any(|run| path.starts_with(run));
-            !table.live.contains_key(path) && (!is_staged || hasty)
+            !table.live.contains_key(path) && (!is_staged || deletes_staged)
         };
-        table.vacuumed.extend(table.data.extract_if(.., |path, _| is_waste(path)).map(|(path, _)| path));
+        table.vacuumed.extend(table.data.extract_if(.., |path, _| is_unreferenced(path)).map(|(path, _)| path));
     }
 
     /// Removes every commit but the last, as a cleanup after a checkpoint does.
@@ -32,7 +32,7 @@ impl World {
         self.table.cleaned = self.table.log.len() as u64 - 1;
     }
 
-    /// Removes the table's folder. The next run makes a new table there, and tells the story from its beginning.
+    /// Removes the table's folder. The next run creates a new table there, and feeds the story from its beginning.
     pub fn replace_table(&mut self) {
         self.note(format_args!("the table is replaced"));
         let new = SimulatedTable::new(
@@ -100,7 +100,9 @@ impl World {
                 actions = Actions { operation: "APPEND", changes_data: true, ..Actions::default() };
             } else if self.stream.mirrors() && self.story.bad_epoch.is_none() {
                 actions = Actions { operation: "TAMPER", changes_data: true, ..actions };
-                order.iter_mut().step_by(2).for_each(|row| *row = 0);
+                for row in order.iter_mut().step_by(2) {
+                    *row = 0;
+                }
             }
         }
         for order in order.chunks(self.rng.random_range(3..20)) {
@@ -116,9 +118,13 @@ impl World {
             let (rows, how) = (self.table.data[&path].clone(), self.rng.random_range(0..10));
             let picked: RoaringBitmap = (0..rows.num_rows() as u32).filter(|_| self.rng.random_bool(0.5)).collect();
             match how {
-                0 | 1 => drop(actions.added.insert(path.clone(), Arc::new(&*dead | picked))),
+                0 | 1 => {
+                    actions.added.insert(path.clone(), Arc::new(&*dead | picked));
+                }
                 // A revived row may be older than its key's tombstone, which the model leaves open.
-                2 if !self.stream.sequenced => drop(actions.added.insert(path.clone(), Arc::new(picked))),
+                2 if !self.stream.sequenced => {
+                    actions.added.insert(path.clone(), Arc::new(picked));
+                }
                 3 | 4 if !picked.is_subset(&dead) => {
                     let kept = UInt32Array::from_iter_values(picked - &*dead);
                     self.add_file(&mut actions, take_record_batch(&rows, &kept).unwrap());
@@ -130,9 +136,13 @@ impl World {
         }
         let mut rows: Vec<_> = (0..self.rng.random_range(0..4)).map(|_| Row::random(&mut self.rng)).collect();
         let tombstones = &self.history.last().unwrap().tombstones;
-        rows.iter_mut().for_each(|row| row.s = row.s.max(tombstones.get(&row.k).copied()));
         let has_added_column = self.table.layout.table.index_of(ADDED_COLUMN).is_ok();
-        rows.iter_mut().filter(|_| has_added_column).for_each(|row| row.v += FOREIGN_VALUES);
+        for row in &mut rows {
+            row.s = row.s.max(tombstones.get(&row.k).copied());
+            if has_added_column {
+                row.v += FOREIGN_VALUES;
+            }
+        }
         if !rows.is_empty() {
             let rows = self.table.encoder.encode(rows.iter()).unwrap();
             let columns = rows.columns().iter().chain(has_added_column.then_some(&rows["v"])).cloned().collect();

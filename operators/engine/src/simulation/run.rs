@@ -16,7 +16,7 @@ use super::table::{Actions, SimulatedFiles};
 use super::{EPOCHS, Sabotage, World};
 use crate::committer::{Claimed, Committer, CommitterEffect};
 use crate::compaction::job::{BackgroundJob, JobResult};
-use crate::compaction::planner::Policy;
+use crate::compaction::planner::CompactionPolicy;
 use crate::compaction::row_remap::WriterRemap;
 use crate::log_requests::*;
 use crate::message::*;
@@ -25,19 +25,19 @@ use crate::restart::{Since, begin};
 use crate::writer::buffer::{Spill, Spilled};
 use crate::writer::{self, WriteJob, Writer, WriterEffect};
 
-struct InMemory;
+struct MemorySpill;
 
-impl Spill for InMemory {
+impl Spill for MemorySpill {
     fn put(&mut self, bytes: Vec<u8>) -> Result<Spilled<Vec<u8>>> {
         Ok(std::rc::Rc::new(move || Ok(bytes.clone())))
     }
 }
 
-/// Something that is yet to happen.
+/// Something that is yet to deliver.
 enum PendingEvent {
     /// A worker's program feeds one epoch, or with `None` finishes.
     Feed(usize, Option<i64>),
-    /// With the epoch that it holds back.
+    /// A data message for a worker, with the epoch at which it holds back that worker's frontier.
     Routed(usize, i64, Routed),
     /// A worker learns the frontier.
     Progress(usize),
@@ -54,7 +54,7 @@ enum PendingEvent {
     Reply(LogReply),
 }
 
-/// Events of one lane happen in order, and lanes overtake each other freely.
+/// The events of one lane happen in order, and lanes overtake each other freely.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Lane {
     Program(usize),
@@ -64,7 +64,7 @@ enum Lane {
     Scan(usize),
     Requests,
     Replies,
-    Alone(u64),
+    Unordered(u64),
 }
 
 pub struct SimulatedRun {
@@ -80,7 +80,7 @@ pub struct SimulatedRun {
     pub(super) durable: i64,
     /// For each epoch, the table's version when the last of its updates was fed.
     fed_at: BTreeMap<i64, usize>,
-    dealers: Vec<Partitioner>,
+    partitioners: Vec<Partitioner>,
     writers: Vec<Writer>,
     committer: Committer,
     lanes: BTreeMap<Lane, VecDeque<PendingEvent>>,
@@ -94,8 +94,8 @@ pub struct SimulatedRun {
     pub(super) staged: Option<Staging>,
     pub(super) proposed: Option<(Proposal, Actions)>,
     pub(super) counter: u64,
-    /// The rows so far of the files that are unended.
-    unended: BTreeMap<FileId, Vec<RecordBatch>>,
+    /// The rows so far of the files that are still open.
+    open_files: BTreeMap<FileId, Vec<RecordBatch>>,
 }
 
 impl SimulatedRun {
@@ -149,8 +149,8 @@ impl SimulatedRun {
             vector_limit,
             durable: start,
             fed_at: BTreeMap::new(),
-            dealers: (0..workers).map(|nth| Partitioner::new(seed, nth, workers)).collect(),
-            writers: (0..workers).map(|nth| Writer::new(nth, shared.clone(), Box::new(InMemory))).collect(),
+            partitioners: (0..workers).map(|nth| Partitioner::new(seed, nth, workers)).collect(),
+            writers: (0..workers).map(|nth| Writer::new(nth, shared.clone(), Box::new(MemorySpill))).collect(),
             committer: Committer::new(shared, claimed, world.now),
             lanes: BTreeMap::new(),
             inputs: vec![Some(0); workers],
@@ -158,13 +158,13 @@ impl SimulatedRun {
             counter: live.len() as u64,
             files,
             vectors: live,
-            unended: BTreeMap::new(),
+            open_files: BTreeMap::new(),
             staged: None,
             proposed: None,
         };
-        run.committer.compactor.policy = Policy { fan_in: world.rng.random_range(2..=4), min_dead: 1 };
+        run.committer.compactor.policy = CompactionPolicy { fan_in: world.rng.random_range(2..=4), min_dead: 1 };
         let first = if beginning.skip_early { 0 } else { start };
-        // A repair that comes after the story's end has an epoch of its own.
+        // A reconciliation that comes after the story's last epoch gets an epoch of its own.
         let end = if beginning.reconcile { (EPOCHS as i64).max(start + 1) } else { EPOCHS as i64 };
         while world.story.bad_epoch.is_none() && world.story.states.len() <= end as usize {
             world.story.states.push(world.story.states[EPOCHS].clone());
@@ -176,19 +176,19 @@ impl SimulatedRun {
         run
     }
 
-    fn later(&mut self, lane: Lane, event: PendingEvent) {
+    fn enqueue(&mut self, lane: Lane, event: PendingEvent) {
         self.lanes.entry(lane).or_default().push_back(event);
     }
 
-    fn alone(&mut self, event: PendingEvent) {
+    fn enqueue_unordered(&mut self, event: PendingEvent) {
         self.counter += 1;
-        self.later(Lane::Alone(self.counter), event);
+        self.enqueue(Lane::Unordered(self.counter), event);
     }
 
-    /// Lets one thing happen, and gives the run's outcome if that ended it.
+    /// Delivers one event, and returns the run's outcome if that ended it.
     pub fn step(&mut self, world: &mut World) -> Option<Result<()>> {
         self.lanes.retain(|_, events| !events.is_empty());
-        // Programs are slow beside the sink, so that there are many commits.
+        // Programs are slow compared with the sink, so that there are many commits.
         let weight = |lane: &Lane| if matches!(lane, Lane::Program(_)) { 1 } else { 6 };
         let lanes: Vec<_> = self.lanes.keys().copied().collect();
         let event =
@@ -198,10 +198,11 @@ impl SimulatedRun {
             None => world.now += Duration::from_millis(500),
             Some(_) => {}
         }
-        event.map_or(Ok(()), |event| self.happen(event, world)).and_then(|()| self.work(world)).err().map(Err)
+        event.map_or(Ok(()), |event| self.deliver(event, world)).and_then(|()| self.work(world)).err().map(Err)
     }
 
-    /// An epoch may be durable without a commit only if it changes nothing, in the table as it was once it was fed.
+    /// An epoch may be durable without a commit only if it changes nothing in some version of the table since it was
+    /// fed.
     pub fn check_durable(&self, frontier: i64, world: &World) {
         for epoch in self.durable..frontier {
             let (nth, states) = (epoch as usize, &world.story.states);
@@ -222,17 +223,18 @@ impl SimulatedRun {
                 CommitterEffect::ToWriter(worker, message) => (worker..worker + 1, message),
                 CommitterEffect::ToAll(message) => (0..self.writers.len(), message),
                 CommitterEffect::Job(job) => {
-                    self.alone(PendingEvent::Job(job));
+                    self.enqueue_unordered(PendingEvent::Job(job));
                     continue;
                 }
                 CommitterEffect::Log(request) => {
-                    self.later(Lane::Requests, PendingEvent::Request(request));
+                    self.enqueue(Lane::Requests, PendingEvent::Request(request));
                     continue;
                 }
             };
             if let ToWriter::Durable { frontier, commit } = &message {
                 if self.table != world.table.id {
-                    // It speaks of a table that is gone. A commit into the new one fails that one's checks.
+                    // The message is about a table that was replaced. A commit into the new table fails that table's
+                    // checks.
                 } else if commit.is_some() {
                     assert!(world.table.frontier() >= Some(*frontier), "{frontier} is called stored");
                 } else {
@@ -240,7 +242,9 @@ impl SimulatedRun {
                 }
                 self.durable = *frontier;
             }
-            workers.for_each(|to| self.later(Lane::ControlChannel(0, to), PendingEvent::ToWriter(to, message.clone())));
+            for to in workers {
+                self.enqueue(Lane::ControlChannel(0, to), PendingEvent::ToWriter(to, message.clone()));
+            }
         }
         for from in 0..self.writers.len() {
             while world.rng.random_bool(0.8) && self.writers[from].work()? {}
@@ -248,34 +252,34 @@ impl SimulatedRun {
             for effect in self.writers[from].take_effects() {
                 match effect {
                     WriterEffect::ToCommitter(message) => {
-                        self.later(Lane::ControlChannel(from, 0), PendingEvent::ToCommitter(from, message))
+                        self.enqueue(Lane::ControlChannel(from, 0), PendingEvent::ToCommitter(from, message))
                     }
                     WriterEffect::ToWriter(to, message) => {
-                        self.later(Lane::ControlChannel(from, to), PendingEvent::ToWriter(to, message))
+                        self.enqueue(Lane::ControlChannel(from, to), PendingEvent::ToWriter(to, message))
                     }
                     WriterEffect::Write(job) => {
                         for plan in job
                             .files
                             .iter()
-                            .filter(|plan| !plan.ends && world.sabotage != Some(Sabotage::ForgetUnended))
+                            .filter(|plan| !plan.ends && world.sabotage != Some(Sabotage::ForgetOpenFile))
                         {
-                            self.unended.entry(plan.id).or_default().extend(plan.batches(&job.layout)?);
+                            self.open_files.entry(plan.id).or_default().extend(plan.batches(&job.layout)?);
                         }
-                        self.alone(PendingEvent::Write(from, job));
+                        self.enqueue_unordered(PendingEvent::Write(from, job));
                     }
                     WriterEffect::ReadBack(epoch, files, layout) => {
                         let kept = files.iter().filter(|_| world.sabotage != Some(Sabotage::ForgetReadBack));
                         let rows = kept.map(|file| Ok(Some((epoch, read(world, file, &layout)?)))).chain([Ok(None)]);
-                        rows.collect::<Result<Vec<_>>>()?
-                            .into_iter()
-                            .for_each(|rows| self.later(Lane::Scan(from), PendingEvent::RowsReadBack(from, rows)));
+                        for rows in rows.collect::<Result<Vec<_>>>()? {
+                            self.enqueue(Lane::Scan(from), PendingEvent::RowsReadBack(from, rows));
+                        }
                     }
                     WriterEffect::Scan(scan, layout) => {
                         let (found, missing) = self.scan(&scan, &layout, world);
-                        found
-                            .into_iter()
-                            .for_each(|found| self.later(Lane::Scan(from), PendingEvent::Found(from, found)));
-                        self.later(Lane::Scan(from), PendingEvent::ScanEnded(from, missing));
+                        for found in found {
+                            self.enqueue(Lane::Scan(from), PendingEvent::Found(from, found));
+                        }
+                        self.enqueue(Lane::Scan(from), PendingEvent::ScanEnded(from, missing));
                     }
                 }
             }
@@ -283,17 +287,19 @@ impl SimulatedRun {
         Ok(())
     }
 
-    fn happen(&mut self, event: PendingEvent, world: &mut World) -> Result<()> {
+    fn deliver(&mut self, event: PendingEvent, world: &mut World) -> Result<()> {
         match event {
             PendingEvent::Feed(worker, epoch) => {
-                epoch.into_iter().try_for_each(|epoch| self.feed(worker, epoch, world))?;
+                if let Some(epoch) = epoch {
+                    self.feed(worker, epoch, world)?;
+                }
                 self.inputs[worker] = epoch.map(|epoch| epoch + 1);
-                self.announce();
+                self.notify_progress();
             }
             PendingEvent::Routed(to, _, routed) => {
                 self.writers[to].on_routed(routed)?;
                 // A worker may learn of the new frontier before the owner of these rows does.
-                self.announce();
+                self.notify_progress();
             }
             PendingEvent::Progress(worker) => {
                 let sent = self.lanes.values().flatten().filter_map(|event| match event {
@@ -313,11 +319,11 @@ impl SimulatedRun {
                     self.writers[to].on_frontier(Some(barrier.upper));
                 }
                 let message = match (message, world.sabotage) {
-                    (ToWriter::Remapped(moved), Some(Sabotage::IgnoreRemaps)) => {
-                        ToWriter::Remapped(WriterRemap { rows: Vec::new(), ..moved })
+                    (ToWriter::Remapped(remap), Some(Sabotage::IgnoreRemaps)) => {
+                        ToWriter::Remapped(WriterRemap { rows: Vec::new(), ..remap })
                     }
                     (ToWriter::Reshuffle(Reshuffle::Rows { from, .. }), Some(Sabotage::DropReshuffle)) => {
-                        self.later(
+                        self.enqueue(
                             Lane::ControlChannel(to, from),
                             PendingEvent::ToWriter(from, ToWriter::Reshuffle(Reshuffle::Taken)),
                         );
@@ -335,38 +341,42 @@ impl SimulatedRun {
             PendingEvent::Write(worker, job) => {
                 let files = job.files.iter().filter(|plan| plan.ends).map(|plan| {
                     let (layout, path) = (&job.layout, self.path(plan.id));
-                    let rows = [self.unended.remove(&plan.id).unwrap_or_default(), plan.batches(layout).unwrap()];
+                    let rows = [self.open_files.remove(&plan.id).unwrap_or_default(), plan.batches(layout).unwrap()];
                     let rows: Vec<_> = rows.iter().flatten().map(|rows| layout.recast(rows).unwrap()).collect();
                     let rows = concat_batches(&layout.updates, &rows).unwrap();
                     match world.sabotage {
-                        Some(Sabotage::ReportEarly) => self.alone(PendingEvent::Store(path, rows)),
-                        _ => drop(world.table.data.insert(path, rows)),
+                        Some(Sabotage::ReportEarly) => self.enqueue_unordered(PendingEvent::Store(path, rows)),
+                        _ => {
+                            world.table.data.insert(path, rows);
+                        }
                     }
                     self.describe(plan.id, plan.end() as usize, plan.group.clone())
                 });
                 let files = files.collect();
                 self.writers[worker].on_written(files, job.size);
             }
-            PendingEvent::Store(path, rows) => drop(world.table.data.insert(path, rows)),
+            PendingEvent::Store(path, rows) => {
+                world.table.data.insert(path, rows);
+            }
             PendingEvent::Found(worker, found) => self.writers[worker].on_found(found),
             PendingEvent::ScanEnded(worker, missing) => self.writers[worker].on_scan_ended(missing),
             PendingEvent::RowsReadBack(worker, Some((epoch, rows))) => {
                 self.writers[worker].on_rows_read_back(epoch, rows)?
             }
             PendingEvent::RowsReadBack(worker, None) => self.writers[worker].on_read_back_ended(),
-            PendingEvent::Job(job) => self.alone(PendingEvent::Done(job.id, self.job(&job, world))),
+            PendingEvent::Job(job) => self.enqueue_unordered(PendingEvent::Done(job.id, self.job(&job, world))),
             PendingEvent::Done(job, done) => self.committer.on_done(job, done, world.now),
             PendingEvent::Request(request) => {
-                self.serve(request, world)?
-                    .into_iter()
-                    .for_each(|reply| self.later(Lane::Replies, PendingEvent::Reply(reply)));
+                if let Some(reply) = self.serve(request, world)? {
+                    self.enqueue(Lane::Replies, PendingEvent::Reply(reply));
+                }
             }
             PendingEvent::Reply(reply) => self.committer.on_reply(reply, world.now)?,
         }
         Ok(())
     }
 
-    fn announce(&mut self) {
+    fn notify_progress(&mut self) {
         for worker in 0..self.writers.len() {
             self.lanes.insert(Lane::Progress(worker), [PendingEvent::Progress(worker)].into());
         }
@@ -374,9 +384,10 @@ impl SimulatedRun {
 
     fn feed(&mut self, worker: usize, epoch: i64, world: &World) -> Result<()> {
         let workers = self.writers.len();
-        let updates = match self.reconcile == Some(epoch) {
-            true => world.story.states[epoch as usize + 1].rows.iter().map(|row| (row.clone(), 1)).collect(),
-            false => world.story.epochs[epoch as usize].clone(),
+        let updates = if self.reconcile == Some(epoch) {
+            world.story.states[epoch as usize + 1].rows.iter().map(|row| (row.clone(), 1)).collect()
+        } else {
+            world.story.epochs[epoch as usize].clone()
         };
         let (rows, diffs): (Vec<_>, Vec<_>) = updates.into_iter().skip(worker).step_by(workers).unzip();
         if epoch as usize % workers == worker {
@@ -386,8 +397,8 @@ impl SimulatedRun {
             self.fed_at.insert(epoch, world.table.log.len() - 1);
             let batch = world.table.encoder.encode(rows.iter())?;
             let (layout, epochs) = (&self.layout, vec![epoch; rows.len()]);
-            for (to, routed) in self.dealers[worker].route(layout, &batch, (&epochs, &diffs, Vec::new()))? {
-                self.later(Lane::Data(worker, to), PendingEvent::Routed(to, epoch, routed));
+            for (to, routed) in self.partitioners[worker].route(layout, &batch, (&epochs, &diffs, Vec::new()))? {
+                self.enqueue(Lane::Data(worker, to), PendingEvent::Routed(to, epoch, routed));
             }
         }
         Ok(())

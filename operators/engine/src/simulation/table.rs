@@ -34,14 +34,14 @@ pub struct Actions {
     /// The generation that wrote it, if a sink did.
     pub generation: Option<usize>,
     pub epochs: Option<std::ops::Range<i64>>,
-    /// The first of them that its writer had not called durable before.
+    /// The first of those epochs that its writer had not already called durable.
     pub first_new_epoch: i64,
     /// The most files that its writer may leave with a deletion vector, if it adds one.
     pub vector_limit: Option<usize>,
     pub changes_data: bool,
     /// Whether it is a restore to before the stream's last commit.
     pub undoes: bool,
-    /// Each with the deletion vector that its writer took it to have.
+    /// The removed files, each with the deletion vector that the version's writer believed it to have.
     pub removed: SimulatedFiles,
     pub added: SimulatedFiles,
     pub offsets: BTreeMap<String, String>,
@@ -49,7 +49,7 @@ pub struct Actions {
 }
 
 pub struct SimulatedTable {
-    /// Above every generation of the tables that were at its path before.
+    /// The table's id, which is above every generation of the tables that were at its path before.
     pub id: usize,
     pub encoder: RowEncoder,
     pub layout: Arc<Layout>,
@@ -137,7 +137,7 @@ impl SimulatedTable {
 }
 
 impl World {
-    /// A conditional put. Says whether it was stored.
+    /// A conditional put. Returns whether it was stored.
     pub fn put(&mut self, version: u64, actions: Actions) -> bool {
         assert!(version <= self.table.log.len() as u64, "version {version} would leave a gap");
         let free = version == self.table.log.len() as u64;

@@ -1,4 +1,4 @@
-//! How a writer applies a cut: part by part, and each part in passes that fit its memory.
+//! How a writer applies a barrier: one changeset at a time, and each changeset in passes that fit in memory.
 
 use std::sync::Arc;
 
@@ -7,205 +7,243 @@ use differential_deltalake_core::options::WriteMode;
 use differential_deltalake_core::row::layout::Layout;
 use differential_deltalake_core::row::wire::bytes_of;
 
-use super::buffer::{PassStep, Passes};
-use super::files::Relay;
+use super::file_output::{FileContinuation, PassOutput};
 use super::hot_keys::reduce;
 use super::pass::Pass;
+use super::passes::{PassStep, Passes};
 use super::reshuffle::ReshuffleProgress;
-use super::rollback::Applied;
-use super::row_locations::PendingRemap;
-use super::row_placement::Placer;
-use super::{Writer, WriterConfig};
+use super::row_placement::RowPlacer;
+use super::{Writer, WriterConfig, WriterState};
 use crate::chunk::{ChunkSlice, sources};
-use crate::message::*;
+use crate::message::{Barrier, BarrierReport, Changeset, Fault, Grouping, ToCommitter};
+use crate::write_modes::WriteRules;
 
-/// Behind the moves that are being taken in, no more than these wait while cuts are applied.
-const MAX_WAITING_REMAPS: usize = 1 << 20;
+/// If more rows than this wait in remaps behind the first, the remaps go before the next barrier.
+const MAX_REMAP_BACKLOG: usize = 1 << 20;
 
-/// A cut that is being applied.
-pub struct Active {
+/// A barrier that is being applied.
+pub struct ActiveBarrier {
     barrier: Barrier,
     report: BarrierReport,
-    /// The part under way, with the frontier at which it ends.
-    pub part: Option<(i64, Changeset, Passes)>,
-    relay: Relay,
-    /// Whether any part has been begun.
-    begun: bool,
+    current: Option<ActiveChangeset>,
+}
+
+impl ActiveBarrier {
+    /// The size of the updates of the changeset in progress.
+    pub fn bytes(&self) -> usize {
+        self.current.as_ref().map_or(0, |current| current.passes.bytes)
+    }
+}
+
+/// A changeset that is being built.
+struct ActiveChangeset {
+    /// The frontier at which it ends.
+    upper: i64,
+    changeset: Changeset,
+    passes: Passes,
+    continuation: FileContinuation,
+}
+
+/// What a pass needs to know of its barrier.
+#[derive(Clone, Copy)]
+pub struct PassScope {
+    pub grouping: Grouping,
+    pub upper: i64,
+    /// Milliseconds since 1970, for tombstones.
+    pub now: i64,
 }
 
 impl Writer {
-    /// Does one bounded step of the cuts that can be applied, and says whether it did any.
+    /// Does one bounded step of applying barriers, and returns whether it did any work.
     pub fn work(&mut self) -> Result<bool> {
-        if self.scanning.is_some() || self.read_back()? || self.writing > self.budget / 2 {
+        if matches!(self.state, WriterState::Scanning(_))
+            || self.read_back()?
+            || self.output.writing_bytes() > self.buffer.budget / 2
+        {
             return Ok(false);
         }
-        // With copy on write every commit moves rows, and a stream that never pauses must not leave them behind.
-        if self.moving.iter().skip(1).map(PendingRemap::rows).sum::<usize>() > MAX_WAITING_REMAPS && self.tidy() {
+        // With copy on write every commit remaps rows, and a stream that never pauses must not let those pile up.
+        if self.rows.remap_backlog() > MAX_REMAP_BACKLOG && self.tidy() {
             return Ok(true);
         }
-        let mut active = match self.active.take() {
-            Some(active) => active,
-            None => {
-                let Some(barrier) = self.barriers.pop_front_if(|barrier| barrier.upper <= self.frontier) else {
-                    return Ok(false);
-                };
-                match self.reshuffle_rows(barrier.upper)? {
-                    ReshuffleProgress::Reached => self.begin(barrier)?,
-                    home => {
-                        self.barriers.push_front(barrier);
-                        return Ok(matches!(home, ReshuffleProgress::Nearer));
-                    }
-                }
-            }
+        let barrier = match std::mem::take(&mut self.state) {
+            WriterState::Applying(active) => return self.apply_step(active).map(|()| true),
+            WriterState::Reshuffling(barrier) => barrier,
+            WriterState::Idle => match self.barriers.pop_front_if(|barrier| barrier.upper <= self.input.frontier) {
+                Some(barrier) => barrier,
+                None => return Ok(false),
+            },
+            WriterState::Scanning(_) => unreachable!("a writer that scans has returned above"),
         };
-        if active.part.is_none() && !self.begin_part(&mut active)? {
-            self.report(active);
-            return Ok(true);
+        let progress = self.reshuffle_step(barrier.upper)?;
+        if progress == ReshuffleProgress::Done {
+            let active = self.begin_barrier(barrier)?;
+            self.apply_step(Box::new(active))?;
+        } else {
+            self.state = WriterState::Reshuffling(barrier);
         }
-        let (upper, mut part, mut passes) = active.part.take().expect("a part was begun");
-        let (WriterConfig { layout, seed, .. }, last_wins) = (&self.run, self.rules.last_wins);
-        match passes.step(&mut self.buffer, layout, |chunk| reduce(chunk, layout, *seed, last_wins))? {
-            PassStep::Done => {
-                self.end_file(std::mem::take(&mut active.relay));
-                if active.barrier.grouping == Grouping::Reconcile {
-                    self.rows.delete_unclaimed(upper, &mut part.dead, &mut self.buffer)?;
-                }
-                if part.changed.is_none() && !part.dead.is_empty() {
-                    part.note_change(upper - 1, upper - 1);
-                }
-                if let Some(applied) = self.applied.back_mut() {
-                    applied.replaced_tombstones = std::mem::take(&mut self.rows.replaced_tombstones);
-                }
-                active.report.parts.insert(upper, part);
-            }
-            step => {
-                if let PassStep::Pass(pieces) = step {
-                    active.relay.has_next = passes.has_next();
-                    self.pass(
-                        &pieces,
-                        (active.barrier.grouping, active.barrier.upper, active.barrier.now),
-                        &mut part,
-                        &mut active.report.fault,
-                        &mut active.relay,
-                    )?;
-                    self.rows.pending_deletes.settle(upper, &mut part.dead, &mut self.buffer)?;
-                }
-                active.part = Some((upper, part, passes));
-            }
-        }
-        self.active = Some(active);
-        Ok(true)
+        Ok(progress != ReshuffleProgress::Waiting)
     }
 
-    /// Deals with the updates that lie before a cut.
-    fn begin(&mut self, mut barrier: Barrier) -> Result<Active> {
+    /// Adopts a barrier's schema, and skips or refuses the updates that lie before its interval.
+    fn begin_barrier(&mut self, mut barrier: Barrier) -> Result<ActiveBarrier> {
         if let Some(table_spec) = barrier.table_spec.take() {
-            self.run.layout = Arc::new(Layout::new(table_spec, self.run.layout.options.clone())?);
+            self.config.layout = Arc::new(Layout::new(table_spec, self.config.layout.options.clone())?);
         }
-        self.uncut = self.uncut.split_off(&barrier.upper);
-        let mut report = BarrierReport { skipped: std::mem::take(&mut self.skipped), ..BarrierReport::default() };
-        report.fault = self.bad_input.clone().filter(|fault| fault.epoch < barrier.upper);
-        barrier.fault.take().into_iter().for_each(|fault| fault.keep_earliest(&mut report.fault));
+        self.input.waiting_epochs = self.input.waiting_epochs.split_off(&barrier.upper);
+        let mut report = BarrierReport {
+            skipped: std::mem::take(&mut self.input.skipped),
+            fault: self.input.fault.clone().filter(|fault| fault.epoch < barrier.upper),
+            ..BarrierReport::default()
+        };
+        if let Some(fault) = barrier.fault.take() {
+            fault.keep_earliest(&mut report.fault);
+        }
         if barrier.grouping != Grouping::Reconcile {
             if self.buffer.first_epoch().is_some_and(|epoch| epoch >= barrier.skip_from) {
                 report.skipped += self.buffer.take(barrier.start)?.iter().map(|held| held.count as u64).sum::<u64>();
             }
-            self.offsets = self.offsets.split_off(&barrier.start);
+            // The table already holds these epochs, so their offsets are dropped.
+            self.input.take_offsets(barrier.start);
             if let Some(epoch) = self.buffer.first_epoch().filter(|epoch| *epoch < barrier.lower) {
-                let error = match epoch < barrier.start {
-                    true => error!(
+                let error = if epoch < barrier.start {
+                    error!(
                         Data,
                         "an update has epoch {epoch}, but the table already holds the epochs before {}; go on from \
                          `resume_epoch()`, or set `on_restart = replay` if the program feeds its history again",
                         barrier.start
-                    ),
-                    false => error!(Data, "an update of epoch {epoch} came after it closed; check its capability"),
+                    )
+                } else {
+                    error!(Data, "an update of epoch {epoch} came after it closed; check its capability")
                 };
                 Fault { epoch, by_rule: false, error }.keep_earliest(&mut report.fault);
             }
         }
-        self.rows.sweep(barrier.now.saturating_sub(self.tombstone_millis));
-        Ok(Active { barrier, report, part: None, relay: Relay::default(), begun: false })
+        self.rows.tombstones.sweep(self.tombstone_expiry(barrier.now));
+        Ok(ActiveBarrier { barrier, report, current: None })
     }
 
-    /// Begins the cut's next part, if it has one.
-    fn begin_part(&mut self, active: &mut Active) -> Result<bool> {
-        let barrier = &active.barrier;
-        let end = active.report.fault.as_ref().map_or(barrier.upper, |fault| fault.epoch);
+    /// Does one step of a barrier, and leaves the state `Applying`. After the last it reports, and leaves `Idle`.
+    fn apply_step(&mut self, mut active: Box<ActiveBarrier>) -> Result<()> {
+        if active.current.is_none() {
+            active.current = self.begin_changeset(&active)?;
+        }
+        let Some(mut current) = active.current.take() else {
+            self.undurable.on_reported(&active.report, active.barrier.upper);
+            self.tell_committer(ToCommitter::Report(active.report));
+            return Ok(());
+        };
+        let Barrier { grouping, upper, now, .. } = active.barrier;
+        let WriterConfig { layout, seed, .. } = &self.config;
+        let reduce = |chunk| reduce(chunk, layout, *seed, layout.options.last_wins);
+        match current.passes.step(&mut self.buffer, layout, reduce)? {
+            PassStep::Split => active.current = Some(current),
+            PassStep::Pass(slices) => {
+                let ActiveChangeset { upper: changeset_upper, changeset, passes, continuation } = &mut current;
+                continuation.has_next_pass = passes.has_next();
+                let scope = PassScope { grouping, upper, now };
+                self.run_pass(&slices, scope, changeset, &mut active.report.fault, continuation)?;
+                self.rows.pending_deletes.end_pass(*changeset_upper, &mut changeset.dead, &mut self.buffer)?;
+                active.current = Some(current);
+            }
+            PassStep::Done => {
+                let upper = current.upper;
+                active.report.changesets.insert(upper, self.end_changeset(current, grouping)?);
+            }
+        }
+        self.state = WriterState::Applying(active);
+        Ok(())
+    }
+
+    /// Takes the updates of the barrier's next changeset, if it has one.
+    fn begin_changeset(
+        &mut self,
+        ActiveBarrier { barrier, report, .. }: &ActiveBarrier,
+    ) -> Result<Option<ActiveChangeset>> {
+        let end = report.fault.as_ref().map_or(barrier.upper, |fault| fault.epoch);
         let (upper, take_before) = match barrier.grouping {
             Grouping::ByEpoch => {
-                let next = self
-                    .offsets
-                    .keys()
-                    .take(1)
-                    .chain(self.eager_flush.parts.keys().take(1))
-                    .copied()
-                    .chain(self.buffer.first_epoch())
-                    .min();
-                let Some(epoch) = next.filter(|epoch| *epoch < end) else { return Ok(false) };
+                let firsts =
+                    [self.input.first_offset_epoch(), self.eager_flush.first_epoch(), self.buffer.first_epoch()];
+                let Some(epoch) = firsts.into_iter().flatten().min().filter(|epoch| *epoch < end) else {
+                    return Ok(None);
+                };
                 (epoch + 1, epoch + 1)
             }
-            _ if active.begun => return Ok(false),
-            _ => (barrier.upper, end),
+            Grouping::Whole | Grouping::Reconcile if report.changesets.is_empty() => (barrier.upper, end),
+            Grouping::Whole | Grouping::Reconcile => return Ok(None),
         };
-        let later = self.offsets.split_off(&take_before);
-        let offsets: Vec<_> = std::mem::replace(&mut self.offsets, later).into_values().flatten().collect();
+        let offsets = self.input.take_offsets(take_before);
         let updates = self.buffer.take(take_before)?;
-        if self.rules.mode == WriteMode::Upsert {
-            let (updates, offsets) = (updates.clone(), offsets.clone());
-            self.applied.push_back(Applied { upper, updates, offsets, replaced_tombstones: Vec::new() });
+        let mode = self.config.layout.options.write_mode;
+        if mode == WriteMode::Upsert {
+            self.undurable.keep_input(upper, updates.clone(), offsets.clone());
         }
-        let mut part = Changeset { offsets, has_updates: !updates.is_empty(), ..Changeset::default() };
-        let passes = Passes::new(updates, &self.buffer, self.rules.mode == WriteMode::Append);
-        self.take_flushed(take_before, &mut part);
-        active.part = Some((upper, part, passes));
-        active.begun = true;
-        Ok(true)
+        let mut changeset = Changeset { offsets, has_updates: !updates.is_empty(), ..Changeset::default() };
+        let passes = Passes::new(updates, &self.buffer, mode == WriteMode::Append);
+        let stored = self.eager_flush.take_before(take_before, &mut changeset);
+        if !stored.is_empty() {
+            self.tell_committer(ToCommitter::Written(stored));
+        }
+        Ok(Some(ActiveChangeset { upper, changeset, passes, continuation: FileContinuation::default() }))
     }
 
-    /// The grouping, the upper and the time are those of the cut.
-    pub(super) fn pass(
+    fn end_changeset(&mut self, current: ActiveChangeset, grouping: Grouping) -> Result<Changeset> {
+        let ActiveChangeset { upper, mut changeset, continuation, .. } = current;
+        self.effects.extend(self.output.close_file(continuation, &self.config.layout));
+        if grouping == Grouping::Reconcile {
+            self.rows.delete_unmatched(upper, &mut changeset.dead, &mut self.buffer)?;
+        }
+        if changeset.changed.is_none() && !changeset.dead.is_empty() {
+            changeset.note_change(upper - 1, upper - 1);
+        }
+        self.undurable.keep_tombstone_undo_log(&mut self.rows.tombstones);
+        Ok(changeset)
+    }
+
+    /// Applies `slices` to the index and to `changeset`, and writes or holds the new files.
+    pub(super) fn run_pass(
         &mut self,
-        pieces: &[ChunkSlice],
-        (grouping, upper, now): (Grouping, i64, i64),
-        part: &mut Changeset,
+        slices: &[ChunkSlice],
+        PassScope { grouping, upper, now }: PassScope,
+        changeset: &mut Changeset,
         fault: &mut Option<Fault>,
-        relay: &mut Relay,
+        continuation: &mut FileContinuation,
     ) -> Result<()> {
-        let Some(sample) = pieces.iter().map(|piece| &piece.chunk).max_by_key(|chunk| chunk.len()) else {
+        let Some(sample) = slices.iter().map(|slice| &slice.chunk).max_by_key(|chunk| chunk.len()) else {
             return Ok(());
         };
         let row_bytes = (bytes_of(&sample.batch) as f64 / sample.len() as f64).max(1.0);
-        let rows_per_file = self.rows_per_file(row_bytes);
-        let mut new_id = || {
-            self.files += 1;
-            FileId::Written { worker: self.worker as u32, number: self.files }
-        };
-        let WriterConfig { layout, seed, .. } = &self.run;
+        let (rows_per_file, expiry) = (self.output.rows_per_file(row_bytes), self.tombstone_expiry(now));
+        let mut new_id = || self.output.new_file_id();
+        let WriterConfig { layout, seed, .. } = &self.config;
+        let open_file = continuation.open_file.clone();
         let mut pass = Pass {
             layout,
-            rules: self.rules,
+            rules: WriteRules::new(layout),
             seed: *seed,
             reconcile: (grouping == Grouping::Reconcile).then_some(upper - 1),
             now,
-            horizon: now.saturating_sub(self.tombstone_millis),
+            expiry,
             rows: &mut self.rows,
-            placer: Placer::new(layout, sources(pieces), relay.unended.clone(), *seed, rows_per_file, &mut new_id),
-            part,
+            placer: RowPlacer::new(layout, sources(slices), open_file, *seed, rows_per_file, &mut new_id),
+            changeset,
             fault,
-            copies: 0,
+            extra_copies: 0,
         };
-        pass.run(pieces)?;
+        pass.run(slices)?;
         let files = pass.placer.finish();
+        // This changeset will never be committed, so its files are not written.
         if fault.as_ref().is_some_and(|fault| grouping != Grouping::ByEpoch || fault.by_rule) {
             return Ok(());
         }
-        self.hand_on(files, (row_bytes, pieces.iter().map(|piece| piece.bytes).sum()), part, relay)
+        let output = PassOutput { files, row_bytes, held: slices.iter().map(|slice| slice.bytes).sum() };
+        self.effects.extend(self.output.add_pass(output, layout, changeset, continuation, &mut self.buffer)?);
+        Ok(())
     }
 
-    fn report(&mut self, Active { barrier, report, .. }: Active) {
-        self.undurable
-            .extend(report.parts.keys().copied().filter(|upper| *upper < barrier.upper).chain([barrier.upper]));
-        self.tell(ToCommitter::Report(report));
+    /// The time before which tombstones have expired.
+    fn tombstone_expiry(&self, now: i64) -> i64 {
+        now.saturating_sub(self.config.layout.options.tombstone_millis())
     }
 }

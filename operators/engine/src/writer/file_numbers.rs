@@ -1,4 +1,4 @@
-//! Short numbers for the files that a writer's index points into.
+//! The 32-bit numbers by which a writer's row index refers to files.
 
 use std::collections::HashMap;
 
@@ -6,18 +6,19 @@ use crate::message::FileId;
 use crate::row_index::RowLocation;
 
 #[derive(Clone, Copy)]
-struct Numbered {
+struct NumberedFile {
     file: FileId,
-    /// Where in the file its positions count from. Zero, unless it was a piece.
+    /// The position in `file` from which this number's positions count. It is zero, unless the number stood for a
+    /// fragment.
     first: u32,
-    /// How many places use the number.
+    /// How many locations use the number.
     uses: u64,
 }
 
 /// A number is reused once nothing points to it.
 #[derive(Default)]
 pub struct FileNumbers {
-    numbered: Vec<Numbered>,
+    numbered: Vec<NumberedFile>,
     numbers: HashMap<FileId, u32>,
     free: Vec<u32>,
     /// The last number given out, since rows of one file come together.
@@ -25,11 +26,12 @@ pub struct FileNumbers {
 }
 
 impl FileNumbers {
-    pub fn place(&mut self, file: FileId, position: u32) -> RowLocation {
+    /// Makes a location, which keeps its file's number in use until it is released.
+    pub fn acquire(&mut self, file: FileId, position: u32) -> RowLocation {
         if !self.numbered.get(self.last as usize).is_some_and(|last| last.file == file && last.uses > 0) {
             self.last = *self.numbers.entry(file).or_insert_with(|| {
                 let number = self.free.pop().unwrap_or(self.numbered.len() as u32);
-                let numbered = Numbered { file, first: 0, uses: 0 };
+                let numbered = NumberedFile { file, first: 0, uses: 0 };
                 self.numbered.resize(self.numbered.len().max(number as usize + 1), numbered);
                 self.numbered[number as usize] = numbered;
                 number
@@ -39,30 +41,30 @@ impl FileNumbers {
         RowLocation { file: self.last, position }
     }
 
-    pub fn locate(&self, place: RowLocation) -> (FileId, u32) {
-        let Numbered { file, first, .. } = self.numbered[place.file as usize];
-        (file, first + place.position)
+    pub fn locate(&self, location: RowLocation) -> (FileId, u32) {
+        let NumberedFile { file, first, .. } = self.numbered[location.file as usize];
+        (file, first + location.position)
     }
 
-    pub fn release(&mut self, place: RowLocation) -> (FileId, u32) {
-        let numbered = &mut self.numbered[place.file as usize];
+    pub fn release(&mut self, location: RowLocation) -> (FileId, u32) {
+        let numbered = &mut self.numbered[location.file as usize];
         numbered.uses -= 1;
         if numbered.uses == 0 {
             self.numbers.remove(&numbered.file);
-            self.free.push(place.file);
+            self.free.push(location.file);
         }
-        self.locate(place)
+        self.locate(location)
     }
 
-    /// Points `place` at another row.
-    pub fn repoint(&mut self, place: &mut RowLocation, (file, position): (FileId, u32)) {
-        self.release(*place);
-        *place = self.place(file, position);
+    /// Points `location` at another row.
+    pub fn repoint(&mut self, location: &mut RowLocation, (file, position): (FileId, u32)) {
+        self.release(*location);
+        *location = self.acquire(file, position);
     }
 
-    /// Points every place in `piece` into `file`, where its rows begin at `first`.
-    pub fn coalesced(&mut self, piece: FileId, (file, first): (FileId, u32)) {
-        if let Some(numbered) = self.numbers.remove(&piece).map(|number| &mut self.numbered[number as usize]) {
+    /// Points every location in `fragment` into `file`, where the fragment's rows begin at `first`.
+    pub fn coalesced(&mut self, fragment: FileId, (file, first): (FileId, u32)) {
+        if let Some(numbered) = self.numbers.remove(&fragment).map(|number| &mut self.numbered[number as usize]) {
             (numbered.file, numbered.first) = (file, first);
         }
     }

@@ -1,4 +1,4 @@
-//! A writer's half of `optimize_write`: the pieces that it holds back, and those that it makes files of.
+//! A writer's half of `optimize_write`: the file fragments that it holds back, and those that it coalesces into files.
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -20,17 +20,17 @@ struct HeldFragment {
 }
 
 #[derive(Default)]
-pub struct Fragments {
+pub struct FragmentStore {
     held: HashMap<FileId, HeldFragment>,
-    /// Of those held, spilled or not.
+    /// The size of the held fragments, whether or not they are spilled.
     pub bytes: usize,
     in_memory: usize,
-    /// For this worker's orders. A piece may come before its order.
+    /// The fragments of the files that this worker writes. A fragment may arrive before its request.
     arrived: HashMap<FileId, Vec<WireBatch>>,
-    orders: Vec<CoalesceRequest>,
+    requests: Vec<CoalesceRequest>,
 }
 
-impl Fragments {
+impl FragmentStore {
     pub fn hold(&mut self, id: FileId, batches: Vec<RecordBatch>, bytes: usize, buffer: &mut Buffer) -> Result<()> {
         let batches: Vec<_> = batches.into_iter().map(WireBatch::from).collect();
         let in_memory = self.in_memory + bytes <= buffer.budget / 2;
@@ -41,7 +41,7 @@ impl Fragments {
         Ok(())
     }
 
-    /// Lets go of a piece, if this worker holds it.
+    /// Removes a fragment, if this worker holds it.
     pub fn take(&mut self, id: FileId) -> Option<Spilled<Vec<WireBatch>>> {
         let held = self.held.remove(&id)?;
         self.bytes -= held.bytes;
@@ -49,35 +49,42 @@ impl Fragments {
         Some(held.rows)
     }
 
-    /// Takes in orders on `worker`, and gives the pieces to send to others.
-    pub fn on_orders(&mut self, worker: usize, orders: Vec<CoalesceRequest>) -> Result<Vec<(usize, Coalescing)>> {
+    /// Handles the committer's requests on `worker`, and returns the fragments to send to other workers.
+    pub fn on_requests(&mut self, worker: usize, requests: Vec<CoalesceRequest>) -> Result<Vec<(usize, Coalescing)>> {
         let mut sent = Vec::new();
-        for order in orders {
-            for piece in &order.pieces {
-                match self.take(*piece).map(|load| load()).transpose()? {
-                    Some(rows) if order.by == worker => drop(self.arrived.insert(*piece, rows)),
-                    Some(rows) => sent.push((order.by, (*piece, rows))),
+        for request in requests {
+            for fragment in &request.fragments {
+                match self.take(*fragment).map(|load| load()).transpose()? {
+                    Some(rows) if request.writer == worker => {
+                        self.arrived.insert(*fragment, rows);
+                    }
+                    Some(rows) => sent.push((request.writer, (*fragment, rows))),
                     None => {}
                 }
             }
-            self.orders.extend((order.by == worker).then_some(order));
+            if request.writer == worker {
+                self.requests.push(request);
+            }
         }
         Ok(by_worker(sent, Coalescing::Fragments))
     }
 
-    pub fn on_fragments(&mut self, pieces: Vec<(FileId, Vec<WireBatch>)>) {
-        self.arrived.extend(pieces);
+    pub fn on_fragments(&mut self, fragments: Vec<(FileId, Vec<WireBatch>)>) {
+        self.arrived.extend(fragments);
     }
 
-    /// The files of which every piece is here, and their bytes. A piece may be older than a column of `layout`.
-    pub fn complete(&mut self, layout: &Layout) -> Result<(Vec<FilePlan>, usize)> {
-        let whole = |order: &mut CoalesceRequest| order.pieces.iter().all(|piece| self.arrived.contains_key(piece));
-        let (orders, mut bytes): (Vec<_>, _) = (self.orders.extract_if(.., whole).collect(), 0);
-        let files = orders.into_iter().map(|order| {
-            let pieces = order.pieces.iter().filter_map(|piece| self.arrived.remove(piece));
-            let batches = pieces.flatten().map(|batch| layout.recast(&batch)).collect::<Result<Vec<_>>>()?;
+    /// Removes the files whose fragments have all arrived, and returns them with their size. Fragments are recast,
+    /// because they may be older than a column of `layout`.
+    pub fn take_complete(&mut self, layout: &Layout) -> Result<(Vec<FilePlan>, usize)> {
+        let whole = |request: &mut CoalesceRequest| {
+            request.fragments.iter().all(|fragment| self.arrived.contains_key(fragment))
+        };
+        let (requests, mut bytes): (Vec<_>, _) = (self.requests.extract_if(.., whole).collect(), 0);
+        let files = requests.into_iter().map(|request| {
+            let fragments = request.fragments.iter().filter_map(|fragment| self.arrived.remove(fragment));
+            let batches = fragments.flatten().map(|batch| layout.recast(&batch)).collect::<Result<Vec<_>>>()?;
             bytes += batches.iter().map(bytes_of).sum::<usize>();
-            Ok(FilePlan::of_batches(order.file, order.group, batches))
+            Ok(FilePlan::of_batches(request.file, request.group, batches))
         });
         Ok((files.collect::<Result<_>>()?, bytes))
     }

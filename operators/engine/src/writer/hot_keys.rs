@@ -1,4 +1,4 @@
-//! Shrinks updates that crowd onto few keys, so that a hot key need not fit in memory.
+//! Pre-aggregates updates that are skewed towards few keys, so that a hot key's updates need not fit in memory.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -10,7 +10,7 @@ use differential_deltalake_core::row::layout::Layout;
 
 use crate::chunk::{Chunk, ChunkSlice, gather};
 
-/// Fewer updates that mean the same: an epoch's equal rows are summed, or with `last_wins` only each
+/// Returns fewer updates with the same effect: equal rows within an epoch are summed, or with `last_wins` only each
 /// key's winning command is kept. `None` if nothing is left.
 pub fn reduce(mut chunk: Chunk, layout: &Layout, seed: u64, last_wins: bool) -> Result<Option<Chunk>> {
     let mut whole_rows = Fingerprinter::new(chunk.batch.columns(), seed);
@@ -21,13 +21,15 @@ pub fn reduce(mut chunk: Chunk, layout: &Layout, seed: u64, last_wins: bool) -> 
         (sequence.is_none(), sequence, chunk.lines[row])
     };
     for row in 0..chunk.len() {
-        // What these do depends on the updates before them.
+        // The effect of these commands depends on the updates before them, so they are all kept.
         if last_wins && (chunk.diffs[row] == SNAPSHOT_DIFF || layout.options.deletes_must_match) {
             continue;
         }
         let whole_row = if last_wins { Fingerprint::default() } else { whole_rows.row(row) };
         match kept.entry((chunk.epochs[row], chunk.keys[row], whole_row)) {
-            Entry::Vacant(first) => drop(first.insert(row)),
+            Entry::Vacant(first) => {
+                first.insert(row);
+            }
             Entry::Occupied(mut other) if last_wins => {
                 let loser = if rank(&chunk, row) > rank(&chunk, *other.get()) { other.insert(row) } else { row };
                 chunk.diffs[loser] = 0;

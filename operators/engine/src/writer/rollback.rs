@@ -1,62 +1,100 @@
-//! In `upsert`, a writer keeps what it has applied until that is durable, so that it can be applied again.
+//! Rollback: in `upsert`, a writer keeps its input until it is durable, so that it can apply it again.
 //!
-//! What an update does depends on the rows that its key has. If another program changes those before the update is
-//! committed, every writer takes its index back to the table as it is, and the committer repeats its cuts.
+//! What an update does depends on the rows that its key has. If another program changes those rows before the update is
+//! committed, every writer resets its index to the table as it is, and the committer sends its barriers again.
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 
 use differential_deltalake_core::error::Result;
 use differential_deltalake_core::row::fingerprint::Fingerprint;
 
 use super::Writer;
 use super::buffer::BufferedUpdates;
-use super::row_locations::Tombstone;
-use crate::message::{FileId, Offset};
+use super::tombstones::{TombstoneMap, TombstoneUndoLog};
+use crate::message::{BarrierReport, FileId, Offset};
 
-/// The input of a part that is not durable yet.
-pub struct Applied {
-    /// The frontier at which the part ends.
-    pub upper: i64,
-    pub updates: Vec<BufferedUpdates>,
-    pub offsets: Vec<Offset>,
-    pub replaced_tombstones: Vec<(Fingerprint, Option<Tombstone>)>,
+/// The input of a changeset that is not durable yet.
+struct AppliedInput {
+    /// The frontier at which the changeset ends.
+    upper: i64,
+    updates: Vec<BufferedUpdates>,
+    offsets: Vec<Offset>,
+    tombstone_undo_log: TombstoneUndoLog,
 }
 
-impl Applied {
+impl AppliedInput {
     fn for_each_key(&self, mut visit: impl FnMut(Fingerprint)) -> Result<()> {
-        for held in &self.updates {
-            let piece = held.clone().load()?;
-            piece.chunk.keys[piece.rows].iter().copied().for_each(&mut visit);
+        for updates in &self.updates {
+            let slice = updates.clone().load()?;
+            for key in &slice.chunk.keys[slice.rows] {
+                visit(*key);
+            }
         }
         Ok(())
     }
 }
 
-impl Writer {
-    /// The keys that have updates which are applied and not durable.
-    pub(super) fn undurable_keys(&self) -> Result<HashSet<Fingerprint>> {
+/// What a writer has applied and is not durable yet.
+#[derive(Default)]
+pub struct UndurableWork {
+    /// The frontiers at which the reported changesets and barriers end.
+    uppers: VecDeque<i64>,
+    /// In `upsert`, the input of those changesets. Otherwise empty.
+    inputs: VecDeque<AppliedInput>,
+}
+
+impl UndurableWork {
+    pub fn changesets(&self) -> usize {
+        self.uppers.len()
+    }
+
+    pub fn keep_input(&mut self, upper: i64, updates: Vec<BufferedUpdates>, offsets: Vec<Offset>) {
+        self.inputs.push_back(AppliedInput { upper, updates, offsets, tombstone_undo_log: Vec::new() });
+    }
+
+    /// Keeps the tombstones' undo log with the input that was kept last.
+    pub fn keep_tombstone_undo_log(&mut self, tombstones: &mut TombstoneMap) {
+        if let Some(input) = self.inputs.back_mut() {
+            input.tombstone_undo_log = tombstones.take_undo_log();
+        }
+    }
+
+    /// Records the report on the barrier that ends at `upper`.
+    pub fn on_reported(&mut self, report: &BarrierReport, upper: i64) {
+        self.uppers.extend(report.changesets.keys().copied().filter(|end| *end < upper).chain([upper]));
+    }
+
+    pub fn on_durable(&mut self, frontier: i64) {
+        while self.uppers.pop_front_if(|upper| *upper <= frontier).is_some() {}
+        while self.inputs.pop_front_if(|input| input.upper <= frontier).is_some() {}
+    }
+
+    /// The keys of the kept updates.
+    pub fn keys(&self) -> Result<HashSet<Fingerprint>> {
         let mut keys = HashSet::new();
-        for applied in &self.applied {
-            applied.for_each_key(|key| _ = keys.insert(key))?;
+        for input in &self.inputs {
+            input.for_each_key(|key| {
+                keys.insert(key);
+            })?;
         }
         Ok(keys)
     }
+}
 
-    /// Makes the index that of the `live` files, and buffers again the updates that are not durable.
+impl Writer {
+    /// Resets the index to the rows of the `live` files, and buffers the updates that are not durable again.
     pub(super) fn roll_back(&mut self, live: &HashSet<FileId>) -> Result<()> {
-        while let Some(applied) = self.applied.pop_back() {
-            applied.for_each_key(|key| self.rows.forget_uncommitted(key, live))?;
-            for (key, tombstone) in applied.replaced_tombstones.into_iter().rev() {
-                self.rows.restore_tombstone(key, tombstone);
+        while let Some(input) = self.undurable.inputs.pop_back() {
+            input.for_each_key(|key| self.rows.forget_uncommitted(key, live))?;
+            self.rows.tombstones.undo(input.tombstone_undo_log);
+            for offset in input.offsets {
+                self.input.keep_offset(offset);
             }
-            for offset in applied.offsets {
-                self.offsets.entry(offset.epoch).or_default().push(offset);
-            }
-            for held in applied.updates {
-                self.buffer.put_back(held);
+            for updates in input.updates {
+                self.buffer.put_back(updates);
             }
         }
-        self.undurable.clear();
+        self.undurable.uppers.clear();
         self.rows.undo_deletes(live)
     }
 }

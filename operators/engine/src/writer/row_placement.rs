@@ -1,4 +1,4 @@
-//! Gives new rows their file and position, before any file is encoded.
+//! Row placement: assigns each new row a file and a position, before any file is encoded.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ pub struct FilePlan {
     pub group: FileGroup,
     /// How many rows earlier plans have given the file.
     pub first: u32,
-    /// Whether the file is whole with these.
+    /// Whether these rows complete the file.
     pub ends: bool,
     rows: RowSelection,
     /// A change log's diffs, unless the rows have them already.
@@ -28,9 +28,9 @@ pub struct FilePlan {
     sequences: Vec<(usize, i128)>,
 }
 
-/// A file that a later plan goes on with.
+/// A file that a later plan continues.
 #[derive(Clone)]
-pub struct Unended {
+pub struct UnfinishedFile {
     id: FileId,
     group: FileGroup,
     rows: u32,
@@ -41,8 +41,8 @@ impl FilePlan {
         Self { id, group, first: 0, ends: true, rows, diffs: Vec::new(), sequences: Vec::new() }
     }
 
-    /// With no rows yet.
-    pub fn after(Unended { id, group, rows }: Unended, sources: Arc<[RecordBatch]>) -> Self {
+    /// A plan that continues a file, and has no rows yet.
+    pub fn after(UnfinishedFile { id, group, rows }: UnfinishedFile, sources: Arc<[RecordBatch]>) -> Self {
         Self { first: rows, ..Self::new(id, group, RowSelection { sources, rows: Vec::new() }) }
     }
 
@@ -56,14 +56,18 @@ impl FilePlan {
         self.rows.rows.len()
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.rows.rows.is_empty()
+    }
+
     /// The position after its last row.
     pub fn end(&self) -> u32 {
         self.first + self.len() as u32
     }
 
-    pub fn leave_unended(&mut self) -> Unended {
+    pub fn leave_open(&mut self) -> UnfinishedFile {
         self.ends = false;
-        Unended { id: self.id, group: self.group.clone(), rows: self.end() }
+        UnfinishedFile { id: self.id, group: self.group.clone(), rows: self.end() }
     }
 
     /// Its rows, with all the table's columns.
@@ -88,21 +92,21 @@ impl FilePlan {
     }
 }
 
-/// Stands for a group: the fingerprint of its partition, and its bucket.
+/// Identifies a file group: the fingerprint of its partition, and its bucket.
 type GroupKey = (Fingerprint, Option<u32>);
 
 /// Finds the groups of one source's rows.
-struct Grouper {
+struct GroupFinder {
     partitions: Fingerprinter,
     buckets: Option<Box<dyn FnMut(usize) -> u32>>,
 }
 
 /// Fills files, one at a time for each group.
-pub struct Placer<'a> {
+pub struct RowPlacer<'a> {
     layout: &'a Layout,
     sources: Arc<[RecordBatch]>,
-    /// For each source, once needed.
-    groupers: Vec<Option<Grouper>>,
+    /// One for each source batch, made when it is first needed.
+    groupers: Vec<Option<GroupFinder>>,
     seed: u64,
     open: HashMap<GroupKey, usize>,
     /// The group and file of the last row.
@@ -112,19 +116,19 @@ pub struct Placer<'a> {
     new_id: &'a mut dyn FnMut() -> FileId,
 }
 
-impl<'a> Placer<'a> {
-    /// An `unended` file is its first, whether or not it gets rows.
+impl<'a> RowPlacer<'a> {
+    /// `open_file` becomes the first planned file, whether or not it gets rows.
     pub fn new(
         layout: &'a Layout,
         sources: Arc<[RecordBatch]>,
-        unended: Option<Unended>,
+        open_file: Option<UnfinishedFile>,
         seed: u64,
         rows_per_file: usize,
         new_id: &'a mut dyn FnMut() -> FileId,
     ) -> Self {
         let groupers = sources.iter().map(|_| None).collect();
         let rows_per_file = rows_per_file.clamp(1, i32::MAX as usize) as u32;
-        let files = unended.map(|unended| FilePlan::after(unended, sources.clone())).into_iter().collect();
+        let files = open_file.map(|open_file| FilePlan::after(open_file, sources.clone())).into_iter().collect();
         Self { layout, sources, groupers, seed, open: HashMap::new(), last: None, files, rows_per_file, new_id }
     }
 
@@ -143,7 +147,7 @@ impl<'a> Placer<'a> {
         Ok((file.id, file.end() - 1))
     }
 
-    /// Has the row that was placed last stored with this sequence.
+    /// Makes the row that was placed last be stored with this sequence.
     pub fn resequence_last(&mut self, sequence: i128) {
         if let Some((_, at)) = self.last {
             let file = &mut self.files[at];
@@ -157,14 +161,14 @@ impl<'a> Placer<'a> {
         if layout.partitions.is_empty() && layout.buckets.is_empty() {
             return GroupKey::default();
         }
-        let Grouper { partitions, buckets } = self.groupers[source as usize].get_or_insert_with(|| Grouper {
+        let GroupFinder { partitions, buckets } = self.groupers[source as usize].get_or_insert_with(|| GroupFinder {
             partitions: Fingerprinter::new(layout.partitions.iter().map(|at| batch.column(*at)), self.seed),
             buckets: layout.bucketer(batch).map(|bucketer| Box::new(bucketer) as _),
         });
         (partitions.row(row as usize), buckets.as_mut().map(|bucket| bucket(row as usize)))
     }
 
-    /// The group's file that has room, begun if there is none.
+    /// The index of the group's file that is not full. A new file is started if there is none.
     fn open(&mut self, group: GroupKey, (source, row): RowRef) -> Result<usize> {
         let has_room = |at: &usize| self.files[*at].end() < self.rows_per_file;
         let at = match self.open.get(&group).copied().filter(has_room) {
@@ -174,10 +178,10 @@ impl<'a> Placer<'a> {
                 let values =
                     self.layout.partitions.iter().map(|column| partition::to_text(batch.column(*column), row as usize));
                 let of = FileGroup { partition: values.collect::<Result<_>>()?, bucket: group.1, zoneless: None };
-                let goes_on =
-                    self.files.first().is_some_and(|file| file.len() == 0 && file.group == of && has_room(&0));
-                let at = if goes_on { 0 } else { self.files.len() };
-                if !goes_on {
+                let continues =
+                    self.files.first().is_some_and(|file| file.is_empty() && file.group == of && has_room(&0));
+                let at = if continues { 0 } else { self.files.len() };
+                if !continues {
                     let rows = RowSelection { sources: self.sources.clone(), rows: Vec::new() };
                     self.files.push(FilePlan::new((self.new_id)(), of, rows));
                 }

@@ -1,65 +1,70 @@
-//! A writer's part in a scan: it reads some of the files, and takes the rows that it owns from all writers.
+//! A writer's part in a scan: it reads some of the files, and receives the rows that it owns from all writers.
 
 use std::collections::HashSet;
 
 use differential_deltalake_core::error::{Error, Result};
 use differential_deltalake_core::row::fingerprint::Fingerprint;
 
-use super::{Writer, WriterEffect};
+use super::{Writer, WriterEffect, WriterState};
 use crate::message::{FileId, Purpose, Scan, Scanned, ScannedRows, ToCommitter, ToWriter};
 
 #[derive(Default)]
 pub struct WriterScan {
-    /// How many writers have yet to end their share.
+    /// How many writers have yet to finish reading their share.
     waiting: usize,
-    /// In an edit, the keys with updates that are applied and not durable.
+    /// After another program's edit, the keys that have updates which are applied and not yet durable.
     undurable_keys: HashSet<Fingerprint>,
     overlaps: bool,
     missing: Vec<(FileId, Error)>,
 }
 
 impl WriterScan {
-    fn see(&mut self, changed: &[Fingerprint]) {
+    fn check_overlap(&mut self, changed: &[Fingerprint]) {
         self.overlaps |= !self.undurable_keys.is_empty() && changed.iter().any(|key| self.undurable_keys.contains(key));
     }
 }
 
 impl Writer {
     pub(super) fn begin_scan(&mut self, mut scan: Scan) -> Result<()> {
-        let mut scanning = WriterScan { waiting: self.run.workers, ..WriterScan::default() };
+        debug_assert!(matches!(self.state, WriterState::Idle));
+        let mut scanning = WriterScan { waiting: self.config.workers, ..WriterScan::default() };
         match std::mem::take(&mut scan.purpose) {
-            Purpose::Build => self.rows.expect(scan.rows / self.run.workers as u64),
+            Purpose::Build => self.rows.expect(scan.rows / self.config.workers as u64),
             Purpose::Rewrite(replaced) => self.rows.begin_repair(replaced)?,
-            Purpose::Edit(gone) => {
-                scanning.undurable_keys = self.undurable_keys()?;
-                scanning.see(&self.rows.forget(&gone)?);
+            Purpose::Edit(removed) => {
+                scanning.undurable_keys = self.undurable.keys()?;
+                scanning.check_overlap(&self.rows.forget_removed(&removed)?);
             }
         }
-        self.scanning = Some(scanning);
-        self.effects.push(WriterEffect::Scan(scan, self.run.layout.clone()));
-        std::mem::take(&mut self.early).into_iter().for_each(|early| self.on_scan_message(early));
+        self.state = WriterState::Scanning(scanning);
+        self.effects.push(WriterEffect::Scan(scan, self.config.layout.clone()));
+        for message in std::mem::take(&mut self.early_scan_messages) {
+            self.on_scan_message(message);
+        }
         Ok(())
     }
 
-    /// Rows of this writer's from any writer's share, or with `None` the end of that share.
+    /// Handles rows that this writer owns, from any writer's share of the scan. `None` is the end of that share.
     pub(super) fn on_scan_message(&mut self, found: Option<ScannedRows>) {
-        let Some(scanning) = &mut self.scanning else { return self.early.push(found) };
+        let WriterState::Scanning(scanning) = &mut self.state else { return self.early_scan_messages.push(found) };
         match found {
             Some(found) => {
-                scanning.see(&found.keys);
-                self.rows.found(&found);
+                scanning.check_overlap(&found.keys);
+                self.rows.on_scanned_rows(&found);
             }
             None => scanning.waiting -= 1,
         }
-        if let Some(WriterScan { overlaps, missing, .. }) = self.scanning.take_if(|scanning| scanning.waiting == 0) {
+        if scanning.waiting == 0 {
+            let WriterScan { overlaps, missing, .. } = std::mem::take(scanning);
+            self.state = WriterState::Idle;
             let scanned = Scanned { overlaps, missing, ..self.rows.end_scan() };
-            self.tell(ToCommitter::Scanned(scanned));
+            self.tell_committer(ToCommitter::Scanned(scanned));
         }
     }
 
-    /// Rows from this writer's own share, which it sends to their owners.
+    /// Sends rows from this writer's share of the scan to their owners.
     pub fn on_found(&mut self, found: ScannedRows) {
-        let workers = self.run.workers;
+        let workers = self.config.workers;
         let mut shares = vec![ScannedRows { file: found.file, ..ScannedRows::default() }; workers];
         for (row, key) in found.keys.iter().enumerate() {
             let share = &mut shares[key.owner(workers)];
@@ -73,11 +78,11 @@ impl Writer {
         self.effects.extend(shares.map(|(owner, share)| WriterEffect::ToWriter(owner, ToWriter::Found(share))));
     }
 
-    /// This writer's own share has been read, but for the files that are `missing` from the store.
+    /// This writer's share has been read, except for the files that are `missing` from the store.
     pub fn on_scan_ended(&mut self, missing: Vec<(FileId, Error)>) {
-        if let Some(scanning) = &mut self.scanning {
+        if let WriterState::Scanning(scanning) = &mut self.state {
             scanning.missing = missing;
         }
-        self.effects.extend((0..self.run.workers).map(|worker| WriterEffect::ToWriter(worker, ToWriter::ScanEnded)));
+        self.effects.extend((0..self.config.workers).map(|worker| WriterEffect::ToWriter(worker, ToWriter::ScanEnded)));
     }
 }

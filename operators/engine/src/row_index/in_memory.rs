@@ -1,26 +1,21 @@
-//! A compact multimap from fingerprints to places.
+//! The in-memory row index: a compact multimap from fingerprints to row locations.
 //!
-//! A general hash map doubles as it grows, and peaks above 60 bytes a row. This one is 256 small
-//! tables of 24-byte slots with linear probing. Each grows by a quarter, on its own, when it is 80%
-//! full, so a row costs 30 to 38 bytes at every moment. Sequences add 16 bytes a slot.
+//! A general hash map doubles as it grows, and peaks above 60 bytes a row. This index is 256 small tables of 24-byte
+//! slots with linear probing. Each table grows by a quarter, on its own, when it is 80% full, so a row costs 30 to 38
+//! bytes at every moment. Sequences add 16 bytes a slot.
 
 use std::collections::HashMap;
 
 use differential_deltalake_core::row::fingerprint::{Fingerprint, scaled};
 
-const SHARDS: usize = 256;
+use super::{IndexEntry, RowIndex, RowLocation};
 
-/// Where a row is: a file, by the writer's own number for it, and a position in that.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct RowLocation {
-    pub file: u32,
-    pub position: u32,
-}
+const SHARDS: usize = 256;
 
 #[derive(Clone, Copy, Default)]
 struct Slot {
     key: Fingerprint,
-    place: RowLocation,
+    location: RowLocation,
 }
 
 impl Slot {
@@ -32,7 +27,7 @@ impl Slot {
 #[derive(Default)]
 struct Shard {
     slots: Vec<Slot>,
-    /// Beside `slots` if the index has sequences, and otherwise empty.
+    /// Parallel to `slots` if the index has sequences, and otherwise empty.
     sequences: Vec<i128>,
     used: usize,
 }
@@ -69,7 +64,8 @@ impl Shard {
         self.sequences.get(at).copied().unwrap_or_default()
     }
 
-    /// On the way to `expected` slots it takes long steps, though none that a wrong count could make huge.
+    /// Grows by a quarter, or towards `expected` slots in steps of 16 times. The steps keep a wrong estimate from
+    /// allocating a huge table.
     fn grow(&mut self, sequenced: bool, expected: usize) {
         let least = (self.slots.len() + self.slots.len() / 4).max(8);
         let steps = std::iter::successors(Some(expected), |size| Some(size / 16));
@@ -82,7 +78,7 @@ impl Shard {
         }
     }
 
-    /// Empties a slot, and moves later ones back so that no probe ends early.
+    /// Empties a slot, and shifts later entries back so that no probe ends early.
     fn vacate(&mut self, mut hole: usize) {
         let mut at = self.after(hole);
         while !self.slots[at].is_empty() {
@@ -99,27 +95,19 @@ impl Shard {
     }
 }
 
-/// What the index holds for a fingerprint.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct IndexEntry {
-    pub copies: usize,
-    /// The highest among them.
-    pub sequence: i128,
-}
-
-/// The further places of a key that the table holds more than once.
+/// The further locations of a key that the table holds more than once.
 #[derive(Default)]
-struct Copies {
-    places: Vec<RowLocation>,
-    /// Beside `places` if the index has sequences, and otherwise empty.
+struct ExtraCopies {
+    locations: Vec<RowLocation>,
+    /// Parallel to `locations` if the index has sequences, and otherwise empty.
     sequences: Vec<i128>,
 }
 
-pub struct Index {
+pub struct InMemoryIndex {
     shards: Vec<Shard>,
-    copies: HashMap<Fingerprint, Copies>,
+    copies: HashMap<Fingerprint, ExtraCopies>,
     sequenced: bool,
-    /// The slots that a shard will need.
+    /// How many slots each shard is expected to need.
     expected: usize,
 }
 
@@ -127,12 +115,12 @@ fn shard_of(key: Fingerprint) -> usize {
     key.0 as usize % SHARDS
 }
 
-impl Index {
+impl InMemoryIndex {
     pub fn new(sequenced: bool) -> Self {
         Self { shards: (0..SHARDS).map(|_| Shard::default()).collect(), copies: HashMap::new(), sequenced, expected: 0 }
     }
 
-    /// Says about how many keys will come, which saves moving each of them several times.
+    /// Gives an estimate of how many keys will be inserted, which saves rehashing each of them several times.
     pub fn expect(&mut self, keys: u64) {
         let mean = keys as f64 / SHARDS as f64;
         self.expected = ((mean + 3.0 * mean.sqrt()) * 1.27) as usize;
@@ -141,13 +129,13 @@ impl Index {
     /// How many keys it holds, and in how many bytes.
     pub fn size(&self) -> (u64, u64) {
         let bytes = |shard: &Shard| size_of_val(&shard.slots[..]) + size_of_val(&shard.sequences[..]);
-        let of_copies = self.copies.capacity() * size_of::<(Fingerprint, Copies)>();
+        let of_copies = self.copies.capacity() * size_of::<(Fingerprint, ExtraCopies)>();
         let keys = self.shards.iter().map(|shard| shard.used as u64).sum();
         (keys, (self.shards.iter().map(bytes).sum::<usize>() + of_copies) as u64)
     }
 
-    /// Reads the keys' slots with nothing depending on them, so that the cache misses overlap.
-    pub fn warm(&self, keys: &[Fingerprint]) {
+    /// Loads the keys' slots into the CPU cache. No load depends on another, so the cache misses overlap.
+    pub fn prefetch(&self, keys: &[Fingerprint]) {
         let touch = |key: &Fingerprint| {
             let shard = &self.shards[shard_of(*key)];
             let near = shard.slots.get(shard.home(*key)..).unwrap_or_default();
@@ -156,18 +144,72 @@ impl Index {
         std::hint::black_box(keys.iter().map(touch).fold(0, |sum, word| sum ^ word));
     }
 
-    pub fn get(&self, key: Fingerprint) -> Option<IndexEntry> {
+    #[inline]
+    fn get(&self, key: Fingerprint) -> Option<IndexEntry> {
         let shard = &self.shards[shard_of(key)];
         let sequence = shard.sequence(shard.find(key).ok()?);
         Some(match self.copies.get(&key) {
-            Some(Copies { places, sequences }) => {
-                IndexEntry { copies: 1 + places.len(), sequence: sequences.iter().copied().fold(sequence, i128::max) }
-            }
+            Some(ExtraCopies { locations, sequences }) => IndexEntry {
+                copies: 1 + locations.len(),
+                sequence: sequences.iter().copied().fold(sequence, i128::max),
+            },
             None => IndexEntry { copies: 1, sequence },
         })
     }
 
-    pub fn insert(&mut self, key: Fingerprint, place: RowLocation, sequence: i128) {
+    /// Removes those of the key's locations that pass `test`, and returns them.
+    pub fn remove_where(&mut self, key: Fingerprint, test: impl Fn(RowLocation) -> bool) -> Vec<RowLocation> {
+        let mut kept: Vec<_> = std::iter::from_fn(|| self.remove(key)).collect();
+        let removed = kept.extract_if(.., |(location, _)| test(*location)).map(|(location, _)| location).collect();
+        for (location, sequence) in kept.into_iter().rev() {
+            self.insert(key, location, sequence);
+        }
+        removed
+    }
+
+    /// The keys with a location that passes `test`. This scans the whole index, and may return a key twice.
+    pub fn keys_where(&self, test: impl Fn(RowLocation) -> bool) -> Vec<Fingerprint> {
+        let slots = self.shards.iter().flat_map(|shard| &shard.slots);
+        let by_first = slots.filter(|slot| !slot.is_empty() && test(slot.location)).map(|slot| slot.key);
+        let by_copy = self.copies.iter().filter(|(_, copies)| copies.locations.iter().any(|location| test(*location)));
+        by_first.chain(by_copy.map(|(key, _)| *key)).collect()
+    }
+
+    /// The key's `nth` location.
+    pub fn location_mut(&mut self, key: Fingerprint, nth: usize) -> Option<&mut RowLocation> {
+        if nth > 0 {
+            return self.copies.get_mut(&key)?.locations.get_mut(nth - 1);
+        }
+        let shard = &mut self.shards[shard_of(key)];
+        let at = shard.find(key).ok()?;
+        Some(&mut shard.slots[at].location)
+    }
+
+    pub fn has_copies(&self, key: Fingerprint) -> bool {
+        self.copies.contains_key(&key)
+    }
+
+    /// Every location, with its key.
+    pub fn into_locations(self) -> impl Iterator<Item = (Fingerprint, RowLocation)> {
+        let firsts = self.shards.into_iter().flat_map(|shard| shard.slots).filter(|slot| !slot.is_empty());
+        let copies = self
+            .copies
+            .into_iter()
+            .flat_map(|(key, copies)| copies.locations.into_iter().map(move |location| (key, location)));
+        firsts.map(|slot| (slot.key, slot.location)).chain(copies)
+    }
+}
+
+impl RowIndex for InMemoryIndex {
+    fn lookup(&self, keys: &[Fingerprint], entries: &mut [Option<IndexEntry>]) {
+        debug_assert_eq!(keys.len(), entries.len());
+        self.prefetch(keys);
+        for (key, entry) in keys.iter().zip(entries) {
+            *entry = self.get(*key);
+        }
+    }
+
+    fn insert(&mut self, key: Fingerprint, location: RowLocation, sequence: i128) {
         let shard = &mut self.shards[shard_of(key)];
         if (shard.used + 1) * 5 > shard.slots.len() * 4 {
             shard.grow(self.sequenced, self.expected);
@@ -175,79 +217,37 @@ impl Index {
         match shard.find(key) {
             Ok(_) => {
                 let copies = self.copies.entry(key).or_default();
-                copies.places.push(place);
+                copies.locations.push(location);
                 copies.sequences.extend(self.sequenced.then_some(sequence));
             }
             Err(at) => {
-                shard.set(at, Slot { key, place }, sequence);
+                shard.set(at, Slot { key, location }, sequence);
                 shard.used += 1;
             }
         }
     }
 
-    /// Gives a key that is present another place and sequence, and returns those that it had.
-    pub fn replace(&mut self, key: Fingerprint, place: RowLocation, sequence: i128) -> Option<(RowLocation, i128)> {
+    fn replace(&mut self, key: Fingerprint, location: RowLocation, sequence: i128) -> Option<(RowLocation, i128)> {
         let shard = &mut self.shards[shard_of(key)];
         let at = shard.find(key).ok()?;
-        let old = (shard.slots[at].place, shard.sequence(at));
-        shard.set(at, Slot { key, place }, sequence);
+        let old = (shard.slots[at].location, shard.sequence(at));
+        shard.set(at, Slot { key, location }, sequence);
         Some(old)
     }
 
-    /// Removes one of the key's places, and returns it with its sequence.
-    pub fn remove(&mut self, key: Fingerprint) -> Option<(RowLocation, i128)> {
+    fn remove(&mut self, key: Fingerprint) -> Option<(RowLocation, i128)> {
         if let Some(copies) = self.copies.get_mut(&key) {
-            let removed = (copies.places.pop()?, copies.sequences.pop().unwrap_or(0));
-            if copies.places.is_empty() {
+            let removed = (copies.locations.pop()?, copies.sequences.pop().unwrap_or(0));
+            if copies.locations.is_empty() {
                 self.copies.remove(&key);
             }
             return Some(removed);
         }
         let shard = &mut self.shards[shard_of(key)];
         let at = shard.find(key).ok()?;
-        let removed = (shard.slots[at].place, shard.sequence(at));
+        let removed = (shard.slots[at].location, shard.sequence(at));
         shard.vacate(at);
         Some(removed)
-    }
-
-    /// Removes those of the key's places that pass `test`, and returns them.
-    pub fn remove_where(&mut self, key: Fingerprint, test: impl Fn(RowLocation) -> bool) -> Vec<RowLocation> {
-        let mut kept: Vec<_> = std::iter::from_fn(|| self.remove(key)).collect();
-        let removed = kept.extract_if(.., |(place, _)| test(*place)).map(|(place, _)| place).collect();
-        for (place, sequence) in kept.into_iter().rev() {
-            self.insert(key, place, sequence);
-        }
-        removed
-    }
-
-    /// The keys with a place that passes `test`. It goes through the whole index, and may give a key twice.
-    pub fn keys_where(&self, test: impl Fn(RowLocation) -> bool) -> Vec<Fingerprint> {
-        let slots = self.shards.iter().flat_map(|shard| &shard.slots);
-        let by_first = slots.filter(|slot| !slot.is_empty() && test(slot.place)).map(|slot| slot.key);
-        let by_copy = self.copies.iter().filter(|(_, copies)| copies.places.iter().any(|place| test(*place)));
-        by_first.chain(by_copy.map(|(key, _)| *key)).collect()
-    }
-
-    /// The key's `nth` place.
-    pub fn place_mut(&mut self, key: Fingerprint, nth: usize) -> Option<&mut RowLocation> {
-        if nth > 0 {
-            return self.copies.get_mut(&key)?.places.get_mut(nth - 1);
-        }
-        let shard = &mut self.shards[shard_of(key)];
-        let at = shard.find(key).ok()?;
-        Some(&mut shard.slots[at].place)
-    }
-
-    pub fn has_copies(&self, key: Fingerprint) -> bool {
-        self.copies.contains_key(&key)
-    }
-
-    /// Every place, with its key.
-    pub fn into_places(self) -> impl Iterator<Item = (Fingerprint, RowLocation)> {
-        let firsts = self.shards.into_iter().flat_map(|shard| shard.slots).filter(|slot| !slot.is_empty());
-        let copies =
-            self.copies.into_iter().flat_map(|(key, copies)| copies.places.into_iter().map(move |place| (key, place)));
-        firsts.map(|slot| (slot.key, slot.place)).chain(copies)
     }
 }
 
@@ -264,31 +264,37 @@ mod tests {
         let mut rng = StdRng::seed_from_u64(1);
         // Few shards, so that probes wrap around and clusters form.
         let keys: Vec<_> = (0..3000).map(|_| Fingerprint(rng.random::<u64>() << 8 | 1, rng.random())).collect();
-        let (mut index, mut model) = (Index::new(true), BTreeMap::<_, Vec<(RowLocation, i128)>>::new());
+        let (mut index, mut model) = (InMemoryIndex::new(true), BTreeMap::<_, Vec<(RowLocation, i128)>>::new());
         for position in 0..100_000 {
             let key = *keys.choose(&mut rng).unwrap();
             let rows = model.entry(key).or_default();
             if rng.random_bool(0.48) {
-                let (place, sequence) = (RowLocation { file: position % 3, position }, rng.random_range(0..99));
-                index.insert(key, place, sequence);
-                rows.push((place, sequence));
+                let (location, sequence) = (RowLocation { file: position % 3, position }, rng.random_range(0..99));
+                index.insert(key, location, sequence);
+                rows.push((location, sequence));
             } else if rng.random_bool(0.1) {
                 let expected: Vec<_> = rows.extract_if(.., |row| row.0.file == 0).map(|row| row.0).collect();
-                assert!(index.remove_where(key, |place| place.file == 0).iter().rev().eq(&expected));
+                assert!(index.remove_where(key, |location| location.file == 0).iter().rev().eq(&expected));
             } else {
                 assert_eq!(index.remove(key), rows.pop());
             }
             let highest = rows.iter().map(|(_, sequence)| *sequence).max();
-            assert_eq!(index.get(key), highest.map(|sequence| IndexEntry { copies: rows.len(), sequence }));
+            let mut entries = [None];
+            index.lookup(&[key], &mut entries);
+            assert_eq!(entries, [highest.map(|sequence| IndexEntry { copies: rows.len(), sequence })]);
         }
         let in_file = model.iter().filter(|(_, rows)| rows.iter().any(|row| row.0.file == 1)).map(|(key, _)| *key);
         assert!(
-            std::collections::BTreeSet::from_iter(index.keys_where(|place| place.file == 1)).into_iter().eq(in_file)
+            std::collections::BTreeSet::from_iter(index.keys_where(|location| location.file == 1))
+                .into_iter()
+                .eq(in_file)
         );
-        let mut all: Vec<_> = index.into_places().collect();
+        let mut all: Vec<_> = index.into_locations().collect();
         all.sort();
-        let mut expected: Vec<_> =
-            model.into_iter().flat_map(|(key, rows)| rows.into_iter().map(move |(place, _)| (key, place))).collect();
+        let mut expected: Vec<_> = model
+            .into_iter()
+            .flat_map(|(key, rows)| rows.into_iter().map(move |(location, _)| (key, location)))
+            .collect();
         expected.sort();
         assert_eq!(all, expected);
     }
@@ -296,7 +302,7 @@ mod tests {
     #[test]
     fn an_expected_count_costs_no_more_and_a_wild_one_little() {
         for (expected, most) in [(300_000, 36), (u64::MAX, 40 * 16)] {
-            let (mut rng, mut index) = (StdRng::seed_from_u64(3), Index::new(false));
+            let (mut rng, mut index) = (StdRng::seed_from_u64(3), InMemoryIndex::new(false));
             index.expect(expected);
             for _ in 0..300_000 {
                 index.insert(Fingerprint(rng.random::<u64>().max(1), rng.random()), RowLocation::default(), 0);
@@ -307,7 +313,7 @@ mod tests {
 
     #[test]
     fn a_row_never_costs_more_than_forty_bytes() {
-        let (mut rng, mut index) = (StdRng::seed_from_u64(2), Index::new(false));
+        let (mut rng, mut index) = (StdRng::seed_from_u64(2), InMemoryIndex::new(false));
         for rows in 1..=600_000 {
             index.insert(Fingerprint(rng.random::<u64>().max(1), rng.random()), RowLocation::default(), 0);
             if rows >= 20_000 && rows % 1000 == 0 {

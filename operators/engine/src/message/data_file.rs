@@ -1,0 +1,113 @@
+//! Data files: their ids, their groups and their dead rows.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use roaring::RoaringBitmap;
+use serde::{Deserialize, Serialize};
+
+/// Names a data file within one run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum FileId {
+    /// A file that the committer found in the log.
+    Found(u64),
+    /// A file, or a file fragment, that one worker planned.
+    Written { worker: u32, number: u64 },
+    /// A file that coalesces the fragments of several workers or passes.
+    Coalesced(u64),
+    /// A file that a background job made from other files' rows.
+    Rewritten { job: u64, number: u32 },
+}
+
+/// The partition and bucket that a file's rows share. Files are coalesced and compacted only within one group.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct FileGroup {
+    /// The partition columns' values, in canonical text form.
+    pub partition: Vec<Option<String>>,
+    /// `None` if the table has no buckets, or another program wrote the file.
+    pub bucket: Option<u32>,
+    /// The partition values as the log has them, if a timestamp among them has no time zone. Spark reads such a value
+    /// in its session's zone, so a rewrite must keep its text.
+    pub zoneless: Option<Vec<Option<String>>>,
+}
+
+impl FileGroup {
+    /// The partition values to write into the log.
+    pub fn logged_partition(&self) -> &[Option<String>] {
+        self.zoneless.as_ref().unwrap_or(&self.partition)
+    }
+}
+
+/// Positions of rows, by file.
+pub type Positions = BTreeMap<FileId, RoaringBitmap>;
+
+/// The positions of all of a file's rows.
+pub fn every(rows: u64) -> RoaringBitmap {
+    let mut all = RoaringBitmap::new();
+    all.insert_range(0..rows as u32);
+    all
+}
+
+/// A stored data file.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DataFile {
+    pub id: FileId,
+    /// Its path in the store, relative to the table's folder.
+    pub path: String,
+    pub size: u64,
+    /// The rows in the file, dead ones included.
+    pub rows: u64,
+    pub group: FileGroup,
+    pub stats: Option<String>,
+}
+
+/// Ends the stem of a file's name if the file is one of several cells of a Z-order.
+pub const CELL_MARK: &str = ".zorder";
+
+impl DataFile {
+    /// Its estimated size without the `dead` rows.
+    pub fn bytes_without(&self, dead: &RoaringBitmap) -> u64 {
+        let live = self.rows.saturating_sub(dead.len());
+        (u128::from(self.size) * u128::from(live) / u128::from(self.rows.max(1))) as u64
+    }
+
+    /// Whether merging it with others would undo a Z-order.
+    pub fn is_cell(&self) -> bool {
+        self.path.strip_suffix(".parquet").is_some_and(|name| name.ends_with(CELL_MARK))
+    }
+}
+
+/// A data file of the table, and the positions of its dead rows.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LiveFile {
+    pub file: DataFile,
+    pub dead: Arc<RoaringBitmap>,
+}
+
+impl LiveFile {
+    pub fn live_rows(&self) -> u64 {
+        self.file.rows.saturating_sub(self.dead.len())
+    }
+
+    /// The file's estimated size without its dead rows.
+    pub fn live_bytes(&self) -> u64 {
+        self.file.bytes_without(&self.dead)
+    }
+}
+
+/// A new file, before it is stored.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PlannedDataFile {
+    pub id: FileId,
+    pub group: FileGroup,
+    pub rows: u32,
+    /// Set if its writer holds it back as a fragment, to be coalesced with others.
+    pub fragment: Option<FragmentSize>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct FragmentSize {
+    pub in_memory: usize,
+    /// Its estimated size once it is encoded.
+    pub stored: u64,
+}

@@ -1,0 +1,82 @@
+//! The messages between the writers and the committer. All of them can be sent between processes.
+
+mod barrier;
+mod changeset;
+mod coalescing;
+mod commit;
+mod data_file;
+mod reshuffle;
+mod scan;
+
+pub use barrier::{Barrier, BarrierReport, Fault, Grouping};
+pub use changeset::{Changeset, Offset};
+pub use coalescing::{CoalesceRequest, Coalescing};
+pub use commit::{Commit, Stages};
+pub use data_file::{
+    CELL_MARK, DataFile, FileGroup, FileId, FragmentSize, LiveFile, PlannedDataFile, Positions, every,
+};
+pub use reshuffle::Reshuffle;
+pub use scan::{Purpose, RemovedRows, RemovedRowsByFile, Scan, Scanned, ScannedRows};
+use serde::{Deserialize, Serialize};
+
+use crate::compaction::row_remap::WriterRemap;
+
+/// A control message for a writer, from the committer or from another writer.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum ToWriter {
+    Barrier(Barrier),
+    Scan(Scan),
+    Coalescing(Coalescing),
+    Reshuffle(Reshuffle),
+    /// The new locations of rows after one of the sink's own rewrites was committed.
+    Remapped(WriterRemap),
+    /// Rows that the recipient owns, from any writer's scan.
+    Found(ScannedRows),
+    /// Another writer has sent all that it found.
+    ScanEnded,
+    /// Undoes everything that is not durable, so that its barriers can be applied again. It lists the table's live
+    /// files.
+    RollBack(Vec<FileId>),
+    /// Every change before `frontier` is stored.
+    Durable {
+        frontier: i64,
+        commit: Option<Commit>,
+    },
+    /// The run is over, and all of it is stored.
+    Finished {
+        skipped: u64,
+        stale: u64,
+        version: u64,
+    },
+}
+
+/// A control message for the committer, from a worker.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum ToCommitter {
+    Report(BarrierReport),
+    /// Files that a report names, or will name, are stored.
+    Written(Vec<DataFile>),
+    /// The sender's index includes the whole scan.
+    Scanned(Scanned),
+    /// The sender has applied one [`ToWriter::Remapped`], and will not name its old files again.
+    Remapped,
+    /// The input has closed. This worker's program waits for the epochs before `through`, or finishes if that is
+    /// `None`. `seen` is its last frontier, or its last update's epoch plus one.
+    Closed {
+        through: Option<i64>,
+        seen: i64,
+    },
+    /// The epochs before this one must not wait for a timed trigger.
+    Flush {
+        before: i64,
+    },
+    /// The sink restarts together with other sinks: it skips what it holds from this epoch on, or reconciles at this
+    /// epoch.
+    RestartTogether {
+        epoch: i64,
+    },
+    /// A source's snapshot has this epoch.
+    Snapshot {
+        epoch: i64,
+    },
+}
