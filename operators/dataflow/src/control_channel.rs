@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use differential_deltalake_core::error::Error;
 use differential_deltalake_delta::stream::fencing::ResumeState;
-use differential_deltalake_engine::backpressure::Flow;
+use differential_deltalake_engine::backpressure::FlowControl;
 use differential_deltalake_engine::message::{ToCommitter, ToWriter};
 use serde::{Deserialize, Serialize};
 use timely::Bincode;
@@ -25,7 +25,7 @@ pub enum SinkMessage {
     Start(Box<ResumeState>),
     Writer(ToWriter),
     Committer(ToCommitter),
-    Flow(Flow),
+    FlowControl(FlowControl),
     Load(WorkerLoad),
     Totals(SinkTotals),
     Failed(Error),

@@ -14,7 +14,7 @@ use differential_deltalake_core::row::field_rules;
 use differential_deltalake_core::row::layout::Layout;
 use differential_deltalake_core::row::schema::{self, TIMESTAMP_NTZ};
 use differential_deltalake_core::row::table_spec::{Buckets, TableSpec};
-use differential_deltalake_engine::log_requests::Deleting;
+use differential_deltalake_engine::log_requests::DeleteStrategy;
 use serde_json::{Value, json};
 
 use crate::log_context::log;
@@ -183,8 +183,8 @@ impl TableMetadata {
         self.is_on(ENABLE_VECTORS) && self.supports("deletionVectors")
     }
 
-    pub fn deleting(&self, options: &SinkConfig) -> Deleting {
-        Deleting {
+    pub fn deleting(&self, options: &SinkConfig) -> DeleteStrategy {
+        DeleteStrategy {
             by_vector: self.has_vectors() && options.deletion_vectors != Some(false),
             change_feed: self.is_on(ENABLE_FEED),
         }

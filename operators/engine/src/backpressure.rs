@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 /// A flow-control message between workers.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum Flow {
+pub enum FlowControl {
     /// The sender acknowledges this many more of the recipient's bytes.
     Taken(usize),
     /// Whether the sender's writer has fallen behind.
@@ -32,7 +32,7 @@ impl Backpressure {
         }
     }
 
-    pub fn has_room(&self) -> bool {
+    pub fn has_capacity(&self) -> bool {
         self.in_flight <= self.budget && !self.congested.contains(&true)
     }
 
@@ -42,16 +42,16 @@ impl Backpressure {
 
     /// Counts bytes received from `worker`, and returns an acknowledgement if one is due. A sender's unacknowledged
     /// bytes, summed over all recipients, stay under half of its budget.
-    pub fn took(&mut self, worker: usize, bytes: usize) -> Option<Flow> {
+    pub fn took(&mut self, worker: usize, bytes: usize) -> Option<FlowControl> {
         self.unacknowledged[worker] += bytes;
         let enough = self.unacknowledged[worker] > self.budget / (2 * self.unacknowledged.len());
-        enough.then(|| Flow::Taken(std::mem::take(&mut self.unacknowledged[worker])))
+        enough.then(|| FlowControl::Taken(std::mem::take(&mut self.unacknowledged[worker])))
     }
 
-    pub fn on_flow(&mut self, worker: usize, flow: Flow) {
+    pub fn on_flow(&mut self, worker: usize, flow: FlowControl) {
         match flow {
-            Flow::Taken(bytes) => self.in_flight -= bytes,
-            Flow::Congested(congested) => self.congested[worker] = congested,
+            FlowControl::Taken(bytes) => self.in_flight -= bytes,
+            FlowControl::Congested(congested) => self.congested[worker] = congested,
         }
     }
 }

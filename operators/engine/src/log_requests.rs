@@ -32,7 +32,7 @@ pub const OPTIMIZE: &str = "OPTIMIZE";
 
 /// How rows are deleted in this table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Deleting {
+pub struct DeleteStrategy {
     /// Whether a delete sets a deletion vector. Otherwise the row's file is rewritten (copy on write).
     pub by_vector: bool,
     /// Whether a commit that deletes rows needs change files.
@@ -127,7 +127,7 @@ pub struct LogEntry {
     pub unfit: Option<Error>,
     pub changes_data: bool,
     /// Set if the versions alter the metadata or protocol.
-    pub deleting: Option<Deleting>,
+    pub deleting: Option<DeleteStrategy>,
     /// Set if the versions alter the schema. The table keeps all of its columns, and may have more.
     pub table_spec: Option<TableSpec>,
     /// The removed files, among those that the stream keeps track of.

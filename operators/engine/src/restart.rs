@@ -57,14 +57,14 @@ impl StreamDefinition {
 
 /// What other programs did to the table's rows since the stream's last commit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Since {
+pub enum ForeignEdits {
     Unchanged,
     ChangedAt(u64),
     /// The log no longer holds all the versions.
     Unknown,
 }
 
-impl Since {
+impl ForeignEdits {
     /// Refuses to resume a mirror whose rows may no longer equal its view.
     pub fn check(self) -> Result<()> {
         match self {
@@ -81,7 +81,7 @@ impl Since {
 
 /// How a run begins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Beginning {
+pub struct RunStart {
     /// The stored frontier, or else the first epoch of the dataflow's time.
     pub start: i64,
     /// Whether updates before `start` are dropped as already stored. Otherwise they are an error.
@@ -102,8 +102,8 @@ pub fn begin(
     stored_frontier: Option<i64>,
     first_epoch: i64,
     has_rows: bool,
-    since: impl FnOnce() -> Result<Since>,
-) -> Result<Beginning> {
+    since: impl FnOnce() -> Result<ForeignEdits>,
+) -> Result<RunStart> {
     let (mode, app_id, restart) = (options.write_mode, &options.app_id, options.on_restart);
     let replace = replaces(options, stored_frontier);
     let reconcile = restart == Some(Restart::Reconcile) && !replace;
@@ -129,5 +129,5 @@ pub fn begin(
         Some(_) => since()?.check()?,
     }
     let start = stored_frontier.unwrap_or(first_epoch);
-    Ok(Beginning { start, skip_early: restart == Some(Restart::Replay), reconcile, replace })
+    Ok(RunStart { start, skip_early: restart == Some(Restart::Replay), reconcile, replace })
 }

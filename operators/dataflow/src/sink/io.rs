@@ -259,7 +259,7 @@ fn write_files(
         let (file, bytes) = match encoder.encode(&job.layout, &plan)? {
             Encoded::Whole(file, bytes) => (file, bytes),
             Encoded::Unended(size) => {
-                job.size.unended = size;
+                job.size.open_file_bytes = size;
                 continue;
             }
         };

@@ -104,7 +104,7 @@ impl SinkNode {
 
     /// Whether the sink is running and applies no backpressure.
     pub fn accepts_input(&self) -> bool {
-        matches!(self.state, SinkState::Running(_)) && self.backpressure.has_room()
+        matches!(self.state, SinkState::Running(_)) && self.backpressure.has_capacity()
     }
 
     /// `None` until the run has ended.
@@ -258,7 +258,7 @@ impl SinkNode {
             driver.writer.on_bad_input(fault);
         }
         self.backpressure.sent(router.output.iter().map(|message| message.bytes).sum());
-        self.meter.on_capacity(self.backpressure.has_room());
+        self.meter.on_capacity(self.backpressure.has_capacity());
         std::mem::take(&mut router.output)
     }
 
@@ -271,7 +271,7 @@ impl SinkNode {
                 if let Err(error) = running.driver.writer.on_routed(routed) {
                     self.fail(error);
                 } else if let Some(flow) = self.backpressure.took(from, bytes) {
-                    self.wiring.control.send(from, SinkMessage::Flow(flow));
+                    self.wiring.control.send(from, SinkMessage::FlowControl(flow));
                 }
             }
             DataPayload::Columns(epoch, columns) => {
@@ -332,9 +332,9 @@ impl SinkNode {
                 }
             }
             SinkMessage::Totals(totals) => self.meter.on_totals(totals),
-            SinkMessage::Flow(flow) => {
+            SinkMessage::FlowControl(flow) => {
                 self.backpressure.on_flow(from, flow);
-                self.meter.on_capacity(self.backpressure.has_room());
+                self.meter.on_capacity(self.backpressure.has_capacity());
                 self.wiring.context.sources.activate_all();
             }
         }

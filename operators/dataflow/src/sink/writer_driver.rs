@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use differential_deltalake_core::error::Result;
-use differential_deltalake_engine::backpressure::Flow;
+use differential_deltalake_engine::backpressure::FlowControl;
 use differential_deltalake_engine::message::ToCommitter;
 use differential_deltalake_engine::writer::{Writer, WriterEffect};
 
@@ -48,7 +48,7 @@ impl WriterDriver {
         loop {
             let worked = self.writer.work()?;
             // Background work runs one step per activation, so that it delays neither the program nor the next barrier.
-            if !worked && self.writer.tidy() {
+            if !worked && self.writer.apply_remaps() {
                 wiring.write_operator.activate();
             }
             self.run_effects(&mut wiring.control, meter);
@@ -62,7 +62,7 @@ impl WriterDriver {
         let congested = self.writer.congested();
         if congested != self.congested {
             self.congested = congested;
-            wiring.control.broadcast(&SinkMessage::Flow(Flow::Congested(congested)));
+            wiring.control.broadcast(&SinkMessage::FlowControl(FlowControl::Congested(congested)));
         }
         Ok(())
     }
@@ -70,7 +70,7 @@ impl WriterDriver {
     fn receive_reads(&mut self, wiring: &SinkWiring) -> Result<()> {
         for result in self.files.results.try_iter().take(READS_PER_ACTIVATION) {
             match result {
-                FileReadResult::Scanned(rows) => self.writer.on_found(rows),
+                FileReadResult::Scanned(rows) => self.writer.on_rows_scanned(rows),
                 FileReadResult::ScanEnded(missing) => self.writer.on_scan_ended(missing),
                 FileReadResult::RowsReadBack(epoch, batch) => self.writer.on_rows_read_back(epoch, batch)?,
                 FileReadResult::ReadBackEnded => self.writer.on_read_back_ended(),

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use differential_deltalake_core::error::Result;
 use differential_deltalake_core::options::{Compression, SinkConfig, TableLocation, strings};
 use differential_deltalake_core::row::layout::Layout;
-use differential_deltalake_engine::compaction::job::{Carried, RewriteTask, Rewritten};
+use differential_deltalake_engine::compaction::job::{RewriteChanges, RewriteTask, Rewritten};
 use differential_deltalake_engine::log_requests::OPTIMIZE;
 use differential_deltalake_engine::message::{FileGroup, FileId, LiveFile};
 use roaring::RoaringBitmap;
@@ -230,7 +230,7 @@ impl Optimize {
             }
             for ((task, _), outcome) in done.iter().zip(outcomes) {
                 let group = &task[0].file.group;
-                let Some(Carried { removed, added }) = outcome else {
+                let Some(RewriteChanges { removed, added }) = outcome else {
                     optimized.files_skipped +=
                         task.iter().filter(|live| head.files.contains_key(&live.file.path)).count() as u64;
                     again.insert(group.clone());
@@ -288,7 +288,7 @@ fn commit(
     layout: &Layout,
     done: &[(&RewriteTask, Rewritten)],
     begun: i64,
-) -> Result<Vec<Option<Carried>>> {
+) -> Result<Vec<Option<RewriteChanges>>> {
     if runtime::now() - begun > RECHECK_STAGED_AFTER_MS {
         store
             .block(check_staged(store, done.iter().flat_map(|(_, done)| &done.files).map(|file| file.path.as_str())))?;

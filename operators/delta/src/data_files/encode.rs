@@ -10,7 +10,7 @@ use differential_deltalake_core::error::{Error, Result, error};
 use differential_deltalake_core::row::column_mapping::relabel;
 use differential_deltalake_core::row::layout::{CHANGE_TYPE_COLUMN, Layout};
 use differential_deltalake_core::row::partition::NULL_FOLDER;
-use differential_deltalake_engine::message::{CELL_MARK, DataFile, FileGroup, FileId};
+use differential_deltalake_engine::message::{DataFile, FileGroup, FileId, ZORDER_CELL_SUFFIX};
 use differential_deltalake_engine::writer::row_placement::FilePlan;
 use percent_encoding::utf8_percent_encode;
 use uuid::Uuid;
@@ -98,7 +98,7 @@ impl<L: Deref<Target = Layout>> NewFile<L> {
             (format!("{CHANGE_FOLDER}/{folders}cdc-{uuid}.parquet"), None)
         } else {
             let stats = statistics::collect(self.schema.fields(), &footer, layout.table_spec.stats_columns);
-            let mark = if self.is_cell { CELL_MARK } else { "" };
+            let mark = if self.is_cell { ZORDER_CELL_SUFFIX } else { "" };
             (format!("{folders}part-{uuid}{bucket}{mark}.parquet"), Some(stats))
         };
         Ok((DataFile { id, path, size: bytes.len() as u64, rows, group, stats }, bytes))
@@ -139,7 +139,7 @@ impl Encoder {
 pub fn parse_name(path: &str) -> Option<Option<u32>> {
     let name = path.rsplit('/').next()?.strip_suffix(".parquet")?;
     let name = name.strip_prefix("part-").or_else(|| name.strip_prefix("cdc-"))?;
-    let name = name.strip_suffix(CELL_MARK).unwrap_or(name);
+    let name = name.strip_suffix(ZORDER_CELL_SUFFIX).unwrap_or(name);
     let (uuid, bucket) = name.split_once(".bucket-").map_or((name, None), |(uuid, bucket)| (uuid, Some(bucket)));
     Uuid::try_parse(uuid).ok().filter(|_| uuid.len() == 36)?;
     bucket.map(str::parse).transpose().ok()

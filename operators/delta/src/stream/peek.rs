@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use differential_deltalake_core::error::Result;
 use differential_deltalake_core::options::{Restart, SinkConfig, TableLocation};
 use differential_deltalake_core::row::table_spec::TableSpec;
-use differential_deltalake_engine::restart::{self, Since, StreamDefinition};
+use differential_deltalake_engine::restart::{self, ForeignEdits, StreamDefinition};
 use futures::TryStreamExt;
 
 use super::progress::StreamCounter;
@@ -106,7 +106,7 @@ impl StreamPreview {
             if options.reconcile_is_implied {
                 let since = || match progress {
                     Some(progress) => store.block(changes_since(&store, progress.version, snapshot.version())),
-                    None => Ok(Since::Unchanged),
+                    None => Ok(ForeignEdits::Unchanged),
                 };
                 let has_rows = progress.is_none() && !snapshot.files()?.is_empty();
                 restart::begin(options, progress.map(|progress| progress.upper), 0, has_rows, since)?;

@@ -7,7 +7,7 @@ use differential_deltalake_core::options::SinkConfig;
 use differential_deltalake_core::row::layout::Layout;
 use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_engine::log_requests::Token;
-use differential_deltalake_engine::restart::Beginning;
+use differential_deltalake_engine::restart::RunStart;
 use differential_deltalake_engine::writer::WriterConfig;
 use serde::{Deserialize, Serialize};
 
@@ -17,7 +17,7 @@ use crate::store::Store;
 /// What every worker needs to know of a claimed table.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ResumeState {
-    pub beginning: Beginning,
+    pub beginning: RunStart,
     pub seed: u64,
     pub version: u64,
     pub offsets: BTreeMap<String, String>,
@@ -42,7 +42,7 @@ impl ResumeState {
 
     pub fn writer_config(&self, options: &SinkConfig, workers: usize) -> Result<WriterConfig> {
         let layout = Layout::new(self.table_spec.clone(), options.clone())?.into();
-        let Beginning { start, reconcile, .. } = self.beginning;
+        let RunStart { start, reconcile, .. } = self.beginning;
         Ok(WriterConfig { layout, seed: self.seed, workers, start, reconcile })
     }
 }

@@ -8,7 +8,7 @@ use differential_deltalake_core::options::SinkConfig;
 use differential_deltalake_core::row::evolution::Evolution;
 use differential_deltalake_core::row::layout::{Layout, table_schema};
 use differential_deltalake_core::row::table_spec::TableSpec;
-use differential_deltalake_engine::restart::{self, Beginning, Since, StreamDefinition};
+use differential_deltalake_engine::restart::{self, ForeignEdits, RunStart, StreamDefinition};
 
 use super::fencing::{SinkInput, claim_marker_path};
 use super::foreign_restores;
@@ -39,7 +39,7 @@ pub struct ValidatedTable {
     pub settled: Option<u64>,
     pub may_have_inline_vectors: bool,
     pub was_of_format_1: bool,
-    pub beginning: Beginning,
+    pub beginning: RunStart,
     pub files: Vec<Add>,
     pub table_statistics: TableStatistics,
 }
@@ -131,7 +131,7 @@ pub fn validate_table(
     files.retain(|add| is_tracked(options, add));
     let since = || match (progress, &snapshot) {
         (Some(progress), Some(snapshot)) => store.block(changes_since(store, progress.version, snapshot.version())),
-        _ => Ok(Since::Unchanged),
+        _ => Ok(ForeignEdits::Unchanged),
     };
     let beginning = restart::begin(options, progress.map(|p| p.upper), input.first_epoch, !files.is_empty(), since)?;
     let generation = progress::next_generation(app_id, &transactions);

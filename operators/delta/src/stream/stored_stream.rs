@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use differential_deltalake_core::error::{ErrorKind, Result, bail};
 use differential_deltalake_core::options::SinkConfig;
-use differential_deltalake_engine::restart::{Since, StreamDefinition};
+use differential_deltalake_engine::restart::{ForeignEdits, StreamDefinition};
 use futures::TryStreamExt;
 
 use super::progress::{StreamCounter, StreamProgress};
@@ -80,14 +80,14 @@ impl StoredStream {
 }
 
 /// Whether any version after `ours`, up to `latest`, changed rows.
-pub(super) async fn changes_since(store: &Store, ours: u64, latest: u64) -> Result<Since> {
+pub(super) async fn changes_since(store: &Store, ours: u64, latest: u64) -> Result<ForeignEdits> {
     let mut commits = CommitFile::read_all(store, ours.saturating_add(1)..=latest);
     while let Some((version, commit)) = commits.try_next().await? {
         match commit {
-            None => return Ok(Since::Unknown),
-            Some(commit) if commit.changes_data() => return Ok(Since::ChangedAt(version)),
+            None => return Ok(ForeignEdits::Unknown),
+            Some(commit) if commit.changes_data() => return Ok(ForeignEdits::ChangedAt(version)),
             Some(_) => {}
         }
     }
-    Ok(Since::Unchanged)
+    Ok(ForeignEdits::Unchanged)
 }

@@ -10,7 +10,7 @@ use super::interval::Interval;
 use super::schema_changes::SchemaTracker;
 use super::trigger::BarrierTrigger;
 use crate::message::{Barrier, BarrierReport, Changeset, Fault, Grouping};
-use crate::restart::Beginning;
+use crate::restart::RunStart;
 
 /// A barrier, with the table's schema at it and the time when it was made.
 pub struct SentBarrier {
@@ -42,7 +42,7 @@ pub struct Batcher {
 }
 
 impl Batcher {
-    pub fn new(layout: Arc<Layout>, beginning: &Beginning, workers: usize) -> Self {
+    pub fn new(layout: Arc<Layout>, beginning: &RunStart, workers: usize) -> Self {
         Self {
             trigger: BarrierTrigger::new(&layout.options, beginning, workers),
             schemas: SchemaTracker::new(layout),

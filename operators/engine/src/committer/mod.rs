@@ -61,19 +61,19 @@ use write_coalescer::WriteCoalescer;
 
 use crate::compaction::job::{BackgroundJob, JobResult, Owners};
 use crate::compaction::planner::Compactor;
-use crate::log_requests::{Deleting, LogRequest};
+use crate::log_requests::{DeleteStrategy, LogRequest};
 use crate::message::{BarrierReport, LiveFile, Purpose, ToCommitter, ToWriter};
-use crate::restart::Beginning;
+use crate::restart::RunStart;
 use crate::writer::WriterConfig;
 
 /// The table as a run finds it, just after its claim.
 pub struct Claimed {
-    pub beginning: Beginning,
+    pub beginning: RunStart,
     pub version: u64,
     /// The live files that the stream keeps track of.
     pub files: Vec<LiveFile>,
     pub tombstones: Vec<WireBatch>,
-    pub deleting: Deleting,
+    pub deleting: DeleteStrategy,
     /// Whether the run's schema differs from the table's. The first commit that has rows then sets it.
     pub evolved: bool,
     /// A random number, from which the run's commit tokens are derived.

@@ -10,7 +10,7 @@ use super::Committer;
 use super::attempt::FileChanges;
 use super::interval::{Interval, JobOutcome};
 use super::state::CommitterState;
-use crate::compaction::job::{BackgroundJob, Carried, ChangedRows};
+use crate::compaction::job::{BackgroundJob, ChangedRows, RewriteChanges};
 use crate::compaction::{copy_on_write, vector_limit};
 use crate::message::{Changeset, FileId, LiveFile, ToWriter};
 
@@ -211,7 +211,7 @@ impl Committer {
         let limit = self.options.max_files_with_vectors.unwrap_or(usize::MAX).max(with_vectors);
         for (task, rewritten) in job.tasks.iter().zip(&result.tasks) {
             let carried = rewritten.carry(task, |planned| Some(&*live.get(planned.file.id)?.dead), may_use_vectors);
-            let with_vectors_after = |Carried { removed, added }: &Carried| {
+            let with_vectors_after = |RewriteChanges { removed, added }: &RewriteChanges| {
                 with_vectors + added.iter().filter(|(_, dead)| !dead.is_empty()).count()
                     - removed.iter().filter(|id| live.with_vectors.contains(id)).count()
             };

@@ -9,7 +9,7 @@ use roaring::RoaringBitmap;
 
 use super::Claimed;
 use super::tracked_files::TrackedFiles;
-use crate::log_requests::{Deleting, Proposal};
+use crate::log_requests::{DeleteStrategy, Proposal};
 use crate::message::{Changeset, DataFile, FileId, LiveFile};
 
 pub struct KnownTable {
@@ -19,7 +19,7 @@ pub struct KnownTable {
     pub own_version: u64,
     /// `None` until the table has the run's schema.
     pub layout: Option<Arc<Layout>>,
-    pub deleting: Deleting,
+    pub deleting: DeleteStrategy,
     pub live: TrackedFiles,
     /// Data files that are stored, and that no commit names yet.
     pub uncommitted: HashMap<FileId, DataFile>,

@@ -6,7 +6,7 @@ use differential_deltalake_core::options::{SinkConfig, Trigger};
 
 use super::schema_changes::SchemaTracker;
 use crate::message::{Barrier, Grouping};
-use crate::restart::Beginning;
+use crate::restart::RunStart;
 
 /// The kind of the next barrier. Only a run's first can be other than plain.
 #[derive(Clone, Copy, Default)]
@@ -47,15 +47,15 @@ pub struct BarrierTrigger {
 }
 
 impl BarrierTrigger {
-    pub fn new(options: &SinkConfig, beginning: &Beginning, workers: usize) -> Self {
+    pub fn new(options: &SinkConfig, beginning: &RunStart, workers: usize) -> Self {
         Self {
             trigger: options.trigger,
             by_epoch: options.trigger == Trigger::Epoch || options.replace_partitions,
             start: beginning.start,
             skip_from: if beginning.skip_early { i64::MIN } else { beginning.start },
             next: match beginning {
-                Beginning { replace: true, .. } => NextBarrier::Replaces(None),
-                Beginning { reconcile: true, start, .. } => NextBarrier::Reconciles(*start),
+                RunStart { replace: true, .. } => NextBarrier::Replaces(None),
+                RunStart { reconcile: true, start, .. } => NextBarrier::Reconciles(*start),
                 _ => NextBarrier::Plain,
             },
             frontier: i64::MIN,

@@ -49,7 +49,7 @@ pub struct Rewritten {
 
 /// What committing a rewrite does to the table's files.
 #[derive(Default)]
-pub struct Carried {
+pub struct RewriteChanges {
     pub removed: Vec<FileId>,
     /// Each new file, with its rows that have been deleted since the task was planned.
     pub added: Vec<(DataFile, RoaringBitmap)>,
@@ -65,8 +65,8 @@ impl Rewritten {
         task: &RewriteTask,
         dead_now: impl Fn(&LiveFile) -> Option<&'a RoaringBitmap>,
         may_use_vectors: bool,
-    ) -> Option<Carried> {
-        let (mut carried, mut dead) = (Carried::default(), Positions::new());
+    ) -> Option<RewriteChanges> {
+        let (mut carried, mut dead) = (RewriteChanges::default(), Positions::new());
         for planned in task {
             let now = dead_now(planned);
             // A restore brings rows back that the rewrite left out.

@@ -62,7 +62,7 @@ pub struct DataFile {
 }
 
 /// Ends the stem of a file's name if the file is one of several cells of a Z-order.
-pub const CELL_MARK: &str = ".zorder";
+pub const ZORDER_CELL_SUFFIX: &str = ".zorder";
 
 impl DataFile {
     /// Its estimated size without the `dead` rows.
@@ -73,7 +73,7 @@ impl DataFile {
 
     /// Whether merging it with others would undo a Z-order.
     pub fn is_cell(&self) -> bool {
-        self.path.strip_suffix(".parquet").is_some_and(|name| name.ends_with(CELL_MARK))
+        self.path.strip_suffix(".parquet").is_some_and(|name| name.ends_with(ZORDER_CELL_SUFFIX))
     }
 }
 

@@ -21,7 +21,7 @@ use crate::compaction::row_remap::WriterRemap;
 use crate::log_requests::*;
 use crate::message::*;
 use crate::partitioner::{Partitioner, Routed};
-use crate::restart::{Since, begin};
+use crate::restart::{ForeignEdits, begin};
 use crate::writer::buffer::{Spill, Spilled};
 use crate::writer::{self, WriteJob, Writer, WriterEffect};
 
@@ -74,7 +74,7 @@ pub struct SimulatedRun {
     /// As of the claim.
     layout: Arc<Layout>,
     pub(super) seed: u64,
-    pub(super) deleting: Deleting,
+    pub(super) deleting: DeleteStrategy,
     pub(super) vector_limit: Option<usize>,
     /// The last frontier that was called durable.
     pub(super) durable: i64,
@@ -120,7 +120,7 @@ impl SimulatedRun {
         let mut options = SinkConfig::from(options);
         let vector_limit = *[None, Some(0), Some(1), Some(3)].choose(rng).unwrap();
         options.max_files_with_vectors = vector_limit.filter(|_| world.sabotage != Some(Sabotage::NoVectorLimit));
-        let since = || Ok(table.tampered_at().map_or(Since::Unchanged, Since::ChangedAt));
+        let since = || Ok(table.tampered_at().map_or(ForeignEdits::Unchanged, ForeignEdits::ChangedAt));
         let mut begin = |restart| {
             options.on_restart = Some(restart);
             begin(&options, stored, 0, !table.live.is_empty(), since)
@@ -129,7 +129,7 @@ impl SimulatedRun {
         let (workers, seed) = (rng.random_range(1..=4), rng.random());
         let forget = world.sabotage == Some(Sabotage::ForgetTombstones);
         let tombstones = table.log.iter().filter(|_| !forget).flat_map(|version| version.tombstones.clone()).collect();
-        let deleting = Deleting { by_vector: rng.random_bool(0.7), change_feed: rng.random_bool(0.2) };
+        let deleting = DeleteStrategy { by_vector: rng.random_bool(0.7), change_feed: rng.random_bool(0.2) };
         let layout = Layout::new((*table.layout.table_spec).clone(), options).unwrap().into();
         let shared =
             writer::WriterConfig { layout, seed, workers, start: beginning.start, reconcile: beginning.reconcile };
@@ -248,7 +248,7 @@ impl SimulatedRun {
         }
         for from in 0..self.writers.len() {
             while world.rng.random_bool(0.8) && self.writers[from].work()? {}
-            while world.rng.random_bool(0.2) && self.writers[from].tidy() {}
+            while world.rng.random_bool(0.2) && self.writers[from].apply_remaps() {}
             for effect in self.writers[from].take_effects() {
                 match effect {
                     WriterEffect::ToCommitter(message) => {
@@ -358,7 +358,7 @@ impl SimulatedRun {
             PendingEvent::Store(path, rows) => {
                 world.table.data.insert(path, rows);
             }
-            PendingEvent::Found(worker, found) => self.writers[worker].on_found(found),
+            PendingEvent::Found(worker, found) => self.writers[worker].on_rows_scanned(found),
             PendingEvent::ScanEnded(worker, missing) => self.writers[worker].on_scan_ended(missing),
             PendingEvent::RowsReadBack(worker, Some((epoch, rows))) => {
                 self.writers[worker].on_rows_read_back(epoch, rows)?

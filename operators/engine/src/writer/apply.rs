@@ -63,7 +63,7 @@ impl Writer {
             return Ok(false);
         }
         // With copy on write every commit remaps rows, and a stream that never pauses must not let those pile up.
-        if self.rows.remap_backlog() > MAX_REMAP_BACKLOG && self.tidy() {
+        if self.rows.remap_backlog() > MAX_REMAP_BACKLOG && self.apply_remaps() {
             return Ok(true);
         }
         let barrier = match std::mem::take(&mut self.state) {

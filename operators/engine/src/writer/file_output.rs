@@ -30,7 +30,7 @@ pub struct JobSize {
     /// The size of its files' rows as Arrow.
     unencoded: usize,
     /// The encoded size of the file that the job leaves open. Whoever runs the job fills it in.
-    pub unended: u64,
+    pub open_file_bytes: u64,
 }
 
 /// What links a pass to the other passes of its changeset. The default is for a pass that stands alone.
@@ -127,7 +127,7 @@ impl FileOutput {
             }
             to_write.push(plan);
         }
-        Ok(self.write(to_write, JobSize { held, unencoded, unended: 0 }, layout))
+        Ok(self.write(to_write, JobSize { held, unencoded, open_file_bytes: 0 }, layout))
     }
 
     /// Returns the job that closes the file which the last pass left open, if it left one.
@@ -138,7 +138,7 @@ impl FileOutput {
     /// Returns the job that writes the files whose fragments have all arrived, if there are any.
     pub fn write_coalesced(&mut self, layout: &Arc<Layout>) -> Result<Option<WriterEffect>> {
         let (files, held) = self.fragments.take_complete(layout)?;
-        Ok(self.write(files, JobSize { held, unencoded: held, unended: 0 }, layout))
+        Ok(self.write(files, JobSize { held, unencoded: held, open_file_bytes: 0 }, layout))
     }
 
     #[must_use]
@@ -152,7 +152,7 @@ impl FileOutput {
 
     pub fn on_written(&mut self, files: &[DataFile], size: JobSize) {
         self.writing_bytes -= size.held;
-        let stored = size.unended + files.iter().map(|file| file.size).sum::<u64>();
+        let stored = size.open_file_bytes + files.iter().map(|file| file.size).sum::<u64>();
         // Small jobs would distort the ratio: a footer outweighs few rows, and the encoder holds the first rows back.
         if size.unencoded > files.len().max(1) << 16 && stored > 0 {
             self.compression_ratio = stored as f64 / size.unencoded as f64;

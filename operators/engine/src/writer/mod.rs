@@ -61,7 +61,7 @@ pub enum WriterEffect {
     ToWriter(usize, ToWriter),
     /// Answered by [`Writer::on_written`].
     Write(WriteJob),
-    /// Answered by [`Writer::on_found`] for each batch, and then by [`Writer::on_scan_ended`].
+    /// Answered by [`Writer::on_rows_scanned`] for each batch, and then by [`Writer::on_scan_ended`].
     Scan(Scan, Arc<Layout>),
     /// Reads back an epoch's eagerly flushed files, which no commit will name. Answered by
     /// [`Writer::on_rows_read_back`] for each batch, and then by [`Writer::on_read_back_ended`].
@@ -247,7 +247,7 @@ impl Writer {
     }
 
     /// Applies a bounded step of the row remaps, unless a barrier is being applied. Returns whether it did any work.
-    pub fn tidy(&mut self) -> bool {
+    pub fn apply_remaps(&mut self) -> bool {
         if matches!(self.state, WriterState::Applying(_)) || !self.rows.has_remaps() {
             return false;
         }

@@ -170,8 +170,8 @@ impl<'a> RowPlacer<'a> {
 
     /// The index of the group's file that is not full. A new file is started if there is none.
     fn open(&mut self, group: GroupKey, (source, row): RowRef) -> Result<usize> {
-        let has_room = |at: &usize| self.files[*at].end() < self.rows_per_file;
-        let at = match self.open.get(&group).copied().filter(has_room) {
+        let has_capacity = |at: &usize| self.files[*at].end() < self.rows_per_file;
+        let at = match self.open.get(&group).copied().filter(has_capacity) {
             Some(at) => at,
             None => {
                 let batch = &self.sources[source as usize];
@@ -179,7 +179,7 @@ impl<'a> RowPlacer<'a> {
                     self.layout.partitions.iter().map(|column| partition::to_text(batch.column(*column), row as usize));
                 let of = FileGroup { partition: values.collect::<Result<_>>()?, bucket: group.1, zoneless: None };
                 let continues =
-                    self.files.first().is_some_and(|file| file.is_empty() && file.group == of && has_room(&0));
+                    self.files.first().is_some_and(|file| file.is_empty() && file.group == of && has_capacity(&0));
                 let at = if continues { 0 } else { self.files.len() };
                 if !continues {
                     let rows = RowSelection { sources: self.sources.clone(), rows: Vec::new() };

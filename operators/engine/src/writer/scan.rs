@@ -63,7 +63,7 @@ impl Writer {
     }
 
     /// Sends rows from this writer's share of the scan to their owners.
-    pub fn on_found(&mut self, found: ScannedRows) {
+    pub fn on_rows_scanned(&mut self, found: ScannedRows) {
         let workers = self.config.workers;
         let mut shares = vec![ScannedRows { file: found.file, ..ScannedRows::default() }; workers];
         for (row, key) in found.keys.iter().enumerate() {
