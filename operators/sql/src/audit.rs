@@ -1,7 +1,8 @@
-//! What a query's text alone tells: whether it is supported, and whether it holds state.
+//! Checks a query's syntax tree before its inputs are known: whether it is supported, and whether it holds state.
 
 use std::ops::ControlFlow;
 
+use datafusion_common::utils::datafusion_strsim::levenshtein;
 use differential_deltalake_core::error::{Error, error, suggestion};
 use sqlparser::ast::*;
 use sqlparser::keywords::Keyword;
@@ -9,20 +10,19 @@ use sqlparser::tokenizer::{Location, TokenWithSpan};
 
 use crate::functions::{FUNCTIONS, VOLATILE};
 use crate::limits::check_size;
-use crate::statement::{is_keyword, place};
+use crate::statement::{describe_location, is_keyword};
 
 pub const AGGREGATES: [&str; 5] = ["count", "sum", "avg", "min", "max"];
 
-/// The deepest expression, and the most tables. Evaluation recurses as deep.
-const DEEPEST: usize = 256;
+/// The limit on an expression's depth, and on the numbers of tables and SELECTs. Each bounds a recursion.
+const MAX_DEPTH: usize = 256;
 
 #[derive(Clone, Debug, Default)]
 pub struct QueryProperties {
     pub holds_state: bool,
     pub drops_rows: bool,
     pub has_wildcard: bool,
-    pub has_using: bool,
-    /// As they are written.
+    /// The aliases of results, in their original letter case.
     pub aliases: Vec<String>,
     /// Every name in a FROM, in lower case.
     pub relations: Vec<(String, Location)>,
@@ -30,7 +30,7 @@ pub struct QueryProperties {
 
 struct Audit<'a> {
     tokens: &'a [TokenWithSpan],
-    facts: QueryProperties,
+    properties: QueryProperties,
     depth: usize,
     selects: usize,
 }
@@ -38,13 +38,45 @@ struct Audit<'a> {
 type Checked = ControlFlow<Error>;
 
 pub fn audit(query: &Query, tokens: &[TokenWithSpan]) -> differential_deltalake_core::error::Result<QueryProperties> {
-    let mut audit = Audit { tokens, facts: QueryProperties::default(), depth: 0, selects: 0 };
+    let mut audit = Audit { tokens, properties: QueryProperties::default(), depth: 0, selects: 0 };
     query.visit(&mut audit).break_value().map_or(Ok(()), Err)?;
-    check_size(query, tokens[0].span.start).map(|()| audit.facts)
+    check_size(query, tokens[0].span.start).map(|()| audit.properties)
+}
+
+/// Functions of Spark or DuckDB that are not offered, with what to write instead.
+const REPLACEMENTS: &[(&[&str], &str)] = &[
+    (&["strftime"], "`to_char(time, pattern)`"),
+    (&["strptime"], "`to_timestamp(text, pattern)`"),
+    (&["last_day"], "`CAST(date_trunc('month', day) + INTERVAL '1' MONTH AS date) - 1`"),
+    (&["year", "quarter", "month", "week", "day", "hour", "minute", "second"], "`extract(unit FROM time)`"),
+    (&["dayofmonth", "dayofweek", "dayofyear", "weekday", "weekofyear", "epoch"], "`extract(unit FROM time)`"),
+    (&["date_add", "dateadd", "date_sub", "add_months"], "`+` or `-` with an INTERVAL"),
+    (&["date_diff", "datediff"], "`-`, which gives the days between two dates"),
+    (&["unix_timestamp"], "`to_unixtime`"),
+    (&["date"], "`CAST(value AS date)`"),
+    (&["if", "iff"], "CASE"),
+    (&["mod"], "`%`"),
+    (&["len"], "`length`"),
+    (&["lcase"], "`lower`"),
+    (&["ucase"], "`upper`"),
+    (&["ceiling"], "`ceil`"),
+    (&["sign"], "`signum`"),
+    (&["regexp_matches"], "`regexp_like`"),
+    (&["regexp_extract"], "`regexp_replace` with a group"),
+];
+
+/// The advice for a function that is not offered. A function with a similar name is suggested only for a likely typo.
+fn replacement(name: &str) -> String {
+    if let Some((_, instead)) = REPLACEMENTS.iter().find(|(names, _)| names.contains(&name)) {
+        return format!("use {instead}");
+    }
+    let max_edits = if name.len() < 6 { 1 } else { 2 };
+    let offered = FUNCTIONS.keys().copied().chain(AGGREGATES);
+    format!("use another{}", suggestion(name, offered.filter(|other| levenshtein(name, other) <= max_edits)))
 }
 
 impl Audit<'_> {
-    /// `node` is where the construct is, or the first thing after its `keyword`.
+    /// Refuses a construct. `node` is the construct or the first thing after its `keyword`, and gives the position.
     fn refuse(&self, what: &str, keyword: Keyword, node: &impl Spanned, remedy: &str) -> Checked {
         let (span, named) = (node.span(), || {
             self.tokens
@@ -54,10 +86,10 @@ impl Audit<'_> {
         });
         let at = named().rfind(|at| *at <= span.start).or_else(|| named().find(|at| *at >= span.start));
         let at = at.or((span.start.line > 0).then_some(span.start)).unwrap_or(self.tokens[0].span.start);
-        ControlFlow::Break(error!(Options, "{}: {what} is not supported; {remedy}", place(at)))
+        ControlFlow::Break(error!(Options, "{}: {what} is not supported; {remedy}", describe_location(at)))
     }
 
-    /// Refuses the first of the `clauses` that is there.
+    /// Refuses the first of the `clauses` whose flag says that the query has it.
     fn refuse_any(&self, clauses: &[(bool, &str, Keyword)], node: &impl Spanned) -> Checked {
         let first = |keyword| {
             self.tokens.iter().find(|token| token.span.start >= node.span().start && is_keyword(token, keyword))
@@ -74,9 +106,9 @@ impl Audit<'_> {
     fn body(&mut self, body: &SetExpr) -> Checked {
         match body {
             SetExpr::Select(_) | SetExpr::Query(_) => {}
-            SetExpr::Values(_) => self.facts.holds_state = true,
+            SetExpr::Values(_) => self.properties.holds_state = true,
             SetExpr::SetOperation { op: SetOperator::Union, set_quantifier, left, right } => {
-                self.facts.holds_state |= !matches!(set_quantifier, SetQuantifier::All | SetQuantifier::AllByName);
+                self.properties.holds_state |= !matches!(set_quantifier, SetQuantifier::All | SetQuantifier::AllByName);
                 self.body(left)?;
                 self.body(right)?;
             }
@@ -94,33 +126,15 @@ impl Audit<'_> {
         ControlFlow::Continue(())
     }
 
-    /// `takes_all` says whether a bare `*` takes its columns.
-    fn joins(&mut self, from: &TableWithJoins, takes_all: bool) -> Checked {
+    fn joins(&mut self, from: &TableWithJoins) -> Checked {
         use JoinOperator::*;
-        self.facts.holds_state |= !from.joins.is_empty();
+        self.properties.holds_state |= !from.joins.is_empty();
         if let TableFactor::NestedJoin { table_with_joins, .. } = &from.relation {
-            self.joins(table_with_joins, takes_all)?;
+            self.joins(table_with_joins)?;
         }
         for join in &from.joins {
             if let TableFactor::NestedJoin { table_with_joins, .. } = &join.relation {
-                self.joins(table_with_joins, takes_all)?;
-            }
-            // The planner would take the shared column from the side that may be null.
-            let is_using =
-                |constraint: &JoinConstraint| matches!(constraint, JoinConstraint::Using(_) | JoinConstraint::Natural);
-            const ON: &str = "use ON, and name the side of each column";
-            match &join.join_operator {
-                Right(by) | RightOuter(by) | FullOuter(by) if is_using(by) => {
-                    self.refuse("USING or NATURAL in a right or full join", Keyword::JOIN, &join.relation, ON)?
-                }
-                Left(by) | LeftOuter(by) if is_using(by) && takes_all => self.refuse(
-                    "`*` over a left join with USING or NATURAL",
-                    Keyword::JOIN,
-                    &join.relation,
-                    "write `a.*, b.x`",
-                )?,
-                Join(by) | Inner(by) => self.facts.has_using |= is_using(by),
-                _ => {}
+                self.joins(table_with_joins)?;
             }
             if !matches!(
                 join.join_operator,
@@ -156,7 +170,7 @@ impl Audit<'_> {
         } else if !function.within_group.is_empty() || list.is_some_and(|list| !list.clauses.is_empty()) {
             self.refuse(&format!("an ordered {name}(…)"), here, &function.name, "leave the order out")?;
         } else if AGGREGATES.contains(&&*name) {
-            self.facts.holds_state = true;
+            self.properties.holds_state = true;
             if list.is_some_and(|list| list.args.len() > 1) {
                 self.refuse(&format!("{name} of several arguments"), here, &function.name, "give it one")?;
             }
@@ -168,14 +182,13 @@ impl Audit<'_> {
                 "a row must give the same result each time, so use a literal",
             )?;
         } else if !FUNCTIONS.contains_key(&*name) {
-            let near = suggestion(&name, FUNCTIONS.keys().copied());
             let is_aggregate = datafusion_functions_aggregate::all_default_aggregate_functions()
                 .iter()
                 .any(|other| other.name() == name || other.aliases().contains(&name));
             let remedy = if is_aggregate {
                 "the aggregates are count, sum, avg, min and max".into()
             } else {
-                format!("use another{near}")
+                replacement(&name)
             };
             self.refuse(&format!("the function {name}"), here, &function.name, &remedy)?;
         }
@@ -188,11 +201,16 @@ impl Visitor for Audit<'_> {
 
     fn pre_visit_query(&mut self, query: &Query) -> Checked {
         const UNORDERED: &str = "a table's rows have no order, so leave it to the reader";
-        query.order_by.iter().try_for_each(|order| self.refuse("ORDER BY", Keyword::ORDER, order, UNORDERED))?;
-        query.limit_clause.iter().try_for_each(|limit| match limit {
-            LimitClause::LimitOffset { limit: None, .. } => self.refuse("OFFSET", Keyword::OFFSET, limit, UNORDERED),
-            _ => self.refuse("LIMIT", Keyword::LIMIT, limit, UNORDERED),
-        })?;
+        if let Some(order) = &query.order_by {
+            self.refuse("ORDER BY", Keyword::ORDER, order, UNORDERED)?;
+        }
+        match &query.limit_clause {
+            Some(offset @ LimitClause::LimitOffset { limit: None, .. }) => {
+                self.refuse("OFFSET", Keyword::OFFSET, offset, UNORDERED)?
+            }
+            Some(limit) => self.refuse("LIMIT", Keyword::LIMIT, limit, UNORDERED)?,
+            None => {}
+        }
         let clauses = [
             (query.with.as_ref().is_some_and(|with| with.recursive), "WITH RECURSIVE", Keyword::RECURSIVE),
             (query.fetch.is_some(), "FETCH", Keyword::FETCH),
@@ -212,7 +230,7 @@ impl Visitor for Audit<'_> {
         };
         self.selects += 1;
         let clauses = [
-            (self.selects > DEEPEST, "a query of more than 256 SELECTs", Keyword::SELECT),
+            (self.selects > MAX_DEPTH, "a query of more than 256 SELECTs", Keyword::SELECT),
             (matches!(select.distinct, Some(Distinct::On(_))), "DISTINCT ON", Keyword::DISTINCT),
             (select.top.is_some(), "TOP", Keyword::TOP),
             (select.into.is_some(), "SELECT INTO", Keyword::INTO),
@@ -227,11 +245,11 @@ impl Visitor for Audit<'_> {
             (select.qualify.is_some(), "QUALIFY", Keyword::QUALIFY),
         ];
         self.refuse_any(&clauses, &select.select_token.0)?;
-        let facts = &mut self.facts;
-        facts.holds_state |=
+        let properties = &mut self.properties;
+        properties.holds_state |=
             groups || select.having.is_some() || select.from.len() != 1 || select.distinct == Some(Distinct::Distinct);
-        facts.drops_rows |= select.selection.is_some();
-        facts.has_wildcard |= select.projection.is_empty()
+        properties.drops_rows |= select.selection.is_some();
+        properties.has_wildcard |= select.projection.is_empty()
             || select
                 .projection
                 .iter()
@@ -239,14 +257,20 @@ impl Visitor for Audit<'_> {
         let alias = |item: &SelectItem| {
             if let SelectItem::ExprWithAlias { alias, .. } = item { Some(alias.value.clone()) } else { None }
         };
-        facts.aliases.extend(select.projection.iter().filter_map(alias));
-        let takes_all = select.projection.iter().any(|item| matches!(item, SelectItem::Wildcard(_)));
-        select.from.iter().try_for_each(|from| self.joins(from, takes_all))
+        properties.aliases.extend(select.projection.iter().filter_map(alias));
+        for item in &select.projection {
+            if let SelectItem::Wildcard(options) | SelectItem::QualifiedWildcard(_, options) = item
+                && (options.opt_ilike.is_some() || options.opt_rename.is_some() || options.opt_alias.is_some())
+            {
+                self.refuse("`*` with ILIKE, RENAME or an alias", Keyword::NoKeyword, item, "list the columns")?;
+            }
+        }
+        select.from.iter().try_for_each(|from| self.joins(from))
     }
 
     fn pre_visit_table_factor(&mut self, factor: &TableFactor) -> Checked {
         let what = match factor {
-            _ if self.facts.relations.len() >= DEEPEST => "a query of more than 256 tables",
+            _ if self.properties.relations.len() >= MAX_DEPTH => "a query of more than 256 tables",
             TableFactor::Table { args: Some(_), .. }
             | TableFactor::Function { .. }
             | TableFactor::TableFunction { .. } => "a table function",
@@ -255,7 +279,7 @@ impl Visitor for Audit<'_> {
                 _ if !with_hints.is_empty() => "WITH (…) before the end of the statement",
                 _ if !partitions.is_empty() || version.is_some() => "a table's PARTITION or version",
                 [ObjectNamePart::Identifier(name)] => {
-                    self.facts.relations.push((name.value.to_lowercase(), name.span.start));
+                    self.properties.relations.push((name.value.to_lowercase(), name.span.start));
                     return ControlFlow::Continue(());
                 }
                 _ => "a table's name with a schema",
@@ -274,7 +298,7 @@ impl Visitor for Audit<'_> {
         const JOIN: &str = "join with a subquery in FROM";
         self.depth += 1;
         match expr {
-            _ if self.depth > DEEPEST => self.refuse(
+            _ if self.depth > MAX_DEPTH => self.refuse(
                 "an expression more than 256 deep",
                 Keyword::NoKeyword,
                 &self.tokens[0],
@@ -288,6 +312,9 @@ impl Visitor for Audit<'_> {
             }
             Expr::AnyOp { .. } | Expr::AllOp { .. } => {
                 self.refuse("a comparison with ANY or ALL", Keyword::NoKeyword, expr, "use IN, or a join")
+            }
+            Expr::BinaryOp { op: BinaryOperator::DuckIntegerDivide, .. } => {
+                self.refuse("the operator //", Keyword::NoKeyword, expr, "write `CAST(a / b AS bigint)`")
             }
             Expr::Rollup(_) => self.refuse("ROLLUP", Keyword::ROLLUP, expr, "use UNION ALL"),
             Expr::Cube(_) => self.refuse("CUBE", Keyword::CUBE, expr, "use UNION ALL"),

@@ -1,4 +1,4 @@
-//! From the planner's expressions, whose names are resolved, to typed ones.
+//! Binds DataFusion's expressions, whose names are already resolved, to our typed and executable ones.
 
 use std::sync::Arc;
 
@@ -11,11 +11,11 @@ use datafusion_expr::{BinaryExpr, Expr, Operator};
 use crate::casts::{cast, try_cast};
 use crate::comparison::{between, compare, is_in};
 use crate::expression::Expression;
-use crate::functions::{self, matching, operators};
+use crate::functions::{self, ScalarFunction, matching, operators};
 use crate::types::standard;
 
-/// Evaluation recurses as deep. An operator as it is written may take several levels, for its casts.
-const DEEPEST: usize = 1024;
+/// Limits the recursion of evaluation. One operator in the query may take several levels, because of its casts.
+const MAX_DEPTH: usize = 1024;
 
 /// Converts a value to the [`standard`] type of its kind.
 pub fn standardized(value: Expression) -> Result<Expression> {
@@ -26,11 +26,12 @@ pub fn standardized(value: Expression) -> Result<Expression> {
 pub fn condition(value: Expression) -> Result<Expression> {
     match value.data_type() {
         DataType::Boolean | DataType::Null => cast(value, &DataType::Boolean),
+        number if number.is_numeric() => cast(value, &DataType::Boolean),
         other => plan_err!("a condition must be a boolean, and this one is {other}"),
     }
 }
 
-pub fn is_missing(value: Expression) -> Expression {
+pub fn null_test(value: Expression) -> Expression {
     Expression::of_arrays(vec![value], DataType::Boolean, |values| Ok(Arc::new(is_null(&values[0])?))).infallible()
 }
 
@@ -55,45 +56,67 @@ pub fn bind(expr: &Expr, input: &DFSchema) -> Result<Expression> {
             standardized(Expression::column(at, input.field(at).data_type().clone()))
         }
         Expr::Literal(value, _) => standardized(Expression::literal(value.clone())),
-        Expr::Cast(own) => cast(of(&own.expr)?, own.field.data_type()).and_then(standardized),
-        Expr::TryCast(own) => try_cast(of(&own.expr)?, own.field.data_type()).and_then(standardized),
+        Expr::Cast(node) => cast(of(&node.expr)?, node.field.data_type()).and_then(standardized),
+        Expr::TryCast(node) => try_cast(of(&node.expr)?, node.field.data_type()).and_then(standardized),
         Expr::Negative(value) => operators::negate(of(value)?),
         Expr::Not(value) => Ok(inverted(condition(of(value)?)?, true)),
-        Expr::IsNull(value) => Ok(is_missing(of(value)?)),
-        Expr::IsNotNull(value) => Ok(inverted(is_missing(of(value)?), true)),
+        Expr::IsNull(value) => Ok(null_test(of(value)?)),
+        Expr::IsNotNull(value) => Ok(inverted(null_test(of(value)?), true)),
         Expr::IsTrue(value) => is(value, Some(true), false),
         Expr::IsNotTrue(value) => is(value, Some(true), true),
         Expr::IsFalse(value) => is(value, Some(false), false),
         Expr::IsNotFalse(value) => is(value, Some(false), true),
         Expr::IsUnknown(value) => is(value, None, false),
         Expr::IsNotUnknown(value) => is(value, None, true),
-        Expr::Between(own) => Ok(inverted(between(vec![of(&own.expr)?, of(&own.low)?, of(&own.high)?])?, own.negated)),
-        Expr::InList(own) => {
-            let arguments = [&*own.expr].into_iter().chain(&own.list).map(of).collect::<Result<_>>()?;
-            Ok(inverted(is_in(arguments)?, own.negated))
+        Expr::Between(node) => {
+            Ok(inverted(between(vec![of(&node.expr)?, of(&node.low)?, of(&node.high)?])?, node.negated))
         }
-        Expr::Like(own) => {
-            let test = matching::like(of(&own.expr)?, of(&own.pattern)?, own.escape_char, own.case_insensitive)?;
-            Ok(inverted(test, own.negated))
+        Expr::InList(node) => {
+            let arguments = [&*node.expr].into_iter().chain(&node.list).map(of).collect::<Result<_>>()?;
+            Ok(inverted(is_in(arguments)?, node.negated))
         }
-        Expr::SimilarTo(own) => {
-            let pattern = of(&own.pattern)?;
-            if own.escape_char.is_some() || pattern.as_text().is_some_and(|pattern| pattern.contains('%')) {
+        Expr::Like(node) => {
+            let test = matching::like(of(&node.expr)?, of(&node.pattern)?, node.escape_char, node.case_insensitive)?;
+            Ok(inverted(test, node.negated))
+        }
+        Expr::SimilarTo(node) => {
+            let pattern = of(&node.pattern)?;
+            if node.escape_char.is_some() || pattern.as_text().is_some_and(|pattern| pattern.contains('%')) {
                 return plan_err!(
                     "SIMILAR TO takes a regular expression, so `%` and ESCAPE need LIKE, or `.*` and `\\`"
                 );
             }
-            Ok(inverted(matching::matches_whole(of(&own.expr)?, pattern)?, own.negated))
+            Ok(inverted(matching::matches_whole(of(&node.expr)?, pattern)?, node.negated))
         }
         Expr::BinaryExpr(BinaryExpr { left, op, right }) => binary(of(left)?, *op, of(right)?),
         Expr::ScalarFunction(call) => {
             let function = functions::find(call.name())
                 .ok_or_else(|| plan_datafusion_err!("the function {} is not supported", call.name()))?;
-            function.apply(call.args.iter().map(of).collect::<Result<_>>()?)
+            apply_as_planned(&function, &call.args, call.args.iter().map(of).collect::<Result<_>>()?)
         }
         other => plan_err!("{other} is not supported here"),
     }?;
-    if bound.depth() > DEEPEST { plan_err!("an expression is too deep") } else { Ok(bound) }
+    if bound.depth() > MAX_DEPTH { plan_err!("an expression is too deep") } else { Ok(bound) }
+}
+
+/// Applies a function, and gives the result the type that the planner found for it.
+///
+/// A type can depend on a literal argument, as that of `day + INTERVAL '1' DAY` does. The planner sees only the
+/// literals that are `written`, whereas `arguments` also has folded constants such as `2 * INTERVAL '1' DAY`.
+fn apply_as_planned(function: &ScalarFunction, written: &[Expr], arguments: Vec<Expression>) -> Result<Expression> {
+    let pairs = || written.iter().map(|expr| matches!(expr, Expr::Literal(..))).zip(&arguments);
+    if pairs().all(|(is_written, argument)| is_written || argument.as_literal().is_none()) {
+        return function.apply(arguments);
+    }
+    let placeholders = pairs().map(|(is_written, argument)| match argument.as_literal() {
+        Some(literal) if is_written => Expression::literal(literal.clone()),
+        _ => Expression::column(0, argument.data_type().clone()),
+    });
+    match function.apply(placeholders.collect()) {
+        Ok(planned) => cast(function.apply(arguments)?, planned.data_type()),
+        // The function needs the constant, so the planner has no type to agree with.
+        Err(_) => function.apply(arguments),
+    }
 }
 
 /// The operators that give a boolean. The others are planned as functions.

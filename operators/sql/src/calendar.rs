@@ -1,4 +1,4 @@
-//! Dates as days and timestamps as microseconds since 1970, and their usual texts.
+//! Calendar arithmetic, parsing and formatting, for dates as days and timestamps as microseconds since 1970.
 
 use arrow::array::timezone::Tz;
 use arrow::datatypes::IntervalMonthDayNano;
@@ -8,10 +8,10 @@ pub const MICROS_PER_SECOND: i64 = 1_000_000;
 pub const MICROS_PER_DAY: i64 = 86_400 * MICROS_PER_SECOND;
 pub const NANOS_PER_DAY: i64 = 1000 * MICROS_PER_DAY;
 
-/// The last year for which the zones' tables list daylight saving.
+/// The last year for which the time zone tables list daylight saving.
 const LAST_LISTED_YEAR: i32 = 2099;
 
-pub fn to_clock(micros: i64) -> Option<NaiveDateTime> {
+pub fn to_datetime(micros: i64) -> Option<NaiveDateTime> {
     DateTime::from_timestamp_micros(micros).map(|time| time.naive_utc())
 }
 
@@ -25,13 +25,13 @@ pub fn to_days(date: NaiveDate) -> i32 {
 
 /// Adds the months first. A day that the month lacks becomes its last.
 pub fn add_interval(micros: i64, interval: IntervalMonthDayNano) -> Option<i64> {
-    let (time, months) = (to_clock(micros)?, Months::new(interval.months.unsigned_abs()));
+    let (time, months) = (to_datetime(micros)?, Months::new(interval.months.unsigned_abs()));
     let time = if interval.months < 0 { time.checked_sub_months(months) } else { time.checked_add_months(months) }?;
     let rest = TimeDelta::try_days(interval.days.into())? + TimeDelta::microseconds(interval.nanoseconds / 1000);
     time.checked_add_signed(rest).map(to_micros)
 }
 
-/// The same time in a listed year with the same calendar, which therefore changes its clocks on the same days.
+/// Moves a time after [`LAST_LISTED_YEAR`] to a listed year with the same weekdays, and so the same daylight saving.
 fn in_listed_year(time: NaiveDateTime) -> Option<NaiveDateTime> {
     if time.year() <= LAST_LISTED_YEAR {
         return Some(time);
@@ -40,15 +40,16 @@ fn in_listed_year(time: NaiveDateTime) -> Option<NaiveDateTime> {
     candidates.find(|other| other.weekday() == time.weekday())
 }
 
-/// What a zone's clocks show at an instant.
+/// The local time in a zone at an instant.
 pub fn to_local(micros: i64, zone: Tz) -> Option<i64> {
-    let offset = zone.offset_from_utc_datetime(&in_listed_year(to_clock(micros)?)?);
+    let offset = zone.offset_from_utc_datetime(&in_listed_year(to_datetime(micros)?)?);
     micros.checked_add(i64::from(offset.fix().local_minus_utc()) * MICROS_PER_SECOND)
 }
 
-/// When a zone's clocks show a time. Of two such instants it is the later, and a skipped time has the offset before it.
+/// The instant of a local time in a zone. A time that occurs twice gives the later instant, and a time that daylight
+/// saving skips uses the offset from before the change.
 pub fn from_local(micros: i64, zone: Tz) -> Option<i64> {
-    let time = in_listed_year(to_clock(micros)?)?;
+    let time = in_listed_year(to_datetime(micros)?)?;
     let before = || Some(zone.offset_from_utc_datetime(&time.checked_sub_signed(TimeDelta::days(1))?));
     let offset = zone.offset_from_local_datetime(&time).latest().or_else(before)?;
     micros.checked_sub(i64::from(offset.fix().local_minus_utc()) * MICROS_PER_SECOND)
@@ -109,7 +110,7 @@ fn take_time(text: &mut &str) -> Option<NaiveTime> {
     NaiveTime::from_hms_nano_opt(hour, minute, second, nanos)
 }
 
-/// The date as it is written, whatever time follows it.
+/// Parses a date, and ignores any time and offset after it.
 pub fn parse_date(mut text: &str) -> Option<i32> {
     take_date(&mut text).filter(|_| text.is_empty() || text.starts_with([' ', 'T'])).map(to_days)
 }
@@ -129,7 +130,7 @@ pub fn parse_timestamp(mut text: &str) -> Option<i64> {
     }
 }
 
-/// The hours may be more than a day's. The fraction has no zeros at its end.
+/// Formats `HH:MM:SS`, where the hours may exceed 23, and any fraction without trailing zeros.
 pub fn time_text(micros: u64) -> String {
     let (seconds, fraction) = (micros / 1_000_000, format!(".{:06}", micros % 1_000_000));
     let fraction = fraction.trim_end_matches('0').trim_end_matches('.');
@@ -137,12 +138,12 @@ pub fn time_text(micros: u64) -> String {
 }
 
 pub fn timestamp_text(micros: i64) -> Option<String> {
-    let time = to_clock(micros)?;
+    let time = to_datetime(micros)?;
     let of_day = u64::from(time.num_seconds_from_midnight()) * 1_000_000 + u64::from(time.nanosecond() / 1000);
     Some(format!("{} {}", time.date(), time_text(of_day)))
 }
 
-/// Such as `1 year 2 days 03:00:00`.
+/// Formats an interval like `1 year 2 days 03:00:00`.
 pub fn interval_text(interval: IntervalMonthDayNano) -> String {
     let units = [(interval.months / 12, "year"), (interval.months % 12, "month"), (interval.days, "day")];
     let counted =

@@ -12,10 +12,10 @@ use datafusion_expr::ColumnarValue;
 
 use crate::calendar::*;
 use crate::expression::Expression;
-use crate::types::{DIGITS, digits, standard};
+use crate::types::{MAX_PRECISION, digits, standard};
 
-/// A timestamp as a number: its seconds.
-const SECONDS: DataType = DataType::Decimal128(DIGITS, 6);
+/// The type through which a timestamp is cast to or from a number, which counts seconds.
+const SECONDS: DataType = DataType::Decimal128(MAX_PRECISION, 6);
 
 pub fn cast(value: Expression, to: &DataType) -> Result<Expression> {
     let (from, target) = (value.data_type().clone(), to.clone());
@@ -38,7 +38,7 @@ fn check(from: &DataType, to: &DataType) -> Result<()> {
     use DataType::*;
     let is_number = |of: &DataType| of.is_numeric() || *of == Boolean;
     let is_defined = match (&standard(from), &standard(to)) {
-        (Null, _) => true,
+        (Null, _) | (List(_) | Struct(_) | Map(..), Utf8) => true,
         (from, to) if from.is_nested() || to.is_nested() => {
             matches!((from, to), (Struct(_), Struct(_))) || (from.is_nested() && can_cast_types(from, to))
         }
@@ -54,8 +54,9 @@ fn always_succeeds(from: &DataType, to: &DataType) -> bool {
     match (digits(from), digits(to)) {
         (Some(from), Some(into)) => {
             into.1 >= from.1 && into.0 as i8 - into.1 >= from.0 as i8 - from.1 && {
-                // An integer type does not hold every number of as many digits.
-                !to.is_integer() || from.0 < into.0
+                // An integer type does not hold every number of its own length. A `bigint` has 19 digits, although
+                // `digits` counts 20 as Spark does.
+                !to.is_integer() || from.0 < into.0.min(19)
             }
         }
         _ => {
@@ -88,6 +89,7 @@ fn convert_or_null(values: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     match (values.data_type(), to) {
         (from, _) if from == to => Ok(values.clone()),
         (Null, _) => Ok(new_null_array(to, values.len())),
+        (List(_) | Struct(_) | Map(..), Utf8) => nested_text(values),
         (from, _) if from.is_nested() => {
             ColumnarValue::from(values.clone()).cast_to(to, Some(&CastOptions::default()))?.into_array(values.len())
         }
@@ -129,7 +131,7 @@ fn convert_or_null(values: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
             }
         }
         (_, Timestamp(_, zone)) => {
-            let micros = |x: i128| i64::try_from(x).ok().filter(|micros| to_clock(*micros).is_some());
+            let micros = |x: i128| i64::try_from(x).ok().filter(|micros| to_datetime(*micros).is_some());
             let seconds = convert_or_null(values, &SECONDS)?;
             let micros = seconds.as_primitive::<Decimal128Type>().unary_opt::<_, TimestampMicrosecondType>(micros);
             Ok(Arc::new(micros.with_timezone_opt(zone.clone())))
@@ -170,7 +172,53 @@ fn to_text(values: &ArrayRef) -> Result<ArrayRef> {
     })
 }
 
-/// The shortest digits that read back equal, with an exponent below 0.0001 and from 1e+16.
+/// Writes lists, structs and maps as DuckDB does: `[1, NULL]`, `{'a': 1}` and `{a=1}`.
+fn nested_text(values: &ArrayRef) -> Result<ArrayRef> {
+    let entries = |offsets: &[i32], row: usize| offsets[row] as usize..offsets[row + 1] as usize;
+    let rows = |text: &dyn Fn(usize) -> String| -> ArrayRef {
+        Arc::new((0..values.len()).map(|row| values.is_valid(row).then(|| text(row))).collect::<StringArray>())
+    };
+    Ok(if let Some(lists) = values.as_list_opt::<i32>() {
+        let items = element_texts(lists.values())?;
+        rows(&|row| format!("[{}]", items[entries(lists.offsets(), row)].join(", ")))
+    } else if let Some(maps) = values.as_map_opt() {
+        let pairs = element_texts(maps.keys())?.into_iter().zip(element_texts(maps.values())?);
+        let pairs: Vec<_> = pairs.map(|(key, value)| format!("{key}={value}")).collect();
+        rows(&|row| format!("{{{}}}", pairs[entries(maps.offsets(), row)].join(", ")))
+    } else {
+        let structs = values.as_struct();
+        let columns = structs.columns().iter().map(element_texts).collect::<Result<Vec<_>>>()?;
+        rows(&|row| {
+            let fields = structs.fields().iter().zip(&columns);
+            let fields: Vec<_> =
+                fields.map(|(field, texts)| format!("{}: {}", quote(field.name()), texts[row])).collect();
+            format!("{{{}}}", fields.join(", "))
+        })
+    })
+}
+
+/// The texts of values inside a list, a struct or a map. One that could be misread there is quoted.
+fn element_texts(values: &ArrayRef) -> Result<Vec<String>> {
+    let needs_quotes = |text: &str| {
+        text.is_empty()
+            || text.trim_ascii() != text
+            || text.eq_ignore_ascii_case("null")
+            || text.contains(['"', '\'', '(', ')', ',', ':', '=', '[', ']', '{', '}'])
+    };
+    let texts = convert(values, &DataType::Utf8)?;
+    let texts = texts.as_string::<i32>().iter().map(|text| match text {
+        None => "NULL".into(),
+        Some(text) if !values.data_type().is_nested() && needs_quotes(text) => quote(text),
+        Some(text) => text.into(),
+    });
+    Ok(texts.collect())
+}
+
+fn quote(text: &str) -> String {
+    format!("'{}'", text.replace('\\', r"\\").replace('\'', r"\'"))
+}
+
+/// The shortest digits that parse back to the same float. Values below 0.0001 or from 1e+16 on get an exponent.
 fn float_text(value: impl Debug) -> String {
     let text = format!("{value:?}");
     match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
@@ -199,6 +247,9 @@ fn from_text(texts: &StringArray, to: &DataType) -> Result<ArrayRef> {
         DataType::Decimal128(precision, scale) => {
             each::<Decimal128Type>(texts, to, |text| parse_decimal(text, *precision, *scale))
         }
+        DataType::Decimal256(precision, scale) => {
+            each::<Decimal256Type>(texts, to, |text| parse_decimal(text, *precision, *scale))
+        }
         _ if to.is_integer() => {
             arrow::compute::cast(&each::<Int64Type>(texts, &DataType::Int64, |text| text.parse().ok()), to)?
         }
@@ -212,8 +263,8 @@ fn parse_boolean(text: &str) -> Option<bool> {
     (is_true || is_one_of(["false", "f", "no", "n", "0"])).then_some(is_true)
 }
 
-/// A half is rounded away from zero.
-fn parse_decimal(text: &str, precision: u8, scale: i8) -> Option<i128> {
+/// Parses a decimal into its unscaled value. A half is rounded away from zero.
+fn parse_decimal<T: ArrowNativeTypeOp>(text: &str, precision: u8, scale: i8) -> Option<T> {
     let (number, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
     let unsigned = number.strip_prefix(['+', '-']).unwrap_or(number);
     let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
@@ -222,9 +273,12 @@ fn parse_decimal(text: &str, precision: u8, scale: i8) -> Option<i128> {
         return None;
     }
     let kept = whole.len() as i64 + i64::from(exponent.parse::<i16>().ok()?) + i64::from(scale);
-    let Ok(kept) = usize::try_from(kept) else { return Some(0) };
-    let mut padded = digits().map(|digit| i128::from(digit - b'0')).chain(std::iter::repeat(0));
-    let value = padded.by_ref().take(kept).try_fold(0i128, |value, digit| value.checked_mul(10)?.checked_add(digit))?;
-    let value = value.checked_add((padded.next()? >= 5).into())?;
-    (value < 10i128.checked_pow(precision.into())?).then_some(if number.starts_with('-') { -value } else { value })
+    let Ok(kept) = usize::try_from(kept) else { return Some(T::ZERO) };
+    let (ten, mut padded) =
+        (T::usize_as(10), digits().map(|digit| usize::from(digit - b'0')).chain(std::iter::repeat(0)));
+    let append = |value: T, digit| value.mul_checked(ten).ok()?.add_checked(T::usize_as(digit)).ok();
+    let value = padded.by_ref().take(kept).try_fold(T::ZERO, append)?;
+    let value = value.add_checked(T::usize_as((padded.next()? >= 5).into())).ok()?;
+    let fits = value.is_lt(ten.pow_checked(precision.into()).ok()?);
+    fits.then_some(if number.starts_with('-') { value.neg_wrapping() } else { value })
 }

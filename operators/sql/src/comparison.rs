@@ -17,22 +17,22 @@ use datafusion_physical_expr::expressions::{Column, in_list, lit};
 use crate::calendar::NANOS_PER_DAY;
 use crate::casts::cast;
 use crate::expression::Expression;
-use crate::functions::{Binary, with_data};
+use crate::functions::{Binary, apply_kernel};
 use crate::types::{INTERVAL, compared};
 
 /// Whether two values of the type can be equal though their bits differ.
-fn has_synonyms(data_type: &DataType) -> bool {
+fn has_several_encodings(data_type: &DataType) -> bool {
     match data_type {
-        DataType::Struct(fields) => fields.iter().any(|field| has_synonyms(field.data_type())),
-        DataType::List(field) | DataType::Map(field, _) => has_synonyms(field.data_type()),
+        DataType::Struct(fields) => fields.iter().any(|field| has_several_encodings(field.data_type())),
+        DataType::List(field) | DataType::Map(field, _) => has_several_encodings(field.data_type()),
         other => other.is_floating() || *other == INTERVAL,
     }
 }
 
-/// Gives equal values the same bits: the two zeros are one, so are all NaNs, and 24 hours are a day.
-pub fn canonical(values: &ArrayRef) -> Result<ArrayRef> {
+/// Gives equal values the same bits: -0.0 becomes 0.0, all NaNs become one NaN, and 24 hours become a day.
+fn canonical(values: &ArrayRef) -> Result<ArrayRef> {
     Ok(match values.data_type() {
-        other if !has_synonyms(other) => values.clone(),
+        other if !has_several_encodings(other) => values.clone(),
         DataType::Float32 => Arc::new(
             values
                 .as_primitive::<Float32Type>()
@@ -44,10 +44,10 @@ pub fn canonical(values: &ArrayRef) -> Result<ArrayRef> {
                 .unary::<_, Float64Type>(|x| if x.is_nan() { f64::NAN } else { x + 0.0 }),
         ),
         DataType::Interval(_) => {
-            Arc::new(values.as_primitive::<IntervalMonthDayNanoType>().unary::<_, IntervalMonthDayNanoType>(|x| {
-                let days = x.days.saturating_add(x.nanoseconds.div_euclid(NANOS_PER_DAY) as i32);
-                IntervalMonthDayNano::new(x.months, days, x.nanoseconds.rem_euclid(NANOS_PER_DAY))
-            }))
+            let intervals = values.as_primitive::<IntervalMonthDayNanoType>();
+            Arc::new(
+                intervals.unary::<_, IntervalMonthDayNanoType>(|x| carry_days(x.months, x.days.into(), x.nanoseconds)),
+            )
         }
         _ => {
             let data = values.to_data();
@@ -58,24 +58,37 @@ pub fn canonical(values: &ArrayRef) -> Result<ArrayRef> {
     })
 }
 
-/// As [`canonical`], and a month is 30 days, so the result is good for comparing alone.
+/// An interval whose time is less than a day, and has the same sign as its days.
+fn carry_days(months: i32, days: i64, nanos: i64) -> IntervalMonthDayNano {
+    let day = i128::from(NANOS_PER_DAY);
+    let total = i128::from(days) * day + i128::from(nanos);
+    IntervalMonthDayNano::new(
+        months,
+        (total / day).clamp(i32::MIN.into(), i32::MAX.into()) as i32,
+        (total % day) as i64,
+    )
+}
+
+/// Like [`canonical`], but a month also counts as 30 days. Intervals in the result are only fit for comparing.
 pub fn sort_key(values: &ArrayRef) -> Result<ArrayRef> {
-    let values = canonical(values)?;
-    let Some(intervals) = values.as_primitive_opt::<IntervalMonthDayNanoType>() else { return Ok(values) };
+    let Some(intervals) = values.as_primitive_opt::<IntervalMonthDayNanoType>() else { return canonical(values) };
     Ok(Arc::new(intervals.unary::<_, IntervalMonthDayNanoType>(|x| {
-        IntervalMonthDayNano::new(0, x.days.saturating_add(x.months.saturating_mul(30)), x.nanoseconds)
+        carry_days(0, i64::from(x.months) * 30 + i64::from(x.days), x.nanoseconds)
     })))
 }
 
-/// Gives the values one type, in which equal ones have the same bits.
+/// Casts the values to their common type, and to a form in which equal values have the same bits.
 pub fn comparable(values: Vec<Expression>) -> Result<Vec<Expression>> {
     let common = match compared(values.iter().map(Expression::data_type))? {
         DataType::Null => DataType::Boolean,
         other => other,
     };
-    let keyed = |value| match has_synonyms(&common) {
-        true => Expression::of_arrays(vec![value], common.clone(), |values| sort_key(&values[0])).infallible(),
-        false => value,
+    let keyed = |value| {
+        if has_several_encodings(&common) {
+            Expression::of_arrays(vec![value], common.clone(), |values| sort_key(&values[0])).infallible()
+        } else {
+            value
+        }
     };
     values.into_iter().map(|value| cast(value, &common).map(keyed)).collect()
 }
@@ -95,7 +108,7 @@ pub fn test(operator: Operator, left: &ColumnarValue, right: &ColumnarValue) -> 
         other => return exec_err!("{other} is not a comparison"),
     };
     if !left.data_type().is_nested() {
-        return with_data(left, right, kernel);
+        return apply_kernel(left, right, kernel);
     }
     let both = ColumnarValue::values_to_arrays(&[left.clone(), right.clone()])?;
     let order = make_comparator(&both[0], &both[1], SortOptions::default())?;

@@ -1,4 +1,4 @@
-//! DataFusion's logical plan of a query, and the nodes that it comes to.
+//! Gets a query's logical plan from DataFusion, and compiles it into plan nodes.
 
 use std::sync::Arc;
 
@@ -10,11 +10,10 @@ use datafusion_expr::expr::AggregateFunction;
 use datafusion_expr::planner::{ContextProvider, ExprPlanner, TypePlanner};
 use datafusion_expr::type_coercion::functions::fields_with_udf;
 use datafusion_expr::{AggregateUDF, Expr, HigherOrderUDF, JoinType, LogicalPlan, ScalarUDF, TableSource, WindowUDF};
-use datafusion_sql::planner::SqlToRel;
 use differential_deltalake_core::error::{Error, Result, bail, error};
 use sqlparser::ast::{self, VisitMut};
 
-use crate::aggregate::{Aggregate, AggregateCall};
+use crate::aggregate::{Aggregate, AggregateCall, SUM_OF_SECONDS};
 use crate::audit::AGGREGATES;
 use crate::bind::{bind, condition};
 use crate::casts::cast;
@@ -22,14 +21,16 @@ use crate::comparison::comparable;
 use crate::expression::Expression;
 use crate::functions::{self, FUNCTIONS};
 use crate::join::Join;
+use crate::resolve::plan_query;
 use crate::rewrite::{conditions, rewrite};
 use crate::step::Step;
 use crate::syntax::{SyntaxPlanner, SyntaxRewriter};
+use crate::types::INTERVAL;
 
 pub enum PlanNode {
-    /// Some columns of an input.
+    /// Reads these columns of the input with this index.
     Scan(usize, SchemaRef),
-    /// One row of no columns.
+    /// One row with no columns, which a SELECT without FROM reads.
     Start,
     /// Rows of literals.
     Rows(RecordBatch),
@@ -39,7 +40,7 @@ pub enum PlanNode {
     Aggregate(Box<PlanNode>, Aggregate),
 }
 
-/// An input. The planner's own kind would claim to apply filters itself.
+/// An input's schema. DataFusion's own `LogicalTableSource` would claim to apply filters itself.
 struct InputSource(SchemaRef);
 
 impl TableSource for InputSource {
@@ -119,7 +120,19 @@ impl ContextProvider for Catalog<'_> {
     }
 }
 
-fn unplanned(cause: DataFusionError) -> Error {
+/// DataFusion prints syntax that it does not support as a Rust value. This keeps only the name of that value.
+fn without_syntax_tree(message: &str) -> String {
+    let prints_tree = message.contains(" { ") || message.contains("Span(");
+    match message.split_once(": ") {
+        Some(("Unsupported ast node in sqltorel", tree)) => {
+            format!("the syntax {} is not supported", tree.split([' ', '(']).next().unwrap_or_default())
+        }
+        Some((cause, _)) if prints_tree && cause.contains("upported") => cause.into(),
+        _ => message.into(),
+    }
+}
+
+fn planning_error(cause: DataFusionError) -> Error {
     let at = cause
         .diagnostic()
         .and_then(|diagnostic| diagnostic.span)
@@ -133,6 +146,10 @@ fn unplanned(cause: DataFusionError) -> Error {
         .take(60)
         .collect::<Vec<_>>()
         .join(" ");
+    let message = without_syntax_tree(&message);
+    if message.starts_with("Function 'avg'") && message.contains("received Interval") {
+        return error!(Options, "avg is not supported on an interval; {SUM_OF_SECONDS}");
+    }
     error!(
         Options,
         "{}the query cannot be planned: {}; correct it",
@@ -152,10 +169,10 @@ pub fn logical_plan(mut query: Box<ast::Query>, names: &[&str], inputs: &[Schema
         Arc::new(datafusion_functions_aggregate::planner::AggregateFunctionPlanner),
     ];
     let catalog = Catalog { names, inputs, options, planners };
-    SqlToRel::new(&catalog).sql_statement_to_plan(ast::Statement::Query(query)).and_then(rewrite).map_err(unplanned)
+    plan_query(&catalog, *query).and_then(rewrite).map_err(planning_error)
 }
 
-/// All nullable, since only the planner needs to know better.
+/// The Arrow schema of a plan. Every column is nullable, because nullability matters only to the planner.
 fn columns(schema: &DFSchema) -> SchemaRef {
     Arc::new(Schema::new(
         schema
@@ -167,36 +184,36 @@ fn columns(schema: &DFSchema) -> SchemaRef {
 }
 
 fn expressions<'a>(exprs: impl IntoIterator<Item = &'a Expr>, input: &DFSchema) -> Result<Vec<Expression>> {
-    exprs.into_iter().map(|expr| bind(expr, input).map_err(unplanned)).collect()
+    exprs.into_iter().map(|expr| bind(expr, input).map_err(planning_error)).collect()
 }
 
-/// Each sees only the rows that pass those before it.
+/// One filter for each conjunct of `predicate`. A filter sees only the rows that passed the earlier ones.
 fn filters(predicate: &Expr, input: &DFSchema) -> Result<Vec<Step>> {
     let parts = expressions(&conditions(predicate.clone(), input), input)?.into_iter();
     let parts = parts.filter(|part| part.as_literal() != Some(&true.into()));
-    parts.map(|part| Ok(Step::Filter(condition(part).map_err(unplanned)?.into()))).collect()
+    parts.map(|part| Ok(Step::Filter(condition(part).map_err(planning_error)?.into()))).collect()
 }
 
-/// Each with the type of its column in `schema`. The planner does not compute literals, so its type may be the wider.
-fn columns_of(exprs: &[Expr], input: &DFSchema, schema: &Schema) -> Result<Vec<Expression>> {
+/// Binds `exprs`, and casts each to the type of its column in `schema`.
+fn bind_as(exprs: &[Expr], input: &DFSchema, schema: &Schema) -> Result<Vec<Expression>> {
     let values = expressions(exprs, input)?.into_iter().zip(schema.fields());
-    values.map(|(value, field)| cast(value, field.data_type()).map_err(unplanned)).collect()
+    values.map(|(value, field)| cast(value, field.data_type()).map_err(planning_error)).collect()
 }
 
 /// A step that gives `exprs` as the columns of `schema`.
 fn project_as(exprs: &[Expr], input: &DFSchema, schema: SchemaRef) -> Result<Step> {
-    Ok(Step::Project(columns_of(exprs, input, &schema)?.into_iter().map(Arc::new).collect(), schema))
+    Ok(Step::Project(bind_as(exprs, input, &schema)?.into_iter().map(Arc::new).collect(), schema))
 }
 
-/// A step that gives `values` as columns, and their schema.
+/// A step that outputs `values` as unnamed columns, and the schema of those.
 fn project(values: Vec<Expression>) -> (Step, SchemaRef) {
     let fields = values.iter().map(|value| Field::new("", value.data_type().clone(), true));
     let schema = Arc::new(Schema::new(fields.collect::<Fields>()));
     (Step::Project(values.into_iter().map(Arc::new).collect(), schema.clone()), schema)
 }
 
-/// The value that an aggregate takes of each row, which is null if its FILTER drops the row.
-fn aggregated(call: &AggregateFunction, input: &DFSchema) -> Result<Expression, DataFusionError> {
+/// An aggregate's argument. It is null for a row that the aggregate's FILTER drops.
+fn aggregate_argument(call: &AggregateFunction, input: &DFSchema) -> Result<Expression, DataFusionError> {
     let argument = call.params.args.first();
     let value = bind(argument.ok_or_else(|| plan_datafusion_err!("{} has no argument", call.func.name()))?, input)?;
     let taken = fields_with_udf(&[Field::new("", value.data_type().clone(), true).into()], &*call.func)?;
@@ -217,7 +234,7 @@ fn literal_rows(rows: &[Vec<Expr>], schema: &SchemaRef) -> Option<RecordBatch> {
     RecordBatch::try_new(schema.clone(), schema.fields().iter().enumerate().map(column).collect::<Option<_>>()?).ok()
 }
 
-/// `names` are the inputs'.
+/// Compiles a logical plan. A scan refers to its input by the position in `names`.
 pub fn compile(plan: &LogicalPlan, names: &[&str]) -> Result<PlanNode> {
     let (schema, step) =
         (columns(plan.schema()), |input: &LogicalPlan, step| Ok(PlanNode::Step(compile(input, names)?.into(), step)));
@@ -234,7 +251,7 @@ pub fn compile(plan: &LogicalPlan, names: &[&str]) -> Result<PlanNode> {
         LogicalPlan::Values(values) if let Some(rows) = literal_rows(&values.values, &schema) => {
             Ok(PlanNode::Rows(rows))
         }
-        // An item fails, and does so when the query runs.
+        // An item could not be folded into a literal. If it fails, it does so when the query runs.
         LogicalPlan::Values(values) => {
             let row = |row: &Vec<Expr>| {
                 Ok(PlanNode::Step(PlanNode::Start.into(), project_as(row, &DFSchema::empty(), schema.clone())?))
@@ -257,8 +274,10 @@ pub fn compile(plan: &LogicalPlan, names: &[&str]) -> Result<PlanNode> {
             let mut keys = [Vec::new(), Vec::new()];
             for (left, right) in &join.on {
                 let pair = [bind(left, join.left.schema()), bind(right, join.right.schema())];
-                let pair = pair.into_iter().collect::<Result<_, _>>().and_then(comparable).map_err(unplanned)?;
-                keys.iter_mut().zip(pair).for_each(|(keys, key)| keys.push(key));
+                let pair = pair.into_iter().collect::<Result<_, _>>().and_then(comparable).map_err(planning_error)?;
+                for (keys, key) in keys.iter_mut().zip(pair) {
+                    keys.push(key);
+                }
             }
             let side = |input: &LogicalPlan, mut values: Vec<Expression>| {
                 let own = input.schema().fields().iter().enumerate();
@@ -277,26 +296,46 @@ pub fn compile(plan: &LogicalPlan, names: &[&str]) -> Result<PlanNode> {
                 Join::new([&of_left, &of_right], join.on.len(), schema, (filter, keeps, nulls_match))?,
             ))
         }
-        LogicalPlan::Aggregate(aggregate) => {
-            let (mut values, mut functions) =
-                (columns_of(&aggregate.group_expr, aggregate.input.schema(), &schema)?, Vec::new());
-            for expr in &aggregate.aggr_expr {
-                let Expr::AggregateFunction(call) = expr.clone().unalias_nested().data else {
-                    bail!(Options, "the aggregate {expr} is not supported; use another")
-                };
-                values.push(aggregated(&call, aggregate.input.schema()).map_err(unplanned)?);
-                functions.push(AggregateCall::new(call.func.name(), call.params.distinct));
-            }
-            let (arguments, input) = project(values);
-            Ok(PlanNode::Aggregate(
-                step(&aggregate.input, arguments)?.into(),
-                Aggregate::new(&input, functions, schema)?,
-            ))
-        }
+        LogicalPlan::Aggregate(aggregate) => compile_aggregate(aggregate, schema, names),
         other => bail!(
             Options,
             "{} is not supported; write the query without it",
             other.display().to_string().split(':').next().unwrap_or_default()
         ),
     }
+}
+
+fn compile_aggregate(aggregate: &datafusion_expr::Aggregate, schema: SchemaRef, names: &[&str]) -> Result<PlanNode> {
+    let input = aggregate.input.schema();
+    let (mut values, mut functions) = (bind_as(&aggregate.group_expr, input, &schema)?, Vec::new());
+    for expr in &aggregate.aggr_expr {
+        let Expr::AggregateFunction(call) = expr.clone().unalias_nested().data else {
+            bail!(Options, "the aggregate {expr} is not supported; use another")
+        };
+        values.push(aggregate_argument(&call, input).map_err(planning_error)?);
+        functions.push(AggregateCall::new(call.func.name(), call.params.distinct));
+    }
+    // Equal intervals can be written differently, as `50 hours` and `2 days 2 hours` are. A group shows a key as one of
+    // its own rows has it, which an extra `min` finds.
+    let (mut fields, mut shown) = (schema.fields().to_vec(), Vec::from_iter(0..schema.fields().len()));
+    for (at, key) in
+        aggregate.group_expr.iter().enumerate().filter(|(at, _)| *schema.field(*at).data_type() == INTERVAL)
+    {
+        values.push(bind(key, input).map_err(planning_error)?);
+        functions.push(AggregateCall::new("min", false));
+        shown[at] = fields.len();
+        fields.push(fields[at].clone());
+    }
+    let has_interval_key = fields.len() > shown.len();
+    let (arguments, argument_schema) = project(values);
+    let node = PlanNode::Aggregate(
+        PlanNode::Step(compile(&aggregate.input, names)?.into(), arguments).into(),
+        Aggregate::new(&argument_schema, functions, Arc::new(Schema::new(fields)))?,
+    );
+    if !has_interval_key {
+        return Ok(node);
+    }
+    let columns = shown.into_iter().zip(schema.fields());
+    let columns = columns.map(|(at, field)| Arc::new(Expression::column(at, field.data_type().clone()))).collect();
+    Ok(PlanNode::Step(node.into(), Step::Project(columns, schema)))
 }

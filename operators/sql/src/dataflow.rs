@@ -1,4 +1,4 @@
-//! A query's nodes as a dataflow.
+//! Builds the dataflow for a query's plan nodes.
 
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ use timely::dataflow::operators::vec::{Filter, Map};
 use timely::dataflow::operators::{Concat, Concatenate};
 
 use crate::compile::PlanNode;
-use crate::rows::{Collection, Timed, or_fail, relay};
+use crate::rows::{Collection, EpochBatches, map_pending, or_fail};
 use crate::statement::Statement;
 use crate::step::Step;
 
@@ -35,7 +35,7 @@ impl PlanNode {
         }
     }
 
-    /// The columns that it reads of an input.
+    /// The columns of an input that this node and the nodes below it read.
     fn reads(&self, input: usize) -> Vec<String> {
         match self {
             Self::Scan(nth, columns) if *nth == input => {
@@ -45,7 +45,7 @@ impl PlanNode {
         }
     }
 
-    /// What a query without state makes of one input's batch.
+    /// Evaluates a stateless query on one batch of one input.
     fn evaluate(&self, input: usize, updates: &DiffBatch) -> Result<Vec<DiffBatch>> {
         match self {
             Self::Scan(nth, columns) => (*nth == input).then(|| scan(updates, columns)).into_iter().collect(),
@@ -76,12 +76,12 @@ impl PlannedQuery for Plan {
         let mut columns = self.root.reads(nth);
         columns.sort();
         columns.dedup();
-        (!self.statement.facts.has_wildcard).then_some(columns)
+        (!self.statement.properties.has_wildcard).then_some(columns)
     }
 
     fn build<'scope>(self: Box<Self>, inputs: Vec<Batches<'scope>>, start: Batches<'scope>) -> Batches<'scope> {
         let scope = start.scope();
-        if !self.statement.facts.holds_state {
+        if !self.statement.properties.holds_state {
             let plan = std::rc::Rc::<Self>::from(self);
             return scope
                 .concatenate(inputs.into_iter().enumerate().map(|(nth, input)| plan.clone().stateless(nth, input)));
@@ -98,26 +98,26 @@ impl PlannedQuery for Plan {
                     None => Ok((epoch, (epoch, updates))),
                 }
             };
-            relay(input, "Timed", move |batches| batches.into_iter().map(&check).collect())
+            map_pending(input, "Timed", move |batches| batches.into_iter().map(&check).collect())
         };
         let inputs = inputs
             .into_iter()
             .zip(&self.inputs)
-            .map(|(input, columns)| timed(input, self.statement.facts.has_wildcard.then(|| columns.clone())));
-        let mut builder = Builder { inputs: inputs.collect(), start: timed(start, None), errors: Vec::new() };
-        let results = relay(builder.node(&self.root), "Untimed", |batches| {
+            .map(|(input, columns)| timed(input, self.statement.properties.has_wildcard.then(|| columns.clone())));
+        let mut builder = StatefulBuilder { inputs: inputs.collect(), start: timed(start, None), errors: Vec::new() };
+        let results = map_pending(builder.node(&self.root), "Untimed", |batches| {
             Ok(batches.into_iter().map(|(_, timed)| timed).collect())
         });
-        // The sink's frontier waits for the errors, so it commits nothing of an epoch that has one.
+        // The errors hold back the sink's frontier, so the sink commits nothing of an epoch that has an error.
         let errors = differential_dataflow::collection::concatenate(scope, builder.errors).consolidate();
-        results.concat(relay(errors.inner, "Errors", |errors| {
+        results.concat(map_pending(errors.inner, "Errors", |errors| {
             errors.first().map_or(Ok(Vec::new()), |(_, (message, ..))| Err(error!(Data, "{message}")))
         }))
     }
 }
 
 impl Plan {
-    /// An input whose columns change is planned for again.
+    /// Runs a stateless query on one input, and plans the query again whenever that input's schema changes.
     fn stateless(self: std::rc::Rc<Self>, nth: usize, input: Batches<'_>) -> Batches<'_> {
         let (context, mut last) = (DataflowContext::of(input.scope()), None::<(SchemaRef, Option<PlanNode>)>);
         input.flat_map(move |updates| {
@@ -131,7 +131,7 @@ impl Plan {
         })
     }
 
-    /// `None` if the first plan serves.
+    /// Plans the query for an input's new schema. Returns `None` if the original plan still fits.
     fn replan(&self, nth: usize, own: &Schema) -> Result<Option<PlanNode>> {
         let planned = self.inputs[nth].fields();
         let (of_planned, of_own) = (ByName::new(planned), ByName::new(own.fields()));
@@ -150,16 +150,16 @@ impl Plan {
 }
 
 /// Builds a query with state.
-pub struct Builder<'scope> {
-    inputs: Vec<Timed<'scope>>,
-    start: Timed<'scope>,
-    /// A join gives rows that it retracts in the same epoch, and an expression may fail on those. So errors are a
-    /// collection, and only one that does not cancel counts.
+pub struct StatefulBuilder<'scope> {
+    inputs: Vec<EpochBatches<'scope>>,
+    start: EpochBatches<'scope>,
+    /// A join can emit a row and retract it in the same epoch, and an expression may fail on such a row. So errors are
+    /// a collection too, and an error counts only if no retraction cancels it.
     errors: Vec<Collection<'scope, String>>,
 }
 
-impl<'scope> Builder<'scope> {
-    fn node(&mut self, node: &PlanNode) -> Timed<'scope> {
+impl<'scope> StatefulBuilder<'scope> {
+    fn node(&mut self, node: &PlanNode) -> EpochBatches<'scope> {
         let inputs: Vec<_> = node.children().iter().map(|child| self.node(child)).collect();
         match node {
             PlanNode::Scan(nth, columns) => {
@@ -185,7 +185,7 @@ impl<'scope> Builder<'scope> {
         }
     }
 
-    pub fn step(&mut self, input: Timed<'scope>, step: Step) -> Timed<'scope> {
+    pub fn step(&mut self, input: EpochBatches<'scope>, step: Step) -> EpochBatches<'scope> {
         let results = input.flat_map(move |(epoch, updates)| {
             let mut results = Vec::new();
             step.apply_each(&updates, &mut results);

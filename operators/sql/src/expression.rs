@@ -1,7 +1,8 @@
-//! A typed expression, and its value for a batch of rows.
+//! Typed expressions, and their evaluation on a batch of rows.
 //!
-//! An expression cannot be cloned, so none holds a part twice: building and evaluating one is linear in its size. Whether
-//! a part is evaluated for a row depends on that row alone, so an error does not depend on how rows are batched.
+//! An expression cannot be cloned, so it never holds a subexpression twice, and building and evaluating it is linear in
+//! its size. Whether a subexpression is evaluated for a row depends on that row alone, so an error does not depend on
+//! how rows are batched.
 
 use std::sync::Arc;
 
@@ -13,8 +14,11 @@ use datafusion_expr::ColumnarValue;
 
 use crate::comparison::equal;
 
-/// Gives a column from its arguments and the number of rows. Only a literal comes as a scalar.
+/// Computes a column from its arguments and the number of rows. Only a literal argument is passed as a scalar.
 type Kernel = Box<dyn Fn(&[ColumnarValue], usize) -> Result<ArrayRef> + Send + Sync>;
+
+/// A constant text that may be longer than this is computed only when a row needs it, so that planning stays cheap.
+const MAX_FOLDED_BYTES: u64 = 1 << 16;
 
 pub struct Expression {
     data_type: DataType,
@@ -33,23 +37,23 @@ enum ExpressionKind {
         has_operand: bool,
     },
     Coalesce,
-    /// AND, which `false` on the left decides, or OR, which `true` does.
+    /// AND or OR. `decided_by` is the left value that decides the result: `false` for AND, and `true` for OR.
     Logic {
         decided_by: bool,
     },
 }
 
-/// Some rows of a batch. Only the columns that an expression reads are copied.
+/// A selection of a batch's rows. Only the columns that an expression reads are copied.
 #[derive(Clone)]
 struct SelectedRows<'a> {
     columns: &'a [ArrayRef],
-    /// `None` for all.
+    /// The indices of the selected rows, or `None` for all rows.
     selected: Option<UInt32Array>,
     count: usize,
 }
 
 impl SelectedRows<'_> {
-    /// `positions` ascend.
+    /// Narrows the selection. `positions` are ascending indices into it.
     fn select(&self, positions: &[u32]) -> Self {
         if positions.len() == self.count {
             return self.clone();
@@ -64,10 +68,10 @@ impl SelectedRows<'_> {
     }
 }
 
-/// A column whose rows come from several others.
+/// A column that is assembled from several arrays, such as the branches of a CASE.
 struct Merged {
     parts: Vec<ArrayRef>,
-    /// For each row, its part and its place there.
+    /// For each row, the index of its part and its index in that part.
     sources: Vec<(usize, usize)>,
 }
 
@@ -100,12 +104,30 @@ impl Merged {
     }
 }
 
+/// Whether a call on these literals may give more than [`MAX_FOLDED_BYTES`]. The estimate is the product of the two
+/// largest arguments, as in `repeat(text, count)` and `replace(text, 'a', other_text)`.
+fn may_be_long(arguments: &[Expression], result: &DataType) -> bool {
+    if !result.is_string() && !result.is_binary() {
+        return false;
+    }
+    let size = |argument: &Expression| match argument.as_literal() {
+        Some(ScalarValue::Int64(Some(count))) => count.unsigned_abs(),
+        Some(ScalarValue::Binary(Some(bytes))) => bytes.len() as u64,
+        _ => argument.as_text().map_or(0, str::len) as u64,
+    };
+    let mut sizes: Vec<_> = arguments.iter().map(size).collect();
+    sizes.sort_unstable();
+    matches!(sizes[..], [.., second, largest] if largest.saturating_mul(second.max(1)) > MAX_FOLDED_BYTES)
+}
+
 impl Expression {
-    /// One of literals alone becomes a literal, unless it fails: that is an error only if a row comes to it.
+    /// Folds an expression of literals into a literal. One that fails is kept, and is an error only if a row reaches
+    /// it.
     fn new(kind: ExpressionKind, arguments: Vec<Self>, data_type: DataType, fails_itself: bool) -> Self {
         let can_fail = fails_itself || arguments.iter().any(|argument| argument.can_fail);
         let depth = arguments.iter().map(|argument| argument.depth + 1).max().unwrap_or_default();
-        let is_constant = arguments.iter().all(|argument| argument.as_literal().is_some());
+        let is_constant = arguments.iter().all(|argument| argument.as_literal().is_some())
+            && !(matches!(kind, ExpressionKind::Call(_)) && may_be_long(&arguments, &data_type));
         let whole = Self { data_type, can_fail, depth, arguments, kind };
         let value =
             || ScalarValue::try_from_array(&whole.array(&SelectedRows { columns: &[], selected: None, count: 1 })?, 0);
@@ -146,7 +168,7 @@ impl Expression {
         })
     }
 
-    /// Declares that a call fails on no values, so that it may be evaluated for rows that do not need it.
+    /// Declares that the call itself never fails, so that it may be evaluated for rows that do not need it.
     pub fn infallible(self) -> Self {
         Self { can_fail: self.arguments.iter().any(|argument| argument.can_fail), ..self }
     }

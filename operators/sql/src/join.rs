@@ -6,23 +6,23 @@ use differential_dataflow::operators::ThresholdTotal;
 use differential_deltalake_core::error::Result;
 use timely::dataflow::operators::Concat;
 
-use crate::dataflow::Builder;
-use crate::rows::{Codec, Collection, Row, Timed, batches, collect};
+use crate::dataflow::StatefulBuilder;
+use crate::rows::{Collection, EpochBatches, Row, RowCodec, batches, collect};
 use crate::step::Step;
 
-/// Each side's batches have their keys first, and then their own columns.
+/// The join operator. The batches of each side have the join keys first, and then the side's own columns.
 #[derive(Clone)]
 pub struct Join {
     keys: usize,
-    key: Codec,
-    sides: [Codec; 2],
-    /// How many of the result's columns are the left side's.
-    split: usize,
+    key: RowCodec,
+    sides: [RowCodec; 2],
+    /// The number of result columns that come from the left side.
+    left_width: usize,
     schema: SchemaRef,
-    /// The rest of the condition.
+    /// The part of the join condition that is not an equality of keys.
     filter: Vec<Step>,
     /// Whether each side's rows are kept if nothing matches them.
-    keeps: [bool; 2],
+    keeps_unmatched: [bool; 2],
     nulls_match: bool,
 }
 
@@ -31,15 +31,16 @@ impl Join {
         inputs: [&Schema; 2],
         keys: usize,
         schema: SchemaRef,
-        (filter, keeps, nulls_match): (Vec<Step>, [bool; 2], bool),
+        (filter, keeps_unmatched, nulls_match): (Vec<Step>, [bool; 2], bool),
     ) -> Result<Self> {
-        let [left, right] = inputs.map(|input| Codec::new(&input.fields()[keys..]));
-        let (key, split) = (Codec::new(&inputs[0].fields()[..keys])?, inputs[0].fields().len() - keys);
-        Ok(Self { keys, key, sides: [left?, right?], split, schema, filter, keeps, nulls_match })
+        let [left, right] = inputs.map(|input| RowCodec::new(&input.fields()[keys..]));
+        let (key, left_width) = (RowCodec::new(&inputs[0].fields()[..keys])?, inputs[0].fields().len() - keys);
+        Ok(Self { keys, key, sides: [left?, right?], left_width, schema, filter, keeps_unmatched, nulls_match })
     }
 
-    /// A side's rows by key. One with a null there matches nothing, and gets a key of its own that spreads the work.
-    fn keyed<'scope>(&self, side: usize, input: Timed<'scope>) -> Collection<'scope, (Row, Row)> {
+    /// A side's rows by key. A row with a null key matches nothing, so it is dropped unless the join is outer. There
+    /// its key gets the side and a hash appended, which prevents a match and spreads such rows over the workers.
+    fn keyed<'scope>(&self, side: usize, input: EpochBatches<'scope>) -> Collection<'scope, (Row, Row)> {
         let join = self.clone();
         collect(input, move |updates| {
             let ((keys, own), count) = (updates.batch().columns().split_at(join.keys), updates.diffs().len());
@@ -53,7 +54,10 @@ impl Join {
                 .zip(updates.diffs());
             let rows = rows.enumerate().filter_map(|(at, ((mut key, row), diff))| {
                 if nulls.iter().any(|nulls| nulls.is_null(at)) {
-                    key.extend([side as u8, join.keeps[side].then(|| xxhash_rust::xxh3::xxh3_64(&row) as u8)?]);
+                    key.extend([
+                        side as u8,
+                        join.keeps_unmatched[side].then(|| xxhash_rust::xxh3::xxh3_64(&row) as u8)?,
+                    ]);
                 }
                 Some(((key, row), *diff as isize))
             });
@@ -61,7 +65,11 @@ impl Join {
         })
     }
 
-    pub fn build<'scope>(&self, [left, right]: [Timed<'scope>; 2], builder: &mut Builder<'scope>) -> Timed<'scope> {
+    pub fn build<'scope>(
+        &self,
+        [left, right]: [EpochBatches<'scope>; 2],
+        builder: &mut StatefulBuilder<'scope>,
+    ) -> EpochBatches<'scope> {
         let sides = [self.keyed(0, left), self.keyed(1, right)];
         let pairs = sides[0].clone().join_map(sides[1].clone(), |_, left, right| [left.clone(), right.clone()]);
         let codecs = self.sides.clone();
@@ -74,7 +82,7 @@ impl Join {
         });
         let matched = self.filter.iter().fold(matched, |matched, filter| builder.step(matched, filter.clone()));
         (0..2)
-            .filter(|side| self.keeps[*side])
+            .filter(|side| self.keeps_unmatched[*side])
             .fold(matched.clone(), |all, side| all.concat(self.unmatched(side, &sides, matched.clone())))
     }
 
@@ -83,9 +91,9 @@ impl Join {
         &self,
         side: usize,
         sides: &[Collection<'scope, (Row, Row)>; 2],
-        matched: Timed<'scope>,
-    ) -> Timed<'scope> {
-        let own = [0..self.split, self.split..self.schema.fields().len()][side].clone();
+        matched: EpochBatches<'scope>,
+    ) -> EpochBatches<'scope> {
+        let own = [0..self.left_width, self.left_width..self.schema.fields().len()][side].clone();
         let (codec, columns) = (self.sides[side].clone(), own.clone());
         let unmatched = if self.filter.is_empty() {
             sides[side]

@@ -1,11 +1,12 @@
 //! SQL as incremental dataflows into tables.
 //!
 //! ```text
-//! script ─► statements ─ audit ─► DataFusion's plan ─ compile ─► nodes ─► batches, through differential where there is state
+//! script ─► statements ─ audit, resolve ─► DataFusion's logical plan ─ rewrite, compile ─► plan nodes ─► dataflow
 //! ```
 //!
 //! DataFusion parses and plans. Expressions get their types and meaning in `bind` and `functions`, and are evaluated by
-//! Arrow's kernels, some of DataFusion's, and our own. None of its execution is used.
+//! Arrow's kernels, some of DataFusion's, and our own. DataFusion's execution engine is not used. Rows flow as Arrow
+//! batches, and only joins and aggregates turn them into differential collections.
 
 mod aggregate;
 mod audit;
@@ -21,6 +22,7 @@ mod join;
 mod limits;
 mod lineage;
 mod parse;
+mod resolve;
 mod rewrite;
 mod rows;
 mod script;
@@ -42,7 +44,7 @@ use differential_deltalake_delta::maintenance::progress::Progress;
 
 /// A script of `CREATE CONNECTION` and `INSERT INTO … SELECT … WITH (…)` statements, with its inputs.
 ///
-/// Each `INSERT` keeps a table. Running it again adds what is new in the inputs, and else changes nothing.
+/// Each `INSERT` maintains one table. A second run applies what is new in the inputs, and changes nothing else.
 ///
 /// ```
 /// use differential_deltalake::Sql;
@@ -73,20 +75,20 @@ impl Sql {
         Self { script: script.into(), inputs: Vec::new(), properties: Vec::new(), cluster: Cluster::new(1), stop: None }
     }
 
-    /// Gives a name in `FROM` its Delta table, or a file, folder, pattern or URL. A name may be given several files.
+    /// Binds a name in `FROM` to a Delta table, or to a file, folder, pattern or URL. Call it again to add more files.
     pub fn input(mut self, name: impl Into<String>, path: impl AsRef<Path>) -> Self {
         self.inputs.push((name.into(), path.as_ref().into()));
         self
     }
 
-    /// Sets a property for the statements that do not: a sink's, `source.KEY` or `file.KEY`.
+    /// Sets a default property for every statement: a sink option, `source.KEY` or `file.KEY`.
     pub fn set(mut self, key: &str, value: &str) -> Result<Self> {
         Settings::blank(SinkConfig::new("")).set(key, value)?;
         self.properties.push((key.into(), value.into()));
         Ok(self)
     }
 
-    /// Runs it on these workers.
+    /// Sets the workers that run the script.
     pub fn cluster(self, cluster: Cluster) -> Self {
         Self { cluster, ..self }
     }
@@ -96,18 +98,18 @@ impl Sql {
         Self { stop: Some(stop), ..self }
     }
 
-    /// Checks every statement, and then runs them in order. It gives what each `INSERT` did.
+    /// Checks every statement, and then runs them in order. Returns what each `INSERT` did.
     pub fn run(&self) -> Result<Vec<Loaded>> {
-        run(self.jobs()?, self.stop.is_some(), self.cluster.clone(), Arc::new(Quiet(self.stop.clone())))
+        run(self.jobs()?, self.stop.is_some(), self.cluster.clone(), Arc::new(LoggingObserver(self.stop.clone())))
     }
 
     #[doc(hidden)]
     pub fn jobs(&self) -> Result<Vec<Job>> {
-        deeply(|| script::jobs(&self.script, &self.inputs, &self.properties))
+        with_large_stack(|| script::jobs(&self.script, &self.inputs, &self.properties))
     }
 }
 
-/// The script and the properties may hold credentials.
+/// Leaves out the script and the properties, which may hold credentials.
 impl std::fmt::Debug for Sql {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let inputs: Vec<_> = self.inputs.iter().map(|(name, _)| name).collect();
@@ -115,9 +117,9 @@ impl std::fmt::Debug for Sql {
     }
 }
 
-struct Quiet(Option<Arc<AtomicBool>>);
+struct LoggingObserver(Option<Arc<AtomicBool>>);
 
-impl Observer for Quiet {
+impl Observer for LoggingObserver {
     fn note(&self, note: &str) {
         tracing::info!(note);
     }
@@ -131,8 +133,8 @@ impl Observer for Quiet {
     }
 }
 
-/// Runs work that recurses over a statement, on a stack that suits the longest.
-fn deeply<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+/// Runs work that recurses over a statement on a thread whose stack is large enough for the longest statement.
+fn with_large_stack<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new()
             .stack_size(256 << 20)

@@ -1,4 +1,4 @@
-//! Limits on what the planner would take more than linear time for.
+//! Size limits for the constructs that DataFusion plans in more than linear time.
 
 use std::collections::HashMap;
 use std::ops::ControlFlow;
@@ -10,15 +10,15 @@ use sqlparser::ast::{
 use sqlparser::tokenizer::Location;
 
 use crate::audit::AGGREGATES;
-use crate::statement::place;
+use crate::statement::describe_location;
 
-const MOST: Size = Size { tables: 1024, terms: 1_000_000, column_pairs: 10_000_000 };
+const MAX_SIZE: Size = Size { tables: 1024, terms: 1_000_000, column_pairs: 10_000_000 };
 
-/// A text counts as one more term for so many of its bytes.
+/// A string literal or a name counts as one more term for every this many bytes.
 const BYTES_PER_TERM: usize = 32;
 
-/// A column of a SELECT that groups takes about as long as so many others.
-const GROUPED_COLUMN: usize = 3;
+/// A column of a SELECT that groups takes about this many times as long to plan as any other column.
+const GROUPED_COLUMN_WEIGHT: usize = 3;
 
 #[derive(Clone, Copy, Default)]
 struct Size {
@@ -41,21 +41,21 @@ impl Size {
         self.combine(other, usize::saturating_add);
     }
 
-    /// The limit that it is beyond.
+    /// Describes the limit that this size exceeds, if any.
     fn excess(self) -> Option<String> {
-        if self.tables > MOST.tables {
-            Some(format!("more than {} tables", MOST.tables))
-        } else if self.terms > MOST.terms {
-            Some(format!("more than {} terms, with each counted for every operator or call around it", MOST.terms))
+        if self.tables > MAX_SIZE.tables {
+            Some(format!("more than {} tables", MAX_SIZE.tables))
+        } else if self.terms > MAX_SIZE.terms {
+            Some(format!("more than {} terms, with each counted for every operator or call around it", MAX_SIZE.terms))
         } else {
-            (self.column_pairs > MOST.column_pairs).then(|| "too many columns in its SELECTs".into())
+            (self.column_pairs > MAX_SIZE.column_pairs).then(|| "too many columns in its SELECTs".into())
         }
     }
 }
 
 #[derive(Default)]
 struct OpenSelect {
-    /// Those that `*` takes. An input counts as one, since its width is not the statement's.
+    /// The columns that `*` expands to. An input counts as one, because its width is not part of the statement's size.
     columns: usize,
     aggregates: usize,
 }
@@ -70,7 +70,7 @@ struct Measure {
     selects: Vec<OpenSelect>,
     /// The columns of the SELECT that ended last.
     columns: usize,
-    /// The size and columns by name. Of several with one name they are the largest.
+    /// The size and the number of columns of each WITH query. If several have one name, the largest values count.
     with_queries: HashMap<String, (Size, usize)>,
 }
 
@@ -95,7 +95,7 @@ impl Visitor for Measure {
             }
             None => self.size.add(own),
         }
-        // Each is checked, since a WITH query that is never used is planned too.
+        // Check every query on its own, because a WITH query is planned even if it is never used.
         own.excess().map_or(ControlFlow::Continue(()), ControlFlow::Break)
     }
 
@@ -135,10 +135,9 @@ impl Visitor for Measure {
         let written = select.projection.iter().filter(|item| !is_all(item)).count();
         self.columns = written.saturating_add(if has_wildcard { columns } else { 0 });
         let grouped = aggregates + group_keys(select).len();
-        let counted = match grouped > 0 || matches!(select.group_by, GroupByExpr::All(_)) {
-            true => self.columns.max(grouped).saturating_mul(GROUPED_COLUMN),
-            false => self.columns,
-        };
+        let is_aggregation = grouped > 0 || matches!(select.group_by, GroupByExpr::All(_));
+        let counted =
+            if is_aggregation { self.columns.max(grouped).saturating_mul(GROUPED_COLUMN_WEIGHT) } else { self.columns };
         self.size.add(Size { column_pairs: counted.saturating_mul(counted), ..Size::default() });
         ControlFlow::Continue(())
     }
@@ -190,7 +189,7 @@ pub fn check_size(query: &Query, at: Location) -> Result<()> {
             Options,
             "{}: with a copy of each WITH query and alias where it is used, the query has {excess}; keep a part in a \
              table of its own, with an earlier INSERT",
-            place(at)
+            describe_location(at)
         ),
     }
 }

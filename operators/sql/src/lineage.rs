@@ -1,6 +1,7 @@
-//! Which input columns a result's text is made of, so that a merge key's are not read as numbers.
+//! Column lineage for text: the input columns whose text ends up in a result.
 //!
-//! It goes by names alone, across all the `SELECT`s of a query.
+//! Schema inference must not read those columns as numbers if the result is a merge key, or `1.1` and `1.10` would
+//! become one key. The analysis matches names alone, across all the `SELECT`s of a query.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ops::ControlFlow;
@@ -9,8 +10,8 @@ use sqlparser::ast::{
     self, BinaryOperator, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, SelectItem, Visit, Visitor,
 };
 
-/// The functions of text, each with how many of its first arguments are text.
-const OF_TEXT: [(&str, usize); 11] = [
+/// The functions that pass text through, each with the number of leading arguments whose text reaches the result.
+const TEXT_FUNCTIONS: [(&str, usize); 11] = [
     ("btrim", 1),
     ("coalesce", usize::MAX),
     ("concat", usize::MAX),
@@ -24,11 +25,11 @@ const OF_TEXT: [(&str, usize); 11] = [
     ("upper", 1),
 ];
 
-/// For each alias, the names whose text it has. All are in lower case.
+/// For each alias, the columns and aliases whose text it contains. All names are in lower case.
 #[derive(Default)]
 pub struct Lineage(HashMap<String, Vec<String>>);
 
-fn texts(expr: &Expr, names: &mut Vec<String>) {
+fn collect_text_sources(expr: &Expr, names: &mut Vec<String>) {
     let mut pending = vec![expr];
     while let Some(expr) = pending.pop() {
         match expr {
@@ -44,8 +45,10 @@ fn texts(expr: &Expr, names: &mut Vec<String>) {
                 pending.push(expr)
             }
             Expr::Function(ast::Function { name, args: FunctionArguments::List(list), .. }) => {
-                let count =
-                    OF_TEXT.iter().find(|(own, _)| name.to_string().eq_ignore_ascii_case(own)).map_or(0, |own| own.1);
+                let count = TEXT_FUNCTIONS
+                    .iter()
+                    .find(|(own, _)| name.to_string().eq_ignore_ascii_case(own))
+                    .map_or(0, |own| own.1);
                 for argument in list.args.iter().take(count) {
                     if let FunctionArg::Unnamed(FunctionArgExpr::Expr(inner)) = argument {
                         pending.push(inner);
@@ -63,7 +66,7 @@ impl Visitor for Lineage {
     fn pre_visit_select(&mut self, select: &ast::Select) -> ControlFlow<()> {
         for item in &select.projection {
             if let SelectItem::ExprWithAlias { expr, alias } = item {
-                texts(expr, self.0.entry(alias.value.to_lowercase()).or_default());
+                collect_text_sources(expr, self.0.entry(alias.value.to_lowercase()).or_default());
             }
         }
         ControlFlow::Continue(())
@@ -79,7 +82,7 @@ impl Lineage {
             columns.iter().zip(query.body.as_select().into_iter().flat_map(|select| &select.projection))
         {
             if let SelectItem::UnnamedExpr(expr) | SelectItem::ExprWithAlias { expr, .. } = item {
-                texts(expr, lineage.0.entry(column.to_lowercase()).or_default());
+                collect_text_sources(expr, lineage.0.entry(column.to_lowercase()).or_default());
             }
         }
         lineage

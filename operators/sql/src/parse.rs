@@ -1,4 +1,4 @@
-//! A query's tokens as a syntax tree, in time that is linear in their number.
+//! Parses a query's tokens into a syntax tree, in time that is linear in their number.
 
 use std::any::TypeId;
 use std::cell::Cell;
@@ -10,15 +10,16 @@ use sqlparser::keywords::Keyword;
 use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::{Location, Token, TokenWithSpan};
 
-use crate::statement::{is_keyword, place, unparsed};
+use crate::statement::{describe_location, is_keyword, syntax_error};
+use crate::types::MAX_PRECISION;
 
-/// Beyond the deepest expression, so that the message is about that.
-const DEEPEST: usize = 1024;
+/// The parser's recursion limit. It is above the audit's limit on expressions, whose message is more helpful.
+const RECURSION_LIMIT: usize = 1024;
 
 /// The generic dialect, with a limit on the terms that are parsed. The parser tries `CAST(` and its like as syntax and
 /// then again as a function, so each inside another can double its work.
 #[derive(Debug)]
-struct Limited {
+struct BudgetedDialect {
     terms_left: Cell<usize>,
 }
 
@@ -30,7 +31,7 @@ macro_rules! as_generic {
     };
 }
 
-impl Dialect for Limited {
+impl Dialect for BudgetedDialect {
     fn dialect(&self) -> TypeId {
         GenericDialect.dialect()
     }
@@ -38,6 +39,11 @@ impl Dialect for Limited {
     fn parse_prefix(&self, _: &mut Parser) -> Option<Result<Expr, ParserError>> {
         self.terms_left.set(self.terms_left.get().saturating_sub(1));
         (self.terms_left.get() == 0).then_some(Err(ParserError::RecursionLimitExceeded))
+    }
+
+    /// The generic dialect gives `||` the precedence of `*`. In Spark it has that of `+`, and in DuckDB a lower one.
+    fn get_next_precedence(&self, parser: &Parser) -> Option<Result<u8, ParserError>> {
+        (parser.peek_token_ref().token == Token::StringConcat).then(|| Ok(self.prec_value(Precedence::PlusMinus)))
     }
 
     fn is_identifier_start(&self, letter: char) -> bool {
@@ -74,13 +80,20 @@ impl Dialect for Limited {
     }
 }
 
-/// SQL's numbers with an exponent are approximate, and the planner would make decimals of them.
+/// Whether a number has an exponent, or more digits than a decimal holds.
+fn is_approximate(number: &str) -> bool {
+    let digits = number.trim_start_matches(['0', '_']).bytes().filter(u8::is_ascii_digit).count();
+    number.contains(['e', 'E']) || digits > MAX_PRECISION.into()
+}
+
+/// Writes approximate numbers as casts to DOUBLE, because the planner would make decimals of them.
 fn with_doubles(tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
     let mut result = Vec::with_capacity(tokens.len());
     for token in tokens {
         match token.token {
-            Token::Number(number, _) if number.contains(['e', 'E']) => {
-                let (text, double) = (Token::SingleQuotedString(number), Token::make_keyword("DOUBLE"));
+            Token::Number(number, _) if is_approximate(&number) => {
+                let (text, double) =
+                    (Token::SingleQuotedString(number.replace('_', "")), Token::make_keyword("DOUBLE"));
                 let cast = [Token::LParen, text, Token::DoubleColon, double, Token::RParen];
                 result.extend(cast.map(|new| TokenWithSpan::new(new, token.span)));
             }
@@ -90,8 +103,8 @@ fn with_doubles(tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
     result
 }
 
-/// Writes IS DISTINCT FROM with `<=>`, since the parser would take a following AND or OR into its operand.
-fn with_spaceships(tokens: Vec<TokenWithSpan>, dialect: &Limited) -> Vec<TokenWithSpan> {
+/// Rewrites IS [NOT] DISTINCT FROM with `<=>`, because the parser would take a following AND or OR into its operand.
+fn with_null_safe_equals(tokens: Vec<TokenWithSpan>, dialect: &BudgetedDialect) -> Vec<TokenWithSpan> {
     use Keyword::{DISTINCT, FROM, IS, NOT};
     let mut parser = parser(dialect, tokens.clone());
     // `negations` counts the operands that end before each token and are to be negated.
@@ -122,18 +135,23 @@ fn with_spaceships(tokens: Vec<TokenWithSpan>, dialect: &Limited) -> Vec<TokenWi
 
 /// Where the right operand of a comparison ends.
 fn operand_end(parser: &mut Parser, start: usize) -> Option<usize> {
-    (start..parser.index()).for_each(|_| parser.prev_token());
-    (parser.index()..start).for_each(|_| parser.advance_token());
+    for _ in start..parser.index() {
+        parser.prev_token();
+    }
+    for _ in parser.index()..start {
+        parser.advance_token();
+    }
     parser.parse_subexpr(GenericDialect.prec_value(Precedence::Eq)).ok().map(|_| parser.index())
 }
 
-fn parser(dialect: &Limited, tokens: Vec<TokenWithSpan>) -> Parser<'_> {
-    Parser::new(dialect).with_recursion_limit(DEEPEST).with_tokens_with_locations(tokens)
+fn parser(dialect: &BudgetedDialect, tokens: Vec<TokenWithSpan>) -> Parser<'_> {
+    Parser::new(dialect).with_recursion_limit(RECURSION_LIMIT).with_tokens_with_locations(tokens)
 }
 
-/// How many tokens the parser may read. It tries each parenthesis around a subquery as the start of another subquery.
-fn most_reads(tokens: &[TokenWithSpan]) -> usize {
-    // For each open parenthesis: how often its subquery is read, and how many others are open in that.
+/// An upper bound on the tokens that the parser reads. It backtracks, because it tries each parenthesis around a
+/// subquery as the start of another subquery.
+fn max_token_reads(tokens: &[TokenWithSpan]) -> usize {
+    // For each open parenthesis: how often the enclosing subquery is read, and how many parentheses are open inside it.
     let (mut open, mut reads) = (Vec::<(usize, usize)>::new(), 0usize);
     for pair in tokens.windows(2) {
         let (times, others) = open.last().copied().unwrap_or((1, 0));
@@ -151,28 +169,32 @@ fn most_reads(tokens: &[TokenWithSpan]) -> usize {
     reads
 }
 
-/// The tokens hold no whitespace.
+/// Parses one query. `tokens` must hold no whitespace.
 pub fn parse(tokens: Vec<TokenWithSpan>, at: Location) -> Result<Box<Query>> {
-    let allowance = 10_000 + 16 * tokens.len();
-    if most_reads(&tokens) > allowance {
-        bail!(Options, "{}: subqueries are nested in too many parentheses; name some in WITH", place(at));
+    let budget = 10_000 + 16 * tokens.len();
+    if max_token_reads(&tokens) > budget {
+        bail!(Options, "{}: subqueries are nested in too many parentheses; name some in WITH", describe_location(at));
     }
-    let dialect = Limited { terms_left: Cell::new(allowance) };
-    let tokens = with_spaceships(with_doubles(tokens), &dialect);
+    let dialect = BudgetedDialect { terms_left: Cell::new(budget) };
+    let tokens = with_null_safe_equals(with_doubles(tokens), &dialect);
     let mut parser = parser(&dialect, tokens);
     match parser.parse_query().and_then(|query| parser.expect_token(&Token::EOF).map(|_| query)) {
         _ if dialect.terms_left.get() == 0 => {
             bail!(
                 Options,
                 "{}: the SQL has a mistake inside deeply nested calls, or too many of them; correct it, or nest fewer",
-                place(at)
+                describe_location(at)
             )
         }
         Err(ParserError::RecursionLimitExceeded) => {
-            bail!(Options, "{}: calls, parentheses or subqueries are nested too deep; name a part in WITH", place(at))
+            bail!(
+                Options,
+                "{}: calls, parentheses or subqueries are nested too deep; name a part in WITH",
+                describe_location(at)
+            )
         }
         query => query.map_err(|cause| {
-            unparsed(&cause.to_string().replace("Expected: EOF", "Expected: the end of the statement"), at)
+            syntax_error(&cause.to_string().replace("Expected: EOF", "Expected: the end of the statement"), at)
         }),
     }
 }

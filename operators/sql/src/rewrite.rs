@@ -1,31 +1,33 @@
-//! From DataFusion's first plan to the one that is compiled.
+//! Rewrites DataFusion's initial logical plan into the plan that is compiled.
 //!
-//! Its own type coercion, simplifier and filter pushdown are left out. They lose digits and years, drop casts that round,
-//! and move a division in front of the CASE, subquery or join that guards it.
+//! DataFusion's type coercion, simplifier and filter pushdown are not used. They lose digits and years, drop casts that
+//! round, and move a division in front of the CASE, subquery or join that guards it.
 
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field};
 use datafusion_common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion_common::{DFSchema, Result, ScalarValue, plan_err};
-use datafusion_expr::utils::{conjunction, split_conjunction_owned};
-use datafusion_expr::{Expr, ExprSchemable, Filter, Join, JoinType, LogicalPlan, Projection, Union, Values, cast, lit};
+use datafusion_expr::utils::{conjunction, grouping_set_to_exprlist, split_conjunction_owned};
+use datafusion_expr::{
+    Aggregate, Expr, ExprSchemable, Filter, Join, JoinType, LogicalPlan, Projection, Union, Values, cast, lit,
+};
 use datafusion_optimizer::{Optimizer, OptimizerContext};
 
 use crate::bind::bind;
 use crate::types::common;
 
-/// Finding the keys of joins in WHERE takes time with the fourth power of their number. So beyond the first limit it is
-/// done only for a query that has a join without keys, and beyond the second such a query is refused.
+/// The search for join keys in WHERE takes time in the fourth power of the number of joins. Above `FEW_JOINS` it runs
+/// only if some join has no keys, and above `MAX_JOINS` such a query is refused.
 const FEW_JOINS: usize = 16;
-const MOST_JOINS: usize = 48;
+const MAX_JOINS: usize = 48;
 
 pub fn rewrite(plan: LogicalPlan) -> Result<LogicalPlan> {
     let optimize = |plan, names: &[&str]| {
         let rules = Optimizer::new().rules.into_iter().filter(|rule| names.contains(&rule.name()));
         Optimizer::with_rules(rules.collect()).optimize(plan, &OptimizerContext::new(), |_, _| {})
     };
-    let plan = plan.transform_up(|plan| settle_types(plan).map(Transformed::yes))?.data;
+    let plan = plan.transform_up(|plan| coerce_types(plan).map(Transformed::yes))?.data;
     let plan = optimize(plan, &["replace_distinct_aggregate", "extract_equijoin_predicate"])?;
     let (mut joins, mut lacks_keys) = (0, false);
     plan.apply(|node| {
@@ -35,21 +37,27 @@ pub fn rewrite(plan: LogicalPlan) -> Result<LogicalPlan> {
         Ok(TreeNodeRecursion::Continue)
     })?;
     let plan = match (joins, lacks_keys) {
-        (..=FEW_JOINS, _) | (..=MOST_JOINS, true) => {
+        (..=FEW_JOINS, _) | (..=MAX_JOINS, true) => {
             optimize(plan, &["extract_equijoin_predicate", "eliminate_cross_join"])?
         }
         (_, false) => plan,
-        (_, true) => return plan_err!("with more than {MOST_JOINS} inner joins, each needs an equality in its ON"),
+        (_, true) => return plan_err!("with more than {MAX_JOINS} inner joins, each needs an equality in its ON"),
     };
     optimize(plan.transform_down(push_conditions)?.data, &["optimize_projections"])
 }
 
-/// Gives each column of a UNION or of VALUES the common type of its parts, and the nodes above them the types that follow.
-fn settle_types(plan: LogicalPlan) -> Result<LogicalPlan> {
+/// Gives each column of a UNION or of VALUES the common type of its parts, and recomputes the schemas of other nodes.
+fn coerce_types(plan: LogicalPlan) -> Result<LogicalPlan> {
     match plan {
-        LogicalPlan::Union(union) => settle_union(union),
-        LogicalPlan::Values(values) => settle_values(values),
-        // The optimizer would merge the two, into expressions deeper than any limit.
+        LogicalPlan::Union(union) => coerce_union(union),
+        LogicalPlan::Values(values) => coerce_values(values),
+        // DataFusion's schema has a repeated group key once, but its list of keys keeps the repetition.
+        LogicalPlan::Aggregate(Aggregate { input, group_expr, aggr_expr, .. }) => {
+            let keys = grouping_set_to_exprlist(&group_expr)?.into_iter().cloned().collect();
+            Aggregate::try_new(input, keys, aggr_expr).map(LogicalPlan::Aggregate)
+        }
+        // A filter keeps the optimizer from merging two projections, which could give expressions deeper than any
+        // limit.
         LogicalPlan::Projection(outer) if matches!(*outer.input, LogicalPlan::Projection(_)) => {
             Projection::try_new(outer.expr, filtered(outer.input, vec![lit(true)])?).map(LogicalPlan::Projection)
         }
@@ -64,7 +72,7 @@ fn with_types(schema: &DFSchema, types: &[DataType]) -> Result<Arc<DFSchema>> {
     DFSchema::new_with_metadata(fields.collect(), Default::default()).map(Arc::new)
 }
 
-fn settle_union(Union { inputs, schema }: Union) -> Result<LogicalPlan> {
+fn coerce_union(Union { inputs, schema }: Union) -> Result<LogicalPlan> {
     let column_type = |at| {
         let types = || inputs.iter().map(|input| input.schema().field(at).data_type());
         if types().any(DataType::is_string) && !types().any(DataType::is_temporal) {
@@ -75,7 +83,7 @@ fn settle_union(Union { inputs, schema }: Union) -> Result<LogicalPlan> {
     };
     let types = (0..schema.fields().len()).map(column_type).collect::<Result<Vec<_>>>()?;
     let schema = with_types(&schema, &types)?;
-    let settled = |input: &Arc<LogicalPlan>| {
+    let coerced = |input: &Arc<LogicalPlan>| {
         let columns = input.schema().iter().zip(schema.iter()).map(|(own, (table, field))| {
             let value = Expr::Column(own.into());
             let value =
@@ -84,10 +92,10 @@ fn settle_union(Union { inputs, schema }: Union) -> Result<LogicalPlan> {
         });
         Ok(Arc::new(LogicalPlan::Projection(Projection::try_new(columns.collect(), input.clone())?)))
     };
-    Ok(LogicalPlan::Union(Union { inputs: inputs.iter().map(settled).collect::<Result<_>>()?, schema }))
+    Ok(LogicalPlan::Union(Union { inputs: inputs.iter().map(coerced).collect::<Result<_>>()?, schema }))
 }
 
-fn settle_values(Values { schema, mut values }: Values) -> Result<LogicalPlan> {
+fn coerce_values(Values { schema, mut values }: Values) -> Result<LogicalPlan> {
     for item in values.iter_mut().flatten() {
         *item = match std::mem::take(item) {
             // The planner has cast the items to a type of its own choice.
@@ -103,15 +111,15 @@ fn settle_values(Values { schema, mut values }: Values) -> Result<LogicalPlan> {
     Ok(LogicalPlan::Values(Values { schema: with_types(&schema, &types)?, values }))
 }
 
-/// Whether no row can make it fail, so that it may be tested sooner than it is written.
-fn is_safe(expr: &Expr, schema: &DFSchema) -> bool {
+/// Whether no row can make an expression fail, so that it may be evaluated earlier than the query says.
+fn cannot_fail(expr: &Expr, schema: &DFSchema) -> bool {
     bind(expr, schema).is_ok_and(|bound| !bound.can_fail())
 }
 
-/// The parts of a condition in the order in which they are tested: first those that cannot fail.
+/// The conjuncts of a condition in the order in which they are tested: first those that cannot fail.
 pub fn conditions(condition: Expr, schema: &DFSchema) -> Vec<Expr> {
     let mut parts = split_conjunction_owned(condition);
-    parts.sort_by_cached_key(|part| !is_safe(part, schema));
+    parts.sort_by_cached_key(|part| !cannot_fail(part, schema));
     parts
 }
 
@@ -121,21 +129,21 @@ fn filtered(input: Arc<LogicalPlan>, parts: Vec<Expr>) -> Result<Arc<LogicalPlan
     })
 }
 
-/// Moves those of `parts` that are safe, and test only a side that is `open`, to that side. It gives the rest.
+/// Pushes each conjunct that cannot fail and reads only one side into that side, if `open` allows. Returns the others.
 fn push_into(join: &mut Join, mut parts: Vec<Expr>, open: [bool; 2]) -> Result<Vec<Expr>> {
     for (side, _) in [&mut join.left, &mut join.right].into_iter().zip(open).filter(|(_, open)| *open) {
         let schema = side.schema().clone();
         let is_own = |part: &mut Expr| {
             part.any_column_refs()
                 && part.column_refs().iter().all(|column| schema.has_column(column))
-                && is_safe(part, &schema)
+                && cannot_fail(part, &schema)
         };
         *side = filtered(side.clone(), parts.extract_if(.., is_own).collect())?;
     }
     Ok(parts)
 }
 
-/// Tests rows before a join holds them.
+/// Pushes filters below a join, so that the join's state holds fewer rows.
 fn push_conditions(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
     let (above, mut join) = match &plan {
         LogicalPlan::Filter(filter) if let LogicalPlan::Join(join) = &*filter.input => {

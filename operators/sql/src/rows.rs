@@ -1,4 +1,4 @@
-//! Between batches and differential's collections, whose rows are bytes in Arrow's row format.
+//! Converts between Arrow batches and differential collections, whose rows are bytes in Arrow's row format.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -16,8 +16,8 @@ use timely::dataflow::operators::Capability;
 use timely::dataflow::operators::generic::builder_rc::OperatorBuilder;
 use timely::dataflow::operators::vec::Map;
 
-use crate::comparison::canonical;
-use crate::step::{batch, failed};
+use crate::comparison::sort_key;
+use crate::step::{batch, row_error};
 
 /// The most rows in a batch that is made of a collection.
 const BATCH_ROWS: usize = 8192;
@@ -26,14 +26,14 @@ const BATCH_ROWS: usize = 8192;
 pub type Row = Vec<u8>;
 
 /// Batches, each with its epoch.
-pub type Timed<'scope> = StreamVec<'scope, u64, (u64, DiffBatch)>;
+pub type EpochBatches<'scope> = StreamVec<'scope, u64, (u64, DiffBatch)>;
 
 pub type Collection<'scope, D, R = isize> = VecCollection<'scope, u64, D, R>;
 
 #[derive(Clone)]
-pub struct Codec(Arc<RowConverter>);
+pub struct RowCodec(Arc<RowConverter>);
 
-impl Codec {
+impl RowCodec {
     pub fn new(fields: &[FieldRef]) -> Result<Self> {
         let converter =
             RowConverter::new(fields.iter().map(|field| SortField::new(field.data_type().clone())).collect());
@@ -47,23 +47,24 @@ impl Codec {
         if columns.is_empty() {
             return Ok(vec![Row::new(); count]);
         }
-        Ok(self.0.convert_columns(columns).map_err(failed)?.iter().map(|row| row.as_ref().into()).collect())
+        Ok(self.0.convert_columns(columns).map_err(row_error)?.iter().map(|row| row.as_ref().into()).collect())
     }
 
-    /// As SQL compares them.
+    /// Encodes keys, so that values which SQL considers equal get equal bytes.
     pub fn encode_keys(&self, columns: &[ArrayRef], count: usize) -> Result<Vec<Row>> {
-        self.encode(&columns.iter().map(canonical).collect::<Result<Vec<_>, _>>().map_err(failed)?, count)
+        self.encode(&columns.iter().map(sort_key).collect::<Result<Vec<_>, _>>().map_err(row_error)?, count)
     }
 
     pub fn decode<'a>(&self, rows: impl Iterator<Item = &'a Row>) -> Result<Vec<ArrayRef>> {
         let parser = self.0.parser();
         let rows: Vec<_> = rows.filter(|row| !row.is_empty()).map(|row| parser.parse(row)).collect();
-        self.0.convert_rows(rows).map_err(failed)
+        self.0.convert_rows(rows).map_err(row_error)
     }
 }
 
-/// Has `logic` work on all the items that have come, each with its message's epoch. It gives items with theirs.
-pub fn relay<'scope, I: 'static, O: Clone + 'static>(
+/// An operator that passes all pending items to `logic` at once, each with the epoch of its message. `logic` returns
+/// the items to emit, each with its own epoch.
+pub fn map_pending<'scope, I: 'static, O: Clone + 'static>(
     stream: StreamVec<'scope, u64, I>,
     name: &str,
     mut logic: impl FnMut(Vec<(u64, I)>) -> Result<Vec<(u64, O)>> + 'static,
@@ -89,14 +90,17 @@ pub fn relay<'scope, I: 'static, O: Clone + 'static>(
     relayed
 }
 
-/// A failure stops the dataflow's sink.
+/// Runs `work`. An error or a panic is reported to the dataflow context, which stops the sink, and gives no items.
 pub fn or_fail<T>(context: &Rc<DataflowContext>, work: impl FnOnce() -> Result<Vec<T>>) -> Vec<T> {
-    catching(ErrorKind::Data, work).map_err(|error| context.fail(&error)).unwrap_or_default()
+    catching(ErrorKind::Data, work).unwrap_or_else(|error| {
+        context.fail(&error);
+        Vec::new()
+    })
 }
 
-/// The updates that `encode` makes of each batch.
+/// Turns batches into a collection. `encode` gives the updates of one batch.
 pub fn collect<'scope, D: Clone + 'static, R: Clone + 'static>(
-    batches: Timed<'scope>,
+    batches: EpochBatches<'scope>,
     encode: impl Fn(&DiffBatch) -> Result<Vec<(D, R)>> + 'static,
 ) -> Collection<'scope, D, R> {
     let context = DataflowContext::of(batches.scope());
@@ -106,13 +110,13 @@ pub fn collect<'scope, D: Clone + 'static, R: Clone + 'static>(
     batches.flat_map(updates).as_collection()
 }
 
-/// Batches of the columns that `decode` makes of some rows of one epoch.
+/// Turns a collection into batches. `decode` gives the columns for some rows of one epoch.
 pub fn batches<'scope, D: 'static>(
     rows: Collection<'scope, D>,
     schema: SchemaRef,
     decode: impl Fn(&[&D]) -> Result<Vec<ArrayRef>> + 'static,
-) -> Timed<'scope> {
-    relay(rows.inner, "Batches", move |mut updates| {
+) -> EpochBatches<'scope> {
+    map_pending(rows.inner, "Batches", move |mut updates| {
         updates.sort_by_key(|(_, (_, epoch, _))| *epoch);
         let parts = updates.chunk_by(|(_, a), (_, b)| a.1 == b.1).flat_map(|run| run.chunks(BATCH_ROWS));
         let made = parts.map(|part| {

@@ -1,4 +1,4 @@
-//! A script's statements as jobs.
+//! Splits a script into statements, and turns each INSERT into a job.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -15,12 +15,12 @@ use sqlparser::keywords::Keyword;
 use sqlparser::parser::IsOptional;
 use sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer};
 
-use crate::statement::{Statement, is_keyword, place, unparsed};
+use crate::statement::{Statement, describe_location, is_keyword, syntax_error};
 
 const CONNECTOR: &str = "delta_sink";
 
-/// The most words and operators in a statement. The parser's tree may be as deep.
-const LONGEST: usize = 50_000;
+/// The most words and operators in a statement. This also bounds the depth of its syntax tree.
+const MAX_WORDS: usize = 50_000;
 
 type Properties = Vec<(String, String)>;
 
@@ -28,30 +28,30 @@ struct Script<'a> {
     inputs: &'a [(String, PathBuf)],
     defaults: &'a [(String, String)],
     connections: HashMap<String, Properties>,
-    /// The names of each job's table.
+    /// For each job, the names by which a later statement can read its table.
     targets: Vec<Vec<String>>,
     jobs: Vec<Job>,
 }
 
 pub fn jobs(text: &str, inputs: &[(String, PathBuf)], defaults: &[(String, String)]) -> Result<Vec<Job>> {
-    // Only LF ends a comment.
+    // The tokenizer ends a comment only at LF, so convert a script whose lines end in CR alone.
     let text = if text.contains('\n') { text.into() } else { text.replace('\r', "\n") };
     let tokens = Tokenizer::new(&GenericDialect, text.trim_start_matches('\u{feff}')).tokenize_with_location();
-    let mut tokens =
-        tokens.map_err(|cause| error!(Options, "{}: {}; correct the SQL", place(cause.location), cause.message))?;
+    let mut tokens = tokens.map_err(|cause| {
+        error!(Options, "{}: {}; correct the SQL", describe_location(cause.location), cause.message)
+    })?;
     tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
     let mut script = Script { inputs, defaults, connections: HashMap::new(), targets: Vec::new(), jobs: Vec::new() };
-    tokens
-        .split(|token| token.token == Token::SemiColon)
-        .filter(|tokens| !tokens.is_empty())
-        .try_for_each(|tokens| script.add(tokens))?;
+    for statement in tokens.split(|token| token.token == Token::SemiColon).filter(|tokens| !tokens.is_empty()) {
+        script.add(statement)?;
+    }
     if script.jobs.is_empty() {
         bail!(Options, "the script has no `INSERT INTO … SELECT`, and so writes nothing; add one");
     }
     Ok(script.jobs)
 }
 
-/// Gives what `parse` makes of `tokens`, and how many it took.
+/// Runs `parse` on `tokens`. Returns its result and the number of tokens that it consumed.
 fn parse<T>(
     tokens: &[TokenWithSpan],
     at: Location,
@@ -60,10 +60,10 @@ fn parse<T>(
     let parsed = DFParserBuilder::new(tokens.to_vec())
         .build()
         .and_then(|mut parser| Ok((parse(&mut parser)?, parser.parser.index())));
-    parsed.map_err(|cause| unparsed(&cause.find_root().message(), at))
+    parsed.map_err(|cause| syntax_error(&cause.find_root().message(), at))
 }
 
-/// Splits off a last `WITH (…)`, which the parser would take for a table's hints.
+/// Splits off a trailing `WITH (…)`, which the parser would take for table hints.
 fn split_properties(tokens: &[TokenWithSpan]) -> Result<(&[TokenWithSpan], Properties)> {
     let open = tokens.iter().rposition(|token| token.token == Token::LParen);
     let Some(with) =
@@ -88,18 +88,22 @@ fn split_properties(tokens: &[TokenWithSpan]) -> Result<(&[TokenWithSpan], Prope
     });
     // The parser would quote what it found, which may be a secret.
     let (properties, _) = parsed.map_err(|error| {
-        let place = error.to_string().split(':').next().unwrap_or_default().to_owned();
-        error!(Options, "{place}: the properties cannot be read here; write WITH (key = 'value', key = 'value'), and end the statement with a semicolon")
+        let position = error.to_string().split(':').next().unwrap_or_default().to_owned();
+        error!(
+            Options,
+            "{position}: the properties cannot be read here; write WITH (key = 'value', key = 'value'), and end the \
+             statement with a semicolon"
+        )
     })?;
     match properties.iter().enumerate().find(|(nth, (key, _))| properties[..*nth].iter().any(|(other, _)| other == key))
     {
-        Some((_, (key, _))) => bail!(Options, "{}: `{key}` is set twice; leave one out", place(at)),
+        Some((_, (key, _))) => bail!(Options, "{}: `{key}` is set twice; leave one out", describe_location(at)),
         None => Ok((&tokens[..with], properties)),
     }
 }
 
-/// Whether a property means nothing to the job.
-fn is_of_statement(key: &str) -> bool {
+/// Whether a property belongs to the statement itself, and is not passed on to the job.
+fn is_statement_property(key: &str) -> bool {
     key == "connection" || key == "connector"
 }
 
@@ -116,8 +120,8 @@ impl Script<'_> {
         let is_item = |token: &&TokenWithSpan| {
             matches!(token.token, Token::Comma | Token::Number(..) | Token::SingleQuotedString(_))
         };
-        if tokens.len() - tokens.iter().filter(is_item).count() > LONGEST {
-            bail!(Options, "{}: the statement has more than {LONGEST} words; split it", place(at));
+        if tokens.len() - tokens.iter().filter(is_item).count() > MAX_WORDS {
+            bail!(Options, "{}: the statement has more than {MAX_WORDS} words; split it", describe_location(at));
         }
         let begins = |keywords: [Keyword; 2]| {
             tokens.len() > 1 && tokens.iter().zip(keywords).all(|(token, keyword)| is_keyword(token, keyword))
@@ -135,7 +139,7 @@ impl Script<'_> {
             bail!(
                 Options,
                 "{}: {} is not supported as a statement; use CREATE CONNECTION or INSERT INTO … SELECT",
-                place(at),
+                describe_location(at),
                 words.join(" ")
             )
         }
@@ -150,11 +154,15 @@ impl Script<'_> {
             parser.expect_token(&Token::EOF)?;
             Ok((name.value.to_lowercase(), connector))
         })?;
-        check_connector(&connector.value).map_err(|error| error.at(place(connector.span.start)))?;
+        check_connector(&connector.value).map_err(|error| error.at(describe_location(connector.span.start)))?;
         let job = Job { place: None, inputs: Vec::new(), properties: properties.clone(), shared: 0, query: None };
-        job.settings(false).map_err(|error| error.at(place(at)))?;
+        job.settings(false).map_err(|error| error.at(describe_location(at)))?;
         if self.connections.insert(name.clone(), properties).is_some() {
-            bail!(Options, "{}: there is already a connection `{name}`; give this one another name", place(at));
+            bail!(
+                Options,
+                "{}: there is already a connection `{name}`; give this one another name",
+                describe_location(at)
+            );
         }
         Ok(())
     }
@@ -173,25 +181,21 @@ impl Script<'_> {
         let inputs = statement
             .inputs
             .iter()
-            .map(|(name, at)| self.input(name).map_err(|error| error.at(place(*at))))
+            .map(|(name, at)| self.input(name).map_err(|error| error.at(describe_location(*at))))
             .collect::<Result<_>>()?;
         let query = (!statement.is_plain_copy()).then(|| Arc::new(statement) as Arc<dyn Query>);
-        let count = own.iter().filter(|(key, _)| !is_of_statement(key)).count();
-        let job = self.properties(own).map(|properties| Job {
-            place: Some(place(at)),
-            inputs,
-            shared: properties.len() - count,
-            properties,
-            query,
-        });
-        let name =
-            job.as_ref().map_err(Clone::clone).and_then(|job| self.check(job)).map_err(|error| error.at(place(at)))?;
+        let count = own.iter().filter(|(key, _)| !is_statement_property(key)).count();
+        let properties = self.properties(own).map_err(|error| error.at(describe_location(at)))?;
+        let job =
+            Job { place: Some(describe_location(at)), inputs, shared: properties.len() - count, properties, query };
+        let name = self.check(&job).map_err(|error| error.at(describe_location(at)))?;
         let last = target.0.last().and_then(|part| part.as_ident()).map(|last| last.value.clone());
         self.targets.push(last.into_iter().chain(name).map(|name| name.to_lowercase()).collect());
-        job.map(|job| self.jobs.push(job))
+        self.jobs.push(job);
+        Ok(())
     }
 
-    /// The defaults, the connection's and the statement's own, of which the later win.
+    /// The default properties, then the connection's, then the statement's own. A later one overrides an earlier one.
     fn properties(&self, own: Properties) -> Result<Properties> {
         let named = own.iter().find(|(key, _)| key == "connection").map(|(_, name)| {
             let near = suggestion(name, self.connections.keys().map(String::as_str));
@@ -199,12 +203,14 @@ impl Script<'_> {
                 .get(&name.to_lowercase())
                 .ok_or_else(|| error!(Options, "there is no connection {name:?}{near}; create it first"))
         });
-        own.iter().filter(|(key, _)| key == "connector").try_for_each(|(_, connector)| check_connector(connector))?;
+        for (_, connector) in own.iter().filter(|(key, _)| key == "connector") {
+            check_connector(connector)?;
+        }
         let all = self.defaults.iter().chain(named.transpose()?.into_iter().flatten()).chain(&own);
-        Ok(all.filter(|(key, _)| !is_of_statement(key)).cloned().collect())
+        Ok(all.filter(|(key, _)| !is_statement_property(key)).cloned().collect())
     }
 
-    /// Gives the job's `table_name`.
+    /// Checks that the job has a table, and that no earlier job writes the same stream. Returns its `table_name`.
     fn check(&self, job: &Job) -> Result<Option<String>> {
         let stream = |job: &Job| {
             job.settings(false)

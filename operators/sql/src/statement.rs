@@ -1,7 +1,7 @@
-//! One query: its text, and the names in it.
+//! The query of one INSERT statement: its tokens, its inputs, and the names of its results.
 //!
-//! Delta ignores letter case in names and DataFusion does not, so it sees lower-case columns, and the results get their
-//! spelling back.
+//! Delta ignores letter case in names and DataFusion does not. So DataFusion is given every name in lower case, and the
+//! results get their original case back afterwards.
 
 use std::collections::HashMap;
 use std::ops::ControlFlow;
@@ -20,15 +20,20 @@ use sqlparser::tokenizer::{Location, Token, TokenWithSpan};
 use crate::audit::{QueryProperties, audit};
 use crate::compile::{PlanNode, compile, logical_plan};
 use crate::dataflow::Plan;
-use crate::deeply;
 use crate::lineage::Lineage;
 use crate::parse::parse;
 use crate::step::Step;
+use crate::with_large_stack;
 
-/// Marks a name that was made for an expression, so that it hides no column.
-const MADE: char = '\0';
+/// Marks a generated name, so that it cannot hide a column or a table.
+pub const GENERATED: char = '\0';
 
-pub fn place(at: Location) -> String {
+/// A unique alias for the result at position `at`, which is stored as `name`.
+pub fn generated_alias(at: usize, name: &str) -> Ident {
+    Ident::with_quote('"', format!("{at}{GENERATED}{name}"))
+}
+
+pub fn describe_location(at: Location) -> String {
     format!("line {}, column {}", at.line, at.column)
 }
 
@@ -36,13 +41,25 @@ pub fn is_keyword(token: &TokenWithSpan, keyword: Keyword) -> bool {
     matches!(&token.token, Token::Word(word) if word.keyword == keyword)
 }
 
-/// A parser's complaint, at its own place or else at `at`.
-pub fn unparsed(cause: &str, at: Location) -> Error {
+/// Turns a parser's message into an error, at the position that the message names or else at `at`.
+pub fn syntax_error(cause: &str, at: Location) -> Error {
     let cause =
         cause.trim_start_matches("ParserError(\"").trim_end_matches("\")").trim_start_matches("sql parser error: ");
+    // The parser would print an operator that it does not know as a Rust value.
+    let cause = match (cause.strip_prefix("No infix parser for token "), cause.rfind(" at Line: ")) {
+        (Some(token), Some(position)) => {
+            let operator = match token.split('"').nth(1).map(|word| word.trim_end_matches('\\').to_uppercase()) {
+                Some(word) if word == "DIV" => "DIV is not supported, but `CAST(a / b AS bigint)` is".into(),
+                Some(word) => format!("{word} is not supported as an operator"),
+                None => "this operator is not supported".into(),
+            };
+            operator + &cause[position..]
+        }
+        _ => cause.into(),
+    };
     match cause.rsplit_once(" at Line: ") {
         Some((cause, own)) => error!(Options, "line {}: {cause}; correct the SQL", own.to_lowercase().replace(':', "")),
-        None => error!(Options, "{}: {cause}; correct the SQL", place(at)),
+        None => error!(Options, "{}: {cause}; correct the SQL", describe_location(at)),
     }
 }
 
@@ -51,18 +68,18 @@ pub struct Statement {
     /// The names that `INSERT INTO table (…)` gives the results.
     columns: Vec<String>,
     at: Location,
-    pub facts: QueryProperties,
-    /// In lower case, each with its first place.
+    pub properties: QueryProperties,
+    /// The names of the inputs in lower case, each with the position of its first use.
     pub inputs: Vec<(String, Location)>,
-    /// For each SELECT that gives rows, the input columns that it gives as they are. `None` for all.
-    passed: Vec<Passed>,
+    /// For each top-level SELECT, the input columns that it passes through unchanged.
+    passed: Vec<PassedColumns>,
     lineage: Lineage,
 }
 
-/// Results, each with the column that it is.
-type Passed = Option<Vec<(String, String)>>;
+/// Pairs of a result's name and the input column that it copies. `None` stands for `*`, which copies every column.
+type PassedColumns = Option<Vec<(String, String)>>;
 
-fn passed(body: &SetExpr, all: &mut Vec<Passed>) {
+fn passed(body: &SetExpr, all: &mut Vec<PassedColumns>) {
     let column = |expr: &Expr| match expr {
         Expr::Identifier(name) => Some(name.value.clone()),
         Expr::CompoundIdentifier(parts) if parts.len() == 2 => Some(parts[1].value.clone()),
@@ -84,30 +101,37 @@ fn passed(body: &SetExpr, all: &mut Vec<Passed>) {
             });
             all.push((!has_all).then(|| select.projection.iter().filter_map(name).collect()));
         }
-        SetExpr::SetOperation { left, right, .. } => [left, right].iter().for_each(|side| passed(side, all)),
+        SetExpr::SetOperation { left, right, .. } => {
+            passed(left, all);
+            passed(right, all);
+        }
         _ => all.push(Some(Vec::new())),
     }
 }
 
-/// Names `sum(a * b)` `sum_a_b`, which every reader takes.
+/// Gives each unnamed result a name that every Delta reader accepts: `sum(a * b)` becomes `sum_a_b`.
 fn name_expressions(body: &mut SetExpr) {
     match body {
-        SetExpr::Select(select) => select.projection.iter_mut().enumerate().for_each(|(at, item)| {
-            if let SelectItem::UnnamedExpr(expr) = item
-                && !matches!(expr, Expr::Identifier(_))
-            {
-                let text = if let Expr::CompoundIdentifier(parts) = expr {
-                    parts[parts.len() - 1].value.clone()
-                } else {
-                    expr.to_string()
-                };
-                let words: Vec<_> =
-                    text.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| !word.is_empty()).collect();
-                let name = if matches!(expr, Expr::CompoundIdentifier(_)) { text.clone() } else { words.join("_") };
-                let alias = Ident::with_quote('"', format!("{at}{MADE}{}", name.to_lowercase()));
-                *item = SelectItem::ExprWithAlias { expr: expr.clone(), alias };
+        SetExpr::Select(select) => {
+            for (at, item) in select.projection.iter_mut().enumerate() {
+                if let SelectItem::UnnamedExpr(expr) = item
+                    && !matches!(expr, Expr::Identifier(_))
+                {
+                    let text = if let Expr::CompoundIdentifier(parts) = expr {
+                        parts[parts.len() - 1].value.clone()
+                    } else {
+                        expr.to_string()
+                    };
+                    let words: Vec<_> = text
+                        .split(|c: char| !c.is_alphanumeric() && c != '_')
+                        .filter(|word| !word.is_empty())
+                        .collect();
+                    let name = if matches!(expr, Expr::CompoundIdentifier(_)) { text.clone() } else { words.join("_") };
+                    let alias = generated_alias(at, &name.to_lowercase());
+                    *item = SelectItem::ExprWithAlias { expr: expr.clone(), alias };
+                }
             }
-        }),
+        }
         SetExpr::Query(query) => name_expressions(&mut query.body),
         SetExpr::SetOperation { left, set_quantifier, .. } if !set_quantifier.to_string().contains("NAME") => {
             name_expressions(left)
@@ -116,7 +140,7 @@ fn name_expressions(body: &mut SetExpr) {
     }
 }
 
-/// Calls `struct.field` `field`, in subqueries too.
+/// Gives the result `struct.field` the name `field`, in subqueries too.
 struct FieldNamer;
 
 impl VisitorMut for FieldNamer {
@@ -147,20 +171,18 @@ fn nested_names<'a>(data_type: &'a DataType, names: &mut HashMap<String, &'a Str
 impl Statement {
     pub fn new(tokens: Vec<TokenWithSpan>, columns: Vec<String>, at: Location) -> Result<Self> {
         let query = parse(tokens.clone(), at)?;
-        let (facts, mut passing) = (audit(&query, &tokens)?, Vec::new());
-        match facts.holds_state || query.with.is_some() || !columns.is_empty() {
-            true => passing.push(Some(Vec::new())),
-            false => passed(&query.body, &mut passing),
-        }
-        if facts.has_using && facts.has_wildcard && !columns.is_empty() {
-            bail!(Options, "{}: `*` over USING is not supported under a list of columns; name the results", place(at));
+        let (properties, mut passing) = (audit(&query, &tokens)?, Vec::new());
+        if properties.holds_state || query.with.is_some() || !columns.is_empty() {
+            passing.push(Some(Vec::new()));
+        } else {
+            passed(&query.body, &mut passing);
         }
         let lineage = Lineage::of(&query, &columns);
-        let mut statement = Self { tokens, columns, at, facts, inputs: Vec::new(), passed: passing, lineage };
+        let mut statement = Self { tokens, columns, at, properties, inputs: Vec::new(), passed: passing, lineage };
         let query = Planned::Statement(ast::Statement::Query(statement.query(&[])?).into());
-        let (tables, _) = resolve_table_references(&query, true).map_err(|cause| unparsed(&cause.message(), at))?;
+        let (tables, _) = resolve_table_references(&query, true).map_err(|cause| syntax_error(&cause.message(), at))?;
         let first =
-            |name: &str| statement.facts.relations.iter().find(|(own, _)| own == name).map_or(at, |(_, at)| *at);
+            |name: &str| statement.properties.relations.iter().find(|(own, _)| own == name).map_or(at, |(_, at)| *at);
         statement.inputs = tables.iter().map(|table| (table.table().into(), first(table.table()))).collect();
         Ok(statement)
     }
@@ -170,17 +192,22 @@ impl Statement {
         self.tokens.len() == 4 && self.passed == [None] && self.inputs.len() == 1
     }
 
-    /// The query with its names as DataFusion must see them.
+    /// Parses the query with every name in lower case, except that a struct's field is spelled as in the input.
     fn query(&self, inputs: &[SchemaRef]) -> Result<Box<ast::Query>> {
         let (mut tokens, mut nested) = (self.tokens.clone(), HashMap::new());
-        inputs.iter().flat_map(|input| input.fields()).for_each(|field| nested_names(field.data_type(), &mut nested));
+        for field in inputs.iter().flat_map(|input| input.fields()) {
+            nested_names(field.data_type(), &mut nested);
+        }
         let is_table = |name: &str| {
             !inputs.iter().any(|input| position(input.fields(), name).is_some()) && !nested.contains_key(name)
         };
         for at in 0..tokens.len() {
             let owner =
                 at.checked_sub(2).filter(|_| tokens[at - 1].token == Token::Period).map(|owner| &tokens[owner].token);
-            let is_nested = matches!(owner, Some(Token::Word(owner)) if !is_table(&owner.value.to_lowercase()));
+            let is_nested = match owner {
+                Some(Token::Word(owner)) => !is_table(&owner.value.to_lowercase()),
+                other => other == Some(&Token::RParen),
+            };
             if let Token::Word(word) = &mut tokens[at].token {
                 word.value = word.value.to_lowercase();
                 if let Some(name) = nested.get(&word.value).filter(|_| is_nested) {
@@ -194,16 +221,22 @@ impl Statement {
         Ok(query)
     }
 
-    /// A result's name as an input or else the query spells it.
-    fn spelled(&self, name: &str, inputs: &[SchemaRef]) -> String {
-        let name = name.split_once(MADE).map_or(name, |(_, name)| name);
+    /// A result's name in the letter case of its alias, or else of the input column.
+    fn original_case(&self, name: &str, inputs: &[SchemaRef]) -> String {
+        let name = name.rsplit_once(GENERATED).map_or(name, |(_, name)| name);
         let of_inputs = inputs.iter().flat_map(|input| input.flattened_fields()).map(|field| field.name());
-        self.facts.aliases.iter().chain(of_inputs).find(|own| same_name(own, name)).map_or(name.into(), String::clone)
+        self.properties
+            .aliases
+            .iter()
+            .chain(of_inputs)
+            .find(|own| same_name(own, name))
+            .map_or(name.into(), String::clone)
     }
 
-    /// The nodes that give rows of the schema. Numbers take the types of the `table`, where that changes none.
+    /// Returns the plan's root and its schema. A numeric result takes the type of its column in `table`, and the plan
+    /// fails on a value that this type would change.
     pub fn compile(&self, inputs: &[SchemaRef], table: Option<&Fields>) -> Result<(PlanNode, SchemaRef)> {
-        deeply(|| {
+        with_large_stack(|| {
             let names: Vec<_> = self.inputs.iter().map(|(name, _)| name.as_str()).collect();
             let plan = logical_plan(self.query(inputs)?, &names, inputs)?;
             let results = plan.schema().fields();
@@ -217,7 +250,7 @@ impl Statement {
             }
             let table = table.map(ByName::new);
             let field = |(at, result): (usize, &Arc<Field>)| {
-                let name = self.columns.get(at).cloned().unwrap_or_else(|| self.spelled(result.name(), inputs));
+                let name = self.columns.get(at).cloned().unwrap_or_else(|| self.original_case(result.name(), inputs));
                 let (own, stored) =
                     (result.data_type(), table.as_ref().and_then(|table| Some(table.field(&name)?.data_type())));
                 Field::new(
@@ -229,13 +262,14 @@ impl Statement {
                     true,
                 )
             };
+            let root = compile(&plan, &names)?;
             let schema: Arc<Schema> = schema::stored(&results.iter().enumerate().map(field).collect())?.into();
-            Ok((PlanNode::Step(compile(&plan, &names)?.into(), Step::Store(schema.clone())), schema))
+            Ok((PlanNode::Step(root.into(), Step::Store(schema.clone())), schema))
         })
     }
 }
 
-/// Without comments, layout and letter case, since a mirror remembers which query made it.
+/// The query without comments, layout and letter case. A table stores this to recognize the query that wrote it.
 impl std::fmt::Display for Statement {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.columns.iter().try_for_each(|column| write!(f, "{} ", column.to_lowercase()))?;
@@ -248,20 +282,20 @@ impl std::fmt::Display for Statement {
 
 impl Query for Statement {
     fn holds_state(&self) -> bool {
-        self.facts.holds_state
+        self.properties.holds_state
     }
 
     fn drops_rows(&self) -> bool {
-        self.facts.drops_rows
+        self.properties.drops_rows
     }
 
     fn source_of(&self, column: &str) -> Option<String> {
-        let source = |passed: &Passed| match passed {
+        let source = |passed: &PassedColumns| match passed {
             Some(results) => {
                 results.iter().find(|(result, _)| same_name(result, column)).map(|(_, source)| source.clone())
             }
             // Beside `*`, an alias names something that is computed.
-            None => (!self.facts.aliases.iter().any(|alias| same_name(alias, column))).then(|| column.into()),
+            None => (!self.properties.aliases.iter().any(|alias| same_name(alias, column))).then(|| column.into()),
         };
         let first = source(self.passed.first()?)?;
         self.passed.iter().all(|passed| source(passed).is_some_and(|own| same_name(&own, &first))).then_some(first)

@@ -1,4 +1,4 @@
-//! What is done to each row by itself, a batch at a time.
+//! Stateless operators on batches: filters, projections, and the conversion to the table's schema.
 
 use std::sync::Arc;
 
@@ -20,7 +20,7 @@ pub enum Step {
     Store(SchemaRef),
 }
 
-pub fn failed(cause: impl Into<DataFusionError>) -> Error {
+pub fn row_error(cause: impl Into<DataFusionError>) -> Error {
     error!(
         Data,
         "the query fails on a row: {}; correct the input, or guard the expression with CASE or TRY_CAST",
@@ -30,15 +30,15 @@ pub fn failed(cause: impl Into<DataFusionError>) -> Error {
 
 pub fn batch(schema: &SchemaRef, columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
     RecordBatch::try_new_with_options(schema.clone(), columns, &RecordBatchOptions::new().with_row_count(Some(rows)))
-        .map_err(failed)
+        .map_err(row_error)
 }
 
 fn evaluate(expression: &SharedExpression, rows: &RecordBatch, target: &DataType) -> Result<ArrayRef> {
-    let values = expression.evaluate(rows).map_err(failed)?;
+    let values = expression.evaluate(rows).map_err(row_error)?;
     if values.data_type() == target {
         return Ok(values);
     }
-    cast_with_options(&values, target, &CastOptions { safe: false, ..CastOptions::default() }).map_err(failed)
+    cast_with_options(&values, target, &CastOptions { safe: false, ..CastOptions::default() }).map_err(row_error)
 }
 
 impl Step {
@@ -54,7 +54,7 @@ impl Step {
                     .zip(passing)
                     .filter(|(_, passes)| *passes == Some(true))
                     .map(|(diff, _)| *diff);
-                Ok(DiffBatch::new(filter_record_batch(rows, passing).map_err(failed)?, diffs.collect::<Vec<_>>())?
+                Ok(DiffBatch::new(filter_record_batch(rows, passing).map_err(row_error)?, diffs.collect::<Vec<_>>())?
                     .at_line(updates.first_line()))
             }
             Self::Project(expressions, schema) => {
@@ -81,15 +81,17 @@ impl Step {
         })
     }
 
-    /// As [`apply`](Self::apply), but each row that fails gives its own error, with its diff.
+    /// Like [`apply`](Self::apply), but bisects a failing batch, so that each failing row gives an error with its diff.
     pub fn apply_each(&self, updates: &DiffBatch, results: &mut Vec<Result<DiffBatch, (String, i64)>>) {
         match (self.apply(updates), updates.diffs()) {
             (_, []) => {}
             (Ok(updates), _) => results.push(Ok(updates)),
             (Err(error), [diff]) => results.push(Err((error.to_string(), *diff))),
-            (Err(_), diffs) => [0..diffs.len() / 2, diffs.len() / 2..diffs.len()]
-                .into_iter()
-                .for_each(|half| self.apply_each(&updates.slice(half), results)),
+            (Err(_), diffs) => {
+                let middle = diffs.len() / 2;
+                self.apply_each(&updates.slice(0..middle), results);
+                self.apply_each(&updates.slice(middle..diffs.len()), results);
+            }
         }
     }
 }

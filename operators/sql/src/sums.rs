@@ -1,23 +1,23 @@
-//! Counts and sums as a diff, so that differential adds them up and an update costs nothing more.
+//! Counts and sums as a differential diff type, so that an update costs one addition, whatever the size of its group.
 //!
-//! All are exact, those of floats too. So a sum does not drift under retractions, and is the same in whatever order its
-//! values came, on however many workers.
+//! All sums are exact, even those of floats. So a sum does not drift under retractions, and depends neither on the
+//! order of its values nor on the number of workers.
 
 use arrow::datatypes::i256;
 use differential_dataflow::difference::{IsZero, Semigroup};
 use serde::{Deserialize, Serialize};
 
-/// An aggregate's slots.
+// Each aggregate function has `SLOTS` accumulators. An integer is split into its low and high 64 bits.
 const COUNT: u32 = 0;
 const LOW: u32 = 1;
 const HIGH: u32 = 2;
 const NAN: u32 = 3;
 const INFINITE: [u32; 2] = [4, 5];
-/// From here on, one for each 32 of a float's exponents.
+/// The first slot for finite floats. Each slot from here on sums the mantissas of 32 consecutive exponents.
 const FINITE: u32 = 64;
 const SLOTS: u32 = 128;
 
-/// Numbers by slot, sorted, with no zeros.
+/// A sparse vector of accumulators: sorted by slot, and with no zeros.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Sums(Vec<(u32, i128)>);
 
@@ -75,7 +75,7 @@ impl Sums {
         let first = nth as u32 * SLOTS + FINITE;
         let finite =
             self.0.iter().filter(|(slot, _)| (first..first + SLOTS - FINITE).contains(slot)).map(|(slot, sum)| {
-                // In two halves, since the power of two alone may be no float.
+                // Scale in two steps, because the whole power of two may be outside a float's range.
                 let power = 32 * (slot - first) as i32 - 1075;
                 let half = |power: i32| f64::from_bits(((power + 1023) as u64) << 52);
                 *sum as f64 * half(power / 2) * half(power - power / 2)
@@ -92,7 +92,9 @@ impl IsZero for Sums {
 
 impl Semigroup for Sums {
     fn plus_equals(&mut self, other: &Self) {
-        other.0.iter().for_each(|(slot, value)| self.add(*slot, *value));
+        for (slot, value) in &other.0 {
+            self.add(*slot, *value);
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Turns the syntax that DataFusion would give its own types into calls of our functions.
+//! Turns operators and other special syntax into calls of our functions, so that our type rules apply to them.
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -6,14 +6,14 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Field, FieldRef, TimeUnit};
 use datafusion_common::{DFSchema, Result, plan_datafusion_err, plan_err};
 use datafusion_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExpr, RawDictionaryExpr, TypePlanner};
-use datafusion_expr::{Expr, ScalarUDF};
+use datafusion_expr::{Expr, ExprSchemable, ScalarUDF};
 use differential_deltalake_core::row::schema::{TIMESTAMP_NTZ, timestamp};
 use sqlparser::ast::{self, BinaryOperator, ExactNumberInfo, VisitorMut};
 
 use crate::functions::find;
-use crate::types::DIGITS;
+use crate::types::MAX_PRECISION;
 
-/// Plans the syntax for which DataFusion asks.
+/// Plans the syntax for which DataFusion has a planner hook.
 #[derive(Debug)]
 pub struct SyntaxPlanner;
 
@@ -26,7 +26,19 @@ fn planned<T>(name: &str, arguments: Vec<Expr>) -> Result<PlannerResult<T>> {
 }
 
 impl ExprPlanner for SyntaxPlanner {
-    fn plan_binary_op(&self, expr: RawBinaryExpr, _: &DFSchema) -> Result<PlannerResult<RawBinaryExpr>> {
+    fn plan_binary_op(&self, mut expr: RawBinaryExpr, schema: &DFSchema) -> Result<PlannerResult<RawBinaryExpr>> {
+        use BinaryOperator::{Eq, Gt, GtEq, Lt, LtEq, NotEq, Spaceship};
+        // Comparisons stay DataFusion's, so that it finds the keys of joins. It refuses a boolean beside text.
+        if matches!(expr.op, Eq | NotEq | Lt | LtEq | Gt | GtEq | Spaceship) {
+            let text = match (expr.left.get_type(schema), expr.right.get_type(schema)) {
+                (Ok(DataType::Boolean), Ok(right)) if right.is_string() => Some(&mut expr.right),
+                (Ok(left), Ok(DataType::Boolean)) if left.is_string() => Some(&mut expr.left),
+                _ => None,
+            };
+            if let Some(text) = text {
+                *text = datafusion_expr::cast(std::mem::take(text), DataType::Boolean);
+            }
+        }
         let name = match expr.op {
             BinaryOperator::Xor | BinaryOperator::PGBitwiseXor => "^".into(),
             ref other => other.to_string(),
@@ -80,9 +92,9 @@ impl TypePlanner for SyntaxPlanner {
             Decimal(ExactNumberInfo::None) | Numeric(ExactNumberInfo::None) => DataType::Decimal128(18, 3),
             Decimal(ExactNumberInfo::Precision(digits) | ExactNumberInfo::PrecisionAndScale(digits, _))
             | Numeric(ExactNumberInfo::Precision(digits) | ExactNumberInfo::PrecisionAndScale(digits, _))
-                if *digits > DIGITS.into() =>
+                if *digits > MAX_PRECISION.into() =>
             {
-                return plan_err!("{written} is not supported: a decimal has at most {DIGITS} digits");
+                return plan_err!("{written} is not supported: a decimal has at most {MAX_PRECISION} digits");
             }
             Decimal(ExactNumberInfo::PrecisionAndScale(_, ..0))
             | Numeric(ExactNumberInfo::PrecisionAndScale(_, ..0)) => {
@@ -94,10 +106,10 @@ impl TypePlanner for SyntaxPlanner {
     }
 }
 
-/// Rewrites the syntax for which DataFusion does not ask.
+/// Rewrites, before planning, the syntax for which DataFusion has no hook.
 pub struct SyntaxRewriter;
 
-fn call(name: &str, arguments: impl IntoIterator<Item = ast::Expr>) -> ast::Expr {
+pub fn call(name: &str, arguments: impl IntoIterator<Item = ast::Expr>) -> ast::Expr {
     let args = arguments.into_iter().map(|argument| ast::FunctionArg::Unnamed(argument.into())).collect();
     ast::Expr::Function(ast::Function {
         name: ast::Ident::with_quote('"', name).into(),
@@ -115,7 +127,7 @@ fn call(name: &str, arguments: impl IntoIterator<Item = ast::Expr>) -> ast::Expr
     })
 }
 
-fn take(expr: &mut ast::Expr) -> ast::Expr {
+pub fn take(expr: &mut ast::Expr) -> ast::Expr {
     std::mem::replace(expr, ast::Expr::value(ast::Value::Null))
 }
 
@@ -129,13 +141,37 @@ fn shift(left: Box<ast::Expr>, op: BinaryOperator, right: Box<ast::Expr>) -> ast
     }
 }
 
+fn text_literal(text: &str) -> ast::Expr {
+    ast::Expr::value(ast::Value::SingleQuotedString(text.into()))
+}
+
+/// Whether an expression is a literal, with or without a sign.
+fn is_literal(expr: &ast::Expr) -> bool {
+    match expr {
+        ast::Expr::UnaryOp { expr, .. } => is_literal(expr),
+        other => matches!(other, ast::Expr::Value(_)),
+    }
+}
+
+/// Turns `(root).a.b` into `get_field(root, 'a', 'b')`. Any other access is left for DataFusion to refuse.
+fn get_fields(root: ast::Expr, access_chain: Vec<ast::AccessExpr>) -> ast::Expr {
+    let field = |access: &ast::AccessExpr| match access {
+        ast::AccessExpr::Dot(ast::Expr::Identifier(name)) => Some(text_literal(&name.value)),
+        _ => None,
+    };
+    match access_chain.iter().map(field).collect::<Option<Vec<_>>>() {
+        Some(fields) => call("get_field", [root].into_iter().chain(fields)),
+        None => ast::Expr::CompoundFieldAccess { root: root.into(), access_chain },
+    }
+}
+
 impl VisitorMut for SyntaxRewriter {
     type Break = ();
 
     fn post_visit_expr(&mut self, expr: &mut ast::Expr) -> ControlFlow<()> {
         use BinaryOperator::{PGBitwiseShiftLeft, PGBitwiseShiftRight};
         *expr = match take(expr) {
-            // DataFusion also takes twice as long to type a CASE for each one inside it.
+            // This also avoids DataFusion's typing of CASE, whose time doubles with each level of nesting.
             ast::Expr::Case { operand, conditions, else_result, .. } => {
                 let name = if operand.is_some() { "case of" } else { "case" };
                 let branches = conditions.into_iter().flat_map(|branch| [branch.condition, branch.result]);
@@ -148,6 +184,16 @@ impl VisitorMut for SyntaxRewriter {
             ast::Expr::BinaryOp { left, op: op @ (PGBitwiseShiftLeft | PGBitwiseShiftRight), right } => {
                 shift(left, op, right)
             }
+            ast::Expr::RLike { negated, expr, pattern, .. } => {
+                let test = call("regexp_like", [*expr, *pattern]);
+                if negated { ast::Expr::UnaryOp { op: ast::UnaryOperator::Not, expr: test.into() } } else { test }
+            }
+            // `INTERVAL (n) DAY` becomes `n * INTERVAL '1' DAY`.
+            ast::Expr::Interval(mut interval) if interval.leading_field.is_some() && !is_literal(&interval.value) => {
+                let count = std::mem::replace(&mut *interval.value, text_literal("1"));
+                call("*", [count, ast::Expr::Interval(interval)])
+            }
+            ast::Expr::CompoundFieldAccess { root, access_chain } => get_fields(*root, access_chain),
             other => other,
         };
         ControlFlow::Continue(())
@@ -159,16 +205,19 @@ impl VisitorMut for SyntaxRewriter {
     }
 }
 
-/// Wraps the items of VALUES, so that a cast around one is known to be the planner's and not the query's.
+/// Wraps the items of VALUES in the identity function, so that any cast around one must have come from the planner.
 fn mark_values(body: &mut ast::SetExpr) {
     match body {
         ast::SetExpr::Values(values) => {
             let items = values.rows.iter_mut().flat_map(|row| row.iter_mut());
-            items
-                .filter(|item| !matches!(item, ast::Expr::Value(_)))
-                .for_each(|item| *item = call("value", [take(item)]));
+            for item in items.filter(|item| !matches!(item, ast::Expr::Value(_))) {
+                *item = call("value", [take(item)]);
+            }
         }
-        ast::SetExpr::SetOperation { left, right, .. } => [left, right].into_iter().for_each(|side| mark_values(side)),
+        ast::SetExpr::SetOperation { left, right, .. } => {
+            mark_values(left);
+            mark_values(right);
+        }
         _ => {}
     }
 }

@@ -1,4 +1,4 @@
-//! The type that values of several types take together.
+//! Type coercion: the standard type of each kind of value, and the common type of several values.
 
 use arrow::datatypes::{DataType, IntervalUnit, TimeUnit};
 use datafusion_common::{Result, plan_datafusion_err};
@@ -9,9 +9,12 @@ pub const INTERVAL: DataType = DataType::Interval(IntervalUnit::MonthDayNano);
 pub const TIME: DataType = DataType::Time64(TimeUnit::Nanosecond);
 
 /// The most digits that a stored decimal has.
-pub const DIGITS: u8 = 38;
+pub const MAX_PRECISION: u8 = 38;
 
-/// The one type in which expressions hold values of a kind.
+/// A double tells apart all decimals of up to this many digits.
+const DOUBLE_DIGITS: u8 = 15;
+
+/// The type that expressions use for a kind of value, such as `Utf8` for all text.
 pub fn standard(data_type: &DataType) -> DataType {
     use DataType::*;
     match data_type {
@@ -41,25 +44,19 @@ pub fn digits(data_type: &DataType) -> Option<(u8, i8)> {
     }
 }
 
-/// A decimal may come out wider than can be stored.
-fn of_both(a: &DataType, b: &DataType) -> Option<DataType> {
+/// The common type of two types that are not text. It may be a decimal that is too wide to store.
+fn common_of_two(a: &DataType, b: &DataType) -> Option<DataType> {
     use DataType::*;
     Some(match (a, b) {
         _ if a == b => a.clone(),
         (Null, other) | (other, Null) => other.clone(),
-        (Utf8, other) | (other, Utf8) => match other {
-            _ if other.is_integer() => Int64,
-            _ if other.is_numeric() => Float64,
-            _ if other.is_nested() => return None,
-            _ => other.clone(),
-        },
         _ if a.is_integer() && b.is_integer() => a.max(b).clone(),
         (Float64, other) | (other, Float64) if other.is_numeric() => Float64,
         (Float32, other) | (other, Float32) if other.is_numeric() => Float32,
         _ if let (Some(a), Some(b)) = (digits(a), digits(b)) => {
             let (whole, scale) = ((a.0 as i8 - a.1).max(b.0 as i8 - b.1), a.1.max(b.1));
             let precision = whole.saturating_add(scale) as u8;
-            if precision > DIGITS { Decimal256(precision, scale) } else { Decimal128(precision, scale) }
+            if precision > MAX_PRECISION { Decimal256(precision, scale) } else { Decimal128(precision, scale) }
         }
         (Date32, Timestamp(..)) | (Timestamp(_, None), Timestamp(..)) => b.clone(),
         (Timestamp(..), Date32 | Timestamp(..)) => a.clone(),
@@ -70,16 +67,48 @@ fn of_both(a: &DataType, b: &DataType) -> Option<DataType> {
 
 /// The type in which values are compared.
 pub fn compared<'a>(types: impl IntoIterator<Item = &'a DataType>) -> Result<DataType> {
-    types.into_iter().try_fold(DataType::Null, |all, next| {
-        of_both(&all, &standard(next))
-            .ok_or_else(|| plan_datafusion_err!("{all} and {next} have no common type, so one needs a CAST"))
-    })
+    unify(types, |_, _| DataType::Decimal256(2 * MAX_PRECISION, MAX_PRECISION as i8))
 }
 
 /// The type of a result that is one of several values.
 pub fn common<'a>(types: impl IntoIterator<Item = &'a DataType>) -> Result<DataType> {
-    Ok(match compared(types)? {
-        DataType::Decimal256(_, scale) => DataType::Decimal128(DIGITS, scale),
+    // The text gets the places that the decimal's whole digits leave, up to 18.
+    let beside_text = |precision: u8, scale: i8| {
+        DataType::Decimal128(MAX_PRECISION, (MAX_PRECISION as i8 - (precision as i8 - scale)).min(18).max(scale))
+    };
+    Ok(match unify(types, beside_text)? {
+        DataType::Decimal256(_, scale) => DataType::Decimal128(MAX_PRECISION, scale),
         other => other,
+    })
+}
+
+/// Text takes its type from all the other values together, so their order does not matter. Beside a decimal it is a
+/// double, unless the decimal has more digits than a double holds. Then `beside_long_decimal` gives the type.
+fn unify<'a>(
+    types: impl IntoIterator<Item = &'a DataType>,
+    beside_long_decimal: fn(u8, i8) -> DataType,
+) -> Result<DataType> {
+    use DataType::*;
+    let mismatch =
+        |a: &DataType, b: &DataType| plan_datafusion_err!("{a} and {b} have no common type, so one needs a CAST");
+    let (mut all, mut has_text, mut has_long_decimal) = (Null, false, false);
+    for next in types.into_iter().map(standard) {
+        has_long_decimal |= matches!(next, Decimal128(precision, _) if precision > DOUBLE_DIGITS);
+        if next == Utf8 {
+            has_text = true;
+        } else {
+            all = common_of_two(&all, &next).ok_or_else(|| mismatch(&all, &next))?;
+        }
+    }
+    Ok(match all {
+        _ if !has_text => all,
+        Null => Utf8,
+        Decimal128(precision, scale) | Decimal256(precision, scale) if has_long_decimal => {
+            beside_long_decimal(precision, scale)
+        }
+        _ if all.is_integer() => Int64,
+        _ if all.is_numeric() => Float64,
+        _ if all.is_nested() => return Err(mismatch(&all, &Utf8)),
+        _ => all,
     })
 }

@@ -7,7 +7,7 @@ use datafusion_common::{Result, ScalarValue, plan_err};
 use datafusion_expr::Operator;
 
 use super::{Rule, exactly};
-use crate::bind::{condition, is_missing};
+use crate::bind::{condition, null_test};
 use crate::casts::{cast, convert};
 use crate::comparison::{comparable, equal, sort_key, test};
 use crate::expression::Expression;
@@ -22,7 +22,7 @@ pub const RULES: &[(&str, Rule)] = &[
     ("nvl", |arguments| coalesce(exactly::<2>(arguments)?.into())),
     ("nvl2", |arguments| {
         let [tested, present, missing] = exactly(arguments)?;
-        case(false, vec![is_missing(tested), missing, present])
+        case(false, vec![null_test(tested), missing, present])
     }),
 ];
 
@@ -51,18 +51,25 @@ fn coalesce(arguments: Vec<Expression>) -> Result<Expression> {
 fn case(has_operand: bool, arguments: Vec<Expression>) -> Result<Expression> {
     let mut arguments = arguments.into_iter();
     let (mut tests, mut results): (Vec<_>, _) = (arguments.by_ref().take(has_operand.into()).collect(), Vec::new());
-    loop {
+    let otherwise = loop {
         match (arguments.next(), arguments.next()) {
-            (Some(when), Some(then)) => (tests.push(when), results.push(then)),
-            (otherwise, _) => break results.push(otherwise.unwrap_or_else(|| Expression::literal(ScalarValue::Null))),
-        };
-    }
+            (Some(when), Some(then)) => {
+                tests.push(when);
+                results.push(then);
+            }
+            (otherwise, _) => break otherwise,
+        }
+    };
+    results.push(otherwise.unwrap_or_else(|| Expression::literal(ScalarValue::Null)));
     let tests =
         if has_operand { comparable(tests)? } else { tests.into_iter().map(condition).collect::<Result<_>>()? };
     let (mut tests, results) = (tests.into_iter(), unified(results)?);
     let (result, mut arguments) = (results[0].data_type().clone(), Vec::new());
     arguments.extend(tests.by_ref().take(has_operand.into()));
-    results.into_iter().for_each(|then| arguments.extend(tests.next().into_iter().chain([then])));
+    for then in results {
+        arguments.extend(tests.next());
+        arguments.push(then);
+    }
     Ok(Expression::case(has_operand, arguments, result))
 }
 
@@ -78,7 +85,7 @@ fn null_if(arguments: Vec<Expression>) -> Result<Expression> {
     }))
 }
 
-/// Nulls are left out.
+/// `greatest` or `least`, which ignore null arguments.
 fn extreme(arguments: Vec<Expression>, beats: Operator) -> Result<Expression> {
     let arguments = unified(arguments)?;
     let result = arguments[0].data_type().clone();

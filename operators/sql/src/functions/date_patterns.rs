@@ -2,11 +2,11 @@
 
 use std::fmt::Write;
 
-use chrono::format::{Item, Parsed, StrftimeItems};
+use chrono::format::{Fixed, Item, Numeric, Parsed, StrftimeItems};
 use chrono::{Datelike, NaiveDate, NaiveDateTime, Timelike};
 use datafusion_common::{Result, exec_datafusion_err, plan_err};
 
-use crate::calendar::{MICROS_PER_SECOND, take_fraction, take_number, take_offset, to_micros};
+use crate::calendar::{MICROS_PER_SECOND, from_local, take_fraction, take_number, take_offset, to_micros};
 
 const MONTHS: [&str; 12] = [
     "January",
@@ -28,14 +28,14 @@ const WEEKDAYS: [&str; 7] = ["Monday", "Tuesday", "Wednesday", "Thursday", "Frid
 #[derive(Clone, Copy, PartialEq)]
 pub enum Notation {
     Java,
-    /// Java's if Spark accepts it, and else PostgreSQL's.
+    /// Java's if Spark accepts the pattern and it has no word of PostgreSQL's such as `HH24`, and else PostgreSQL's.
     Either,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum PatternField {
     Year,
-    /// Its last two digits. One below `pivot` is read as of the 2000s, and any other as of the 1900s.
+    /// The year's last two digits. A value below `pivot` is read as in the 2000s, and any other as in the 1900s.
     ShortYear {
         pivot: u32,
     },
@@ -73,23 +73,23 @@ enum Case {
 #[derive(Clone, Debug, PartialEq)]
 enum PatternItem {
     Text(String),
-    /// It is written with at least `width` digits, and read from `least` to `most`.
+    /// A number that is written with at least `width` digits, and read from `least` to `most` digits.
     Number {
         field: PatternField,
         width: usize,
         least: usize,
         most: usize,
     },
-    /// Spaces fill it to `width`.
+    /// The name of a month, a weekday or a half of the day, padded with spaces to `width`.
     Name {
         field: PatternField,
         is_short: bool,
         case: Case,
         width: usize,
     },
-    /// So many digits of a second.
+    /// This many digits of the fraction of a second.
     Fraction(usize),
-    /// With the way in which it writes UTC.
+    /// An offset from UTC, with the text that it writes for UTC itself.
     Offset(&'static str),
 }
 
@@ -144,9 +144,10 @@ impl PatternItem {
     }
 }
 
-/// The letters that Spark accepts, but for those of eras, zone names and optional parts. It fails with the first other.
+/// Parses the Java letters that Spark accepts, except eras, zone names and optional parts. The error is the first run
+/// of letters that is not supported.
 fn java(mut pattern: &str) -> Result<Vec<PatternItem>, &str> {
-    let mut pieces = Vec::new();
+    let mut items = Vec::new();
     while let Some(letter) = pattern.chars().next() {
         if let Some(quoted) = pattern.strip_prefix('\'') {
             let (mut text, mut rest) =
@@ -154,7 +155,7 @@ fn java(mut pattern: &str) -> Result<Vec<PatternItem>, &str> {
             while let Some((more, after)) = rest.strip_prefix('\'').and_then(|rest| rest.split_once('\'')) {
                 (text, rest) = (text + "'" + more, after);
             }
-            pieces.push(PatternItem::Text(if text.is_empty() { "'".into() } else { text }));
+            items.push(PatternItem::Text(if text.is_empty() { "'".into() } else { text }));
             pattern = rest;
             continue;
         }
@@ -162,7 +163,7 @@ fn java(mut pattern: &str) -> Result<Vec<PatternItem>, &str> {
         let width = run.len();
         let number = |field, most| PatternItem::Number { field, width, least: width, most };
         let name = |field| PatternItem::Name { field, is_short: width < 4, case: Case::Title, width: 0 };
-        pieces.push(match (letter, width) {
+        items.push(match (letter, width) {
             ('y', 2) => number(PatternField::ShortYear { pivot: 100 }, 2),
             ('y', 1..=6) => number(PatternField::Year, width.max(4)),
             ('Q' | 'q', 1..=2) => number(PatternField::Quarter, 2),
@@ -188,20 +189,21 @@ fn java(mut pattern: &str) -> Result<Vec<PatternItem>, &str> {
         });
         pattern = rest;
     }
-    Ok(pieces)
+    Ok(items)
 }
 
-/// PostgreSQL's words, each before any that it begins with.
-const WORDS: &str = "YYYY YY IYYY IW ID Q MONTH MON MM MI MS WW DDD DD DAY DY D HH24 HH12 HH SS US FF1 FF2 FF3 FF4 FF5 FF6 \
-    AM PM OF TZH:TZM TZH";
+/// PostgreSQL's fields. Each comes before any that is a prefix of it, so that the longest matches.
+const WORDS: &str = "YYYY YY IYYY IW ID Q MONTH MON MM MI MS WW DDD DD DAY DY D HH24 HH12 HH SS US FF1 FF2 FF3 \
+    FF4 FF5 FF6 AM PM OF TZH:TZM TZH";
 
-/// PostgreSQL copies letters that it does not know. Here only `T` and `Z` may be without quotes, so that a slip is found.
+/// Parses a PostgreSQL pattern. PostgreSQL copies unknown letters to the output. Here only `T` and `Z` may go without
+/// quotes, so that a typo is an error.
 fn postgres(mut pattern: &str) -> Result<Vec<PatternItem>, &str> {
-    let mut pieces = Vec::new();
+    let mut items = Vec::new();
     while let Some(first) = pattern.chars().next() {
         if let Some(quoted) = pattern.strip_prefix('"') {
             let (text, rest) = quoted.split_once('"').ok_or("\"")?;
-            pieces.push(PatternItem::Text(text.into()));
+            items.push(PatternItem::Text(text.into()));
             pattern = rest;
             continue;
         }
@@ -215,7 +217,7 @@ fn postgres(mut pattern: &str) -> Result<Vec<PatternItem>, &str> {
             {
                 return Err(text);
             }
-            pieces.push(PatternItem::Text(text.into()));
+            items.push(PatternItem::Text(text.into()));
             pattern = rest;
             continue;
         };
@@ -228,7 +230,7 @@ fn postgres(mut pattern: &str) -> Result<Vec<PatternItem>, &str> {
         let number = |field, most| PatternItem::Number { field, width: filled(most), least: 1, most };
         let name =
             |field, is_short| PatternItem::Name { field, is_short, case, width: filled(if is_short { 0 } else { 9 }) };
-        pieces.push(match word {
+        items.push(match word {
             "YYYY" => number(PatternField::Year, 4),
             "YY" => number(PatternField::ShortYear { pivot: 70 }, 2),
             "IYYY" => number(PatternField::IsoYear, 4),
@@ -242,6 +244,8 @@ fn postgres(mut pattern: &str) -> Result<Vec<PatternItem>, &str> {
             "DDD" => number(PatternField::DayOfYear, 3),
             "DD" => number(PatternField::Day, 2),
             "DAY" | "DY" => name(PatternField::Weekday, word == "DY"),
+            // A lone `d` is Java's day of the month far more often than PostgreSQL's weekday.
+            "D" if case == Case::Lower => return Err("d"),
             "D" => number(PatternField::WeekdayFromSunday, 1),
             "HH24" => number(PatternField::Hour, 2),
             "HH12" | "HH" => number(PatternField::ClockHourOfHalf, 2),
@@ -252,15 +256,68 @@ fn postgres(mut pattern: &str) -> Result<Vec<PatternItem>, &str> {
             "AM" | "PM" => name(PatternField::HalfOfDay, true),
             "OF" | "TZH" => PatternItem::Offset("+00"),
             "TZH:TZM" => PatternItem::Offset("+00:00"),
+            // Only `FF1` to `FF6` are left, so the digit always parses.
             _ => PatternItem::Fraction(word[2..].parse().unwrap_or_default()),
         });
         pattern = rest;
     }
-    Ok(pieces)
+    Ok(items)
 }
 
 fn strip_word<'a>(text: &'a str, word: &str) -> Option<&'a str> {
     text.split_at_checked(word.len()).filter(|(start, _)| start.eq_ignore_ascii_case(word)).map(|(_, rest)| rest)
+}
+
+/// Whether a pattern has one of PostgreSQL's words that Java would read letter by letter, such as `HH24` or `Day`.
+fn has_postgres_word(pattern: &str) -> bool {
+    // Text in Java's quotes does not count.
+    pattern.to_ascii_lowercase().split('\'').step_by(2).any(|part| {
+        part.contains("hh24")
+            || part.contains("hh12")
+            || part.split(|c: char| !c.is_ascii_alphabetic()).any(|word| ["day", "dy", "am"].contains(&word))
+    })
+}
+
+fn count_fields(items: &[PatternItem], is_counted: impl Fn(PatternField) -> bool) -> usize {
+    items.iter().filter_map(PatternItem::field).filter(|field| is_counted(*field)).count()
+}
+
+fn has_field(items: &[PatternItem], wanted: PatternField) -> bool {
+    count_fields(items, |field| field == wanted) > 0
+}
+
+/// Whether Java's reading of a pattern is probably not what its author meant, if PostgreSQL can read it too.
+fn is_unlikely_java(items: &[PatternItem]) -> bool {
+    use PatternField::*;
+    let has_date = count_fields(items, |field| matches!(field, Year | ShortYear { .. } | Day)) > 0;
+    // In Java `DD` is the day of the year, `mm` is the minute, and `SS` is a fraction of a second.
+    items.iter().any(|item| matches!(item, PatternItem::Number { field: DayOfYear, width: ..3, .. }))
+        || (has_field(items, DayOfYear) && has_field(items, Month))
+        || (has_field(items, Minute) && has_date && count_fields(items, PatternField::is_hour) == 0)
+        || (items.iter().any(|item| matches!(item, PatternItem::Fraction(..3))) && !has_field(items, Second))
+}
+
+/// Whether PostgreSQL's reading of a pattern shows that part of it was written in Java's notation.
+fn is_unlikely_postgres(items: &[PatternItem]) -> bool {
+    use PatternField::*;
+    let is_month_number = |item: &PatternItem| matches!(item, PatternItem::Number { field: Month, .. });
+    // `MMMM` would be the month twice, and `DDDD` the day of the year and then the weekday.
+    let splits_a_run = items.windows(2).any(|pair| match (pair[0].field(), pair[1].field()) {
+        (Some(DayOfYear), Some(Day | WeekdayFromSunday)) | (Some(Year), Some(ShortYear { .. })) => true,
+        (first, second) => first.is_some() && first == second,
+    });
+    // The `mm` of `HH:mm` would be the month.
+    let has_month_for_minute = (count_fields(items, PatternField::is_hour) > 0
+        && count_fields(items, |field| field == Month) > 1)
+        || items.windows(3).any(|three| {
+            three[0].field().is_some_and(PatternField::is_hour)
+                && matches!(&three[1], PatternItem::Text(text) if text == ":")
+                && is_month_number(&three[2])
+        });
+    // The `D` of `YYYY-MM-D` would be the weekday.
+    let has_weekday_for_day =
+        has_field(items, WeekdayFromSunday) && items.iter().any(is_month_number) && !has_field(items, Day);
+    splits_a_run || has_month_for_minute || has_weekday_for_day
 }
 
 impl Pattern {
@@ -272,45 +329,29 @@ impl Pattern {
             };
         }
         const EXAMPLES: &str = "Java's 'yyyy-MM-dd HH:mm:ss' or PostgreSQL's 'YYYY-MM-DD HH24:MI:SS'";
-        let count = |pieces: &[PatternItem], is_it: fn(PatternField) -> bool| {
-            pieces.iter().filter_map(PatternItem::field).filter(|field| is_it(*field)).count()
-        };
-        let (months, hours) = (
-            |pieces| count(pieces, |field| field == PatternField::Month),
-            |pieces| count(pieces, PatternField::is_hour),
-        );
-        // Such as 'DD/MM' and 'yyyy-mm-dd', which Java reads as a day of the year and as minutes.
-        let is_odd_java = |pieces| {
-            (count(pieces, |field| field == PatternField::DayOfYear) > 0 && months(pieces) > 0)
-                || (count(pieces, |field| field == PatternField::Minute) > 0
-                    && count(pieces, |field| {
-                        matches!(field, PatternField::Year | PatternField::ShortYear { .. } | PatternField::Day)
-                    }) > 0
-                    && hours(pieces) == 0)
-        };
         let (as_java, as_postgres) = (java(pattern), postgres(pattern));
-        let pieces = match (&as_java, &as_postgres) {
-            (Ok(own), Ok(_)) if notation == Notation::Either && is_odd_java(own) => {
+        let is_postgres = notation == Notation::Either && has_postgres_word(pattern);
+        let items = match (&as_java, &as_postgres) {
+            (Ok(items), Ok(_)) if notation == Notation::Either && !is_postgres && is_unlikely_java(items) => {
                 return plan_err!("the pattern '{pattern}' has two meanings, so it must be written like {EXAMPLES}");
             }
-            (Ok(own), _) => own,
+            (Ok(items), _) if !is_postgres => items,
             (Err(part), _) if notation == Notation::Java => {
                 return plan_err!(
                     "`{part}` in '{pattern}' is not supported in a Java pattern, such as 'yyyy-MM-dd HH:mm:ss'"
                 );
             }
-            // Such as 'YYYY-MM-dd HH:mm', where PostgreSQL would write the month for the minutes.
-            (_, Ok(own)) if hours(own) == 0 || months(own) < 2 => own,
+            (_, Ok(items)) if !is_unlikely_postgres(items) => items,
             _ => return plan_err!("the pattern '{pattern}' is not supported, and must be written like {EXAMPLES}"),
         };
-        Ok(Self(PatternItems::Letters(pieces.clone())))
+        Ok(Self(PatternItems::Letters(items.clone())))
     }
 
     pub fn format(&self, time: NaiveDateTime) -> Result<String> {
         let mut text = String::new();
         let written = match &self.0 {
             PatternItems::Percent(items) => write!(text, "{}", time.and_utc().format_with_items(items.iter())),
-            PatternItems::Letters(pieces) => pieces.iter().try_for_each(|piece| match *piece {
+            PatternItems::Letters(items) => items.iter().try_for_each(|item| match *item {
                 PatternItem::Text(ref own) => text.write_str(own),
                 PatternItem::Offset(utc) => text.write_str(utc),
                 PatternItem::Number { field, width, .. } => write!(text, "{:0width$}", field.of(time)),
@@ -330,35 +371,74 @@ impl Pattern {
         written.map(|()| text).map_err(|_| exec_datafusion_err!("the pattern cannot write {time}"))
     }
 
-    /// Weeks and quarters can only be written.
+    /// Whether the pattern has an offset or the name of a time zone.
+    pub fn has_zone(&self) -> bool {
+        use Fixed::*;
+        match &self.0 {
+            PatternItems::Letters(items) => items.iter().any(|item| matches!(item, PatternItem::Offset(_))),
+            PatternItems::Percent(items) => items.iter().any(|item| {
+                matches!(
+                    item,
+                    Item::Fixed(
+                        TimezoneName
+                            | TimezoneOffset
+                            | TimezoneOffsetZ
+                            | TimezoneOffsetColon
+                            | TimezoneOffsetColonZ
+                            | TimezoneOffsetDoubleColon
+                            | TimezoneOffsetTripleColon
+                            | RFC2822
+                            | RFC3339
+                    )
+                )
+            }),
+        }
+    }
+
+    /// Refuses a pattern with a week or a quarter, which can be formatted but not parsed.
     pub fn check_readable(&self) -> Result<()> {
-        let PatternItems::Letters(pieces) = &self.0 else { return Ok(()) };
+        let PatternItems::Letters(items) = &self.0 else { return Ok(()) };
         let is_unread = |field| {
             matches!(
                 field,
                 PatternField::IsoYear | PatternField::IsoWeek | PatternField::WeekOfYear | PatternField::Quarter
             )
         };
-        match pieces.iter().filter_map(PatternItem::field).any(is_unread) {
-            true => plan_err!("a pattern with a week or a quarter cannot be read"),
-            false => Ok(()),
+        if items.iter().filter_map(PatternItem::field).any(is_unread) {
+            return plan_err!("a pattern with a week or a quarter cannot be read");
         }
+        Ok(())
     }
 
-    /// The microseconds since 1970. What the pattern leaves out is that of 1970-01-01 00:00:00.
+    /// Parses a text into microseconds since 1970. Fields that the pattern lacks are those of 1970-01-01 00:00:00.
     pub fn parse(&self, text: &str) -> Option<i64> {
         match &self.0 {
             PatternItems::Percent(items) => parse_percent(items, text),
-            PatternItems::Letters(pieces) => parse_letters(pieces, text),
+            PatternItems::Letters(items) => parse_letters(items, text),
         }
     }
 }
 
-fn parse_percent(items: &[Item], text: &str) -> Option<i64> {
-    let mut parsed = Parsed::new();
-    chrono::format::parse(&mut parsed, text, items.iter()).ok()?;
+fn parse_percent(items: &[Item], mut text: &str) -> Option<i64> {
+    let (mut parsed, mut zone) = (Parsed::new(), None);
+    for item in items {
+        match item {
+            // chrono would skip the zone's name.
+            Item::Fixed(Fixed::TimezoneName) => {
+                let end = text.find(|c: char| !c.is_ascii_alphanumeric() && !"/_+-:".contains(c));
+                let (name, rest) = text.split_at(end.unwrap_or(text.len()));
+                (zone, text) = (Some(name), rest);
+            }
+            // chrono would read the digits of `%f` as a count of nanoseconds, so that `.5` became 5 ns.
+            Item::Numeric(Numeric::Nanosecond, _) => parsed.set_nanosecond(take_fraction(&mut text, 9)?.into()).ok()?,
+            _ => text = chrono::format::parse_and_remainder(&mut parsed, text, [item].into_iter()).ok()?,
+        }
+    }
+    if !text.is_empty() {
+        return None;
+    }
     if parsed.timestamp().is_none() {
-        // Each fails, and changes nothing, if the text has given another value.
+        // Fill in defaults. A setter fails, and changes nothing, if the text has already given another value.
         if parsed.to_naive_date().is_err() {
             _ = (parsed.set_month(1), parsed.set_day(1));
         }
@@ -368,13 +448,17 @@ fn parse_percent(items: &[Item], text: &str) -> Option<i64> {
         _ = (parsed.set_ampm(false), parsed.set_minute(0));
     }
     let offset = parsed.offset().unwrap_or_default();
-    Some(to_micros(parsed.to_naive_datetime_with_offset(offset).ok()?) - i64::from(offset) * MICROS_PER_SECOND)
+    let local = to_micros(parsed.to_naive_datetime_with_offset(offset).ok()?);
+    match zone.filter(|name| *name != "Z" && parsed.offset().is_none() && parsed.timestamp().is_none()) {
+        Some(name) => from_local(local, name.parse().ok()?),
+        None => Some(local - i64::from(offset) * MICROS_PER_SECOND),
+    }
 }
 
-fn parse_letters(pieces: &[PatternItem], mut text: &str) -> Option<i64> {
+fn parse_letters(items: &[PatternItem], mut text: &str) -> Option<i64> {
     let (mut found, mut nanos, mut offset) = (Vec::new(), 0, 0);
-    for piece in pieces {
-        match *piece {
+    for item in items {
+        match *item {
             PatternItem::Text(ref own) => text = strip_word(text, own)?,
             PatternItem::Number { field, least, most, .. } => found.push((field, take_number(&mut text, least, most)?)),
             PatternItem::Fraction(digits) => nanos = take_fraction(&mut text, digits)?,
@@ -419,7 +503,7 @@ mod tests {
     use rand::prelude::*;
 
     use super::*;
-    use crate::calendar::{parse_date, parse_timestamp, to_clock};
+    use crate::calendar::{parse_date, parse_timestamp, to_datetime};
 
     fn any_time(rng: &mut StdRng) -> i64 {
         rng.random_range(-62_135_596_800_000_000..253_402_300_800_000_000)
@@ -438,7 +522,7 @@ mod tests {
         ] {
             let own = Pattern::new(pattern, Notation::Either).unwrap();
             for micros in (0..500).map(|_| any_time(&mut rng)) {
-                let text = own.format(to_clock(micros).unwrap()).unwrap();
+                let text = own.format(to_datetime(micros).unwrap()).unwrap();
                 assert_eq!(own.parse(&text), Some(micros), "{pattern}: {text}");
             }
         }
@@ -452,7 +536,7 @@ mod tests {
             let mut rng = StdRng::seed_from_u64(seed);
             let pattern: String = (0..rng.random_range(0..7)).map(|_| *parts.choose(&mut rng).unwrap()).collect();
             let Ok(own) = Pattern::new(&pattern, Notation::Either) else { continue };
-            let time = to_clock(any_time(&mut rng)).unwrap();
+            let time = to_datetime(any_time(&mut rng)).unwrap();
             for text in own.format(time).into_iter().chain([time.to_string()]) {
                 let mut letters: Vec<_> = text.chars().collect();
                 let at = rng.random_range(0..=letters.len());

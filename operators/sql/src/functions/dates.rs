@@ -89,7 +89,7 @@ impl Unit {
         })
     }
 
-    /// Its length, if it is shorter than a day.
+    /// The unit's length in microseconds, if it is shorter than a day.
     fn micros(self) -> Option<i64> {
         match self {
             Self::Hour => Some(3600 * MICROS_PER_SECOND),
@@ -141,7 +141,7 @@ impl Unit {
         if let Some(length) = self.micros() {
             return micros.checked_sub(micros.rem_euclid(length));
         }
-        let date = to_clock(micros)?.date();
+        let date = to_datetime(micros)?.date();
         let first = |years: i32, month| NaiveDate::from_ymd_opt(date.year() / years * years, month, 1);
         let start = match self {
             Self::Millennium => first(1000, 1),
@@ -162,7 +162,7 @@ fn out_of_range() -> DataFusionError {
     exec_datafusion_err!("a date or time is out of range")
 }
 
-/// A call of `value` on each value, which gives `None` if it is out of range.
+/// An expression that applies `value` to each value of `argument`. `value` returns `None` for a result out of range.
 fn each<A: ArrowPrimitiveType, R: ArrowPrimitiveType>(
     argument: Expression,
     result: DataType,
@@ -175,7 +175,7 @@ fn each<A: ArrowPrimitiveType, R: ArrowPrimitiveType>(
     })
 }
 
-/// A date or a text as a timestamp.
+/// Casts a date or a text to a timestamp, and leaves a timestamp as it is.
 fn as_timestamp(value: Expression) -> Result<Expression> {
     match value.data_type() {
         Timestamp(..) => Ok(value),
@@ -184,7 +184,7 @@ fn as_timestamp(value: Expression) -> Result<Expression> {
     }
 }
 
-/// As [`as_timestamp`], and a time is one of the first day of 1970.
+/// Like [`as_timestamp`], but also takes a time of day, which it puts on 1970-01-01.
 fn with_date(value: Expression) -> Result<Expression> {
     match value.data_type() {
         Time64(_) => {
@@ -217,7 +217,7 @@ fn part(arguments: Vec<Expression>) -> Result<Expression> {
         }
         (_, Interval(_)) => Ok(each::<IntervalMonthDayNanoType, Int32Type>(value, Int32, move |x| unit.of_interval(x))),
         _ => Ok(each::<TimestampMicrosecondType, Int32Type>(with_date(value)?, Int32, move |x| {
-            unit.of_time(to_clock(x)?)
+            unit.of_time(to_datetime(x)?)
         })),
     }
 }
@@ -230,13 +230,13 @@ fn truncate(arguments: Vec<Expression>) -> Result<Expression> {
     if is_time { cast(start, &TIME) } else { Ok(start) }
 }
 
-/// The start of the last whole number of strides from `origin` that is not after `micros`.
+/// The start of the bin that holds `micros`. Bins are `stride` long, and one of them starts at `origin`.
 fn bin_start(stride: IntervalMonthDayNano, micros: i64, origin: i64) -> Option<i64> {
     let length = i64::from(stride.days).checked_mul(MICROS_PER_DAY)?.checked_add(stride.nanoseconds / 1000)?;
     if stride.months == 0 && length > 0 {
         return micros.checked_sub(micros.checked_sub(origin)?.rem_euclid(length));
     }
-    let month = |micros| to_clock(micros).map(|time| time.year() * 12 + time.month0() as i32);
+    let month = |micros| to_datetime(micros).map(|time| time.year() * 12 + time.month0() as i32);
     let strides = (month(micros)? - month(origin)?).checked_div_euclid(stride.months)?;
     let start =
         |strides: i32| add_interval(origin, IntervalMonthDayNano::new(strides.checked_mul(stride.months)?, 0, 0));
@@ -275,7 +275,7 @@ fn make_date(arguments: Vec<Expression>) -> Result<Expression> {
     }))
 }
 
-/// An instant gives the zone's clock, and a clock's time gives the instant.
+/// Converts an instant to the local time in a zone, or a local time in that zone to an instant.
 fn at_time_zone(arguments: Vec<Expression>) -> Result<Expression> {
     let [time, zone] = exactly(arguments)?;
     let (time, zone) = (as_timestamp(time)?, cast(zone, &Utf8)?);
@@ -291,7 +291,7 @@ fn at_time_zone(arguments: Vec<Expression>) -> Result<Expression> {
     }))
 }
 
-/// A column of patterns, each of which is read again only if it differs from the one before.
+/// A column of patterns. A pattern is parsed only if it differs from that of the previous row.
 struct Patterns<'a> {
     texts: &'a StringArray,
     notation: Notation,
@@ -315,25 +315,46 @@ impl<'a> Patterns<'a> {
 
 fn format(arguments: Vec<Expression>, notation: Notation) -> Result<Expression> {
     let [time, pattern] = exactly(arguments)?;
+    let is_local = *time.data_type() == TIMESTAMP_NTZ;
+    let check = move |pattern: &Pattern| {
+        if is_local && pattern.has_zone() {
+            return plan_err!(
+                "a timestamp without a time zone has no offset to write, so leave the offset out of the pattern, or \
+                 cast a time in UTC to timestamptz"
+            );
+        }
+        Ok(())
+    };
     let arguments = vec![with_date(time)?, cast(pattern, &Utf8)?];
-    arguments[1].as_text().map(|pattern| Pattern::new(pattern, notation)).transpose()?;
+    if let Some(pattern) = arguments[1].as_text() {
+        check(&Pattern::new(pattern, notation)?)?;
+    }
     Ok(Expression::of_arrays(arguments, Utf8, move |values| {
         let (times, mut patterns) =
             (values[0].as_primitive::<TimestampMicrosecondType>(), Patterns::new(&values[1], notation));
-        let texts: StringArray =
-            each_row(values, |row| patterns.at(row)?.format(to_clock(times.value(row)).ok_or_else(out_of_range)?))?;
+        let texts: StringArray = each_row(values, |row| {
+            let pattern = patterns.at(row)?;
+            check(pattern)?;
+            pattern.format(to_datetime(times.value(row)).ok_or_else(out_of_range)?)
+        })?;
         Ok(Arc::new(texts))
     }))
 }
 
-/// Reads the first argument by the first of the other arguments' patterns that fits it.
+/// Parses the first argument with the first of the patterns after it that fits. The result is an instant if a literal
+/// pattern has an offset or a zone.
 fn parse(arguments: Vec<Expression>) -> Result<Expression> {
     let parameters = vec![Utf8; arguments.len()];
     let arguments = typed(arguments, 2, &parameters)?;
+    let mut result = TIMESTAMP_NTZ;
     for pattern in arguments[1..].iter().filter_map(Expression::as_text) {
-        Pattern::new(pattern, Notation::Either)?.check_readable()?;
+        let pattern = Pattern::new(pattern, Notation::Either)?;
+        pattern.check_readable()?;
+        if pattern.has_zone() {
+            result = timestamp();
+        }
     }
-    Ok(Expression::of_arrays(arguments, TIMESTAMP_NTZ, |values| {
+    Ok(Expression::of_arrays(arguments, result.clone(), move |values| {
         let mut all: Vec<_> = values[1..].iter().map(|texts| Patterns::new(texts, Notation::Either)).collect();
         let times: TimestampMicrosecondArray = each_row(values, |row| {
             let text = values[0].as_string::<i32>().value(row);
@@ -344,12 +365,13 @@ fn parse(arguments: Vec<Expression>) -> Result<Expression> {
             }
             Err(exec_datafusion_err!("'{text}' does not fit the pattern '{}'", all[0].texts.value(row)))
         })?;
-        Ok(Arc::new(times))
+        Ok(Arc::new(times.with_data_type(result.clone())))
     }))
 }
 
 fn to_timestamp(arguments: Vec<Expression>) -> Result<Expression> {
     match <[_; 1]>::try_from(arguments) {
+        Ok([value]) if value.data_type().is_numeric() || *value.data_type() == timestamp() => cast(value, &timestamp()),
         Ok([value]) => cast(value, &TIMESTAMP_NTZ),
         Err(arguments)
             if arguments.first().is_some_and(|first| matches!(first.data_type(), Date32 | Timestamp(..))) =>
@@ -370,31 +392,34 @@ fn to_date(arguments: Vec<Expression>) -> Result<Expression> {
     }
 }
 
-/// A number counts units of so many nanoseconds, and any other value is cut off at one.
+/// `nanos` is the length of a unit. A number counts such units since 1970, and any other value is truncated to them.
 fn to_timestamp_in(arguments: Vec<Expression>, nanos: i64) -> Result<Expression> {
     let micros = (nanos / 1000).max(1);
     match <[_; 1]>::try_from(arguments) {
         Ok([count]) if count.data_type().is_numeric() => {
-            Ok(each::<Int64Type, TimestampMicrosecondType>(cast(count, &Int64)?, TIMESTAMP_NTZ, move |count| {
+            Ok(each::<Int64Type, TimestampMicrosecondType>(cast(count, &Int64)?, timestamp(), move |count| {
                 let time = if nanos < 1000 { count.div_euclid(1000) } else { count.checked_mul(micros)? };
-                to_clock(time).map(|_| time)
+                to_datetime(time).map(|_| time)
             }))
         }
         other => {
             let time = to_timestamp(other.map_or_else(|arguments| arguments, Vec::from))?;
-            let cut = move |time: i64| time.checked_sub(time.rem_euclid(micros));
-            Ok(each::<TimestampMicrosecondType, TimestampMicrosecondType>(time, TIMESTAMP_NTZ, cut))
+            let result = time.data_type().clone();
+            let truncated = move |time: i64| time.checked_sub(time.rem_euclid(micros));
+            Ok(each::<TimestampMicrosecondType, TimestampMicrosecondType>(time, result, truncated))
         }
     }
 }
 
-/// With a pattern it gives text. A zone in its place makes the result an instant.
+/// Gives the local time in UTC, or in the zone that the second argument names. With a pattern instead, it gives text.
 fn from_unix_time(arguments: Vec<Expression>) -> Result<Expression> {
     let mut arguments = typed(arguments, 1, &[Int64, Utf8])?;
-    let time = cast(arguments.remove(0), &TIMESTAMP_NTZ)?;
+    let instant = cast(arguments.remove(0), &timestamp())?;
     match arguments.pop() {
-        None => Ok(time),
-        Some(zone) if zone.as_text().is_some_and(|zone| zone.parse::<Tz>().is_ok()) => cast(time, &timestamp()),
-        Some(pattern) => format(vec![time, pattern], Notation::Java),
+        None => cast(instant, &TIMESTAMP_NTZ),
+        Some(zone) if zone.as_text().is_some_and(|zone| zone.parse::<Tz>().is_ok()) => {
+            at_time_zone(vec![instant, zone])
+        }
+        Some(pattern) => format(vec![instant, pattern], Notation::Java),
     }
 }

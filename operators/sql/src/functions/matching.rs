@@ -1,4 +1,4 @@
-//! LIKE and regular expressions. The patterns are respelled for Arrow's and DataFusion's kernels.
+//! LIKE and regular expressions. Their patterns are translated for Arrow's and DataFusion's kernels.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use datafusion_common::{Result, exec_err, plan_err};
 use datafusion_expr::ScalarUDF;
 use datafusion_functions::regex;
 
-use super::{Rule, borrow, typed, with_data};
+use super::{Rule, apply_kernel, call_datafusion, typed};
 use crate::casts::cast;
 use crate::expression::Expression;
 
@@ -21,22 +21,25 @@ pub const RULES: &[(&str, Rule)] = &[
     ("regexp_replace", replace),
 ];
 
-fn respelled(text: Expression, respell: impl Fn(&str) -> Result<String> + Send + Sync + 'static) -> Result<Expression> {
+fn translated(
+    text: Expression,
+    translate: impl Fn(&str) -> Result<String> + Send + Sync + 'static,
+) -> Result<Expression> {
     Ok(Expression::of_arrays(vec![cast(text, &Utf8)?], Utf8, move |values| {
-        let texts = values[0].as_string::<i32>().iter().map(|text| text.map(&respell).transpose());
+        let texts = values[0].as_string::<i32>().iter().map(|text| text.map(&translate).transpose());
         Ok(Arc::new(texts.collect::<Result<StringArray>>()?))
     }))
 }
 
 pub fn like(text: Expression, pattern: Expression, escape: Option<char>, ignores_case: bool) -> Result<Expression> {
     let pattern = match escape {
-        Some(escape) => respelled(pattern, move |pattern| with_backslashes(pattern, escape))?,
+        Some(escape) => translated(pattern, move |pattern| with_backslashes(pattern, escape))?,
         None => pattern,
     };
     let kernel = if ignores_case { comparison::ilike } else { comparison::like };
     let arguments = typed(vec![text, pattern], 2, &[Utf8, Utf8])?;
     Ok(Expression::call(arguments, Boolean, move |values, _| {
-        Ok(Arc::new(with_data(&values[0], &values[1], kernel)?) as ArrayRef)
+        Ok(Arc::new(apply_kernel(&values[0], &values[1], kernel)?) as ArrayRef)
     })
     .infallible())
 }
@@ -56,7 +59,7 @@ fn with_backslashes(pattern: &str, escape: char) -> Result<String> {
     Ok(result)
 }
 
-/// In Java and RE2 the classes such as `\d` and `\w` hold only ASCII.
+/// Restricts classes such as `\d` and `\w` to ASCII, as in Java and RE2.
 fn with_ascii_classes(pattern: &str) -> String {
     let (mut result, mut rest) = (String::new(), pattern.chars());
     while let Some(next) = rest.next() {
@@ -80,42 +83,79 @@ fn search(function: &Arc<ScalarUDF>, arguments: Vec<Expression>) -> Result<Expre
     let (Some(text), Some(pattern)) = (arguments.next(), arguments.next()) else {
         return plan_err!("it takes a text and a pattern");
     };
-    let first = [cast(text, &Utf8)?, respelled(pattern, |pattern| Ok(with_ascii_classes(pattern)))?];
-    borrow(function, first.into_iter().chain(arguments).collect())
+    let first = [cast(text, &Utf8)?, translated(pattern, |pattern| Ok(with_ascii_classes(pattern)))?];
+    call_datafusion(function, first.into_iter().chain(arguments).collect())
 }
 
 pub fn matches_whole(text: Expression, pattern: Expression) -> Result<Expression> {
-    search(&regex::regexp_like(), vec![text, respelled(pattern, |pattern| Ok(format!("^(?:{pattern})$")))?])
+    search(&regex::regexp_like(), vec![text, translated(pattern, |pattern| Ok(format!("^(?:{pattern})$")))?])
 }
 
-/// DuckDB writes a group `\1` and replaces the first match. Spark writes it `$1` and replaces all.
+/// The number of capturing groups in a regular expression.
+fn count_groups(pattern: &str) -> u32 {
+    let (mut groups, mut open_classes, mut rest) = (0, 0, pattern.chars());
+    while let Some(next) = rest.next() {
+        let after = rest.as_str();
+        match next {
+            '\\' => _ = rest.next(),
+            '[' => open_classes += 1,
+            ']' if open_classes > 0 => open_classes -= 1,
+            '(' if open_classes == 0 => {
+                groups += u32::from(!after.starts_with('?') || after.starts_with("?<") || after.starts_with("?P<"));
+            }
+            _ => {}
+        }
+    }
+    groups
+}
+
+/// The digits that directly follow a `$`.
+fn dollar_digits(replacement: &str) -> impl Iterator<Item = u32> {
+    replacement.split('$').skip(1).filter_map(|after| after.chars().next()?.to_digit(10))
+}
+
+/// DuckDB writes a group as `\1` and replaces the first match. Spark writes it as `$1` and replaces all matches.
+///
+/// Spark's meaning applies only if the pattern and the replacement are literals, and the pattern has every group that
+/// the replacement names. So `US$10` is plain text beside a pattern without groups.
 fn replace(mut arguments: Vec<Expression>) -> Result<Expression> {
     if arguments.len() < 3 {
         return plan_err!("it takes a text, a pattern and a replacement");
     }
     let replacement = arguments.remove(2);
-    let is_sparks = replacement
-        .as_text()
-        .is_some_and(|text| text.split('$').skip(1).any(|after| after.starts_with(|c: char| c.is_ascii_digit())));
-    arguments.insert(2, respelled(replacement, move |text| Ok(with_braced_groups(text, is_sparks)))?);
+    let sparks_groups = arguments[1].as_text().map(count_groups).filter(|groups| {
+        let mut referenced = replacement.as_text().into_iter().flat_map(dollar_digits).peekable();
+        referenced.peek().is_some() && referenced.all(|group| group <= *groups)
+    });
+    let is_sparks = sparks_groups.is_some();
+    arguments.insert(2, translated(replacement, move |text| Ok(with_braced_groups(text, sparks_groups)))?);
     if is_sparks && arguments.len() == 3 {
         arguments.push(Expression::literal("g"));
     }
     search(&regex::regexp_replace(), arguments)
 }
 
-/// Writes groups as `${1}`, and a plain dollar as `$$`.
-fn with_braced_groups(replacement: &str, is_sparks: bool) -> String {
+/// Writes groups as `${1}`, and a plain dollar as `$$`. `sparks_groups` is the pattern's number of groups if `$1` is
+/// one.
+fn with_braced_groups(replacement: &str, sparks_groups: Option<u32>) -> String {
     let (mut result, mut rest) = (String::new(), replacement.chars().peekable());
     while let Some(next) = rest.next() {
-        let may_be_group = next == '\\' || (next == '$' && is_sparks);
-        if let Some(group) = rest.next_if(|digit| may_be_group && digit.is_ascii_digit()) {
-            result.extend(['$', '{', group, '}']);
+        let may_be_group = next == '\\' || (next == '$' && sparks_groups.is_some());
+        if let Some(mut group) = rest.next_if(|c| may_be_group && c.is_ascii_digit()).and_then(|c| c.to_digit(10)) {
+            // Spark takes further digits for as long as they name a group.
+            while let Some(longer) = rest.peek().and_then(|c| c.to_digit(10)).map(|digit| group * 10 + digit)
+                && next == '$'
+                && Some(longer) <= sparks_groups
+            {
+                group = longer;
+                rest.next();
+            }
+            result.push_str(&format!("${{{group}}}"));
             continue;
         }
         match rest.next_if(|escaped| next == '\\' && matches!(escaped, '\\' | '$')).unwrap_or(next) {
             '$' => result.push_str("$$"),
-            // A group that never exists keeps DataFusion from reading this and a digit as one.
+            // An empty group after the backslash keeps DataFusion from reading it and a following digit as a group.
             '\\' => result.push_str("\\${-}"),
             other => result.push(other),
         }

@@ -13,7 +13,7 @@ use datafusion_common::{Result, ScalarValue, exec_datafusion_err, plan_err};
 use super::{Rule, each_row, exactly, typed};
 use crate::casts::{cast, convert};
 use crate::expression::Expression;
-use crate::types::{DIGITS, digits};
+use crate::types::{MAX_PRECISION, digits};
 
 pub const RULES: &[(&str, Rule)] = &[
     ("abs", absolute),
@@ -146,9 +146,9 @@ impl Rounding {
         }
     }
 
-    /// Makes the last `dropped` digits zero, and then cuts off the last `cut` of those.
-    fn of_digits(self, x: i128, dropped: i64, cut: u32) -> Option<i128> {
-        if dropped > DIGITS.into() {
+    /// Rounds so that the last `dropped` digits are zero, and then removes the last `removed` of those.
+    fn of_digits(self, x: i128, dropped: i64, removed: u32) -> Option<i128> {
+        if dropped > MAX_PRECISION.into() {
             return Some(0);
         }
         let dropped = dropped.max(0) as u32;
@@ -160,17 +160,17 @@ impl Rounding {
             Self::Up => rest.signum().max(0),
             _ => 0,
         };
-        (whole + carry).checked_mul(10i128.pow(dropped.checked_sub(cut)?))
+        (whole + carry).checked_mul(10i128.pow(dropped.checked_sub(removed)?))
     }
 }
 
-/// An integer becomes a `bigint`, as in Spark.
+/// `ceil` or `floor`. An integer argument gives a `bigint`, as in Spark.
 fn to_whole(arguments: Vec<Expression>, rounding: Rounding) -> Result<Expression> {
     let [value] = exactly(arguments)?;
     if value.data_type().is_integer() { cast(value, &Int64) } else { round(vec![value], rounding) }
 }
 
-/// The result has the argument's type, but a decimal loses the places that a literal rounds off.
+/// The result has the argument's type, except that a literal number of places reduces the scale of a decimal.
 fn round(mut arguments: Vec<Expression>, rounding: Rounding) -> Result<Expression> {
     let own = number_type(&arguments)?;
     if arguments.len() == 1 {
@@ -191,7 +191,7 @@ fn round(mut arguments: Vec<Expression>, rounding: Rounding) -> Result<Expressio
     };
     let result = match own {
         Decimal128(..) if kept < scale => Decimal128(precision, kept),
-        Decimal128(..) => Decimal128((precision + 1).min(DIGITS), kept),
+        Decimal128(..) => Decimal128((precision + 1).min(MAX_PRECISION), kept),
         integer => integer,
     };
     Ok(Expression::of_arrays(arguments, result.clone(), move |values| {
@@ -199,9 +199,9 @@ fn round(mut arguments: Vec<Expression>, rounding: Rounding) -> Result<Expressio
         let rounded: Decimal128Array = each_row(values, |row| {
             let dropped = i64::from(scale).saturating_sub(places.value(row));
             let rounded = rounding.of_digits(x.value(row), dropped, (scale - kept) as u32);
-            let rounded = rounded.filter(|rounded| rounded.unsigned_abs() < 10u128.pow(DIGITS.into()));
-            rounded.ok_or_else(|| exec_datafusion_err!("overflow: a decimal has more than {DIGITS} digits"))
+            let rounded = rounded.filter(|rounded| rounded.unsigned_abs() < 10u128.pow(MAX_PRECISION.into()));
+            rounded.ok_or_else(|| exec_datafusion_err!("overflow: a decimal has more than {MAX_PRECISION} digits"))
         })?;
-        convert(&(Arc::new(rounded.with_data_type(Decimal128(DIGITS, kept))) as ArrayRef), &result)
+        convert(&(Arc::new(rounded.with_data_type(Decimal128(MAX_PRECISION, kept))) as ArrayRef), &result)
     }))
 }

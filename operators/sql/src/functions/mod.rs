@@ -1,7 +1,7 @@
 //! The scalar functions, and the operators that are planned as functions.
 //!
-//! A function is one rule that makes an expression of its arguments. The planner learns a call's type from the same rule
-//! that later builds it, so the two cannot disagree.
+//! A function is one rule that builds an expression from its arguments. The planner gets a call's type from the same
+//! rule that later builds the call, so there is no separate signature to keep in step.
 
 mod conditional;
 mod date_patterns;
@@ -36,13 +36,13 @@ pub const VOLATILE: [&str; 8] =
     ["current_date", "current_time", "current_timestamp", "now", "rand", "random", "today", "uuid"];
 
 /// DataFusion's functions that are offered as they are.
-const BORROWED: &str = "ascii bit_length btrim char_length character_length chr concat concat_ws contains decode encode \
-    ends_with factorial find_in_set gcd get_field instr lcm left length levenshtein lower ltrim make_time \
-    named_struct octet_length position repeat replace reverse right row rtrim split_part starts_with strpos struct \
-    substr_index substring_index to_time translate trim upper";
+const DATAFUSION_FUNCTIONS: &str = "ascii bit_length btrim char_length character_length chr concat concat_ws \
+    contains decode encode ends_with factorial find_in_set gcd get_field instr lcm left length levenshtein lower ltrim \
+    make_time named_struct octet_length position repeat replace reverse right row rtrim split_part starts_with \
+    strpos struct substr_index substring_index to_time translate trim upper";
 
 /// The most fields in a result's type. Each `struct(a, a)` of the one before would double them.
-const MOST_FIELDS: usize = 10_000;
+const MAX_FIELDS: usize = 10_000;
 
 type Rule = fn(Vec<Expression>) -> Result<Expression>;
 
@@ -52,7 +52,7 @@ pub type Binary<T> = fn(&dyn Datum, &dyn Datum) -> Result<T, ArrowError>;
 #[derive(Clone, Debug)]
 enum FunctionDefinition {
     Own(Rule),
-    Borrowed(Arc<ScalarUDF>),
+    DataFusion(Arc<ScalarUDF>),
 }
 
 #[derive(Clone, Debug)]
@@ -61,19 +61,19 @@ pub struct ScalarFunction {
     definition: FunctionDefinition,
 }
 
-/// Those that a query may call, by each of their names.
+/// The functions that a query may call, under each of their names.
 pub static FUNCTIONS: LazyLock<BTreeMap<&str, ScalarFunction>> = LazyLock::new(|| {
     let own = [conditional::RULES, dates::RULES, matching::RULES, math::RULES, text::RULES].concat();
     let own = own.into_iter().map(|(name, rule)| (name, FunctionDefinition::Own(rule)));
     let all = datafusion_functions::all_default_functions();
-    let borrowed = BORROWED.split_whitespace().filter_map(|name| {
+    let of_datafusion = DATAFUSION_FUNCTIONS.split_whitespace().filter_map(|name| {
         let function = all.iter().find(|own| own.name() == name || own.aliases().iter().any(|alias| alias == name))?;
-        Some((name, FunctionDefinition::Borrowed(function.clone())))
+        Some((name, FunctionDefinition::DataFusion(function.clone())))
     });
-    own.chain(borrowed).map(|(name, definition)| (name, ScalarFunction { name, definition })).collect()
+    own.chain(of_datafusion).map(|(name, definition)| (name, ScalarFunction { name, definition })).collect()
 });
 
-/// Also finds those that stand for syntax, such as `+` and `case`.
+/// Looks up a function, including those that stand for syntax, such as `+` and `case`.
 pub fn find(name: &str) -> Option<ScalarFunction> {
     FUNCTIONS.get(name).cloned().or_else(|| {
         let mut syntax = [operators::RULES, conditional::SYNTAX, dates::SYNTAX].into_iter().flatten();
@@ -88,14 +88,14 @@ impl ScalarFunction {
         let types: Vec<_> = arguments.iter().map(|argument| argument.data_type().clone()).collect();
         let call = match &self.definition {
             FunctionDefinition::Own(rule) => rule(arguments),
-            FunctionDefinition::Borrowed(function) => borrow(function, arguments),
+            FunctionDefinition::DataFusion(function) => call_datafusion(function, arguments),
         };
         let call = call.map_err(|cause| {
             let types: Vec<_> = types.iter().take(4).map(ToString::to_string).collect();
             plan_datafusion_err!("`{}` of ({}): {}", self.name, types.join(", "), cause.find_root().message())
         })?;
-        if count_fields(call.data_type()) > MOST_FIELDS {
-            return plan_err!("a struct has more than {MOST_FIELDS} fields");
+        if count_fields(call.data_type()) > MAX_FIELDS {
+            return plan_err!("a struct has more than {MAX_FIELDS} fields");
         }
         Ok(call)
     }
@@ -120,7 +120,7 @@ impl Hash for ScalarFunction {
     }
 }
 
-/// As the planner sees it.
+/// The planner's view of a function: a name and a result type, but no evaluation.
 impl ScalarUDFImpl for ScalarFunction {
     fn name(&self) -> &str {
         self.name
@@ -143,13 +143,13 @@ impl ScalarUDFImpl for ScalarFunction {
     }
 
     fn return_field_from_args(&self, call: ReturnFieldArgs) -> Result<FieldRef> {
-        let stand_ins = call.arg_fields.iter().zip(call.scalar_arguments).map(|(field, literal)| {
+        let placeholders = call.arg_fields.iter().zip(call.scalar_arguments).map(|(field, literal)| {
             standardized(match literal {
                 Some(literal) => Expression::literal((*literal).clone()),
                 None => Expression::column(0, field.data_type().clone()),
             })
         });
-        Ok(Field::new(self.name, self.apply(stand_ins.collect::<Result<_>>()?)?.data_type().clone(), true).into())
+        Ok(Field::new(self.name, self.apply(placeholders.collect::<Result<_>>()?)?.data_type().clone(), true).into())
     }
 
     fn invoke_with_args(&self, _: ScalarFunctionArgs) -> Result<ColumnarValue> {
@@ -157,8 +157,12 @@ impl ScalarUDFImpl for ScalarFunction {
     }
 }
 
-/// The planner names a call again for each call around it, so this goes the shortest way.
+/// Writes the column name of a call. The planner names a call again for each call around it, so this writes nested
+/// calls into one buffer. Unlike DataFusion it shows casts, so that calls which differ only in a cast differ in name.
 fn write_call(text: &mut String, name: &str, arguments: &[Expr]) -> std::fmt::Result {
+    if let ("value", [cast @ (Expr::Cast(_) | Expr::TryCast(_))]) = (name, arguments) {
+        return write_argument(text, cast);
+    }
     let is_operator = !name.starts_with(char::is_alphabetic);
     text.extend([if is_operator { "" } else { name }, "("]);
     for (nth, argument) in arguments.iter().enumerate() {
@@ -167,19 +171,28 @@ fn write_call(text: &mut String, name: &str, arguments: &[Expr]) -> std::fmt::Re
             _ if is_operator => text.extend([" ", name, " "]),
             _ => text.push_str(", "),
         }
-        match argument {
-            Expr::ScalarFunction(call) if call.func.inner().is::<ScalarFunction>() => {
-                write_call(text, call.name(), &call.args)
-            }
-            Expr::Literal(ScalarValue::Int64(Some(number)), _) => write!(text, "{number}"),
-            other => write!(text, "{}", other.schema_name()),
-        }?;
+        write_argument(text, argument)?;
     }
     text.write_char(')')
 }
 
+fn write_argument(text: &mut String, argument: &Expr) -> std::fmt::Result {
+    let (keyword, value, target) = match argument {
+        Expr::ScalarFunction(call) if call.func.inner().is::<ScalarFunction>() => {
+            return write_call(text, call.name(), &call.args);
+        }
+        Expr::Literal(ScalarValue::Int64(Some(number)), _) => return write!(text, "{number}"),
+        Expr::Cast(cast) => ("CAST(", &cast.expr, &cast.field),
+        Expr::TryCast(cast) => ("TRY_CAST(", &cast.expr, &cast.field),
+        other => return write!(text, "{}", other.schema_name()),
+    };
+    text.push_str(keyword);
+    write_argument(text, value)?;
+    write!(text, " AS {})", target.data_type())
+}
+
 /// Calls one of DataFusion's functions, with our casts of its arguments.
-fn borrow(function: &Arc<ScalarUDF>, arguments: Vec<Expression>) -> Result<Expression> {
+fn call_datafusion(function: &Arc<ScalarUDF>, arguments: Vec<Expression>) -> Result<Expression> {
     let field = |argument: &Expression| Arc::new(Field::new("", argument.data_type().clone(), true));
     let arg_fields = fields_with_udf(&arguments.iter().map(field).collect::<Vec<_>>(), &**function)?;
     let arguments =
@@ -224,14 +237,15 @@ fn typed(arguments: Vec<Expression>, required: usize, parameters: &[DataType]) -
 fn implied(argument: Expression, to: &DataType) -> Result<Expression> {
     let from = argument.data_type();
     let is_alike = (from.is_numeric() && to.is_numeric()) || (from.is_temporal() && to.is_temporal());
-    match is_alike || from == to || from.is_null() || from.is_string() || (to.is_string() && !from.is_nested()) {
-        true => cast(argument, to),
-        false => plan_err!("{from} is given where {to} is needed"),
+    if is_alike || from == to || from.is_null() || from.is_string() || (to.is_string() && !from.is_nested()) {
+        cast(argument, to)
+    } else {
+        plan_err!("{from} is given where {to} is needed")
     }
 }
 
-/// Runs an Arrow kernel, which is faster for knowing that an argument is a literal.
-pub fn with_data<T>(left: &ColumnarValue, right: &ColumnarValue, kernel: Binary<T>) -> Result<T> {
+/// Runs an Arrow kernel, and passes a literal as a scalar, which is faster.
+pub fn apply_kernel<T>(left: &ColumnarValue, right: &ColumnarValue, kernel: Binary<T>) -> Result<T> {
     let datum = |value: &ColumnarValue| -> Result<Box<dyn Datum>> {
         Ok(match value {
             ColumnarValue::Array(values) => Box::new(ArrayRef::clone(values)),
@@ -241,7 +255,7 @@ pub fn with_data<T>(left: &ColumnarValue, right: &ColumnarValue, kernel: Binary<
     Ok(kernel(&*datum(left)?, &*datum(right)?)?)
 }
 
-/// A column of `value` for each row, which is null where one of the `arguments` is.
+/// Builds a column by calling `value` for each row. A row is null if any of the `arguments` is null there.
 fn each_row<T, A: FromIterator<Option<T>>>(
     arguments: &[ArrayRef],
     mut value: impl FnMut(usize) -> Result<T>,

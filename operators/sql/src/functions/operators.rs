@@ -12,11 +12,11 @@ use arrow::error::ArrowError;
 use datafusion_common::{Result, ScalarValue, exec_err, plan_err};
 use differential_deltalake_core::row::schema::TIMESTAMP_NTZ;
 
-use super::{Binary, Rule, exactly, typed, with_data};
-use crate::calendar::{MICROS_PER_DAY, NANOS_PER_DAY, add_interval, to_clock};
+use super::{Binary, Rule, apply_kernel, exactly, typed};
+use crate::calendar::{MICROS_PER_DAY, NANOS_PER_DAY, add_interval, to_datetime};
 use crate::casts::cast;
 use crate::expression::Expression;
-use crate::types::{DIGITS, INTERVAL, TIME, common, digits};
+use crate::types::{INTERVAL, MAX_PRECISION, TIME, common, digits};
 
 /// Applies a bitwise kernel to two integers of one type.
 macro_rules! on_bits {
@@ -57,10 +57,13 @@ fn integers(arguments: Vec<Expression>) -> Result<(Vec<Expression>, DataType)> {
     Ok((typed(arguments, 2, &[result.clone(), result.clone()])?, result))
 }
 
-/// Arrow's kernels fail on an overflow, and tell a decimal result's digits.
+/// Applies an Arrow kernel, which fails on an overflow and decides the precision and scale of a decimal result.
 fn arithmetic(left: Expression, right: Expression, kernel: Binary<ArrayRef>) -> Result<Expression> {
     let both = common([left.data_type(), right.data_type()]).ok().filter(|both| both.is_numeric() || both.is_null());
     let Some(both) = both else { return plan_err!("it is not defined for these types, so one needs a CAST") };
+    // No decimal type suits every text, so arithmetic on text and a decimal is done in doubles, as in Spark.
+    let has_text = *left.data_type() == Utf8 || *right.data_type() == Utf8;
+    let both = if has_text && both.is_decimal() { Float64 } else { both };
     let operand = |value: Expression| match digits(value.data_type()) {
         Some((precision, scale)) if both.is_decimal() => cast(value, &Decimal128(precision, scale)),
         _ => cast(value, if both.is_null() { &Int64 } else { &both }),
@@ -68,17 +71,17 @@ fn arithmetic(left: Expression, right: Expression, kernel: Binary<ArrayRef>) -> 
     let (left, right) = (operand(left)?, operand(right)?);
     let result = kernel(&new_empty_array(left.data_type()), &new_empty_array(right.data_type()))?.data_type().clone();
     Ok(Expression::call(vec![left, right], result, move |values, _| {
-        let result = with_data(&values[0], &values[1], kernel)?;
+        let result = apply_kernel(&values[0], &values[1], kernel)?;
         match result.as_primitive_opt::<Decimal128Type>() {
-            Some(all) if all.precision() == DIGITS && all.validate_decimal_precision(DIGITS).is_err() => {
-                exec_err!("overflow: a decimal has more than {DIGITS} digits")
+            Some(all) if all.precision() == MAX_PRECISION && all.validate_decimal_precision(MAX_PRECISION).is_err() => {
+                exec_err!("overflow: a decimal has more than {MAX_PRECISION} digits")
             }
             _ => Ok(result),
         }
     }))
 }
 
-/// A call of `value` on each pair, which gives `None` for an overflow.
+/// An expression that applies `value` to each pair of arguments. `value` returns `None` for an overflow.
 fn checked<A: ArrowPrimitiveType, B: ArrowPrimitiveType, R: ArrowPrimitiveType>(
     arguments: [Expression; 2],
     result: DataType,
@@ -108,7 +111,7 @@ fn add(left: Expression, right: Expression) -> Result<Expression> {
         (Date32, _) if b.is_integer() || b.is_null() => {
             Ok(checked::<Date32Type, Int64Type, Date32Type>([left, cast(right, &Int64)?], Date32, |date, days| {
                 let sum = days.checked_add(date.into())?;
-                to_clock(sum.checked_mul(MICROS_PER_DAY)?).map(|_| sum as i32)
+                to_datetime(sum.checked_mul(MICROS_PER_DAY)?).map(|_| sum as i32)
             }))
         }
         (Date32, Time64(_)) => Ok(checked::<Date32Type, Time64NanosecondType, TimestampMicrosecondType>(
@@ -124,7 +127,10 @@ fn add(left: Expression, right: Expression) -> Result<Expression> {
             ))
         }
         (Date32 | Timestamp(..) | Utf8, Interval(_)) | (Timestamp(..), Null) => {
-            let is_whole_days = matches!(right.as_literal(), Some(ScalarValue::IntervalMonthDayNano(Some(own))) if own.nanoseconds == 0);
+            let is_whole_days = matches!(
+                right.as_literal(),
+                Some(ScalarValue::IntervalMonthDayNano(Some(interval))) if interval.nanoseconds == 0
+            );
             let result = if matches!(a, Timestamp(..)) { a.clone() } else { TIMESTAMP_NTZ };
             let sum = checked::<TimestampMicrosecondType, IntervalMonthDayNanoType, TimestampMicrosecondType>(
                 [cast(left, &result)?, cast(right, &INTERVAL)?],
@@ -190,16 +196,15 @@ fn multiply(left: Expression, right: Expression) -> Result<Expression> {
 
 fn divide(arguments: Vec<Expression>) -> Result<Expression> {
     Ok(Expression::of_arrays(typed(arguments, 2, &[Float64, Float64])?, Float64, |values| {
-        let quotient = |a: f64, b: f64| match b == 0.0 {
-            true => exec_err!("division by zero"),
-            false => Ok(a / b),
-        };
         let [a, b] = [0, 1].map(|at| values[at].as_primitive::<Float64Type>());
-        match b.values().contains(&0.0) {
-            true => super::each_row(values, |row| quotient(a.value(row), b.value(row)))
-                .map(|all: PrimitiveArray<Float64Type>| Arc::new(all) as ArrayRef),
-            false => Ok(numeric::div(a, b)?),
+        if !b.values().contains(&0.0) {
+            return Ok(numeric::div(a, b)?);
         }
+        // A zero may lie under a null, or divide one, so check row by row.
+        let quotient =
+            |row| if b.value(row) == 0.0 { exec_err!("division by zero") } else { Ok(a.value(row) / b.value(row)) };
+        let quotients: PrimitiveArray<Float64Type> = super::each_row(values, quotient)?;
+        Ok(Arc::new(quotients))
     }))
 }
 

@@ -20,14 +20,14 @@ pub const RULES: &[(&str, Rule)] = &[
     ("to_hex", to_hex),
 ];
 
-/// The characters from `start`, which counts from 1, or from the end if it is negative. A negative length goes backwards.
+/// The characters from `start`, which counts from 1, or from the end if it is negative. A negative `length` takes the
+/// characters before `start`.
 fn part(text: &str, start: i64, length: Option<i64>) -> &str {
     let first = if start < 0 { start + text.chars().count() as i64 } else { start - 1 };
     let other = length.map_or(i64::MAX, |length| first.saturating_add(length));
     let (from, to) = (first.min(other).max(0) as usize, first.max(other).max(0) as usize);
-    let offset = |text: &str, count: usize| match count < text.len() {
-        true => text.char_indices().nth(count).map_or(text.len(), |(at, _)| at),
-        false => text.len(),
+    let offset = |text: &str, count: usize| {
+        if count < text.len() { text.char_indices().nth(count).map_or(text.len(), |(at, _)| at) } else { text.len() }
     };
     let rest = &text[offset(text, from)..];
     &rest[..offset(rest, to - from)]
@@ -60,18 +60,18 @@ fn overlay(arguments: Vec<Expression>) -> Result<Expression> {
     .infallible())
 }
 
-/// Cuts or fills a text to a number of characters.
+/// Truncates or pads a text to a number of characters.
 fn pad(arguments: Vec<Expression>, is_left: bool) -> Result<Expression> {
     Ok(Expression::of_arrays(typed(arguments, 2, &[Utf8, Int64, Utf8])?, Utf8, move |values| {
-        let mut room = i32::MAX as usize;
+        let mut bytes_left = i32::MAX as usize;
         let padded: StringArray = each_row(values, |row| {
             let length = values[1].as_primitive::<Int64Type>().value(row).max(0);
             let text = part(values[0].as_string::<i32>().value(row), 1, Some(length));
             let filler = values.get(2).map_or(" ", |fillers| fillers.as_string::<i32>().value(row));
             let missing = length as usize - text.chars().count();
             let widest = filler.chars().map(char::len_utf8).max().unwrap_or_default();
-            match room.checked_sub(missing.saturating_mul(widest).saturating_add(text.len())) {
-                Some(left) => room = left,
+            match bytes_left.checked_sub(missing.saturating_mul(widest).saturating_add(text.len())) {
+                Some(left) => bytes_left = left,
                 None => return exec_err!("overflow: the padded texts are longer than 2 GiB"),
             }
             let filling: String = filler.chars().cycle().take(missing).collect();
@@ -81,7 +81,7 @@ fn pad(arguments: Vec<Expression>, is_left: bool) -> Result<Expression> {
     }))
 }
 
-/// Only a space ends a word.
+/// Capitalizes each word. As in Spark, only a space ends a word.
 fn initcap(arguments: Vec<Expression>) -> Result<Expression> {
     let capitalized = |text: &str| {
         let mut result = String::with_capacity(text.len());
