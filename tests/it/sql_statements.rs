@@ -113,6 +113,24 @@ fn an_inputs_types_hold_for_later_runs_and_widen_with_its_results() {
     insert(&view, SUMS, "").refused(&["`--widen x`"]);
     insert(&view, SUMS, "--widen x").ok();
     assert_eq!(view.rows(), ["1|5.5"]);
+
+    let (renamed, query) = (Table::new(), "SELECT k, sum(x) AS total FROM s GROUP BY k");
+    renamed.file("in/1.csv", "k,x\n1,5\n");
+    insert(&renamed, query, "").ok();
+    renamed.file("in/2.csv", "k,x\n1,0.5\n");
+    insert(&renamed, query, "--widen x").ok();
+    assert_eq!(renamed.rows(), ["1|5.5"]);
+}
+
+#[test]
+fn files_of_different_columns_are_refused_with_a_remedy_that_works() {
+    let table = Table::new();
+    table.file("in/1.csv", "k,x,note\n1,5,a\n");
+    table.file("in/2.csv", "k,x\n1,2\n");
+    let refused = insert(&table, SUMS, "").refused(&["merge_schema"]);
+    assert!(!refused.stderr.contains("overwrite_schema"), "{}", refused.stderr);
+    insert(&table, SUMS, "--set merge_schema=true").ok();
+    assert_eq!(table.rows(), ["1|7"]);
 }
 
 #[test]

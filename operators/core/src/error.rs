@@ -90,7 +90,7 @@ pub fn panic_text(panic: &(dyn std::any::Any + Send)) -> &str {
 }
 
 /// Runs `work`, and turns a panic into an error of `kind`. Decoders panic on some damaged files.
-pub fn catching<T>(kind: ErrorKind, work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub fn catch_panic<T>(kind: ErrorKind, work: impl FnOnce() -> Result<T>) -> Result<T> {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(work))
         .unwrap_or_else(|panic| Err(Error::new(kind, format!("unexpected failure: {}", panic_text(&*panic)))))
 }

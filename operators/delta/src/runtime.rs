@@ -6,7 +6,7 @@
 use std::sync::OnceLock;
 use std::thread::{Builder, JoinHandle};
 
-use differential_deltalake_core::error::{ErrorKind, Result, catching, error};
+use differential_deltalake_core::error::{ErrorKind, Result, catch_panic, error};
 use tokio::runtime::{Handle, Runtime};
 
 pub fn handle() -> Result<Handle> {
@@ -33,7 +33,7 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHan
 /// Runs work that blocks on the runtime in a new thread, because the calling thread may belong to another runtime.
 pub fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     std::thread::scope(|scope| {
-        let thread = Builder::new().spawn_scoped(scope, || catching(ErrorKind::Table, work));
+        let thread = Builder::new().spawn_scoped(scope, || catch_panic(ErrorKind::Table, work));
         thread.map_err(|cause| no_thread(&cause))?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
 }

@@ -6,7 +6,7 @@ use std::io::{self, BufRead, BufReader, Cursor, Read, Seek};
 use std::sync::Arc;
 
 use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
-use differential_deltalake_core::error::{ErrorKind, Result, bail, catching, error};
+use differential_deltalake_core::error::{ErrorKind, Result, bail, catch_panic, error};
 use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
@@ -319,7 +319,7 @@ impl TextStream {
         mut take: impl FnMut(T, u64) -> Result<()>,
     ) -> Result<()> {
         let (encoding, file) = (self.encoding, self.file.clone());
-        let work = |bytes, line| catching(ErrorKind::Data, || work(Block::new(bytes, line, encoding)));
+        let work = |bytes, line| catch_panic(ErrorKind::Data, || work(Block::new(bytes, line, encoding)));
         let mut take = |done: Result<T>| take(done?, (&*file).stream_position().unwrap_or(0));
         let newline = if let Framing::Csv(dialect) = framing { dialect.newline } else { b'\n' };
         self.skip(newline)?;

@@ -37,7 +37,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use differential_deltalake_connectors::{Job, Loaded, Observer, Settings, run};
-use differential_deltalake_core::error::{ErrorKind, Result, catching, error};
+use differential_deltalake_core::error::{ErrorKind, Result, catch_panic, error};
 use differential_deltalake_core::options::SinkConfig;
 use differential_deltalake_dataflow::cluster::Cluster;
 use differential_deltalake_delta::maintenance::progress::Progress;
@@ -138,7 +138,7 @@ fn with_large_stack<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new()
             .stack_size(256 << 20)
-            .spawn_scoped(scope, || catching(ErrorKind::Options, work));
+            .spawn_scoped(scope, || catch_panic(ErrorKind::Options, work));
         let thread =
             thread.map_err(|cause| error!(Aborted, "no thread could be started ({cause}); raise the limit"))?;
         thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))

@@ -8,7 +8,7 @@ use arrow::datatypes::{FieldRef, SchemaRef};
 use arrow::row::{RowConverter, SortField};
 use differential_dataflow::{AsCollection, VecCollection};
 use differential_deltalake_core::diff_batch::DiffBatch;
-use differential_deltalake_core::error::{ErrorKind, Result, catching, error};
+use differential_deltalake_core::error::{ErrorKind, Result, catch_panic, error};
 use differential_deltalake_dataflow::context::DataflowContext;
 use timely::dataflow::StreamVec;
 use timely::dataflow::channels::pact::Pipeline;
@@ -92,7 +92,7 @@ pub fn map_pending<'scope, I: 'static, O: Clone + 'static>(
 
 /// Runs `work`. An error or a panic is reported to the dataflow context, which stops the sink, and gives no items.
 pub fn or_fail<T>(context: &Rc<DataflowContext>, work: impl FnOnce() -> Result<Vec<T>>) -> Vec<T> {
-    catching(ErrorKind::Data, work).unwrap_or_else(|error| {
+    catch_panic(ErrorKind::Data, work).unwrap_or_else(|error| {
         context.fail(&error);
         Vec::new()
     })

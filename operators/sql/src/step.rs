@@ -7,7 +7,7 @@ use arrow::compute::{CastOptions, cast_with_options, filter_record_batch};
 use arrow::datatypes::{DataType, SchemaRef};
 use datafusion_common::DataFusionError;
 use differential_deltalake_core::diff_batch::DiffBatch;
-use differential_deltalake_core::error::{Error, ErrorKind, Result, catching, error};
+use differential_deltalake_core::error::{Error, ErrorKind, Result, catch_panic, error};
 use differential_deltalake_core::row::conform::Conformer;
 
 pub type SharedExpression = Arc<crate::expression::Expression>;
@@ -44,7 +44,7 @@ fn evaluate(expression: &SharedExpression, rows: &RecordBatch, target: &DataType
 impl Step {
     pub fn apply(&self, updates: &DiffBatch) -> Result<DiffBatch> {
         let rows = updates.batch();
-        catching(ErrorKind::Data, || match self {
+        catch_panic(ErrorKind::Data, || match self {
             Self::Filter(condition) => {
                 let passing = evaluate(condition, rows, &DataType::Boolean)?;
                 let passing = passing.as_boolean();

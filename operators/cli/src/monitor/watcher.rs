@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use differential_deltalake_core::error::{Error, ErrorKind, Result, catching};
+use differential_deltalake_core::error::{Error, ErrorKind, Result, catch_panic};
 use differential_deltalake_delta::history::{self, Version};
 use differential_deltalake_delta::log::snapshot::Snapshot;
 use differential_deltalake_delta::log::{CommitFile, commit_path};
@@ -43,7 +43,7 @@ impl TableWatcher {
     }
 
     pub fn refresh(&mut self) -> TableView {
-        let read = catching(ErrorKind::Table, || {
+        let read = catch_panic(ErrorKind::Table, || {
             self.read_log()?;
             self.read_runs()
         });

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
 use differential_deltalake_core::diff_batch::DiffBatch;
-use differential_deltalake_core::error::{Error, ErrorKind, Result, bail, catching, error};
+use differential_deltalake_core::error::{Error, ErrorKind, Result, bail, catch_panic, error};
 use differential_deltalake_core::options::Restart;
 use differential_deltalake_core::row::fingerprint::{Fingerprint, Fingerprinter};
 use differential_deltalake_dataflow::context::DataflowContext;
@@ -205,14 +205,14 @@ impl Feeder {
         }
         let sink = &self.settings.sink;
         let filler = (!planned.unchanged.is_empty())
-            .then(|| catching(ErrorKind::Data, || UnchangedValueFiller::new(planned, self.latest.as_ref(), sink)));
+            .then(|| catch_panic(ErrorKind::Data, || UnchangedValueFiller::new(planned, self.latest.as_ref(), sink)));
         let truncater = planned.has_truncate.then(|| Truncater::new(reader.schema(), sink));
         let (mut filler, mut truncater) = (filler.transpose().map_err(at)?, truncater.transpose().map_err(at)?);
         // Decoding runs ahead on its own thread.
         let ((sender, batches), opened) = (crossbeam_channel::bounded(2), file.open()?);
         runtime::spawn("ddlake-read", move || {
             let mut deliver = |rows, read| sender.send(Ok(Some((rows, read)))).map_err(|_| error!(Aborted, "enough"));
-            let read = catching(ErrorKind::Data, || reader.read(opened, &extent, &mut deliver));
+            let read = catch_panic(ErrorKind::Data, || reader.read(opened, &extent, &mut deliver));
             // The send fails only if the feeder has stopped with an error of its own.
             _ = sender.send(read.map(|()| None));
         })?;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Fields, Schema};
-use differential_deltalake_core::error::{ErrorKind, Result, bail, catching};
+use differential_deltalake_core::error::{ErrorKind, Result, bail, catch_panic};
 use differential_deltalake_core::row::column_mapping::retyped;
 use differential_deltalake_core::row::evolution::Evolution;
 use differential_deltalake_core::row::schema::{self, ByName, position, same_name};
@@ -135,9 +135,9 @@ impl FilePlanner {
             if file.name().is_some() {
                 file.hash()?;
             }
-            let outcome = file
-                .open()
-                .map(|opened| catching(ErrorKind::Data, || infer_schema(opened, &part.extent, &request, &progress)))?;
+            let outcome = file.open().map(|opened| {
+                catch_panic(ErrorKind::Data, || infer_schema(opened, &part.extent, &request, &progress))
+            })?;
             done += file.signature.size;
             if done > KEPT_BYTES {
                 file.release();

@@ -31,6 +31,10 @@ impl JobPreparation {
         if jobs[nth].query.is_none() {
             self.wider.extend(of_inputs);
         } else if !named.is_empty() || !of_inputs.is_empty() {
+            // A query with state infers its inputs' types in each run, so none of them counts as widened.
+            let schemas = || self.files.iter().flatten().filter_map(|files| files.planner.schema.as_ref());
+            let widens_input = !of_inputs.is_empty()
+                || named.iter().any(|name| schemas().any(|input| schema::position(input.fields(), name).is_some()));
             let results = JobSetup { table: None, ..setup.clone() }.build(jobs, nth, self.follow)?.schema;
             for (result, old) in
                 results.fields().iter().filter_map(|own| Some((own, &table[schema::position(table, own.name())?])))
@@ -39,7 +43,7 @@ impl JobPreparation {
                 let is_passed =
                     jobs[nth].source_of(result.name()).is_some_and(|name| of_inputs.contains_key(&name.to_lowercase()));
                 let gains_decimals =
-                    !of_inputs.is_empty() && old.data_type().is_integer() && new.is_numeric() && !new.is_integer();
+                    widens_input && old.data_type().is_integer() && new.is_numeric() && !new.is_integer();
                 if new != old.data_type() && !new.is_null() && (is_named || is_passed || gains_decimals) {
                     self.wider.insert(result.name().to_lowercase(), new.clone());
                 }

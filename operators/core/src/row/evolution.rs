@@ -24,6 +24,8 @@ pub struct Evolution {
     pub any_decimal: bool,
     /// Whether the run has computed fingerprints already, which a type change must not invalidate.
     pub running: bool,
+    /// Whether the files of a query's input are compared with each other, so that replacing the table would not help.
+    pub is_of_query_input: bool,
     widens: bool,
     local_times: bool,
     /// The merge keys and the sequence column.
@@ -92,10 +94,14 @@ impl Evolution {
         let fields = self.fields(table, input, None, &mut mismatches);
         if !mismatches.differences.is_empty() {
             let remedies: String = mismatches.remedies.iter().map(|remedy| format!("{remedy}, or ")).collect();
+            let replacement = if self.is_of_query_input {
+                ""
+            } else {
+                ", or replace the table with `write_mode = overwrite` and `overwrite_schema`"
+            };
             bail!(
                 Schema,
-                "the rows' columns are not the table's: {}. To go on, {remedies}convert the input, or replace the table \
-                 with `write_mode = overwrite` and `overwrite_schema`",
+                "the rows' columns are not the table's: {}. To go on, {remedies}convert the input{replacement}",
                 mismatches.differences.join("; ")
             );
         }

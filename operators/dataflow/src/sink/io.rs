@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
-use differential_deltalake_core::error::{Error, ErrorKind, Result, catching, error};
+use differential_deltalake_core::error::{Error, ErrorKind, Result, catch_panic, error};
 use differential_deltalake_core::options::{SinkConfig, TableLocation};
 use differential_deltalake_core::row::layout::Layout;
 use differential_deltalake_delta::compaction::jobs;
@@ -72,7 +72,7 @@ impl IoEventSender {
     fn spawn(&self, name: &str, work: impl FnOnce(&IoEventSender) -> Result<()> + Send + 'static) -> Result<()> {
         let events = self.clone();
         let report =
-            move || catching(ErrorKind::Table, || work(&events)).unwrap_or_else(|e| events.send(IoEvent::Failed(e)));
+            move || catch_panic(ErrorKind::Table, || work(&events)).unwrap_or_else(|e| events.send(IoEvent::Failed(e)));
         runtime::spawn(name, report)?;
         Ok(())
     }
@@ -157,7 +157,7 @@ impl LogThread {
 
 fn run_job(store: Store, job: job::BackgroundJob, stopped: Arc<AtomicBool>, events: &IoEventSender) -> Result<()> {
     events.spawn("ddlake-rewrite", move |events| {
-        let done = catching(ErrorKind::Table, || jobs::run(&store, &job, &stopped));
+        let done = catch_panic(ErrorKind::Table, || jobs::run(&store, &job, &stopped));
         if let Some(error) = done.as_ref().err().filter(|error| job.compacts && error.kind() != ErrorKind::Aborted) {
             log!(WARN, store.log_context, error = error.to_string(), "a compaction failed, and is tried again later");
         }

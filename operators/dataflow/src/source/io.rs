@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
-use differential_deltalake_core::error::{ErrorKind, Result, catching, error};
+use differential_deltalake_core::error::{ErrorKind, Result, catch_panic, error};
 use differential_deltalake_core::options::TableLocation;
 use differential_deltalake_delta::runtime;
 use differential_deltalake_delta::source::fetch::{FetchedUpdates, fetch};
@@ -33,7 +33,7 @@ impl<In: Send + 'static, Out: Send + 'static> SourceThread<In, Out> {
                 activator.activate().map_err(|_| error!(Aborted, "the worker has stopped"))
             };
             // If the error cannot be sent, the source has stopped and nobody is left to tell.
-            catching(ErrorKind::Table, || work(&queue, &|result| send(Ok(result))))
+            catch_panic(ErrorKind::Table, || work(&queue, &|result| send(Ok(result))))
                 .or_else(|error| send(Err(error)))
                 .unwrap_or_default();
         })?;

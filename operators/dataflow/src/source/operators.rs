@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use differential_dataflow::{AsCollection, VecCollection};
 use differential_deltalake_core::diff_batch::DiffBatch;
-use differential_deltalake_core::error::{ErrorKind, Result, catching, error};
+use differential_deltalake_core::error::{ErrorKind, Result, catch_panic, error};
 use differential_deltalake_core::row::serde_rows::RowDecoder;
 use differential_deltalake_delta::source::fetch::FetchedUpdates;
 use differential_deltalake_delta::source::options::{SourceConfig, SourceOptions};
@@ -163,7 +163,8 @@ fn build<'scope, T: Epoch, I: Clone + 'static>(
             let mut output = output.activate();
             if let Some(convert) = &convert {
                 operator.emit(&mut capability, |capability, updates| {
-                    output.give(capability, &mut catching(ErrorKind::Schema, || convert(updates, capability.time()))?);
+                    output
+                        .give(capability, &mut catch_panic(ErrorKind::Schema, || convert(updates, capability.time()))?);
                     Ok(())
                 });
             }

@@ -8,7 +8,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, unbounded};
-use differential_deltalake_core::error::{ErrorKind, Result, catching};
+use differential_deltalake_core::error::{ErrorKind, Result, catch_panic};
 
 use super::checkpoint_file::write;
 use super::snapshot::Snapshot;
@@ -160,7 +160,7 @@ impl CheckpointWriter {
             Ok(())
         };
         // Only warn: the table is complete without this checkpoint, and the next one covers the same commits.
-        if let Err(error) = catching(ErrorKind::Table, work) {
+        if let Err(error) = catch_panic(ErrorKind::Table, work) {
             log!(
                 WARN,
                 store.log_context,

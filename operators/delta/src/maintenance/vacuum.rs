@@ -3,7 +3,7 @@
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use differential_deltalake_core::error::{Error, ErrorKind, Result, bail, catching};
+use differential_deltalake_core::error::{Error, ErrorKind, Result, bail, catch_panic};
 use differential_deltalake_core::options::TableLocation;
 use futures::{StreamExt, TryStreamExt};
 use humantime::format_duration;
@@ -199,7 +199,7 @@ pub fn automatic(asked: Option<bool>) -> MaintenanceTask {
             )
         };
         let own = store.clone();
-        let vacuum = move || match catching(ErrorKind::Table, || Vacuum::new("").run_in(&own)) {
+        let vacuum = move || match catch_panic(ErrorKind::Table, || Vacuum::new("").run_in(&own)) {
             Ok(done) => {
                 log!(
                     INFO,

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use differential_deltalake_core::error::{ErrorKind, Result, bail, catching, error};
+use differential_deltalake_core::error::{ErrorKind, Result, bail, catch_panic, error};
 use differential_deltalake_core::options::{SinkConfig, TableLocation, strings};
 use differential_deltalake_core::row::fingerprint::{Fingerprint, Fingerprinter};
 use differential_deltalake_core::row::layout::Layout;
@@ -100,7 +100,7 @@ impl Verify {
         on_table(&self.location, |store| {
             let mut verified = Verified::default();
             let replayed = self.log(store, &mut verified)?;
-            let checked = catching(ErrorKind::Table, || self.latest(store, replayed, &mut verified));
+            let checked = catch_panic(ErrorKind::Table, || self.latest(store, replayed, &mut verified));
             verified.note(checked)?;
             Ok(verified)
         })
@@ -189,7 +189,7 @@ impl Verify {
         let adopt = |adds: &[Add]| store.block(LiveFiles::default().adopt(store, &layout, adds.to_vec()));
         let mut all = adopt(&adds).unwrap_or_default().into_iter();
         for add in &adds {
-            let checked = catching(ErrorKind::Table, || {
+            let checked = catch_panic(ErrorKind::Table, || {
                 let live =
                     all.next().map_or_else(|| adopt(std::slice::from_ref(add)).map(|mut one| one.remove(0)), Ok)?;
                 if !paths.insert(decode_path(&add.path)) {
