@@ -47,6 +47,7 @@ use differential_deltalake_delta::maintenance::progress::Progress;
 /// Each `INSERT` maintains one table. A second run applies what is new in the inputs, and changes nothing else.
 ///
 /// ```
+/// # use differential_deltalake_sql as differential_deltalake;
 /// use differential_deltalake::Sql;
 ///
 /// # let folder = tempfile::tempdir().unwrap();
@@ -57,7 +58,7 @@ use differential_deltalake_delta::maintenance::progress::Progress;
 ///     .set("table_path", &table.to_string_lossy())?
 ///     .run()?;
 /// assert_eq!(loaded[0].summary.as_ref().map(|summary| summary.rows_added), Some(2));
-/// # Ok::<(), differential_deltalake::Error>(())
+/// # Ok::<(), differential_deltalake_core::Error>(())
 /// ```
 #[derive(Clone)]
 #[must_use]
