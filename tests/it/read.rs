@@ -40,6 +40,13 @@ fn json_keeps_what_it_has_no_word_for() {
 }
 
 #[test]
+fn a_table_is_aligned_by_the_width_of_its_text() {
+    let table = Table::new();
+    table.load(&[&table.file("cities.csv", "city,n\n東京,1\nMalmo\u{308},2\n")], "").ok();
+    assert_eq!(table.ddlake("read", "").ok().stdout, "city   n\n東京   1\nMalmo\u{308}  2\n");
+}
+
+#[test]
 fn changes_prints_each_versions_updates() {
     let table = two_versions();
     assert_eq!(

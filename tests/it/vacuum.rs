@@ -54,7 +54,8 @@ fn only_the_replaced_file_goes_and_only_with_the_override() {
     }
     let before = files(&table);
     assert_says(&table.ddlake("vacuum", "").ok().stderr, &["removed 0 files", "7days"]);
-    table.ddlake("vacuum", "--retain 0s").refused(&["below the table's own (7days)", "force"]);
+    table.ddlake("vacuum", "--retain 0s").refused(&["below the table's own (7days)", "`--force`"]);
+    assert_refused(Vacuum::new(&table.path).retain(Duration::ZERO).run(), ErrorKind::Options, &["`Vacuum::force`"]);
     let dry = table.ddlake("vacuum", "--retain 0s --force --dry-run").ok();
     assert_eq!(files(&table), before);
     assert_says(&table.ddlake("vacuum", "--retain 0s --force").ok().stderr, &["removed 1 file and 0 log files"]);

@@ -8,6 +8,8 @@ mod monitor;
 mod observe;
 mod output;
 mod read;
+mod spelling;
+mod value_text;
 mod watch;
 
 use std::io::Write;
@@ -15,7 +17,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use differential_deltalake_core::error::{ErrorKind, Result, bail};
-use differential_deltalake_core::options::TableLocation;
+use differential_deltalake_core::options::{TableLocation, set_spelling};
 
 /// The exit code of a command that Ctrl-C stopped.
 const INTERRUPTED: u8 = 130;
@@ -60,6 +62,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let Arguments { command, observe } = Arguments::parse();
+    set_spelling(spelling::as_flag);
     let done = observe.start().and_then(|()| match command {
         Command::Load(arguments) => arguments.run(),
         Command::Sql(arguments) => arguments.run(),

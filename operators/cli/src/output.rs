@@ -2,15 +2,15 @@
 
 use std::io::{self, Write};
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
+use arrow::array::{Array, ArrayRef, RecordBatch, StructArray};
 use arrow::datatypes::{DataType, SchemaRef};
-use arrow::util::display::{ArrayFormatter, FormatOptions};
-use base64::prelude::{BASE64_STANDARD, Engine};
 use differential_deltalake_formats::{NULL_MARK, is_value};
 use parquet::arrow::ArrowWriter;
 use parquet::file::properties::WriterProperties;
+use unicode_width::UnicodeWidthStr;
 
 use crate::printable;
+use crate::value_text::{as_json, as_text};
 
 /// A table is printed in blocks of this many rows, and each block has its own column widths.
 const ROWS_PER_BLOCK: usize = 1000;
@@ -39,11 +39,10 @@ pub enum Printer {
 }
 
 pub fn write_aligned(lines: &[Vec<String>], out: &mut dyn Write) -> io::Result<()> {
-    let width = |at: usize| lines.iter().map(|line| line[at].chars().count()).max().unwrap_or(0);
+    let width = |at: usize| lines.iter().map(|line| line[at].width()).max().unwrap_or(0);
     let widths: Vec<_> = (0..lines.first().map_or(0, Vec::len)).map(width).collect();
     for line in lines {
-        let padded =
-            line.iter().zip(&widths).map(|(cell, width)| cell.clone() + &" ".repeat(width + 2 - cell.chars().count()));
+        let padded = line.iter().zip(&widths).map(|(cell, width)| cell.clone() + &" ".repeat(width + 2 - cell.width()));
         writeln!(out, "{}", padded.collect::<String>().trim_end())?;
     }
     Ok(())
@@ -85,66 +84,6 @@ fn csv_row<'a>(values: impl Iterator<Item = Option<&'a str>>, is_text: &[bool], 
     }
 }
 
-/// Formats a column's values as text or as JSON. `None` is null.
-fn format_column(column: &dyn Array, as_json: bool) -> io::Result<Vec<Option<String>>> {
-    let json = |column: &dyn Array| -> io::Result<Vec<String>> {
-        Ok(format_column(column, true)?.into_iter().map(|text| text.unwrap_or("null".into())).collect())
-    };
-    let quoted = |text: &str| serde_json::Value::from(text).to_string();
-    let each = |text: &dyn Fn(usize) -> io::Result<String>| {
-        (0..column.len()).map(|row| column.is_valid(row).then(|| text(row)).transpose()).collect()
-    };
-    let part = |all: &[String], offsets: &[i32], row: usize| {
-        all[(offsets[row] - offsets[0]) as usize..(offsets[row + 1] - offsets[0]) as usize].join(",")
-    };
-    let used =
-        |all: &ArrayRef, offsets: &[i32]| all.slice(offsets[0] as usize, (offsets[column.len()] - offsets[0]) as usize);
-    match column.data_type() {
-        DataType::Null => Ok(vec![None; column.len()]),
-        DataType::Struct(fields) if as_json => {
-            let children =
-                column.as_struct().columns().iter().map(|child| json(child)).collect::<io::Result<Vec<_>>>()?;
-            each(&|row| {
-                let members = fields
-                    .iter()
-                    .zip(&children)
-                    .map(|(field, child)| format!("{}:{}", quoted(field.name()), child[row]));
-                Ok(format!("{{{}}}", members.collect::<Vec<_>>().join(",")))
-            })
-        }
-        DataType::List(_) if as_json => {
-            let list = column.as_list::<i32>();
-            let items = json(&used(list.values(), list.offsets()))?;
-            each(&|row| Ok(format!("[{}]", part(&items, list.offsets(), row))))
-        }
-        DataType::Map(..) if as_json => {
-            let map = column.as_map();
-            let (keys, values) =
-                (format_column(&used(map.keys(), map.offsets()), false)?, json(&used(map.values(), map.offsets()))?);
-            let members = keys
-                .iter()
-                .zip(values)
-                .map(|(key, value)| format!("{}:{value}", quoted(key.as_deref().unwrap_or_default())));
-            let members: Vec<_> = members.collect();
-            each(&|row| Ok(format!("{{{}}}", part(&members, map.offsets(), row))))
-        }
-        DataType::Binary if as_json => {
-            each(&|row| Ok(quoted(&BASE64_STANDARD.encode(column.as_binary::<i32>().value(row)))))
-        }
-        data_type => {
-            let formatter =
-                ArrayFormatter::try_new(column, &FormatOptions::new().with_null("null")).map_err(io::Error::other)?;
-            each(&|row| {
-                let text = formatter.value(row).try_to_string().map_err(io::Error::other)?;
-                // JSON has no NaN or infinity. They are quoted, so that they are not mistaken for null.
-                let is_bare = *data_type == DataType::Boolean
-                    || (data_type.is_numeric() && text.ends_with(|c: char| c.is_ascii_digit()));
-                Ok(if as_json && !is_bare { quoted(&text) } else { text })
-            })
-        }
-    }
-}
-
 impl Printer {
     pub fn new(format: OutputFormat, schema: SchemaRef, mut out: OutputStream) -> io::Result<Self> {
         let names = || schema.fields().iter().map(|field| field.name().as_str());
@@ -162,11 +101,10 @@ impl Printer {
 
     pub fn print(&mut self, batch: &RecordBatch) -> io::Result<()> {
         let (fields, rows) = (batch.schema_ref().fields(), 0..batch.num_rows());
-        let columns = |as_json: fn(&DataType) -> bool| {
-            let columns = fields.iter().zip(batch.columns());
-            columns
-                .map(|(field, column)| format_column(column, as_json(field.data_type())))
-                .collect::<io::Result<Vec<_>>>()
+        let columns = |is_json: fn(&DataType) -> bool| {
+            let format =
+                |column: &ArrayRef| if is_json(column.data_type()) { as_json(column) } else { as_text(column) };
+            batch.columns().iter().map(format).collect::<Result<Vec<_>, _>>().map_err(io::Error::other)
         };
         match self {
             Self::Table { out, lines, printed } => {
@@ -196,14 +134,8 @@ impl Printer {
                 }
             }
             Self::Jsonl(out) => {
-                let names: Vec<_> = fields.iter().map(|field| serde_json::Value::from(field.name().as_str())).collect();
-                let columns = columns(|_| true)?;
-                for row in rows {
-                    let members = names
-                        .iter()
-                        .zip(&columns)
-                        .map(|(name, column)| format!("{name}:{}", column[row].as_deref().unwrap_or("null")));
-                    writeln!(out, "{{{}}}", members.collect::<Vec<_>>().join(","))?;
+                for row in as_json(&StructArray::from(batch.clone())).map_err(io::Error::other)?.iter().flatten() {
+                    writeln!(out, "{row}")?;
                 }
             }
             Self::Parquet(writer) => writer.write(batch)?,

@@ -14,7 +14,7 @@ use differential_deltalake_delta::runtime;
 use differential_deltalake_delta::source::fetch::{FetchedUpdates, fetch};
 use differential_deltalake_delta::source::follower::{NextVersion, OpenedSourceTable, SourceBegin};
 use differential_deltalake_delta::source::options::{SourceConfig, SourceStart};
-use differential_deltalake_delta::source::step::SourceSummary;
+use differential_deltalake_delta::source::read_plan::SourceSummary;
 use differential_deltalake_delta::store::Store;
 
 use crate::output::{OutputFormat, OutputStream, Printer};
@@ -179,11 +179,11 @@ impl ReadSelection {
         let (mut follower, mut summary) = (opening.begin(SourceBegin::AsAsked)?, SourceSummary::default());
         let (mut printer, mut printed) = (Printer::new(format, all.clone(), out), 0);
         let limit = self.limit.unwrap_or(u64::MAX);
-        while let NextVersion::Step(step) = follower.next_version()? {
-            let fetched = fetch(&store, &step.request, &step.tasks, &mut |FetchedUpdates { batch, diffs, .. }| {
+        while let NextVersion::Read(read) = follower.next_version()? {
+            let fetched = fetch(&store, &read.request, &read.tasks, &mut |FetchedUpdates { batch, diffs, .. }| {
                 let rows = (batch.num_rows() as u64).min(limit - printed) as usize;
                 let numbers =
-                    [Int64Array::from_value(step.version as i64, rows), Int64Array::from(diffs[..rows].to_vec())];
+                    [Int64Array::from_value(read.version as i64, rows), Int64Array::from(diffs[..rows].to_vec())];
                 let numbers = numbers.into_iter().filter(|_| as_changes).map(|numbers| Arc::new(numbers) as ArrayRef);
                 let columns = numbers.chain(recast(&batch.slice(0, rows), &own)?.columns().iter().cloned()).collect();
                 let batch = RecordBatch::try_new(all.clone(), columns).map_err(|cause| error!(Schema, "{cause}"))?;
@@ -193,11 +193,11 @@ impl ReadSelection {
                 printed += rows as u64;
                 if printer.is_err() || printed == limit { bail!(Aborted, "enough") } else { Ok(()) }
             });
-            summary.add(step.skipped);
-            summary.version = summary.version.max(Some(step.version));
+            summary.add(read.skipped);
+            summary.version = summary.version.max(Some(read.version));
             match fetched {
                 Err(error) if error.kind() == ErrorKind::Aborted => break,
-                fetched => summary.add(fetched.map_err(|error| error.at(format_args!("version {}", step.version)))?),
+                fetched => summary.add(fetched.map_err(|error| error.at(format_args!("version {}", read.version)))?),
             }
         }
         summary.updates = printed;

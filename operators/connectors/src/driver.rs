@@ -25,7 +25,8 @@ use timely::dataflow::operators::vec::{Broadcast, Input as _};
 use timely::dataflow::operators::{Exchange, Inspect};
 use timely::worker::Worker;
 
-use crate::files::feeder::{DataflowInputs, Feeder, FeederContext};
+use crate::files::feeder::{DataflowInputs, Feeder};
+use crate::input_writer::JobContext;
 use crate::job::{Job, Loaded, Observer};
 use crate::prepare::{JobPlan, JobPreparation, JobSetup, Readiness};
 
@@ -152,7 +153,7 @@ impl Driver<'_> {
         {
             running.sink.check().map_err(|error| with_job_name(job, error))?;
             if let Some(feeder) = &mut running.feeder {
-                feeder.keep_up();
+                feeder.writer.keep_up();
             }
         }
         self.worker.step_or_park(Some(Duration::from_millis(20)));
@@ -267,10 +268,10 @@ impl Driver<'_> {
     /// Commits the files that were fed completely, before `error` ends the run.
     fn commit_closed_epochs(&mut self, nth: usize, error: Error) -> Error {
         for RunningJob { sink, feeder, .. } in self.running.iter().flatten() {
-            let closed = feeder.as_ref().and_then(Feeder::last_closed);
-            if let Some(closed) = closed {
+            if let Some(feeder) = feeder {
+                let mut context = JobContext { worker: self.worker, sink, observer: self.observer };
                 // The run fails with `error` anyway, and a second error would hide that cause.
-                _ = sink.flush_through(self.worker, closed);
+                _ = feeder.writer.commit_closed_epochs(&mut context);
             }
         }
         self.report_failure(nth, error)
@@ -305,7 +306,7 @@ impl Driver<'_> {
                 self.send_command(DriverCommand::Start(nth, setup.clone()));
                 let handles = self.build(nth, &setup)?;
                 let Some(RunningJob { sink, feeder, .. }) = &mut self.running[nth] else { return Ok(()) };
-                let mut context = FeederContext { worker: self.worker, sink, observer: self.observer };
+                let mut context = JobContext { worker: self.worker, sink, observer: self.observer };
                 if preparation.files.iter().any(Option::is_some) || job.holds_state() {
                     *feeder = Some(Feeder::new(handles, preparation, &mut context)?);
                 }
@@ -325,7 +326,7 @@ impl Driver<'_> {
             feeder.feed(
                 preparation,
                 self.follow,
-                &mut FeederContext { worker: self.worker, sink, observer: self.observer },
+                &mut JobContext { worker: self.worker, sink, observer: self.observer },
             )
         };
         advance().map_err(|error| self.report_failure(nth, error))

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use differential_deltalake_core::error::{Result, bail};
+use differential_deltalake_core::options::spell;
 use differential_deltalake_dataflow::sink::handle::SinkSummary;
 use differential_deltalake_delta::maintenance::progress::Progress;
 
@@ -95,8 +96,8 @@ impl Job {
     pub fn check_properties(&self, reads_table: bool, reads_files: bool) -> Result<()> {
         for (key, _) in &self.properties[self.shared..] {
             match key.split_once('.') {
-                Some(("file", key)) if !reads_files => {
-                    bail!(Options, "`--{}` is for files; leave it out", key.replace('_', "-"))
+                Some(("file", _)) if !reads_files => {
+                    bail!(Options, "{} is for files; leave it out", spell(&format!("`{key}`")))
                 }
                 Some(("source", rest)) if !reads_table && !rest.starts_with("storage.") => {
                     bail!(Options, "`{key}` needs a Delta table as the input; leave it out")

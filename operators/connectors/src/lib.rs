@@ -12,6 +12,7 @@
 mod change_events;
 mod driver;
 mod files;
+mod input_writer;
 mod job;
 mod prepare;
 mod query;

@@ -1,6 +1,7 @@
 //! Turns a job's properties into the options of its sink, its sources and its files.
 
 use differential_deltalake_core::error::{Error, Result, bail, error};
+use differential_deltalake_core::options::spell;
 use differential_deltalake_core::options::{
     DEFAULT_APP_ID, Restart, SinkConfig, SinkOptions, TableLocation, Trigger, WriteMode, list,
 };
@@ -55,7 +56,11 @@ impl Job {
             );
         }
         if files.epoch_column.as_ref().zip(files.diff_column.as_ref()).is_some_and(|(a, b)| same_name(a, b)) {
-            bail!(Options, "`--epoch-column` and `--diff-column` name one column; give each its own");
+            bail!(
+                Options,
+                "{} name one column; give each its own",
+                spell("`file.epoch_column` and `file.diff_column`")
+            );
         } else if self.query.is_some() && files.control_columns().next().is_some() {
             bail!(Options, "a query's inputs have no epoch or diff column; load them into a table, and query that");
         }
@@ -75,7 +80,8 @@ impl Job {
             if self.inputs.iter().any(is_pipe) {
                 bail!(
                     Options,
-                    "`replay` cannot tell which rows of standard input are loaded; give `--epoch-column`, or leave `on_restart` out"
+                    "`replay` cannot tell which rows of standard input are loaded; {}",
+                    spell("give `file.epoch_column`, or leave `on_restart` out")
                 );
             }
             sink.on_restart = Some(Restart::Resume);
@@ -102,12 +108,17 @@ impl Job {
 }
 
 impl Settings {
+    /// Checks one property by itself.
+    pub fn check_property(key: &str, value: &str) -> Result<()> {
+        Self::blank(SinkOptions::new("").into()).set(key, value).map(drop)
+    }
+
     /// Settings with default file and source options.
-    pub fn blank(sink: SinkConfig) -> Self {
+    fn blank(sink: SinkConfig) -> Self {
         Self { sink, files: FileOptions::default(), sequence: Vec::new(), source: SourceConfig::new("") }
     }
 
-    pub fn set(mut self, key: &str, value: &str) -> Result<Self> {
+    fn set(mut self, key: &str, value: &str) -> Result<Self> {
         match key.split_once('.') {
             Some(("source", "table_path" | "follow")) => {
                 bail!(Options, "`{key}` is given by the arguments; leave it out")

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use differential_deltalake_core::error::{Result, bail, error};
+use differential_deltalake_core::options::spell;
 use differential_deltalake_dataflow::source::position::Position;
 use differential_deltalake_delta::source::follower::OpenedSourceTable;
 use differential_deltalake_delta::source::options::SourceConfig;
@@ -33,8 +34,9 @@ impl StoredInputs {
     fn inputs(&self) -> Result<BTreeMap<&str, Conventions>> {
         let all =
             self.0.iter().flatten().filter_map(|(source, offset)| Some((source.strip_prefix(CONVENTIONS)?, offset)));
-        let unreadable =
-            |cause| error!(Table, "what the table stores of its input cannot be read ({cause}); use a newer library");
+        let unreadable = |cause| {
+            error!(Table(cause), "what the table stores of its input cannot be read ({cause}); use a newer library")
+        };
         let known = all.filter(|(_, offset)| **offset != removal_offset());
         known.map(|(name, offset)| Ok((name, serde_json::from_str(offset).map_err(unreadable)?))).collect()
     }
@@ -85,8 +87,8 @@ impl StoredInputs {
             } else if is_guarded && reader.is_some_and(|own| own.settings.files.on_changed != OnChanged::Reload) {
                 bail!(
                     Data,
-                    "{name} is gone or has changed, and the result would lose the rows that it gave; put it back, or give \
-                     `--on-changed reload` to compute the result from the files as they are now"
+                    "{name} is gone or has changed, and the result would lose the rows that it gave; put it back, or {}",
+                    spell("give `file.on_changed = reload` to compute the result from the files as they are now")
                 );
             }
         }

@@ -1,6 +1,8 @@
 //! The library's one error type.
 
 use std::fmt;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -32,18 +34,35 @@ pub enum ErrorKind {
 
 /// A failure, with its cause and its remedy.
 ///
-/// Whatever the error, the table's last version is intact.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-#[error("{message}")]
+/// Whatever the error, the table's last version is intact. The message is complete by itself. If another library's
+/// error caused the failure in this process, [`source`](std::error::Error::source) returns that error, unless it holds
+/// a credential.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    #[serde(skip)]
+    source: Option<Arc<AssertUnwindSafe<Source>>>,
 }
+
+type Source = Box<dyn std::error::Error + Send + Sync>;
 
 impl Error {
     #[doc(hidden)]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), source: None }
+    }
+
+    #[doc(hidden)]
+    pub fn caused_by(self, source: impl Into<Source>) -> Self {
+        Self { source: Some(Arc::new(AssertUnwindSafe(source.into()))), ..self }
+    }
+
+    /// The first error of type `T` in the chain of sources.
+    #[doc(hidden)]
+    pub fn cause<T: std::error::Error + 'static>(&self) -> Option<&T> {
+        std::iter::successors(std::error::Error::source(self), |cause| cause.source())
+            .find_map(|cause| cause.downcast_ref())
     }
 
     /// The kind of failure.
@@ -54,7 +73,28 @@ impl Error {
     /// Puts `place` in front of the message.
     #[doc(hidden)]
     pub fn at(self, place: impl fmt::Display) -> Self {
-        Self { kind: self.kind, message: format!("{place}: {}", self.message) }
+        Self { message: format!("{place}: {}", self.message), ..self }
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(&*self.source.as_ref()?.0)
+    }
+}
+
+/// Sources are not compared, because they do not cross processes.
+impl PartialEq for Error {
+    fn eq(&self, other: &Self) -> bool {
+        (self.kind, &self.message) == (other.kind, &other.message)
+    }
+}
+
+impl Eq for Error {}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
     }
 }
 
@@ -65,9 +105,12 @@ impl fmt::Debug for Error {
     }
 }
 
-/// Builds an [`Error`] from a kind and a format string.
+/// Builds an [`Error`] from a kind and a format string. With `Kind(source)`, the error keeps that source.
 #[macro_export]
 macro_rules! new_error {
+    ($kind:ident($source:expr), $($message:tt)+) => {
+        $crate::new_error!($kind, $($message)+).caused_by($source)
+    };
     ($kind:ident, $($message:tt)+) => {
         $crate::Error::new($crate::ErrorKind::$kind, format!($($message)+))
     };
@@ -91,7 +134,7 @@ pub fn panic_text(panic: &(dyn std::any::Any + Send)) -> &str {
 
 /// Runs `work`, and turns a panic into an error of `kind`. Decoders panic on some damaged files.
 pub fn catch_panic<T>(kind: ErrorKind, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work))
+    std::panic::catch_unwind(AssertUnwindSafe(work))
         .unwrap_or_else(|panic| Err(Error::new(kind, format!("unexpected failure: {}", panic_text(&*panic)))))
 }
 

@@ -46,4 +46,4 @@ pub use maintenance::restore::{Restore, Restored};
 pub use maintenance::vacuum::{Vacuum, Vacuumed};
 pub use maintenance::verify::{Verified, Verify};
 pub use source::options::SourceOptions;
-pub use source::step::SourceSummary;
+pub use source::read_plan::SourceSummary;

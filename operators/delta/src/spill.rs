@@ -38,7 +38,7 @@ impl Spill for TemporaryFiles {
 
 fn failure(cause: io::Error) -> Error {
     error!(
-        Storage,
+        Storage(cause),
         "updates past `memory_limit` cannot be kept in {} ({cause}); point TMPDIR at a disk with room, or raise the limit",
         std::env::temp_dir().display()
     )

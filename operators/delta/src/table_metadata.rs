@@ -13,6 +13,7 @@ use differential_deltalake_core::row::column_mapping::{ColumnMappingMode, TYPE_C
 use differential_deltalake_core::row::field_rules;
 use differential_deltalake_core::row::layout::Layout;
 use differential_deltalake_core::row::schema::{self, TIMESTAMP_NTZ};
+use differential_deltalake_core::row::table_layout::TableLayout;
 use differential_deltalake_core::row::table_spec::{Buckets, TableSpec};
 use differential_deltalake_engine::log_requests::DeleteStrategy;
 use serde_json::{Value, json};
@@ -303,8 +304,8 @@ impl TableMetadata {
     }
 
     /// The table's layout, for work that belongs to no stream.
-    pub fn layout(&self) -> Result<Layout> {
-        Layout::new(self.table_spec()?, SinkConfig::new(""))
+    pub fn layout(&self) -> Result<TableLayout> {
+        TableLayout::new(self.table_spec()?)
     }
 
     /// The specification of the table if its schema is replaced by `columns`, and its partitions and buckets by those
@@ -367,5 +368,5 @@ fn has_local_times(columns: &Schema) -> bool {
 
 fn parse<T: serde::de::DeserializeOwned>(action: Value) -> Result<T> {
     serde_json::from_value(action)
-        .map_err(|cause| error!(Table, "the table's protocol or metadata is not valid: {cause}"))
+        .map_err(|cause| error!(Table(cause), "the table's protocol or metadata is not valid: {cause}"))
 }

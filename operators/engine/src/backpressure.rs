@@ -42,7 +42,7 @@ impl Backpressure {
 
     /// Counts bytes received from `worker`, and returns an acknowledgement if one is due. A sender's unacknowledged
     /// bytes, summed over all recipients, stay under half of its budget.
-    pub fn took(&mut self, worker: usize, bytes: usize) -> Option<FlowControl> {
+    pub fn record_received(&mut self, worker: usize, bytes: usize) -> Option<FlowControl> {
         self.unacknowledged[worker] += bytes;
         let enough = self.unacknowledged[worker] > self.budget / (2 * self.unacknowledged.len());
         enough.then(|| FlowControl::Taken(std::mem::take(&mut self.unacknowledged[worker])))

@@ -138,7 +138,7 @@ fn copy(slices: &[ChunkSlice], selection: RowSelection) -> Result<Chunk> {
         picked
     }
     let batch = concat_batches(slices[0].chunk.batch.schema_ref(), &selection.batches()?)
-        .map_err(|cause| error!(Data, "rows are too large to hold together ({cause}); lower `memory_limit`"))?;
+        .map_err(|cause| error!(Data(cause), "rows are too large to hold together ({cause}); lower `memory_limit`"))?;
     Ok(Chunk {
         batch: batch.into(),
         epochs: pick(slices, &selection.rows, |chunk| &chunk.epochs),

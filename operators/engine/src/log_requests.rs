@@ -72,7 +72,7 @@ pub struct Proposal {
     pub rows_added: u64,
     pub rows_removed: u64,
     /// The version of the run's previous interval, and how long it took. A commit cannot record its own latency.
-    pub earlier: Option<(u64, Duration)>,
+    pub previous_latency: Option<(u64, Duration)>,
 }
 
 #[derive(Debug)]
@@ -124,7 +124,7 @@ pub struct LogEntry {
     pub claims: bool,
     /// Why the sink cannot go on after the last version: it sets unsuitable metadata or protocol, or undoes the
     /// stream's commits.
-    pub unfit: Option<Error>,
+    pub conflict: Option<Error>,
     pub changes_data: bool,
     /// Set if the versions alter the metadata or protocol.
     pub deleting: Option<DeleteStrategy>,

@@ -3,13 +3,15 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Cursor, Read, Seek};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
 use differential_deltalake_core::error::{ErrorKind, Result, bail, catch_panic, error};
+use differential_deltalake_core::options::spell;
 use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
+use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::MAX_RECORD_BYTES;
 use crate::csv::Dialect;
@@ -114,11 +116,10 @@ fn open_start(file: &Arc<File>, length: u64, most: u64, encoding: Option<&'stati
             .position(|byte| *byte == 0)
             .is_some_and(|at| !(first[..at].contains(&b'\n') && first[..at].contains(&b'"'))) =>
         {
-            bail!(
-                Data,
-                "it is neither Parquet nor text; save it as CSV, JSON or Parquet, or give `--encoding utf-16le` or `--encoding \
-             utf-16be` if it is UTF-16 with no byte order mark"
-            )
+            let remedy = spell(
+                "give `file.encoding = utf-16le` or `file.encoding = utf-16be` if it is UTF-16 with no byte order mark",
+            );
+            bail!(Data, "it is neither Parquet nor text; save it as CSV, JSON or Parquet, or {remedy}")
         }
         None => {}
         Some(_) => {
@@ -180,6 +181,16 @@ fn refuse_other_formats(first: &[u8]) -> Result<()> {
         Some((_, what)) => bail!(Data, "it is {what}; save it as CSV, JSON or Parquet, plain or with gzip or zstd"),
         None => Ok(()),
     }
+}
+
+/// The threads that parse blocks, for all the files of the process.
+fn parser_pool() -> Result<&'static ThreadPool> {
+    static POOL: LazyLock<Result<ThreadPool>> = LazyLock::new(|| {
+        let threads = std::thread::available_parallelism().map_or(2, usize::from).min(8);
+        let pool = ThreadPoolBuilder::new().num_threads(threads).thread_name(|_| "ddlake-parse".into()).build();
+        pool.map_err(|cause| error!(Aborted(cause), "no thread could be started ({cause}); raise the limit"))
+    });
+    POOL.as_ref().map_err(Clone::clone)
 }
 
 /// Where records end.
@@ -245,9 +256,9 @@ impl Block {
     /// The error for a record of this block that holds undecodable bytes.
     pub fn parse_error(&self, record: &str) -> Option<ParseError> {
         (self.lossy && record.contains(char::REPLACEMENT_CHARACTER)).then(|| {
-            ParseError::of_record(
-                "is not text in the encoding of the rest; correct it, or name the file's with `--encoding`",
-            )
+            ParseError::of_record(spell(
+                "is not text in the encoding of the rest; correct it, or name the file's with `file.encoding`",
+            ))
         })
     }
 }
@@ -323,15 +334,14 @@ impl TextStream {
         let mut take = |done: Result<T>| take(done?, (&*file).stream_position().unwrap_or(0));
         let newline = if let Framing::Csv(dialect) = framing { dialect.newline } else { b'\n' };
         self.skip(newline)?;
-        let threads = std::thread::available_parallelism().map_or(2, usize::from).min(8);
-        std::thread::scope(|scope| {
-            let (task_sender, tasks) = crossbeam_channel::unbounded::<(_, _, crossbeam_channel::Sender<_>)>();
-            let (mut line, mut waiting, mut started) = (self.line, VecDeque::new(), 0);
+        let (pool, work) = (parser_pool()?, &work);
+        pool.in_place_scope_fifo(|scope| {
+            let (mut line, mut waiting) = (self.line, VecDeque::new());
             loop {
                 let length = self.measure(framing, line);
                 let is_last = length.as_ref().is_ok_and(|length| self.ended && *length == self.buffer.len());
                 let is_full = |waiting: &VecDeque<(usize, _)>| {
-                    waiting.len() > 2 * threads
+                    waiting.len() > 2 * pool.current_num_threads()
                         || waiting.iter().map(|(length, _)| length).sum::<usize>() > MAX_BYTES_IN_FLIGHT
                 };
                 while (is_last || length.is_err() || is_full(&waiting))
@@ -344,23 +354,12 @@ impl TextStream {
                 let bytes = std::mem::replace(&mut self.buffer, rest);
                 if is_last {
                     return take(work(bytes, line));
-                } else if started < threads {
-                    let (tasks, work) = (tasks.clone(), &work);
-                    let serve = move || {
-                        for (bytes, line, reply) in tasks {
-                            // After an error, nobody waits for the reply.
-                            _ = reply.send(work(bytes, line));
-                        }
-                    };
-                    let thread = std::thread::Builder::new().name("ddlake-parse".into()).spawn_scoped(scope, serve);
-                    thread.map_err(|cause| error!(Aborted, "no thread could be started ({cause}); raise the limit"))?;
-                    started += 1;
                 }
                 let ((reply, result), lines) =
                     (crossbeam_channel::bounded(1), memchr::memchr_iter(newline, &bytes).count());
                 waiting.push_back((bytes.len(), result));
-                // This cannot fail, because `ordered` keeps the channel open.
-                _ = task_sender.send((bytes, line, reply));
+                // After an error, nobody waits for the reply.
+                scope.spawn_fifo(move |_| _ = reply.send(work(bytes, line)));
                 line += lines as u64;
             }
         })

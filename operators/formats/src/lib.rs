@@ -31,7 +31,7 @@ pub use inference::text_type::TypeCandidates;
 pub use inference::value_types::{ObservedFields, ObservedType};
 pub use inference::{InferenceRequest, InferredColumns, InferredFile, infer_schema};
 pub use options::{FileOptions, OnAmbiguous, OnChanged};
-pub use parse_error::{BadRecord, ParseError, is_incomplete_file};
+pub use parse_error::{BadRecord, IncompleteFile, ParseError};
 pub use reader::{InputReader, TargetColumn};
 pub use rows::FileRows;
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use differential_deltalake_core::error::{Result, bail, error, suggestion};
-use differential_deltalake_core::options::{duration, list, switch};
+use differential_deltalake_core::options::{duration, list, spell, switch};
 use encoding_rs::Encoding;
 
 use crate::csv::Escape;
@@ -72,13 +72,13 @@ pub struct FileOptions {
     pub decimal_comma: Option<bool>,
     pub date_order: Option<DateOrder>,
     pub rejects: Option<PathBuf>,
-    /// How long a local file must stay unchanged before `--follow` loads it.
+    /// How long a local file must stay unchanged before a job that follows its inputs loads it.
     pub settle: Option<Duration>,
 }
 
 impl FileOptions {
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
-        let bad = |form: &str| error!(Options, "`--{}` cannot be {value:?}; use {form}", key.replace('_', "-"));
+        let bad = |form: &str| error!(Options, "{} cannot be {value:?}; use {form}", spell(&format!("`file.{key}`")));
         let on_ambiguous = || match value {
             "error" => Ok(OnAmbiguous::Error),
             "skip" => Ok(OnAmbiguous::Skip),
@@ -128,7 +128,7 @@ impl FileOptions {
             ("date_order", "none") => self.date_order = Some(DateOrder::None),
             ("date_order", _) => return Err(bad("dmy, mdy, ymd or none")),
             ("rejects", _) => self.rejects = Some(value.into()),
-            ("settle", _) => self.settle = Some(duration("--settle", value)?),
+            ("settle", _) => self.settle = Some(duration(key, value).map_err(|_| bad("a duration such as 5s or 2m"))?),
             _ => {
                 let near = suggestion(key, PROPERTIES.iter().copied());
                 bail!(Options, "unknown file property {key:?}{near}; correct it, or leave it out")

@@ -69,9 +69,10 @@ pub fn shortened(text: &str) -> String {
 
 pub fn damaged(cause: &dyn std::fmt::Display) -> Error {
     error!(Data, "it is damaged or cut short, and cannot be read to its end ({cause}); get a whole copy")
+        .caused_by(IncompleteFile)
 }
 
-/// Whether the error may only mean that the end of the file has not been written yet.
-pub fn is_incomplete_file(error: &Error) -> bool {
-    ["is damaged or cut short", "that is not closed", "it is empty"].iter().any(|part| error.to_string().contains(part))
-}
+/// The cause of an error that may only mean that the end of the file has not been written yet.
+#[derive(Debug, thiserror::Error)]
+#[error("the file may be incomplete")]
+pub struct IncompleteFile;

@@ -38,7 +38,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use differential_deltalake_connectors::{Job, Loaded, Observer, Settings, run};
 use differential_deltalake_core::error::{ErrorKind, Result, catch_panic, error};
-use differential_deltalake_core::options::SinkConfig;
+
 use differential_deltalake_dataflow::cluster::Cluster;
 use differential_deltalake_delta::maintenance::progress::Progress;
 
@@ -84,7 +84,7 @@ impl Sql {
 
     /// Sets a default property for every statement: a sink option, `source.KEY` or `file.KEY`.
     pub fn set(mut self, key: &str, value: &str) -> Result<Self> {
-        Settings::blank(SinkConfig::new("")).set(key, value)?;
+        Settings::check_property(key, value)?;
         self.properties.push((key.into(), value.into()));
         Ok(self)
     }
@@ -141,7 +141,7 @@ fn with_large_stack<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<
             .stack_size(256 << 20)
             .spawn_scoped(scope, || catch_panic(ErrorKind::Options, work));
         let thread =
-            thread.map_err(|cause| error!(Aborted, "no thread could be started ({cause}); raise the limit"))?;
+            thread.map_err(|cause| error!(Aborted(cause), "no thread could be started ({cause}); raise the limit"))?;
         thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
 }

@@ -38,7 +38,10 @@ impl RowCodec {
         let converter =
             RowConverter::new(fields.iter().map(|field| SortField::new(field.data_type().clone())).collect());
         let refuse = |cause| {
-            error!(Options, "a column of this type is not supported in a join or a group ({cause}); leave it out")
+            error!(
+                Options(cause),
+                "a column of this type is not supported in a join or a group ({cause}); leave it out"
+            )
         };
         converter.map(|converter| Self(Arc::new(converter))).map_err(refuse)
     }

@@ -8,6 +8,7 @@ use datafusion_common::DataFusionError;
 use datafusion_sql::parser::{DFParser, DFParserBuilder};
 use differential_deltalake_connectors::{Job, JobInput, Query};
 use differential_deltalake_core::error::{Result, bail, error, suggestion};
+use differential_deltalake_core::options::spell;
 use differential_deltalake_dataflow::source::position::Position;
 use differential_deltalake_delta::source::options::SourceConfig;
 use sqlparser::dialect::GenericDialect;
@@ -15,7 +16,7 @@ use sqlparser::keywords::Keyword;
 use sqlparser::parser::IsOptional;
 use sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer};
 
-use crate::statement::{Statement, describe_location, is_keyword, syntax_error};
+use crate::statement::{Statement, describe_location, is_keyword, split_position, syntax_error};
 
 const CONNECTOR: &str = "delta_sink";
 
@@ -57,10 +58,15 @@ fn parse<T>(
     at: Location,
     parse: impl FnOnce(&mut DFParser) -> Result<T, DataFusionError>,
 ) -> Result<(T, usize)> {
-    let parsed = DFParserBuilder::new(tokens.to_vec())
-        .build()
-        .and_then(|mut parser| Ok((parse(&mut parser)?, parser.parser.index())));
-    parsed.map_err(|cause| syntax_error(&cause.find_root().message(), at))
+    try_parse(tokens, parse).map_err(|cause| syntax_error(&cause.find_root().message(), at))
+}
+
+fn try_parse<T>(
+    tokens: &[TokenWithSpan],
+    parse: impl FnOnce(&mut DFParser) -> Result<T, DataFusionError>,
+) -> Result<(T, usize), DataFusionError> {
+    let mut parser = DFParserBuilder::new(tokens.to_vec()).build()?;
+    Ok((parse(&mut parser)?, parser.parser.index()))
 }
 
 /// Splits off a trailing `WITH (…)`, which the parser would take for table hints.
@@ -72,7 +78,7 @@ fn split_properties(tokens: &[TokenWithSpan]) -> Result<(&[TokenWithSpan], Prope
         return Ok((tokens, Vec::new()));
     };
     let at = tokens[with].span.start;
-    let parsed = parse(&tokens[with + 2..], at, |parser| {
+    let parsed = try_parse(&tokens[with + 2..], |parser| {
         let mut properties = Properties::new();
         while !parser.parser.consume_token(&Token::RParen) {
             let key = parser.parse_option_key()?;
@@ -88,7 +94,7 @@ fn split_properties(tokens: &[TokenWithSpan]) -> Result<(&[TokenWithSpan], Prope
     });
     // The parser would quote what it found, which may be a secret.
     let (properties, _) = parsed.map_err(|error| {
-        let position = error.to_string().split(':').next().unwrap_or_default().to_owned();
+        let (_, position) = split_position(&error.find_root().message(), at);
         error!(
             Options,
             "{position}: the properties cannot be read here; write WITH (key = 'value', key = 'value'), and end the \
@@ -240,7 +246,7 @@ impl Script<'_> {
             Some(earlier) => Ok(JobInput::Job(earlier)),
             None => {
                 let near = suggestion(name, self.inputs.iter().map(|(name, _)| name.as_str()));
-                bail!(Options, "there is no input `{name}`{near}; give `--input {name}=PATH`")
+                bail!(Options, "there is no input `{name}`{near}; {}", spell("name it with `Sql::input`"))
             }
         }
     }

@@ -57,9 +57,15 @@ pub fn syntax_error(cause: &str, at: Location) -> Error {
         }
         _ => cause.into(),
     };
-    match cause.rsplit_once(" at Line: ") {
-        Some((cause, own)) => error!(Options, "line {}: {cause}; correct the SQL", own.to_lowercase().replace(':', "")),
-        None => error!(Options, "{}: {cause}; correct the SQL", describe_location(at)),
+    let (cause, position) = split_position(&cause, at);
+    error!(Options, "{position}: {cause}; correct the SQL")
+}
+
+/// Splits a parser's message into its cause and its position. A message that names none gets the position `at`.
+pub fn split_position(message: &str, at: Location) -> (&str, String) {
+    match message.trim_end_matches("\")").rsplit_once(" at Line: ") {
+        Some((cause, own)) => (cause, format!("line {}", own.to_lowercase().replace(':', ""))),
+        None => (message, describe_location(at)),
     }
 }
 

@@ -8,7 +8,8 @@ use arrow::datatypes::{DataType, SchemaRef};
 use datafusion_common::DataFusionError;
 use differential_deltalake_core::diff_batch::DiffBatch;
 use differential_deltalake_core::error::{Error, ErrorKind, Result, catch_panic, error};
-use differential_deltalake_core::row::conform::Conformer;
+use differential_deltalake_core::options::spell;
+use differential_deltalake_core::row::conform::{Conformer, UnfitValue};
 
 pub type SharedExpression = Arc<crate::expression::Expression>;
 
@@ -69,9 +70,10 @@ impl Step {
                 let columns = columns.map(|(column, field)| {
                     let conformed =
                         Conformer { column: field.name(), truncate: false }.conform(column, field.data_type());
-                    conformed.map_err(|error| match error.to_string().split_once("; ") {
-                        Some((cause, _)) if field.data_type().is_numeric() => {
-                            error!(Data, "{cause}; give `--widen {}`, or round it in the query", field.name())
+                    conformed.map_err(|error| match error.cause::<UnfitValue>() {
+                        Some(unfit) if field.data_type().is_numeric() => {
+                            let remedy = spell(&format!("give `file.widen = {}`", field.name()));
+                            error!(Data, "{unfit}; {remedy}, or round it in the query")
                         }
                         _ => error,
                     })

@@ -89,7 +89,7 @@ impl ColumnTypes {
         Ok(Self { known, observed, of_parquet })
     }
 
-    /// The wider type that an existing column should get. A column is widened if `--widen` names it, or if the source
+    /// The wider type that an existing column should get. A column is widened if `file.widen` names it, or if the source
     /// database has widened it and `schema_evolution` is on.
     pub fn wider(&self, planner: &FilePlanner, field: &Field) -> Option<DataType> {
         let (name, options, observed) = (field.name(), &planner.settings.files, self.observed.get(field.name()));

@@ -7,14 +7,12 @@ use arrow::array::{RecordBatch, RecordBatchOptions};
 use differential_deltalake_core::diff_batch::DiffBatch;
 use differential_deltalake_core::error::{Error, ErrorKind, Result, bail, catch_panic, error};
 use differential_deltalake_core::options::Restart;
+use differential_deltalake_core::options::spell;
 use differential_deltalake_core::row::fingerprint::{Fingerprint, Fingerprinter};
 use differential_deltalake_dataflow::context::DataflowContext;
-use differential_deltalake_dataflow::sink::handle::DeltaSink;
 use differential_deltalake_delta::maintenance::progress::Progress;
 use differential_deltalake_delta::runtime;
 use differential_deltalake_formats::FileRows;
-use timely::dataflow::InputHandleVec;
-use timely::worker::Worker;
 
 use super::file_log::LoadedFile;
 use super::input_file::FileRange;
@@ -22,14 +20,12 @@ use super::plan::PlannedFile;
 use super::rejects::Rejects;
 use crate::change_events::truncate::Truncater;
 use crate::change_events::unchanged_values::UnchangedValueFiller;
-use crate::job::Observer;
+use crate::input_writer::{BatchInput, InputWriter, JobContext};
 use crate::prepare::{FileInput, JobPreparation};
 use crate::settings::Settings;
 
 /// One batch of a file may hold very many epochs, so backpressure is also checked after this many.
 const EPOCHS_AT_ONCE: usize = 256;
-
-type BatchInput = InputHandleVec<u64, DiffBatch>;
 
 /// The input handles of a dataflow that was just built.
 pub struct DataflowInputs {
@@ -40,23 +36,10 @@ pub struct DataflowInputs {
     pub clock: Option<Rc<DataflowContext>>,
 }
 
-/// The worker, sink and observer that a feeder's calls need.
-pub struct FeederContext<'a> {
-    pub worker: &'a mut Worker,
-    pub sink: &'a DeltaSink<u64>,
-    pub observer: &'a dyn Observer,
-}
-
 /// Reads one job's files on worker 0, and sends their rows to its dataflow.
 pub struct Feeder {
     settings: Settings,
-    /// One for each of the job's inputs, though that of a Delta table is unused. All are at `epoch`.
-    inputs: Vec<BatchInput>,
-    epoch: u64,
-    /// Allocates the epochs, if the feeder shares them with Delta sources.
-    clock: Option<Rc<DataflowContext>>,
-    /// Whether the first files, which form one epoch and replace the table's content, are still to come.
-    is_full_refresh: bool,
+    pub writer: InputWriter,
     /// For a stateful query over change events, the multiplicity of each row of each input.
     counts: Option<HashMap<(usize, Fingerprint), i64>>,
     holds_state: bool,
@@ -74,7 +57,7 @@ impl Feeder {
     pub fn new(
         handles: DataflowInputs,
         preparation: &mut JobPreparation,
-        FeederContext { worker, sink, observer }: &mut FeederContext,
+        JobContext { worker, sink, observer }: &mut JobContext,
     ) -> Result<Self> {
         let DataflowInputs { settings, holds_state, inputs, mut start, clock } = handles;
         let resumed = sink.resume_point(worker)?;
@@ -85,23 +68,18 @@ impl Feeder {
             bail!(Options, "`replay` cannot give files and Delta tables their epochs again; use resume or reconcile");
         }
         let epoch = if replays { 0 } else { resumed.epoch };
-        if let Some(clock) = &clock {
-            clock.reserve_snapshot_epoch(epoch as i64);
-        }
+        let writer = InputWriter::new(inputs, epoch, clock, is_full_refresh);
         let one_row = RecordBatch::try_new_with_options(
             arrow::datatypes::Schema::empty().into(),
             Vec::new(),
             &RecordBatchOptions::new().with_row_count(Some(1)),
         );
         start.advance_to(epoch);
-        start.send(DiffBatch::inserts(one_row.map_err(|cause| error!(Data, "{cause}"))?));
+        start.send(DiffBatch::inserts(one_row.map_err(|cause| error!(Data(cause), "{cause}"))?));
         let rejects = Rejects::new(settings.files.rejects.clone());
-        let mut feeder = Self {
+        Ok(Self {
             settings,
-            inputs,
-            epoch,
-            clock,
-            is_full_refresh,
+            writer,
             counts: None,
             holds_state,
             latest: preparation.files.iter_mut().flatten().find_map(|files| files.planner.selector.latest.take()),
@@ -109,32 +87,14 @@ impl Feeder {
             files: 0,
             rows: 0,
             bytes: (0, 0),
-        };
-        feeder.advance_to(epoch);
-        Ok(feeder)
-    }
-
-    fn advance_to(&mut self, epoch: u64) {
-        self.epoch = epoch;
-        for input in &mut self.inputs {
-            input.advance_to(epoch);
-        }
-    }
-
-    pub fn last_closed(&self) -> Option<u64> {
-        self.epoch.checked_sub(1)
-    }
-
-    /// Advances the file inputs to the shared clock, so that they do not hold back the Delta sources.
-    pub fn keep_up(&mut self) {
-        let next = self.clock.as_ref().filter(|_| !self.is_full_refresh).map_or(0, |clock| clock.next_epoch().max(0));
-        self.advance_to(self.epoch.max(next as u64));
+        })
     }
 
     /// Feeds all planned files. With `close`, also closes the last epoch. After a failure, the epochs that were closed
     /// are still committed.
-    pub fn feed(&mut self, preparation: &mut JobPreparation, close: bool, context: &mut FeederContext) -> Result<()> {
-        let (start, all) = (self.epoch, || preparation.files.iter().flatten().flat_map(|files| &files.planned));
+    pub fn feed(&mut self, preparation: &mut JobPreparation, close: bool, context: &mut JobContext) -> Result<()> {
+        let (start, all) =
+            (self.writer.epoch(), || preparation.files.iter().flatten().flat_map(|files| &files.planned));
         for PlannedFile { part: FileRange { file, .. }, epochs, .. } in
             all().filter(|planned| planned.part.through.is_none())
         {
@@ -149,16 +109,17 @@ impl Feeder {
         }
         self.bytes = (0, all().map(|planned| planned.part.file.signature.size).sum());
         let has_epochs = self.by_column() && all().any(|planned| planned.epochs.is_some());
-        let is_open =
-            self.is_full_refresh || has_epochs || (self.settings.replaces_partitions() && all().next().is_some());
-        if self.holds_state && self.is_full_refresh && all().any(|planned| planned.is_of_events) {
+        let is_open = self.writer.is_full_refresh
+            || has_epochs
+            || (self.settings.replaces_partitions() && all().next().is_some());
+        if self.holds_state && self.writer.is_full_refresh && all().any(|planned| planned.is_of_events) {
             self.counts = Some(HashMap::new());
         }
         // Pending notes are recorded first, because a file's own record must replace any note under its name.
         if all().next().is_some() && (has_epochs || !self.by_column()) {
-            self.keep_up();
+            self.writer.keep_up();
             for (source, offset) in preparation.files.iter_mut().flatten().flat_map(FileInput::take_notes) {
-                context.sink.record_offset(self.epoch, source, offset)?;
+                self.writer.record_offset(source, offset, context)?;
             }
         }
         let mut inputs =
@@ -171,12 +132,12 @@ impl Feeder {
             }
             Ok(())
         });
-        if let (Err(_), Some(closed)) = (&fed, self.last_closed()) {
-            context.sink.flush_through(context.worker, closed)?;
+        if fed.is_err() {
+            self.writer.commit_closed_epochs(context)?;
         }
-        self.is_full_refresh = false;
+        self.writer.is_full_refresh = false;
         fed?;
-        self.advance_to(self.epoch + u64::from(is_open && close));
+        self.writer.advance_to(self.writer.epoch() + u64::from(is_open && close));
         Ok(())
     }
 
@@ -184,24 +145,20 @@ impl Feeder {
         self.settings.files.epoch_column.is_some() && !self.settings.is_full_refresh()
     }
 
-    fn feed_file(&mut self, nth: usize, planned: &PlannedFile, start: u64, context: &mut FeederContext) -> Result<()> {
+    fn feed_file(&mut self, nth: usize, planned: &PlannedFile, start: u64, context: &mut JobContext) -> Result<()> {
         let (file, extent, reader) = (&planned.part.file, planned.part.extent, planned.reader.clone());
         let at = |error: Error| error.at(&file.shown);
-        if let Some(clock) = self.clock.clone().filter(|_| !self.is_full_refresh) {
-            self.keep_up();
-            clock.advance_clock(self.epoch as i64 + 1);
-        }
+        self.writer.reserve_epoch();
         if planned.has_truncate || !planned.unchanged.is_empty() {
             if self.by_column() {
                 bail!(
                     Options,
-                    "{} has a truncate or events with unchanged values, and needs an epoch of its own; leave `--epoch-column` out",
-                    file.shown
+                    "{} has a truncate or events with unchanged values, and needs an epoch of its own; {}",
+                    file.shown,
+                    spell("leave `file.epoch_column` out")
                 );
             }
-            if let Some(closed) = self.last_closed() {
-                context.sink.flush_through(context.worker, closed)?;
-            }
+            self.writer.commit_closed_epochs(context)?;
         }
         let sink = &self.settings.sink;
         let filler = (!planned.unchanged.is_empty())
@@ -244,45 +201,34 @@ impl Feeder {
                         "{} has rows of epoch {epoch} that are not loaded, but the table has gone on to epoch {start} since; give those rows later epochs, in a new file",
                         file.shown
                     );
-                } else if epoch < self.epoch {
+                } else if epoch < self.writer.epoch() {
                     return Err(file.changed());
                 }
-                self.advance_to(epoch);
+                self.writer.advance_to(epoch);
                 if self.by_column() && begun.replace(epoch) != Some(epoch) {
-                    self.record(planned, Some(epoch), context.sink)?;
+                    self.record(planned, Some(epoch), context)?;
                 }
                 let rows = updates.diffs().len() as u64;
-                self.inputs[nth].send(updates.at_line(self.rows));
+                self.writer.send(nth, updates.at_line(self.rows));
                 self.rows += rows;
                 if count % EPOCHS_AT_ONCE == 0 {
-                    self.wait_for_backpressure(nth, progress, context)?;
+                    self.writer.wait_for_backpressure(nth, progress, context)?;
                 }
             }
-            self.wait_for_backpressure(nth, progress, context)?;
+            self.writer.wait_for_backpressure(nth, progress, context)?;
         }
         file.check_unchanged()?;
         // A file with no rows must not use up an epoch of the epoch column.
         if planned.epochs.is_some() || !self.by_column() {
-            self.record(planned, None, context.sink)?;
+            self.record(planned, None, context)?;
         }
         if planned.has_rows || planned.has_truncate {
-            self.latest = Some((planned.part.clone(), self.epoch));
+            self.latest = Some((planned.part.clone(), self.writer.epoch()));
         }
-        if !self.by_column() && !self.is_full_refresh && !self.settings.replaces_partitions() {
-            self.advance_to(self.epoch + 1);
+        if !self.by_column() && !self.writer.is_full_refresh && !self.settings.replaces_partitions() {
+            self.writer.advance_to(self.writer.epoch() + 1);
         }
         (self.files, self.bytes.0) = (self.files + 1, self.bytes.0 + file.signature.size);
-        Ok(())
-    }
-
-    /// Waits while the sink applies backpressure, reports progress, and stops on Ctrl-C.
-    fn wait_for_backpressure(&mut self, nth: usize, progress: Progress, context: &mut FeederContext) -> Result<()> {
-        self.inputs[nth].flush();
-        context.sink.wait_for_room(context.worker)?;
-        context.observer.progress(progress);
-        if context.observer.interrupted() {
-            bail!(Aborted, "interrupted; the epochs that were complete are committed, and the same command goes on");
-        }
         Ok(())
     }
 
@@ -317,7 +263,7 @@ impl Feeder {
             options.epoch_column.as_ref().map(|column| DiffBatch::take_epochs(&mut batch, column)).transpose()?;
         let runs: Vec<_> = match epochs.filter(|_| self.by_column()) {
             Some(epochs) => epochs.chunk_by(|a, b| a == b).map(|run| (run[0] as u64, run.len())).collect(),
-            None => vec![(self.epoch, batch.num_rows())],
+            None => vec![(self.writer.epoch(), batch.num_rows())],
         };
         let mut end = 0;
         let updates = runs.into_iter().map(|(epoch, count)| {
@@ -338,14 +284,14 @@ impl Feeder {
         &self,
         PlannedFile { part, record, has_rows, has_truncate, .. }: &PlannedFile,
         through: Option<u64>,
-        sink: &DeltaSink<u64>,
+        context: &JobContext,
     ) -> Result<()> {
         let (Some(name), Some(record)) = (part.file.name(), record.clone()) else { return Ok(()) };
         let last_part = if *has_rows || *has_truncate {
-            Some((if part.extent.starts_in_content { 0 } else { part.extent.start }, self.epoch))
+            Some((if part.extent.starts_in_content { 0 } else { part.extent.start }, self.writer.epoch()))
         } else {
             record.last_part
         };
-        sink.record_offset(self.epoch, name, LoadedFile { through, last_part, ..record }.offset())
+        self.writer.record_offset(name, LoadedFile { through, last_part, ..record }.offset(), context)
     }
 }

@@ -101,7 +101,7 @@ impl InputFile {
     pub fn open(&self) -> Result<File> {
         let unreadable = |cause| unreadable(&self.shown, &cause);
         let no_room = |cause: io::Error| {
-            error!(Storage, "cannot keep {} in a temporary file ({cause}); check TMPDIR", self.shown)
+            error!(Storage(cause), "cannot keep {} in a temporary file ({cause}); check TMPDIR", self.shown)
         };
         if let FileOrigin::Local(path) = &self.origin {
             return File::open(path).map_err(unreadable);

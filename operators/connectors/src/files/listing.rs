@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use differential_deltalake_core::error::{Error, Result, bail, error};
+use differential_deltalake_core::options::spell;
 use differential_deltalake_delta::log;
 
 use super::input_file::{FileOrigin, FileSignature, InputFile, path_text, unreadable};
@@ -107,7 +108,11 @@ pub fn find(arguments: &[PathBuf], settings: &Settings, follow: bool) -> Result<
                 false
             }
             Err(cause) if text != "-" => return Err(unreadable(text, &cause)),
-            _ if follow => bail!(Options, "`--follow` watches for new files, and {text} is a pipe; leave it out"),
+            _ if follow => bail!(
+                Options,
+                "{} watches for new files, and {text} is a pipe; leave it out",
+                spell("`Sql::follow_until`")
+            ),
             _ => {
                 let (path, shown) =
                     if text == "-" { (None, "standard input".into()) } else { (Some(path), text.clone()) };

@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use differential_deltalake_core::error::{Result, bail};
+use differential_deltalake_core::options::spell;
 use differential_deltalake_formats::OnAmbiguous;
 
 use super::file_log::{FileLog, LoadedFile};
@@ -10,7 +11,7 @@ use super::input_file::InputFile;
 use super::matching::{FileMatch, FileRelation};
 use crate::settings::{Settings, changed_query};
 
-/// Resolves ambiguous matches by `--on-duplicate`, and records new names and signatures in the file log. `query` is the
+/// Resolves ambiguous matches by `file.on_duplicate`, and records new names and signatures in the file log. `query` is the
 /// hash of the query that reads the files.
 pub fn accept(
     file_log: &mut FileLog,
@@ -28,10 +29,10 @@ pub fn accept(
         match settings.files.on_duplicate {
             OnAmbiguous::Error if *is_ambiguous => bail!(
                 Data,
-                "{} {} the bytes of {old}, which is loaded, and may be a copy of it or a second delivery; give \
-                     `--on-duplicate skip` if it is a copy, or `--on-duplicate load`",
+                "{} {} the bytes of {old}, which is loaded, and may be a copy of it or a second delivery; {}",
                 file.shown,
-                if matches!(relation, FileRelation::Grown | FileRelation::GrownWithin) { "begins with" } else { "has" }
+                if matches!(relation, FileRelation::Grown | FileRelation::GrownWithin) { "begins with" } else { "has" },
+                spell("give `file.on_duplicate = skip` if it is a copy, or `file.on_duplicate = load`")
             ),
             OnAmbiguous::Load if *is_ambiguous => {
                 *matched = None;

@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Fields, Schema};
 use differential_deltalake_core::error::{ErrorKind, Result, bail, catch_panic};
+use differential_deltalake_core::options::spell;
 use differential_deltalake_core::row::column_mapping::retyped;
 use differential_deltalake_core::row::evolution::Evolution;
 use differential_deltalake_core::row::schema::{self, ByName, position, same_name};
 use differential_deltalake_delta::maintenance::progress::Progress;
 use differential_deltalake_formats::{
-    AddedColumn, Conventions, EventOptions, FileOptions, InferenceRequest, InferredColumns, InferredFile, InputReader,
-    TargetColumn, infer_schema, is_incomplete_file,
+    AddedColumn, Conventions, EventOptions, FileOptions, IncompleteFile, InferenceRequest, InferredColumns,
+    InferredFile, InputReader, TargetColumn, infer_schema,
 };
 
 use super::column_types::ColumnTypes;
@@ -144,7 +145,7 @@ impl FilePlanner {
             }
             file.check_unchanged()?;
             match outcome {
-                Err(error) if file.is_open && is_incomplete_file(&error) => {
+                Err(error) if file.is_open && error.cause::<IncompleteFile>().is_some() => {
                     self.selector.leave_out(file, SkipReason::Open, observer)
                 }
                 // An open file may have only its header so far, which would make every column of a new table text.
@@ -173,8 +174,8 @@ impl FilePlanner {
             match known.first() {
                 Some(first) if !known.iter().any(is_it) && !self.settings.files.any_source_table => bail!(
                     Data,
-                    "{shown} has events of the table {table}, after those of {first}; load each into its own table, or give \
-                     `--any-source-table` if it was renamed or the two share their keys"
+                    "{shown} has events of the table {table}, after those of {first}; load each into its own table, or {}",
+                    spell("give `file.any_source_table` if it was renamed or the two share their keys")
                 ),
                 _ if known.iter().any(is_it) => {}
                 _ => _ = known.insert(table.clone()),

@@ -50,7 +50,7 @@ impl Rejects {
             if file.metadata()?.is_file() { file.sync_data() } else { Ok(()) }
         };
         write().map_err(|cause| {
-            error!(Storage, "cannot write the rejects file {} ({cause}); check the path", path.display())
+            error!(Storage(cause), "cannot write the rejects file {} ({cause}); check the path", path.display())
         })?;
         self.count += all.len() as u64;
         Ok(())

@@ -49,7 +49,7 @@ pub fn find(url: &str, settings: &Settings, found: &mut FoundFiles) -> Result<()
         }
         let store = Store::open(&settings.location(&folder))?;
         let list = || store.objects.list(None).try_collect::<Vec<_>>();
-        let all = store.block(store.retry(is_transient, list)).map_err(|cause| store.failure("list", "it", &cause))?;
+        let all = store.block(store.retry(is_transient, list)).map_err(|cause| store.failure("list", "it", cause))?;
         let options = glob::MatchOptions { require_literal_separator: true, ..Default::default() };
         let (mut files, mut left_out) = (Vec::new(), Vec::new());
         // Some stores list folders as empty objects.
@@ -95,7 +95,7 @@ fn one(parts: &[&str], settings: &Settings) -> Result<Option<InputFile>> {
     match store.block(store.retry(is_transient, || store.objects.head(&path))) {
         Ok(meta) => Ok((meta.size > 0).then(|| file(&store, &folder, ObjectMeta { location: path, ..meta }))),
         Err(object_store::Error::NotFound { .. }) => Ok(None),
-        Err(cause) => Err(store.failure("look for", name, &cause)),
+        Err(cause) => Err(store.failure("look for", name, cause)),
     }
 }
 
@@ -136,7 +136,7 @@ pub fn download(store: &Store, path: &str, file: &InputFile, into: &mut File) ->
             Ok((is_same, reply.bytes().await?))
         };
         let (is_same, bytes) =
-            store.retry(is_transient, get).await.map_err(|cause| store.failure("read", shown, &cause))?;
+            store.retry(is_transient, get).await.map_err(|cause| store.failure("read", shown, cause))?;
         if is_same { Ok(bytes) } else { Err(changed.clone()) }
     };
     runtime::on_own_thread(|| {

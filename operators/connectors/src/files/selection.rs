@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use differential_deltalake_core::error::{Error, Result, bail, error};
 use differential_deltalake_core::options::WriteMode;
+use differential_deltalake_core::options::spell;
 use differential_deltalake_formats::{Extent, OnAmbiguous, OnChanged};
 
 use super::file_log::{FileLog, LoadedFile};
@@ -26,7 +27,7 @@ pub struct FileSelector {
     /// The input's name, and the hash of the query that reads it.
     pub reader: (String, String),
     pub file_log: FileLog,
-    /// Set with `--follow`.
+    /// Set if the job follows its inputs.
     pub watcher: Option<FileWatcher>,
     pub left_out: SkippedFiles,
     /// The files of the first listing that were loaded already.
@@ -164,7 +165,8 @@ impl FileSelector {
                     OnAmbiguous::Error => bail!(
                         Data,
                         "{shown} has new rows, but sorts before {last}, which is loaded, so its older rows could replace \
-                         newer ones; give `--on-late load` if its rows are the newest, or `--on-late skip`"
+                         newer ones; {}",
+                        spell("give `file.on_late = load` if its rows are the newest, or `file.on_late = skip`")
                     ),
                     OnAmbiguous::Skip => {
                         parts.retain(|part| part.file.shown != shown);
@@ -199,8 +201,9 @@ impl FileSelector {
                 _ => bail!(
                     Data,
                     "a changed file was loaded together with {}, which may have rows of the same partitions; name only the \
-                     changed file if it has all their rows, or else load copies of their files with `--on-duplicate load`",
-                    file.shown
+                     changed file if it has all their rows, or else load copies of their files with {}",
+                    file.shown,
+                    spell("`file.on_duplicate = load`")
                 ),
             }
         }
@@ -260,13 +263,14 @@ impl FileSelector {
             (FileRelation::Changed, through, OnChanged::Reload) => return Ok(Some(FileRange { through, ..whole })),
             (FileRelation::Changed, Some(_), OnChanged::Error) => bail!(
                 Data,
-                "{shown} has changed since its first epochs were loaded; if only later rows changed, give `--on-changed \
-                 reload` to go on after those epochs"
+                "{shown} has changed since its first epochs were loaded; {}",
+                spell("if only later rows changed, give `file.on_changed = reload` to go on after those epochs")
             ),
             (FileRelation::Changed, None, OnChanged::Error) => {
                 bail!(
                     Data,
-                    "{shown} has changed since it was loaded; give `--on-changed skip` or `--on-changed reload`"
+                    "{shown} has changed since it was loaded; {}",
+                    spell("give `file.on_changed = skip` or `file.on_changed = reload`")
                 )
             }
         };

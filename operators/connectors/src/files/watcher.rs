@@ -1,4 +1,4 @@
-//! The file watcher for `--follow`, which finds the files that are new or changed and have stopped changing.
+//! The watcher of a job that follows its inputs. It finds the files that are new or changed and have stopped changing.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};

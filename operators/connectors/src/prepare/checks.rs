@@ -3,8 +3,9 @@
 use arrow::datatypes::{Fields, SchemaRef};
 use differential_deltalake_core::error::{Result, bail};
 use differential_deltalake_core::options::WriteMode;
-use differential_deltalake_core::row::layout::find_all;
+use differential_deltalake_core::options::spell;
 use differential_deltalake_core::row::schema::ByName;
+use differential_deltalake_core::row::table_layout::find_all;
 
 use super::{JobPlan, JobPreparation};
 use crate::files::plan::{FilePlanner, PlannedFile};
@@ -42,7 +43,8 @@ pub(super) fn check_events(job: &Job, planner: &FilePlanner, planned: &PlannedFi
             "{shown} holds Debezium change events, and `append` cannot apply them; name the key with `merge_keys`"
         );
     } else if planner.settings.files.diff_column.is_some() {
-        bail!(Options, "{shown} holds Debezium change events, which have their own diffs; leave `--diff-column` out");
+        let remedy = spell("leave `file.diff_column` out");
+        bail!(Options, "{shown} holds Debezium change events, which have their own diffs; {remedy}");
     } else if job.query.as_ref().is_some_and(|query| query.drops_rows() && !query.holds_state()) {
         bail!(Options, "{shown} holds Debezium change events, whose deletes may lack what WHERE tests; {FIRST}");
     } else if planned.has_truncate && job.query.is_some() {

@@ -13,7 +13,7 @@ const MAX_DEPTH: usize = 32;
 pub fn parse(text: &str) -> Result<Schema> {
     let refuse = |cause: String| {
         error!(
-            Options,
+            Options(cause),
             "`schema` cannot be read ({cause}); write columns such as `price decimal(9,2), sku string`, or Delta's \
              schema JSON"
         )

@@ -8,6 +8,7 @@ mod location;
 mod properties;
 mod sink;
 mod sink_config;
+mod spelling;
 mod table_layout;
 mod validate;
 
@@ -17,8 +18,9 @@ pub use location::{TableLocation, without_login};
 pub use properties::{count, duration, list, size, switch, texts};
 pub use sink::SinkOptions;
 pub use sink_config::SinkConfig;
+pub use spelling::{set_spelling, spell};
 pub use validate::{
-    CLEAN_LOG, ENABLE_LOCAL_TIMES, ENABLE_WIDENING, FILE_RETENTION, LOG_RETENTION, RETENTIONS, distinct,
+    CLEAN_LOG, ENABLE_LOCAL_TIMES, ENABLE_WIDENING, FILE_RETENTION, LOG_RETENTION, RETENTIONS, check_sizes, distinct,
 };
 
 /// The `app_id` of a stream that was given none.

@@ -111,7 +111,7 @@ impl SinkConfig {
             bail!(
                 Options,
                 "`zorder_columns` takes effect in compaction, and `auto_compact` is off; turn it on, or leave the \
-                 columns out and run `ddlake optimize --zorder`"
+                 columns out and Z-order the table with `optimize` later"
             );
         }
         Ok(())
@@ -156,7 +156,7 @@ impl SinkConfig {
     }
 }
 
-fn check_sizes(target_file_size: u64, memory_limit: Option<u64>) -> Result<()> {
+pub fn check_sizes(target_file_size: u64, memory_limit: Option<u64>) -> Result<()> {
     if target_file_size == 0 {
         bail!(Options, "`target_file_size` is 0; use a size such as 128MiB");
     }

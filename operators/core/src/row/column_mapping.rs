@@ -30,7 +30,7 @@ pub enum ColumnMappingMode {
 }
 
 fn parse(schema: &str) -> Result<Value> {
-    serde_json::from_str(schema).map_err(|cause| error!(Table, "the table's schema cannot be read: {cause}"))
+    serde_json::from_str(schema).map_err(|cause| error!(Table(cause), "the table's schema cannot be read: {cause}"))
 }
 
 /// `fields` with the physical names and ids of data files. `schema` is the `schemaString` that describes them.

@@ -139,7 +139,8 @@ impl Conformer<'_> {
     }
 
     fn refuse(self, cause: ArrowError) -> Error {
-        error!(Data, "column `{}` does not fit its type in the table ({cause}); correct the value", self.column)
+        let unfit = UnfitValue(format!("column `{}` does not fit its type in the table ({cause})", self.column));
+        error!(Data, "{unfit}; correct the value").caused_by(unfit)
     }
 
     fn unfit(self, array: &dyn Array, row: usize, target: &DataType, unfit: ConversionError) -> Error {
@@ -150,15 +151,20 @@ impl Conformer<'_> {
                 "column `{column}` holds {value}, which is finer than Delta's microseconds; round it, or set \
                  `truncate_timestamps`"
             ),
-            ConversionError::Invalid => error!(
-                Data,
-                "column `{column}` holds {value}, which does not fit {}; correct the value, or give the column \
-                 another type with `schema`",
-                type_name(target)
-            ),
+            ConversionError::Invalid => {
+                let unfit =
+                    UnfitValue(format!("column `{column}` holds {value}, which does not fit {}", type_name(target)));
+                error!(Data, "{unfit}; correct the value, or give the column another type with `schema`")
+                    .caused_by(unfit)
+            }
         }
     }
 }
+
+/// The cause of an error for a value that its column's type cannot hold. It lets a caller offer another remedy.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct UnfitValue(String);
 
 /// Offsets that start at zero, and the range of the values that they cover.
 fn rebased(offsets: &arrow::buffer::OffsetBuffer<i32>) -> (arrow::buffer::OffsetBuffer<i32>, std::ops::Range<usize>) {

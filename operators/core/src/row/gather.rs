@@ -49,6 +49,6 @@ impl RowSelection {
             indices.extend(run.iter().map(|(_, row)| (number, *row as usize)));
         }
         interleave_record_batch(&used, &indices)
-            .map_err(|cause| error!(Data, "rows are too large to store together ({cause}); use smaller values"))
+            .map_err(|cause| error!(Data(cause), "rows are too large to store together ({cause}); use smaller values"))
     }
 }

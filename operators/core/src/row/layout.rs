@@ -1,5 +1,6 @@
-//! The roles of a table's columns: keys, sequence, partitions, buckets and data.
+//! The roles that a sink gives to a table's columns, and the conversion of its input to those columns.
 
+use std::ops::Deref;
 use std::sync::Arc;
 
 use arrow::array::{
@@ -8,22 +9,18 @@ use arrow::array::{
 use arrow::compute::cast;
 use arrow::datatypes::*;
 
-use super::conform::{Conformer, show};
+use super::conform::Conformer;
 use super::evolution::Evolution;
-use super::fingerprint::Fingerprinter;
-use super::schema::{ByName, names, position, type_name};
+use super::partition;
+use super::schema::{ByName, position, type_name};
+use super::table_layout::{TableLayout, find, find_arranging};
 use super::table_spec::TableSpec;
-use super::text_lengths::{self, LengthLimit};
-use super::{column_mapping, partition};
-use crate::error::{Result, bail, error, suggestion};
+use crate::error::{Result, bail, error};
 use crate::options::{SinkConfig, WriteMode};
 
 pub const EPOCH_COLUMN: &str = "_epoch";
 pub const DIFF_COLUMN: &str = "_diff";
 pub const CHANGE_TYPE_COLUMN: &str = "_change_type";
-
-/// What readers of a change feed add to the table's columns.
-const FEED_COLUMNS: [&str; 3] = [CHANGE_TYPE_COLUMN, "_commit_version", "_commit_timestamp"];
 
 /// The schema of a table for rows of `input`.
 pub fn table_schema(input: &Schema, mode: WriteMode) -> Result<Schema> {
@@ -39,92 +36,42 @@ pub fn table_schema(input: &Schema, mode: WriteMode) -> Result<Schema> {
     Ok(Schema::new(fields))
 }
 
-/// A table's columns and their roles. Every number is a position in `table`.
+/// A table's layout, with the roles that a sink's options give to its columns. Every number is a position in `table`.
 #[derive(Clone, Debug)]
 pub struct Layout {
-    pub table_spec: Arc<TableSpec>,
+    columns: TableLayout,
     pub options: Arc<SinkConfig>,
-    pub table: SchemaRef,
-    /// The table's fields with the physical names of data files.
-    pub physical: Fields,
-    /// The schema of updates: the table's, all nullable, since a retraction may hold only its key.
-    pub updates: SchemaRef,
-    /// The columns that identify a row in the index: the merge keys, or else all columns.
-    pub identity: Vec<usize>,
-    pub keyed: bool,
     pub sequence: Option<usize>,
-    pub partitions: Vec<usize>,
-    pub buckets: Vec<usize>,
     pub zorder: Vec<usize>,
-    /// The columns that data files hold.
-    pub data: Vec<usize>,
     /// A change log's `_epoch` and `_diff`.
     pub changelog: Option<(usize, usize)>,
-    /// The columns whose text is of limited length.
-    lengths: Vec<(usize, LengthLimit)>,
 }
 
-/// The positions of the columns that the option `property` names.
-pub fn find_all(fields: &Fields, property: &str, wanted: &[String]) -> Result<Vec<usize>> {
-    let by_name = ByName::new(fields);
-    wanted.iter().map(|name| by_name.position(name).map_or_else(|| find(fields, property, name), Ok)).collect()
-}
+impl Deref for Layout {
+    type Target = TableLayout;
 
-fn find(fields: &Fields, property: &str, name: &str) -> Result<usize> {
-    position(fields, name).ok_or_else(|| {
-        let near = suggestion(name, fields.iter().map(|field| field.name().as_str()));
-        error!(Options, "`{property}` names {name:?}, which is no column{near}; the columns are {}", names(fields))
-    })
-}
-
-/// As [`find_all`], for bucket and Z-order columns, which must be flat and not partition columns.
-fn find_arranging(fields: &Fields, property: &str, wanted: &[String], partitions: &[usize]) -> Result<Vec<usize>> {
-    let columns = find_all(fields, property, wanted)?;
-    for at in &columns {
-        let (name, type_) = (fields[*at].name(), fields[*at].data_type());
-        if partitions.contains(at) {
-            bail!(
-                Options,
-                "`{property}` names the partition column `{name}`, which has one value in a file; leave it out"
-            );
-        } else if type_.is_nested() {
-            bail!(Options, "`{property}` names `{name}`, which is {}; name a flat column", type_name(type_));
-        }
+    fn deref(&self) -> &TableLayout {
+        &self.columns
     }
-    Ok(columns)
 }
 
 impl Layout {
     pub fn new(table_spec: TableSpec, options: impl Into<Arc<SinkConfig>>) -> Result<Self> {
-        let (table, options) = (table_spec.columns()?, options.into());
-        let fields = table.fields();
+        let options = options.into();
+        let columns = TableLayout::with_keys(table_spec, &options.merge_keys)?;
+        let TableLayout { partitions, buckets, .. } = &columns;
+        let fields = columns.table.fields();
         let find = |property, name: &str| find(fields, property, name);
-        let keys = find_all(fields, "merge_keys", &options.merge_keys)?;
-        let partitions = find_all(fields, "partition_columns", &table_spec.partition_columns)?;
-        for at in &partitions {
-            partition::check_type(&fields[*at])?;
-        }
         if options.replace_partitions && partitions.is_empty() {
             bail!(
                 Options,
                 "`replace_partitions` needs a partitioned table; set `partition_columns`, or use `overwrite`"
             );
         }
-        if let Some(name) = FEED_COLUMNS.iter().find(|name| table_spec.change_feed && position(fields, name).is_some())
-        {
-            bail!(Schema, "a change data feed adds the column `{name}`, which the rows already have; rename theirs");
-        }
-        let bucketing = table_spec.buckets.as_ref().map_or(&[][..], |buckets| &buckets.columns);
-        let buckets = find_arranging(fields, "bucket_columns", bucketing, &partitions)?;
-        let zorder = find_arranging(fields, "zorder_columns", &options.zorder_columns, &partitions)?;
-        let data =
-            (0..fields.len()).filter(|at| !partitions.contains(at) && !fields[*at].data_type().is_null()).collect();
-        if partitions.len() == fields.len() {
-            bail!(Options, "`partition_columns` names every column; leave at least one for the data files");
-        }
+        let zorder = find_arranging(fields, "zorder_columns", &options.zorder_columns, partitions)?;
         let sequence = options.sequence_column.as_ref().map(|name| find("sequence_column", name)).transpose()?;
         if let Some(at) = sequence {
-            check_sequence(&fields[at], keys.contains(&at))?;
+            check_sequence(&fields[at], columns.keyed && columns.identity.contains(&at))?;
         }
         let changelog = match options.write_mode {
             WriteMode::Changelog => Some((find("write_mode", EPOCH_COLUMN)?, find("write_mode", DIFF_COLUMN)?)),
@@ -133,23 +80,7 @@ impl Layout {
         if changelog.is_some_and(|(_, diff)| partitions.contains(&diff) || buckets.contains(&diff)) {
             bail!(Options, "a change log cannot be partitioned or bucketed by `{DIFF_COLUMN}`; use another column");
         }
-        let updates: Fields = fields.iter().map(|field| Field::clone(field).with_nullable(true)).collect();
-        Ok(Self {
-            updates: Arc::new(Schema::new(updates)),
-            keyed: !keys.is_empty(),
-            identity: if keys.is_empty() { (0..fields.len()).collect() } else { keys },
-            physical: column_mapping::physical(fields, &table_spec.schema, table_spec.mapping)?,
-            lengths: text_lengths::of_columns(&table_spec.schema, fields),
-            table: Arc::new(table),
-            table_spec: Arc::new(table_spec),
-            options,
-            sequence,
-            partitions,
-            buckets,
-            zorder,
-            data,
-            changelog,
-        })
+        Ok(Self { columns, options, sequence, zorder, changelog })
     }
 
     /// The schema evolution rules for rows that arrive once the run has begun.
@@ -163,49 +94,6 @@ impl Layout {
     pub fn evolve(self: &Arc<Self>, input: &Fields) -> Result<Arc<Self>> {
         let evolved = self.evolution().evolve(&self.table_spec, input)?;
         evolved.map_or(Ok(self.clone()), |table_spec| Self::new(table_spec, self.options.clone()).map(Arc::new))
-    }
-
-    /// Whether this layout only adds nullable fields to `old`, so that files written with `old` are valid in it.
-    pub fn extends(&self, old: &Self) -> bool {
-        // Each pair is a logical type and its physical type.
-        fn extends(new: (&DataType, &DataType), old: (&DataType, &DataType)) -> bool {
-            use DataType::*;
-            let same = |new: (&Field, &Field), old: (&Field, &Field)| {
-                (new.0.is_nullable() || !old.0.is_nullable())
-                    && (new.1.name(), new.1.metadata()) == (old.1.name(), old.1.metadata())
-                    && extends((new.0.data_type(), new.1.data_type()), (old.0.data_type(), old.1.data_type()))
-            };
-            match (new, old) {
-                ((Struct(new), Struct(new_physical)), (Struct(old), Struct(old_physical))) => {
-                    let (of_new, of_old) = (ByName::new(new), ByName::new(old));
-                    let is_kept = |(field, physical): (&FieldRef, &FieldRef)| {
-                        of_new
-                            .position(field.name())
-                            .is_some_and(|at| same((&new[at], &new_physical[at]), (field, physical)))
-                    };
-                    old.iter().zip(old_physical).all(is_kept)
-                        && new.iter().all(|field| field.is_nullable() || of_old.position(field.name()).is_some())
-                }
-                ((List(a), List(b)), (List(c), List(d))) | ((Map(a, _), Map(b, _)), (Map(c, _), Map(d, _))) => {
-                    same((a, b), (c, d))
-                }
-                _ => new == old,
-            }
-        }
-        let [new_types, old_types] = [self, old]
-            .map(|layout| [layout.table.fields(), &layout.physical].map(|all| DataType::Struct(all.clone())));
-        extends((&new_types[0], &new_types[1]), (&old_types[0], &old_types[1]))
-            && self.names(&self.partitions) == old.names(&old.partitions)
-            && self.table_spec.buckets == old.table_spec.buckets
-    }
-
-    pub fn all(&self) -> Vec<usize> {
-        (0..self.table.fields().len()).collect()
-    }
-
-    /// The names of some columns, in the table's letter case.
-    pub fn names(&self, columns: &[usize]) -> Vec<String> {
-        columns.iter().map(|at| self.table.field(*at).name().clone()).collect()
     }
 
     /// What a tombstone keeps: the keys and the sequence.
@@ -247,66 +135,12 @@ impl Layout {
             Ok(array)
         });
         RecordBatch::try_new(self.updates.clone(), columns.collect::<Result<_>>()?)
-            .map_err(|cause| error!(Schema, "the rows do not suit the table ({cause}); give them its columns"))
+            .map_err(|cause| error!(Schema(cause), "the rows do not suit the table ({cause}); give them its columns"))
     }
 
     /// Converts updates from an earlier or later layout of the run to this one.
     pub fn recast(&self, batch: &RecordBatch) -> Result<RecordBatch> {
         recast(batch, &self.updates)
-    }
-
-    /// Fingerprints the identity columns of `batch`.
-    pub fn identities(&self, batch: &RecordBatch, seed: u64) -> Fingerprinter {
-        if self.keyed {
-            self.keys(self.identity.iter().map(|at| batch.column(*at)), seed)
-        } else {
-            self.whole_rows(0.., batch, seed)
-        }
-    }
-
-    /// Fingerprints the merge keys, which are the first of `arrays`.
-    pub fn keys<'a>(&self, arrays: impl IntoIterator<Item = &'a ArrayRef>, seed: u64) -> Fingerprinter {
-        Fingerprinter::new(&self.padded(self.identity.iter().copied(), arrays), seed)
-    }
-
-    /// Fingerprints a batch that has all the table's `columns`, in that order.
-    pub fn whole_rows(
-        &self,
-        columns: impl IntoIterator<Item = usize>,
-        batch: &RecordBatch,
-        seed: u64,
-    ) -> Fingerprinter {
-        if self.lengths.is_empty() {
-            return Fingerprinter::whole(batch, seed);
-        }
-        let padded = RecordBatch::try_new(batch.schema(), self.padded(columns, batch.columns()));
-        Fingerprinter::whole(&padded.expect("padding keeps types and nulls"), seed)
-    }
-
-    /// Whether a column is a `char(n)`, which files hold with and without padding.
-    pub fn is_char(&self, column: usize) -> bool {
-        self.lengths.iter().any(|(at, limit)| *at == column && matches!(limit, LengthLimit::Char(_)))
-    }
-
-    /// Pads `char(n)` columns. Their values are compared with padding, which not every writer stores.
-    fn padded<'a>(
-        &self,
-        columns: impl IntoIterator<Item = usize>,
-        arrays: impl IntoIterator<Item = &'a ArrayRef>,
-    ) -> Vec<ArrayRef> {
-        let pad = |(array, at): (&ArrayRef, usize)| match self.lengths.binary_search_by_key(&at, |(column, _)| *column)
-        {
-            Ok(nth) => self.lengths[nth].1.pad(array),
-            Err(_) => array.clone(),
-        };
-        arrays.into_iter().zip(columns).map(pad).collect()
-    }
-
-    /// Returns a function from a row of `batch` to its bucket, if the table has buckets.
-    pub fn bucketer(&self, batch: &RecordBatch) -> Option<impl FnMut(usize) -> u32 + use<>> {
-        let count = self.table_spec.buckets.as_ref()?.count;
-        let mut columns = Fingerprinter::new(self.buckets.iter().map(|at| batch.column(*at)), 0);
-        Some(move |row| columns.bucket(row, count))
     }
 
     /// A row's sequence, or `None` where it is null or there is no sequence column.
@@ -330,17 +164,13 @@ impl Layout {
             columns[at] = sequences;
             RecordBatch::try_new(batch.schema(), columns)
         });
-        batch.map_err(|cause| error!(Schema, "a snapshot's rows cannot be given their sequence: {cause}"))
+        batch.map_err(|cause| error!(Schema(cause), "a snapshot's rows cannot be given their sequence: {cause}"))
     }
 
     /// A row's key, or the whole row if there is none, for messages.
     pub fn describe(&self, batch: &RecordBatch, row: usize) -> String {
-        let values = self
-            .identity
-            .iter()
-            .filter(|at| self.changelog.is_none_or(|(_, diff)| **at != diff))
-            .map(|at| format!("{} = {}", self.table.field(*at).name(), show(batch.column(*at), row)));
-        format!("{} ({})", if self.keyed { "key" } else { "row" }, values.collect::<Vec<_>>().join(", "))
+        let is_shown = |at: &usize| self.changelog.is_none_or(|(_, diff)| *at != diff);
+        self.describe_columns(self.identity.iter().copied().filter(is_shown), batch, row)
     }
 }
 
@@ -359,7 +189,7 @@ pub fn recast(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
         columns.collect::<Result<_>>()?,
         &RecordBatchOptions::new().with_row_count(Some(batch.num_rows())),
     )
-    .map_err(|cause| error!(Schema, "the rows do not suit the table ({cause}); give them its columns"))
+    .map_err(|cause| error!(Schema(cause), "the rows do not suit the table ({cause}); give them its columns"))
 }
 
 /// A value of a sequence column, or `None` if it is null.

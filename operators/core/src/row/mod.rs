@@ -17,6 +17,7 @@ pub mod partition;
 pub mod schema;
 pub mod serde_rows;
 mod serde_trace;
+pub mod table_layout;
 pub mod table_spec;
 pub mod text;
 pub mod text_lengths;

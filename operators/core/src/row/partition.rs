@@ -73,7 +73,7 @@ pub fn to_text(array: &dyn Array, row: usize) -> Result<Option<String>> {
                 }
             },
         )
-        .map_err(|cause| error!(Data, "{} cannot be a partition value ({cause}); use another", show(array, row)))
+        .map_err(|cause| error!(Data(cause), "{} cannot be a partition value ({cause}); use another", show(array, row)))
 }
 
 /// Whether a value from the log is an instant that each reader places in its own time zone.

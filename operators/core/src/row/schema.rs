@@ -238,14 +238,14 @@ pub fn paths(fields: &Fields) -> Vec<String> {
 
 /// A stored schema as a table's `schemaString`.
 pub fn to_json(schema: &Schema) -> Result<String> {
-    let refuse = |cause: String| error!(Schema, "Delta cannot describe these columns: {cause}");
+    let refuse = |cause: String| error!(Schema(cause), "Delta cannot describe these columns: {cause}");
     let delta: StructType = schema.try_into_kernel().map_err(|cause| refuse(cause.to_string()))?;
     serde_json::to_string(&delta).map_err(|cause| refuse(cause.to_string()))
 }
 
 /// The stored schema that a `schemaString` describes. Unlike an input, a table may have `void` columns.
 pub fn from_json(json: &str) -> Result<Schema> {
-    let refuse = |cause: String| error!(Table, "the table's schema cannot be read: {cause}");
+    let refuse = |cause: String| error!(Table(cause), "the table's schema cannot be read: {cause}");
     let delta: StructType = serde_json::from_str(json).map_err(|cause| refuse(cause.to_string()))?;
     let schema: Schema = (&delta).try_into_arrow().map_err(|cause| refuse(cause.to_string()))?;
     stored_fields(schema.fields(), "", &DataType::Null).map(Schema::new)

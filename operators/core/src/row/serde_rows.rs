@@ -90,7 +90,8 @@ impl RowEncoder {
 
     /// A batch of `rows`, with the columns' names but not yet their stored types.
     pub fn encode<'a, D: Serialize + 'a>(&self, rows: impl ExactSizeIterator<Item = &'a D>) -> Result<RecordBatch> {
-        let refuse = |cause: serde_arrow::Error| error!(Data, "a row does not suit its columns ({cause}); correct it");
+        let refuse =
+            |cause: serde_arrow::Error| error!(Data(cause), "a row does not suit its columns ({cause}); correct it");
         let mut builder = serde_arrow::ArrayBuilder::from_arrow(&self.written).map_err(refuse)?;
         builder.reserve(rows.len());
         for row in rows {
@@ -105,7 +106,7 @@ impl RowEncoder {
         let fields =
             self.names.iter().zip(&columns).map(|(name, array)| Field::new(name, array.data_type().clone(), true));
         RecordBatch::try_new(Arc::new(Schema::new(fields.collect::<Fields>())), columns)
-            .map_err(|cause| error!(Schema, "the rows cannot be made columns: {cause}"))
+            .map_err(|cause| error!(Schema(cause), "the rows cannot be made columns: {cause}"))
     }
 }
 
@@ -137,7 +138,11 @@ impl RowDecoder {
 
     pub fn decode<D: DeserializeOwned>(&self, batch: &RecordBatch) -> Result<Vec<D>> {
         let refuse = |cause: serde_arrow::Error| {
-            error!(Schema, "a row is no `{}` ({cause}); change the type, with an `Option` for a null", type_name::<D>())
+            error!(
+                Schema(cause),
+                "a row is no `{}` ({cause}); change the type, with an `Option` for a null",
+                type_name::<D>()
+            )
         };
         let Some(encoder) = &self.0 else { return serde_arrow::from_record_batch(batch).map_err(refuse) };
         let whole = make_array(readable(encoder.assemble(encoder.written[0].data_type(), &[], batch)?.to_data())?);
@@ -182,7 +187,7 @@ fn readable(data: ArrayData) -> Result<ArrayData> {
         return Ok(data);
     }
     let changed = data.into_builder().data_type(data_type).child_data(children).build();
-    changed.map_err(|cause| error!(Schema, "the columns cannot be made rows: {cause}"))
+    changed.map_err(|cause| error!(Schema(cause), "the columns cannot be made rows: {cause}"))
 }
 
 impl RowEncoder {
@@ -196,7 +201,7 @@ impl RowEncoder {
             (None, DataType::Struct(fields)) => {
                 let parts = fields.iter().enumerate().map(|(at, field)| self.assemble(field.data_type(), &[path, &[at]].concat(), batch));
                 let whole = StructArray::try_new_with_length(fields.clone(), parts.collect::<Result<_>>()?, None, batch.num_rows());
-                Ok(Arc::new(whole.map_err(|cause| error!(Schema, "the columns cannot be made rows: {cause}"))?))
+                Ok(Arc::new(whole.map_err(|cause| error!(Schema(cause), "the columns cannot be made rows: {cause}"))?))
             }
             (None, _) => Ok(new_null_array(data_type, batch.num_rows())),
         }

@@ -40,7 +40,7 @@ impl ClusterPosition<'_> {
         let mut connections: Vec<Option<Connection>> = self.addresses.iter().map(|_| None).collect();
         let listener = TcpListener::bind(own).and_then(|listener| listener.set_nonblocking(true).map(|()| listener));
         let listener =
-            listener.map_err(|cause| error!(Options, "cannot listen on {own} ({cause}); correct the hosts"))?;
+            listener.map_err(|cause| error!(Options(cause), "cannot listen on {own} ({cause}); correct the hosts"))?;
         while let Some(missing) =
             (0..connections.len()).find(|peer| *peer != self.process && connections[*peer].is_none())
         {
@@ -144,7 +144,7 @@ impl Connection {
         let (name, timeout) = (format!("process {peer} ({})", position.addresses[peer]), position.timeout);
         let reader = socket.set_read_timeout(Some(timeout)).and_then(|()| socket.try_clone());
         let reader =
-            reader.map_err(|cause| error!(Aborted, "the connection to {name} failed ({cause}); start again"))?;
+            reader.map_err(|cause| error!(Aborted(cause), "the connection to {name} failed ({cause}); start again"))?;
         let shared = Arc::new(SharedSocket { socket, open: Mutex::new(true), name, timeout, watch: watch.clone() });
         let weak: Weak<SharedSocket> = Arc::downgrade(&shared);
         runtime::spawn("ddlake-heartbeat", move || {

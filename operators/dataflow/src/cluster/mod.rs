@@ -52,11 +52,16 @@ impl Cluster {
     /// not flags are left to the program.
     pub fn from_args(args: impl IntoIterator<Item = String>) -> Result<Self> {
         let config = Config::from_args(args.into_iter());
-        Ok(match config.map_err(|cause| error!(Options, "bad timely flags ({cause}); they are -w, -n, -p and -h"))?.0 {
-            Config::Thread => Self::new(1),
-            Config::Process(workers) | Config::ProcessBinary(workers) => Self::new(workers),
-            Config::Cluster { threads, process, addresses, .. } => Self::new(threads).processes(addresses, process),
-        })
+        Ok(
+            match config
+                .map_err(|cause| error!(Options(cause), "bad timely flags ({cause}); they are -w, -n, -p and -h"))?
+                .0
+            {
+                Config::Thread => Self::new(1),
+                Config::Process(workers) | Config::ProcessBinary(workers) => Self::new(workers),
+                Config::Cluster { threads, process, addresses, .. } => Self::new(threads).processes(addresses, process),
+            },
+        )
     }
 
     /// Makes this process number `process` among those at `addresses`, each a `host:port`. Give every process the same
@@ -76,8 +81,8 @@ impl Cluster {
             return Ok(self.processes((0..count).map(|nth| format!("127.0.0.1:{}", FIRST_PORT + nth)), process));
         };
         let name = file.display();
-        let text =
-            std::fs::read_to_string(file).map_err(|e| error!(Options, "cannot read {name} ({e}); check the path"))?;
+        let text = std::fs::read_to_string(file)
+            .map_err(|e| error!(Options(e), "cannot read {name} ({e}); check the path"))?;
         let addresses: Vec<_> = text.lines().map(str::trim).filter(|line| !line.is_empty()).take(count).collect();
         if addresses.len() < count {
             bail!(Options, "{name} names {} of {count} processes; give each a line of host:port", addresses.len());
@@ -123,7 +128,7 @@ impl Cluster {
                 worker.drop_dataflow(dataflow);
             }
         });
-        let guards = guards.map_err(|cause| error!(Aborted, "the workers cannot start ({cause}); use fewer"))?;
+        let guards = guards.map_err(|cause| error!(Aborted(cause), "the workers cannot start ({cause}); use fewer"))?;
         runtime::spawn("ddlake-cluster", move || {
             guards.join();
             all_ended.send(WorkerReport::AllEnded).unwrap_or_default();
@@ -180,7 +185,7 @@ impl Cluster {
         } else if process >= count {
             bail!(Options, "there is no process {process} among {count}; count from 0");
         }
-        let failed = |cause: String| error!(Aborted, "the workers cannot be connected ({cause}); start again");
+        let failed = |cause: String| error!(Aborted(cause), "the workers cannot be connected ({cause}); start again");
         if addresses.len() <= 1 {
             let (allocators, network) = Config::Process(workers).try_build().map_err(failed)?;
             return Ok((allocators, network, Box::new(|| ())));

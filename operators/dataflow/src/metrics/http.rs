@@ -44,7 +44,7 @@ pub fn bind(address: &str) -> Result<(TcpListener, SocketAddr)> {
         listener.local_addr().map(|address| (listener, address))
     });
     bound.map_err(|cause| {
-        error!(Options, "cannot listen on {address:?} ({cause}); give a free HOST:PORT, such as 127.0.0.1:9464")
+        error!(Options(cause), "cannot listen on {address:?} ({cause}); give a free HOST:PORT, such as 127.0.0.1:9464")
     })
 }
 
@@ -70,8 +70,9 @@ pub fn serve(
         std::thread::Builder::new().name("ddlake-http".into()).spawn(run)?;
         std::io::Result::Ok(())
     };
-    start()
-        .map_err(|cause| error!(Aborted, "the server cannot start ({cause}); raise the limit on threads or open files"))
+    start().map_err(|cause| {
+        error!(Aborted(cause), "the server cannot start ({cause}); raise the limit on threads or open files")
+    })
 }
 
 type HttpHandler = Arc<dyn Fn(&Parts) -> Response<String> + Send + Sync>;

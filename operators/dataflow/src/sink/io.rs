@@ -278,7 +278,7 @@ fn write_files(
     let events = events.clone();
     store.runtime.spawn(async move {
         let stored =
-            puts.into_iter().map(async |put| put.await.map_err(|e| error!(Storage, "an upload failed: {e}"))?);
+            puts.into_iter().map(async |put| put.await.map_err(|e| error!(Storage(e), "an upload failed: {e}"))?);
         let stored = futures::future::try_join_all(stored.collect::<Vec<_>>()).await;
         events.send(stored.map_or_else(IoEvent::Failed, |files| IoEvent::Written(files, job.size)));
     });

@@ -270,7 +270,7 @@ impl SinkNode {
             DataPayload::Routed(routed) => {
                 if let Err(error) = running.driver.writer.on_routed(routed) {
                     self.fail(error);
-                } else if let Some(flow) = self.backpressure.took(from, bytes) {
+                } else if let Some(flow) = self.backpressure.record_received(from, bytes) {
                     self.wiring.control.send(from, SinkMessage::FlowControl(flow));
                 }
             }

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use differential_deltalake_core::error::Result;
-use differential_deltalake_delta::source::step::SourceSummary;
+use differential_deltalake_delta::source::read_plan::SourceSummary;
 use timely::dataflow::ProbeHandle;
 use timely::worker::Worker;
 

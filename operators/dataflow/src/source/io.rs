@@ -10,7 +10,7 @@ use differential_deltalake_delta::runtime;
 use differential_deltalake_delta::source::fetch::{FetchedUpdates, fetch};
 use differential_deltalake_delta::source::follower::{NextVersion, OpenedSourceTable, SourceBegin};
 use differential_deltalake_delta::source::options::SourceConfig;
-use differential_deltalake_delta::source::step::{ReadRequest, ReadTask, SourceSummary, VersionRead};
+use differential_deltalake_delta::source::read_plan::{ReadRequest, ReadTask, SourceSummary, VersionRead};
 use differential_deltalake_delta::store::Store;
 use timely::scheduling::SyncActivator;
 
@@ -61,7 +61,7 @@ pub struct OpenedTable {
 pub enum FollowerEvent {
     /// Answered by [`ToFollower::Begin`].
     Opened(OpenedTable),
-    Step(Box<VersionRead>),
+    Read(Box<VersionRead>),
     End,
 }
 
@@ -89,7 +89,7 @@ pub fn follow(options: SourceConfig, activator: Arc<SyncActivator>) -> Result<So
                 follower.stop_following()?;
             }
             let wait = match follower.next_version()? {
-                NextVersion::Step(step) => send(FollowerEvent::Step(step)).map(|()| Duration::ZERO)?,
+                NextVersion::Read(read) => send(FollowerEvent::Read(read)).map(|()| Duration::ZERO)?,
                 NextVersion::Wait => poll.max(Duration::from_millis(1)),
                 NextVersion::End => return send(FollowerEvent::End),
             };

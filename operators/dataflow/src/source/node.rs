@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use differential_deltalake_core::error::{Error, Result, error};
 use differential_deltalake_delta::source::fetch::FetchedUpdates;
-use differential_deltalake_delta::source::step::SourceSummary;
+use differential_deltalake_delta::source::read_plan::SourceSummary;
 use serde::{Deserialize, Serialize};
 use timely::scheduling::Activator;
 

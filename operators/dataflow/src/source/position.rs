@@ -59,7 +59,7 @@ impl Position {
     pub fn find(offsets: &BTreeMap<String, String>, id: &str, options: &SourceConfig) -> Result<Self> {
         if let Some(offset) = offsets.get(&Self::source(id, options)) {
             return serde_json::from_str(offset).map_err(|cause| {
-                error!(Table, "a sink's position in this table cannot be read ({cause}); use a newer library")
+                error!(Table(cause), "a sink's position in this table cannot be read ({cause}); use a newer library")
             });
         }
         let (path, own) = (Self::path(options), format!("{DELTA_SOURCE}{id}"));

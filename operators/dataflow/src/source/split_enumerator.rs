@@ -7,7 +7,7 @@ use differential_deltalake_core::error::{Result, bail};
 use differential_deltalake_core::options::Restart;
 use differential_deltalake_delta::source::follower::SourceBegin;
 use differential_deltalake_delta::source::options::{SourceConfig, SourceStart};
-use differential_deltalake_delta::source::step::{SourceSummary, VersionRead, assign_tasks};
+use differential_deltalake_delta::source::read_plan::{SourceSummary, VersionRead, assign_tasks};
 use differential_deltalake_engine::message::Offset;
 use timely::scheduling::Activator;
 
@@ -101,7 +101,7 @@ impl SplitEnumerator {
         while self.in_flight.len() < MAX_VERSIONS_IN_FLIGHT {
             match self.follower.results.try_recv().ok().transpose()? {
                 Some(FollowerEvent::Opened(opened)) => self.opened = Some(opened),
-                Some(FollowerEvent::Step(step)) => self.assign_tasks(*step, control)?,
+                Some(FollowerEvent::Read(read)) => self.assign_tasks(*read, control)?,
                 Some(FollowerEvent::End) => self.ended = true,
                 None => break,
             }
@@ -217,9 +217,9 @@ impl SplitEnumerator {
         Ok(floor)
     }
 
-    fn assign_tasks(&mut self, step: VersionRead, control: &mut ControlChannel<SourceMessage>) -> Result<()> {
+    fn assign_tasks(&mut self, read: VersionRead, control: &mut ControlChannel<SourceMessage>) -> Result<()> {
         let Some(running) = &mut self.running else { return Ok(()) };
-        let VersionRead { version, is_snapshot, epochs, request, tasks, skipped } = step;
+        let VersionRead { version, is_snapshot, epochs, request, tasks, skipped } = read;
         let (is_empty, from) = (tasks.is_empty() && !is_snapshot, running.version_epochs.frontier);
         let (epoch, frontier) = match (self.options.original_epochs, running.snapshot_epoch) {
             (true, _) => epochs.map_or((None, i64::MIN), |(epoch, frontier)| (Some(epoch), frontier)),

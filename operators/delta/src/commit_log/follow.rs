@@ -8,9 +8,9 @@ use differential_deltalake_core::row::field_rules;
 use differential_deltalake_engine::log_requests::LogEntry;
 
 use super::CommitLog;
+use crate::log::CommitFile;
 use crate::log::actions::{Add, decode_path};
 use crate::log::live_files::is_tracked;
-use crate::log::{CommitFile, commit_path};
 use crate::stream::foreign_restores::ForeignRestore;
 use crate::stream::progress::StreamCounter;
 
@@ -40,7 +40,7 @@ impl CommitLog {
             let Some(found) = &mut entry else { return Ok(None) };
             match self.apply(&changes, found) {
                 // A later commit may have replaced a deletion vector, and a vacuum removed it.
-                Err(_) if store.block(store.exists(&commit_path(self.anchor.version + 1)))? => {}
+                Err(_) if store.block(store.log.exists(&store, self.anchor.version + 1))? => {}
                 applied => return applied.map(|()| entry),
             }
         }
@@ -65,16 +65,16 @@ impl CommitLog {
             self.settled.filter(|_| !mode.mirrors() && self.options.after_restore != Some(AfterRestore::Skip))
         {
             let undo = ForeignRestore::of(&self.store, version, &commit)?.filter(|undo| undo.undoes(settled));
-            entry.unfit = undo.map(|undo| undo.error(&self.options.app_id));
+            entry.conflict = undo.map(|undo| undo.error(&self.options.app_id));
         }
         if self.options.follows_overwrites && commit.changes_data() && commit.operation() == "OVERWRITE" {
             let stop =
                 error!(Conflict, "the table was overwritten in version {version}; start again to go on from there");
-            entry.unfit.get_or_insert(stop);
+            entry.conflict.get_or_insert(stop);
         }
-        if entry.unfit.is_none() && commit.alters_table() {
+        if entry.conflict.is_none() && commit.alters_table() {
             let place = format!("another program changed the table in version {version} ({})", entry.operation);
-            entry.unfit = self.apply_metadata_change(&commit, entry).err().map(|error| error.at(place));
+            entry.conflict = self.apply_metadata_change(&commit, entry).err().map(|error| error.at(place));
         }
         self.timestamp = commit.timestamp();
         self.table_statistics = self.table_statistics.after_commit(&commit, self.options.target_file_size);
@@ -82,7 +82,7 @@ impl CommitLog {
         changes.extend(
             commit.lines.into_iter().filter_map(|line| line.add).map(|add| (decode_path(&add.path), Some(add))),
         );
-        Ok(entry.unfit.is_none() && !(entry.changes_data && mode.mirrors()))
+        Ok(entry.conflict.is_none() && !(entry.changes_data && mode.mirrors()))
     }
 
     /// Applies `changes` to the live files, and lists the added and removed files in `entry`. Safe to retry after an

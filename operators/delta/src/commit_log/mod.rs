@@ -8,7 +8,7 @@ use arrow::array::RecordBatch;
 use bytes::Bytes;
 use differential_deltalake_core::error::{Result, bail};
 use differential_deltalake_core::options::SinkConfig;
-use differential_deltalake_core::row::layout::Layout;
+use differential_deltalake_core::row::table_layout::TableLayout;
 use differential_deltalake_engine::log_requests::*;
 use differential_deltalake_engine::message::FileId;
 use futures::future::{try_join_all, try_join4};
@@ -18,7 +18,7 @@ use crate::log::actions::{self, Action, Add, Cdc, CommitInfo, Provenance, encode
 use crate::log::checkpoint::Checkpointer;
 use crate::log::continuity::LogAnchor;
 use crate::log::live_files::LiveFiles;
-use crate::log::{commit_path, commit_turns, start_of, token_text};
+use crate::log::{commit_turns, start_of, token_text};
 use crate::log_context::log;
 use crate::store::Store;
 use crate::stream::progress::{NOTE_OFFSET_PREFIX, StreamCounter, StreamProgress};
@@ -53,7 +53,7 @@ struct ProposedCommit {
     kept: Vec<(FileId, Add)>,
     /// The `add` actions of the new files.
     new: Vec<Add>,
-    altered: Option<(TableMetadata, Layout)>,
+    altered: Option<(TableMetadata, TableLayout)>,
     timestamp: Option<i64>,
     table_statistics: TableStatistics,
 }
@@ -77,7 +77,7 @@ pub struct CommitLog {
     options: SinkConfig,
     table_metadata: TableMetadata,
     /// Derived from `table_metadata`.
-    layout: Layout,
+    layout: TableLayout,
     files: LiveFiles,
     manifest: StateManifest,
     pub checkpointer: Checkpointer,
@@ -238,7 +238,7 @@ impl CommitLog {
             rows_added: proposal.rows_added,
             rows_removed: proposal.rows_removed,
             inputs: staged.inputs.clone(),
-            latency: proposal.earlier.map(|(version, took)| (version, took.as_micros() as u64)),
+            latency: proposal.previous_latency.map(|(version, took)| (version, took.as_micros() as u64)),
             ..Provenance::default()
         };
         let operation = match proposal.rows_added + proposal.rows_removed {
@@ -260,7 +260,7 @@ impl CommitLog {
             Some(ProposedCommit { proposal, start: start_of(&bytes), kept, new, altered, timestamp, table_statistics });
         self.store.block(self.turn_requests.grant(&self.store, version))?;
         self.anchor.check_before_put(&self.store)?;
-        let outcome = self.store.block(self.store.put_if_absent(&commit_path(version), bytes))?;
+        let outcome = self.store.block(self.store.log.put(&self.store, version, bytes))?;
         match &outcome {
             PutOutcome::Stored => {
                 self.anchor.check_after_put(&self.store)?;

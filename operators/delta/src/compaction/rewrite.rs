@@ -107,7 +107,7 @@ fn with_numbers(batch: &RecordBatch, numbers: [Vec<u32>; 2]) -> Result<RecordBat
     let columns =
         batch.columns().iter().cloned().chain(numbers.map(|numbers| Arc::new(UInt32Array::from(numbers)) as ArrayRef));
     RecordBatch::try_new(Arc::new(Schema::new(fields.collect::<Vec<_>>())), columns.collect())
-        .map_err(|cause| error!(Table, "rows cannot be ordered: {cause}"))
+        .map_err(|cause| error!(Table(cause), "rows cannot be ordered: {cause}"))
 }
 
 impl Arrangement {

@@ -44,7 +44,7 @@ fn comparable(columns: &[ArrayRef]) -> Result<Vec<Rows>> {
         .iter()
         .map(convert)
         .collect::<Result<_, _>>()
-        .map_err(|cause| error!(Options, "rows cannot be ordered: {cause}"))
+        .map_err(|cause| error!(Options(cause), "rows cannot be ordered: {cause}"))
 }
 
 /// Compares two points along one axis. The other axes break ties, so that a column with few values still halves a cell.

@@ -10,6 +10,7 @@ use differential_deltalake_core::error::{Error, Result, error};
 use differential_deltalake_core::row::column_mapping::relabel;
 use differential_deltalake_core::row::layout::{CHANGE_TYPE_COLUMN, Layout};
 use differential_deltalake_core::row::partition::NULL_FOLDER;
+use differential_deltalake_core::row::table_layout::TableLayout;
 use differential_deltalake_engine::message::{DataFile, FileGroup, FileId, ZORDER_CELL_SUFFIX};
 use differential_deltalake_engine::writer::row_placement::FilePlan;
 use percent_encoding::utf8_percent_encode;
@@ -145,7 +146,7 @@ pub fn parse_name(path: &str) -> Option<Option<u32>> {
     bucket.map(str::parse).transpose().ok()
 }
 
-pub fn partition_values(layout: &Layout, file: &DataFile) -> StringMap {
+pub fn partition_values(layout: &TableLayout, file: &DataFile) -> StringMap {
     layout
         .partitions
         .iter()
@@ -155,7 +156,7 @@ pub fn partition_values(layout: &Layout, file: &DataFile) -> StringMap {
 }
 
 /// The action that adds a new file.
-pub fn add(layout: &Layout, file: &DataFile, now: i64, data_change: bool) -> Add {
+pub fn add(layout: &TableLayout, file: &DataFile, now: i64, data_change: bool) -> Add {
     Add {
         path: encode_path(&file.path),
         partition_values: partition_values(layout, file),

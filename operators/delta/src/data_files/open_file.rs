@@ -53,7 +53,8 @@ pub fn missing(path: &str) -> Error {
 
 pub fn unreadable(path: &str, cause: ParquetError) -> Error {
     let ours = if let ParquetError::External(cause) = &cause { cause.downcast_ref::<Error>() } else { None };
-    ours.cloned().unwrap_or_else(|| error!(Table, "the file {path} cannot be read ({cause}); restore it from a copy"))
+    ours.cloned()
+        .unwrap_or_else(|| error!(Table(cause), "the file {path} cannot be read ({cause}); restore it from a copy"))
 }
 
 impl CheckedRanges {

@@ -7,11 +7,12 @@ use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use differential_deltalake_core::error::{Result, bail, error};
 use differential_deltalake_core::row::column_mapping::{ColumnMappingMode, relabel};
 use differential_deltalake_core::row::conform::Conformer;
-use differential_deltalake_core::row::layout::{CHANGE_TYPE_COLUMN, Layout};
+use differential_deltalake_core::row::layout::CHANGE_TYPE_COLUMN;
 use differential_deltalake_core::row::parquet_decoding::Decoding;
 use differential_deltalake_core::row::schema::position;
+use differential_deltalake_core::row::table_layout::TableLayout;
 use differential_deltalake_core::row::{partition, text_lengths};
-use differential_deltalake_engine::message::{DataFile, every};
+use differential_deltalake_engine::message::{DataFile, all_positions};
 use futures::TryStreamExt;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::RowSelection;
@@ -40,7 +41,7 @@ pub struct ReadRows {
 
 pub struct DataFileReader<'a> {
     pub store: &'a Store,
-    pub layout: &'a Layout,
+    pub layout: &'a TableLayout,
     /// The columns to read, as positions in the table's schema.
     pub columns: &'a [usize],
 }
@@ -105,14 +106,14 @@ impl DataFileReader<'_> {
                 while let Some(batch) = self.store.block(batches.try_next()).map_err(|e| unreadable(&file.path, e))? {
                     let batches = decoding.finish(batch, extras.exact).map_err(|cause| {
                         error!(
-                            Table,
+                            Table(cause),
                             "the data file {} cannot be rewritten ({cause}); have Spark's OPTIMIZE do so", file.path
                         )
                     })?;
                     for batch in batches {
                         let positions = positions.by_ref().take(batch.num_rows()).collect();
                         let batch = self.conform(file, &batch, &schema, extras).map_err(|cause| {
-                            error!(Table, "the data file {} does not suit the table: {cause}", file.path)
+                            error!(Table(cause), "the data file {} does not suit the table: {cause}", file.path)
                         })?;
                         deliver(ReadRows { nth, positions, batch })?;
                     }
@@ -146,8 +147,8 @@ impl DataFileReader<'_> {
         let skipped = extras.skip.map(|skip| skip(&reader, &decoding)).unwrap_or_default();
         let picked = match pick {
             RowSelector::Only(picked) => Some(picked - skipped),
-            RowSelector::Except(dead) if !dead.is_empty() => Some(every(rows) - dead - skipped),
-            _ => (!skipped.is_empty()).then(|| every(rows) - skipped),
+            RowSelector::Except(dead) if !dead.is_empty() => Some(all_positions(rows) - dead - skipped),
+            _ => (!skipped.is_empty()).then(|| all_positions(rows) - skipped),
         };
         if let Some(mut picked) = picked.as_ref().map(RoaringBitmap::iter) {
             let runs =
@@ -166,7 +167,7 @@ impl DataFileReader<'_> {
         extras: &ReadExtras,
     ) -> Result<RecordBatch> {
         let (layout, rows, mapping) = (self.layout, batch.num_rows(), self.layout.table_spec.mapping);
-        let refuse = |cause: arrow::error::ArrowError| error!(Table, "{cause}");
+        let refuse = |cause: arrow::error::ArrowError| error!(Table(cause), "{cause}");
         let find = mapping.finder(batch.schema_ref().fields());
         let column = |at: &usize| -> Result<ArrayRef> {
             let (field, physical) = (layout.table.field(*at), &layout.physical[*at]);

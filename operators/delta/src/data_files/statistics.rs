@@ -12,6 +12,7 @@ use differential_deltalake_core::row::partition::{MICROS_A_DAY, PRINTABLE_DAYS};
 use differential_deltalake_core::row::text;
 use parquet::file::metadata::ParquetMetaData;
 use parquet::file::statistics::{Statistics, ValueStatistics};
+use serde::{Serialize, Serializer};
 use serde_json::value::RawValue;
 
 /// Readers that parse a decimal bound as a double keep this many digits.
@@ -24,22 +25,52 @@ enum Bound {
     Text(String),
 }
 
-/// The members of `minValues`, `maxValues` and `nullCount`, as JSON.
-type StatisticsMembers = [Vec<String>; 3];
+/// A column's minimum, maximum or null count.
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Statistic<'a> {
+    Text(String),
+    /// A decimal keeps its digits, because it never passes through a double.
+    Number(Box<RawValue>),
+    Struct(ByColumn<'a>),
+}
+
+/// One statistic of each column, in the order of the columns.
+#[derive(Default)]
+struct ByColumn<'a>(Vec<(&'a str, Statistic<'a>)>);
+
+impl Serialize for ByColumn<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(name, statistic)| (name, statistic)))
+    }
+}
 
 /// The statistics of a file with the schema `fields`, as JSON. Only the first `columns` leaf columns get any.
 pub fn collect(fields: &Fields, footer: &ParquetMetaData, mut columns: usize) -> String {
-    let [min, max, nulls] = members(fields, footer, &mut 0, &mut columns).map(|members| members.join(","));
-    let rows = footer.file_metadata().num_rows();
-    format!(r#"{{"numRecords":{rows},"minValues":{{{min}}},"maxValues":{{{max}}},"nullCount":{{{nulls}}}}}"#)
+    #[derive(Serialize)]
+    #[serde(rename_all = "camelCase")]
+    struct FileStatistics<'a> {
+        num_records: i64,
+        min_values: ByColumn<'a>,
+        max_values: ByColumn<'a>,
+        null_count: ByColumn<'a>,
+    }
+    let [min_values, max_values, null_count] = of_fields(fields, footer, &mut 0, &mut columns);
+    to_json(&FileStatistics { num_records: footer.file_metadata().num_rows(), min_values, max_values, null_count })
 }
 
-fn members(fields: &Fields, footer: &ParquetMetaData, leaf: &mut usize, columns: &mut usize) -> StatisticsMembers {
-    let mut all = StatisticsMembers::default();
+/// The minimums, maximums and null counts of `fields`.
+fn of_fields<'a>(
+    fields: &'a Fields,
+    footer: &ParquetMetaData,
+    leaf: &mut usize,
+    columns: &mut usize,
+) -> [ByColumn<'a>; 3] {
+    let mut all: [ByColumn; 3] = Default::default();
     for field in fields {
         let values = match field.data_type() {
-            DataType::Struct(fields) => members(fields, footer, leaf, columns)
-                .map(|members| (!members.is_empty()).then(|| format!("{{{}}}", members.join(",")))),
+            DataType::Struct(fields) => of_fields(fields, footer, leaf, columns)
+                .map(|children| (!children.0.is_empty()).then_some(Statistic::Struct(children))),
             other => {
                 let values = (*columns > 0 && !other.is_nested()).then(|| of_leaf(other, footer, *leaf));
                 *leaf += leaves(other);
@@ -47,8 +78,8 @@ fn members(fields: &Fields, footer: &ParquetMetaData, leaf: &mut usize, columns:
                 values.flatten().unwrap_or_default()
             }
         };
-        for (members, value) in all.iter_mut().zip(values) {
-            members.extend(value.map(|value| format!("{}:{value}", quoted(field.name()))));
+        for (by_column, value) in all.iter_mut().zip(values) {
+            by_column.0.extend(value.map(|value| (field.name().as_str(), value)));
         }
     }
     all
@@ -72,7 +103,7 @@ fn leaves(data_type: &DataType) -> usize {
 }
 
 /// A leaf column's minimum, maximum and null count. `None` if the footer has none, as for floats that include a NaN.
-fn of_leaf(data_type: &DataType, footer: &ParquetMetaData, leaf: usize) -> Option<[Option<String>; 3]> {
+fn of_leaf(data_type: &DataType, footer: &ParquetMetaData, leaf: usize) -> Option<[Option<Statistic<'static>>; 3]> {
     let (mut nulls, mut groups) = (0, Vec::new());
     for group in footer.row_groups() {
         let statistics = group.column(leaf).statistics()?;
@@ -86,9 +117,9 @@ fn of_leaf(data_type: &DataType, footer: &ParquetMetaData, leaf: usize) -> Optio
         (if min < low { min } else { low }, if max > high { max } else { high })
     };
     let range = groups.into_iter().collect::<Option<Vec<_>>>().and_then(|groups| groups.into_iter().reduce(widen));
-    let texts = range.and_then(|(min, max)| json(min, data_type, false).zip(json(max, data_type, true)));
+    let texts = range.and_then(|(min, max)| logged(min, data_type, false).zip(logged(max, data_type, true)));
     let (min, max) = texts.unzip();
-    Some([min, max, Some(nulls.to_string())])
+    Some([min, max, number(nulls)])
 }
 
 fn bounds(statistics: &Statistics) -> Option<(Bound, Bound)> {
@@ -110,14 +141,17 @@ fn bounds(statistics: &Statistics) -> Option<(Bound, Bound)> {
     }
 }
 
-fn json(bound: Bound, data_type: &DataType, is_upper: bool) -> Option<String> {
+/// A bound as the log spells it. `None` if some reader could misread it.
+fn logged(bound: Bound, data_type: &DataType, is_upper: bool) -> Option<Statistic<'static>> {
     let time = |millis: i64, format: &str| {
         let printable = PRINTABLE_DAYS.contains(&millis.div_euclid(MICROS_A_DAY / 1000));
-        DateTime::from_timestamp_millis(millis).filter(|_| printable).map(|time| format!("\"{}\"", time.format(format)))
+        DateTime::from_timestamp_millis(millis)
+            .filter(|_| printable)
+            .map(|time| Statistic::Text(time.format(format).to_string()))
     };
     match (bound, data_type) {
-        (Bound::Text(text), DataType::Utf8) => Some(quoted(&text)),
-        (Bound::Float(value), _) => serde_json::Number::from_f64(value).map(|number| number.to_string()),
+        (Bound::Text(text), DataType::Utf8) => Some(Statistic::Text(text)),
+        (Bound::Float(value), _) => serde_json::Number::from_f64(value).and_then(number),
         (Bound::Integer(days), DataType::Date32) => time(days as i64 * (MICROS_A_DAY / 1000), "%Y-%m-%d"),
         // The log keeps milliseconds. Round the upper bound up, because not every reader allows for truncation.
         (Bound::Integer(micros), DataType::Timestamp(_, zone)) => {
@@ -128,15 +162,19 @@ fn json(bound: Bound, data_type: &DataType, is_upper: bool) -> Option<String> {
             let digits = value.unsigned_abs().to_string();
             let fraction_zeros = (digits.len() - digits.trim_end_matches('0').len()).min(*scale as usize);
             (digits.len() - fraction_zeros <= EXACT_DIGITS)
-                .then(|| Decimal128Type::format_decimal(value, *precision, *scale))
+                .then(|| number(Decimal128Type::format_decimal(value, *precision, *scale)))?
         }
-        (Bound::Integer(value), _) => Some(value.to_string()),
+        (Bound::Integer(value), _) => number(value),
         (Bound::Text(_), _) => None,
     }
 }
 
-fn quoted(text: &str) -> String {
-    serde_json::Value::from(text).to_string()
+fn number(digits: impl ToString) -> Option<Statistic<'static>> {
+    RawValue::from_string(digits.to_string()).ok().map(Statistic::Number)
+}
+
+fn to_json(statistics: &impl Serialize) -> String {
+    serde_json::to_string(statistics).expect("all keys are strings")
 }
 
 /// Parses statistics into raw JSON members, so that no number is rounded. Statistics are optional, so malformed ones
@@ -153,9 +191,17 @@ pub fn rows(stats: Option<&str>) -> Option<u64> {
 /// A file's statistics in the form that a deletion vector requires: `numRecords` counts the deleted rows too, and
 /// `tightBounds` is false.
 pub fn widened(stats: Option<&str>, rows: u64) -> String {
-    let members = parse(stats).into_iter().filter(|(name, _)| name != "numRecords" && name != "tightBounds");
-    let members: String = members.map(|(name, value)| format!(",{}:{value}", quoted(&name))).collect();
-    format!(r#"{{"numRecords":{rows}{members},"tightBounds":false}}"#)
+    #[derive(Serialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Widened {
+        num_records: u64,
+        #[serde(flatten)]
+        others: BTreeMap<String, Box<RawValue>>,
+        tight_bounds: bool,
+    }
+    let mut others = parse(stats);
+    others.retain(|name, _| name != "numRecords" && name != "tightBounds");
+    to_json(&Widened { num_records: rows, others, tight_bounds: false })
 }
 
 pub type StatisticsObject<'a> = BTreeMap<String, &'a RawValue>;

@@ -147,7 +147,7 @@ pub fn write(store: &Store, snapshot: &Snapshot) -> Result<()> {
     let (actions, adds) = (file.rows, checkpoint.live.len());
     let (bytes, _) = inline
         .and_then(|()| file.finish())
-        .map_err(|cause| error!(Table, "a checkpoint cannot be encoded: {cause}"))?;
+        .map_err(|cause| error!(Table(cause), "a checkpoint cannot be encoded: {cause}"))?;
     let hint = json!({ "version": version, "size": actions, "sizeInBytes": bytes.len(), "numOfAddFiles": adds });
     store.block(async {
         store.put_whole(&format!("{FOLDER}/{version:020}.checkpoint.parquet"), bytes).await?;

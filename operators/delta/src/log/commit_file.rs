@@ -29,7 +29,7 @@ pub struct CommitFile {
 impl CommitFile {
     /// `None` if the version does not exist. A file that is empty, truncated or corrupt is an error.
     pub async fn read(store: &Store, version: u64) -> Result<Option<Self>> {
-        let Some(bytes) = store.get(&commit_path(version)).await? else { return Ok(None) };
+        let Some(bytes) = store.log.read(store, version).await? else { return Ok(None) };
         Self::parse(version, &bytes).map(Some)
     }
 

@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use differential_deltalake_core::error::Result;
 
-use super::commit_path;
 use crate::store::Store;
 
 const REQUEST: &str = "_ddlake/waiting";
@@ -55,7 +54,7 @@ impl TurnRequests {
     /// If a request is pending, waits for the command to commit `version`.
     pub async fn grant(&mut self, store: &Store, version: u64) -> Result<()> {
         let (began, is_pending) = (Instant::now(), std::mem::take(&mut self.is_pending));
-        while is_pending && began.elapsed() < LONGEST_WAIT && !store.exists(&commit_path(version)).await? {
+        while is_pending && began.elapsed() < LONGEST_WAIT && !store.log.exists(store, version).await? {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
         Ok(())

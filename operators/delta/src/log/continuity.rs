@@ -82,9 +82,7 @@ impl LogAnchor {
         let is_same = store.block(self.probe(store))?;
         let Some(discontinuity) = self.discontinuity(store, is_same)? else { return Ok(()) };
         // If another commit already follows ours, removing ours would leave a gap in a log that readers use.
-        if matches!(discontinuity, Discontinuity::Cleaned)
-            || !store.block(store.exists(&commit_path(self.version + 2)))?
-        {
+        if matches!(discontinuity, Discontinuity::Cleaned) || !store.block(store.log.exists(store, self.version + 2))? {
             store.block(store.delete(&commit_path(self.version + 1)))?;
         }
         Err(self.explain(&discontinuity))

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use differential_deltalake_core::error::{Result, bail};
 use differential_deltalake_core::options::SinkConfig;
-use differential_deltalake_core::row::layout::Layout;
 use differential_deltalake_core::row::partition;
 use differential_deltalake_core::row::schema::same_name;
+use differential_deltalake_core::row::table_layout::TableLayout;
 use differential_deltalake_engine::message::{DataFile, FileGroup, FileId, LiveFile};
 use futures::{StreamExt, TryStreamExt};
 
@@ -69,7 +69,7 @@ impl LiveFiles {
 
     /// Starts tracking files that are already in the log, and reads their deletion vectors. A tracked file keeps its
     /// id.
-    pub async fn adopt(&mut self, store: &Store, layout: &Layout, adds: Vec<Add>) -> Result<Vec<LiveFile>> {
+    pub async fn adopt(&mut self, store: &Store, layout: &TableLayout, adds: Vec<Add>) -> Result<Vec<LiveFile>> {
         let described: Vec<_> = adds.iter().filter_map(|add| add.deletion_vector.as_ref()).collect();
         let mut bitmaps = deletion_vectors::read(store, &described).await?.into_iter();
         let counts: Vec<u64> =
@@ -95,7 +95,7 @@ pub struct FileDescriber {
 }
 
 impl FileDescriber {
-    pub fn describe(&mut self, layout: &Layout, uri: &str, values: &StringMap, size: i64) -> Result<DataFile> {
+    pub fn describe(&mut self, layout: &TableLayout, uri: &str, values: &StringMap, size: i64) -> Result<DataFile> {
         let group = match self.groups.get(values) {
             Some(known) => known.clone(),
             None => self.groups.entry(values.clone()).or_insert(group(layout, values)?).clone(),
@@ -119,7 +119,7 @@ pub fn is_inside(add: &Add) -> bool {
 }
 
 /// The group of a file with these partition values, without its bucket.
-fn group(layout: &Layout, given: &StringMap) -> Result<FileGroup> {
+fn group(layout: &TableLayout, given: &StringMap) -> Result<FileGroup> {
     let (mut partition, mut logged, mut has_zoneless) = (Vec::new(), Vec::new(), false);
     for at in &layout.partitions {
         let field = layout.table.field(*at);

@@ -5,11 +5,11 @@ pub(crate) mod checkpoint;
 pub(crate) mod checkpoint_file;
 mod commit_file;
 pub(crate) mod commit_turns;
-mod conditional_put;
 pub(crate) mod continuity;
 pub(crate) mod head;
 mod listing;
 pub(crate) mod live_files;
+mod log_store;
 pub mod snapshot;
 
 use std::collections::HashMap;
@@ -19,8 +19,8 @@ use serde::Deserialize;
 
 use self::actions::{Add, decode_path};
 pub use self::commit_file::{CommitFile, start_of, token_text};
-pub use self::conditional_put::{check_conditional_put, put_commit};
 pub use self::listing::LogListing;
+pub use self::log_store::{ConditionalPutLog, LogStore, check_conditional_put, put_commit};
 use crate::store::Store;
 
 pub const FOLDER: &str = "_delta_log";

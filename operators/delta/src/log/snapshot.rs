@@ -293,12 +293,12 @@ fn call_kernel<T>(store: &Store, call: impl Fn() -> DeltaResult<T>) -> Result<T>
     let transient = |error: &delta_kernel::Error| store_error(error).is_some_and(is_transient);
     // The kernel blocks, so it is called outside the runtime's context.
     let external = || std::future::ready(tokio::task::block_in_place(&call));
-    store.block(store.retry(transient, external)).map_err(|cause| explain(store, &cause))
+    store.block(store.retry(transient, external)).map_err(|cause| store.with_source(explain(store, &cause), cause))
 }
 
 fn explain(store: &Store, error: &delta_kernel::Error) -> Error {
     match (store_error(error), error) {
-        (Some(cause), _) => store.failure("read", "the log", cause),
+        (Some(cause), _) => store.explain("read", "the log", cause),
         (None, delta_kernel::Error::Backtraced { source, .. }) => explain(store, source),
         (None, delta_kernel::Error::MaxCatalogVersion(_)) => error!(
             Table,

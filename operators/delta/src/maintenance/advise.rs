@@ -7,9 +7,9 @@ use std::collections::BTreeMap;
 
 use differential_deltalake_core::error::{Result, bail};
 use differential_deltalake_core::options::{
-    DEFAULT_FILE_SIZE, DEFAULT_FILES_WITH_VECTORS, SinkConfig, TableLocation, strings,
+    DEFAULT_FILE_SIZE, DEFAULT_FILES_WITH_VECTORS, TableLocation, check_sizes, strings,
 };
-use differential_deltalake_core::row::layout::{Layout, find_all};
+use differential_deltalake_core::row::table_layout::{TableLayout, find_all};
 use differential_deltalake_engine::message::{DataFile, FileGroup};
 use serde::Serialize;
 
@@ -84,15 +84,14 @@ impl Advise {
             let snapshot = Snapshot::existing(store)?;
             snapshot.table_metadata().check()?;
             let target = self.target_file_size.map_or_else(|| store.block(last_target(store)), Ok)?;
-            let options = SinkConfig { target_file_size: target, ..SinkConfig::new(&self.location) };
-            options.validate()?;
-            let layout = Layout::new(snapshot.table_metadata().table_spec()?, options)?;
+            check_sizes(target, None)?;
+            let layout = snapshot.table_metadata().layout()?;
             let (adds, mut describer, mut files) = (snapshot.files()?, FileDescriber::default(), Vec::new());
             for add in adds.iter().filter(|add| is_inside(add)) {
                 let file = describer.describe(&layout, &add.path, &add.partition_values, add.size)?;
                 files.push((DataFile { rows: store.block(count_rows(store, add))?, ..file }, add));
             }
-            let review = TableReview { layout, files, target };
+            let review = TableReview { location: &self.location, layout, files, target };
             let findings = [
                 review.small_files(),
                 review.partitions(snapshot.table_metadata().is_append_only()),
@@ -112,7 +111,8 @@ async fn last_target(store: &Store) -> Result<u64> {
 }
 
 struct TableReview<'a> {
-    layout: Layout,
+    location: &'a TableLocation,
+    layout: TableLayout,
     files: Vec<(DataFile, &'a Add)>,
     target: u64,
 }
@@ -133,7 +133,7 @@ fn percent(part: u64, whole: u64) -> f64 {
 
 impl TableReview<'_> {
     fn table(&self) -> String {
-        let table = self.layout.options.location.to_string();
+        let table = self.location.to_string();
         if table.starts_with('-') { format!("./{table}") } else { table }
     }
 

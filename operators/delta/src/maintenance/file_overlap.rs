@@ -2,13 +2,13 @@
 
 use arrow::array::Array;
 use arrow::compute::{concat, rank};
-use differential_deltalake_core::row::layout::Layout;
+use differential_deltalake_core::row::table_layout::TableLayout;
 
 use crate::data_files::statistics;
 use crate::log::actions::Add;
 
 /// Whether files can get bounds for the column at all.
-pub fn has_bounds(layout: &Layout, at: usize) -> bool {
+pub fn has_bounds(layout: &TableLayout, at: usize) -> bool {
     let data_type = layout.table.field(at).data_type();
     let before = layout.data.iter().take_while(|other| **other != at).take(layout.table_spec.stats_columns);
     layout.data.binary_search(&at).is_ok()
@@ -21,7 +21,7 @@ pub fn has_bounds(layout: &Layout, at: usize) -> bool {
 ///
 /// A file with one value or none overlaps nothing, since no order could do better. A file without statistics, or with
 /// malformed ones, overlaps all others.
-pub fn share(layout: &Layout, files: &[&Add], at: usize) -> f64 {
+pub fn share(layout: &TableLayout, files: &[&Add], at: usize) -> f64 {
     let (name, data_type) = (layout.physical[at].name(), layout.table.field(at).data_type());
     let (mut ends, mut unknown) = (Vec::new(), 0);
     for file in files {

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use differential_deltalake_core::error::{Error, ErrorKind, Result, bail, catch_panic};
 use differential_deltalake_core::options::TableLocation;
+use differential_deltalake_core::options::spell;
 use futures::{StreamExt, TryStreamExt};
 use humantime::format_duration;
 
@@ -115,9 +116,10 @@ impl Vacuum {
                 bail!(
                     Options,
                     "a {what} of {} is below the table's own ({}), and readers of older versions would fail; raise \
-                     it, or override that with `--force`",
+                     it, or override that with {force}",
                     format_duration(asked),
-                    own.map_or("for ever".into(), |own| format_duration(own).to_string())
+                    own.map_or("for ever".into(), |own| format_duration(own).to_string()),
+                    force = spell("`Vacuum::force`")
                 );
             }
         }

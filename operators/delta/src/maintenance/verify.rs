@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 
 use differential_deltalake_core::error::{ErrorKind, Result, bail, catch_panic, error};
-use differential_deltalake_core::options::{SinkConfig, TableLocation, strings};
+use differential_deltalake_core::options::{TableLocation, strings};
 use differential_deltalake_core::row::fingerprint::{Fingerprint, Fingerprinter};
-use differential_deltalake_core::row::layout::Layout;
+use differential_deltalake_core::row::table_layout::TableLayout;
 use differential_deltalake_engine::message::LiveFile;
 use futures::StreamExt;
 
@@ -18,7 +18,7 @@ use crate::data_files::statistics;
 use crate::log::actions::{Add, Cdc, decode_path};
 use crate::log::live_files::LiveFiles;
 use crate::log::snapshot::Snapshot;
-use crate::log::{AddsByPath, CommitFile, LogListing, by_path, commit_path};
+use crate::log::{AddsByPath, CommitFile, LogListing, by_path};
 use crate::store::{PARALLEL, Store};
 use crate::stream::progress::StreamCounter;
 use crate::stream::state_manifest::StateManifest;
@@ -136,7 +136,7 @@ impl Verify {
         let needed = listing.commits.range(oldest.unwrap_or(0)..);
         for (before, after) in needed.clone().zip(needed.skip(1)).filter(|(a, b)| **b > **a + 1) {
             // A listing may miss what is committed or cleaned up while it runs.
-            let exists = |version| store.block(store.exists(&commit_path(version)));
+            let exists = |version| store.block(store.log.exists(store, version));
             if !exists(before + 1)? && exists(*before)? {
                 verified
                     .problems
@@ -167,9 +167,7 @@ impl Verify {
         }
         let last = streams.iter().filter(|(version, _)| version.is_some()).max_by_key(|(version, _)| *version);
         let own_keys = last.map(|(_, manifest)| manifest.definition.merge_keys.clone()).unwrap_or_default();
-        let with_keys = |keys: &[String]| {
-            Layout::new(table_metadata.table_spec()?, SinkConfig { merge_keys: keys.to_vec(), ..SinkConfig::new("") })
-        };
+        let with_keys = |keys: &[String]| TableLayout::with_keys(table_metadata.table_spec()?, keys);
         // A restore or a new schema may have removed the stream's key columns since.
         let layout = self
             .keys
@@ -227,7 +225,7 @@ async fn check_change_file(store: &Store, cdc: &Cdc) -> Result<()> {
 
 fn check_file(
     store: &Store,
-    layout: &Layout,
+    layout: &TableLayout,
     add: &Add,
     live: &LiveFile,
     keys: &mut Vec<Fingerprint>,
@@ -280,7 +278,7 @@ fn check_file(
     checker.wrong_count(file.rows).map_or(Ok(()), |what| Err(bad_statistics(what)))
 }
 
-fn check_keys(store: &Store, layout: &Layout, files: &[LiveFile], mut keys: Vec<Fingerprint>) -> Result<()> {
+fn check_keys(store: &Store, layout: &TableLayout, files: &[LiveFile], mut keys: Vec<Fingerprint>) -> Result<()> {
     keys.sort_unstable();
     let repeated: HashSet<_> = keys.chunk_by(|a, b| a == b).filter(|same| same.len() > 1).map(|same| same[0]).collect();
     if repeated.is_empty() {
@@ -290,7 +288,7 @@ fn check_keys(store: &Store, layout: &Layout, files: &[LiveFile], mut keys: Vec<
     DataFileReader { store, layout, columns: &layout.all() }.read(&files, &mut |ReadRows { batch, .. }| {
         let mut keys: Fingerprinter = layout.identities(&batch, 0);
         let Some(row) = (0..batch.num_rows()).find(|row| repeated.contains(&keys.row(*row))) else { return Ok(()) };
-        let (count, key) = (repeated.len(), layout.describe(&batch, row));
+        let (count, key) = (repeated.len(), layout.describe_columns(layout.identity.iter().copied(), &batch, row));
         bail!(Table, "{count} of the keys have more than one row, such as {key}; upsert each of them again")
     })
 }

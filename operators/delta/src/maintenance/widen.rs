@@ -8,7 +8,9 @@ use std::collections::BTreeMap;
 use arrow::datatypes::{DataType, Field, Fields, Schema};
 use differential_deltalake_core::error::{Result, bail, error};
 use differential_deltalake_core::options::SinkConfig;
+use differential_deltalake_core::options::spell;
 use differential_deltalake_core::row::column_mapping;
+use differential_deltalake_core::row::conform::UnfitValue;
 use differential_deltalake_core::row::layout::Layout;
 use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_engine::message::FileId;
@@ -50,14 +52,10 @@ pub fn widen(options: &SinkConfig, types: &BTreeMap<String, DataType>) -> Result
         };
         let mut rewriter = Rewriter { store, layout, owners: None, new_id, on_rows: &|_| Ok(()) };
         for live in store.block(LiveFiles::default().adopt(store, layout, replaced.clone()))? {
-            let rewritten = rewriter.rewrite(&vec![live], false).map_err(|error| match error.to_string().split_once("column `") {
-                Some((_, cause)) if cause.contains("does not fit") => error!(
-                    Data,
-                    "the table cannot be widened: column `{}; also give a type that holds it, such as `--set 'schema=COLUMN \
-                     decimal(38,6)'`",
-                    cause.split(';').next().unwrap_or_default()
-                ),
-                _ => error,
+            let rewritten = rewriter.rewrite(&vec![live], false).map_err(|error| {
+                let Some(unfit) = error.cause::<UnfitValue>() else { return error };
+                let remedy = spell("also give a type that holds it, such as `schema = COLUMN decimal(38,6)`");
+                error!(Data, "the table cannot be widened: {unfit}; {remedy}")
             });
             files.extend(rewritten?.files);
         }

@@ -8,12 +8,12 @@ use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Int64Array, RecordBat
 use arrow::compute::{filter_record_batch, sort_to_indices, take_record_batch};
 use arrow::datatypes::{DataType, Field, Int64Type, Schema, SchemaRef};
 use differential_deltalake_core::error::{Error, Result, bail, error};
-use differential_deltalake_core::options::SinkConfig;
 use differential_deltalake_core::row::conform::Conformer;
 use differential_deltalake_core::row::fingerprint::{Fingerprint, Fingerprinter};
-use differential_deltalake_core::row::layout::{Layout, recast};
+use differential_deltalake_core::row::layout::recast;
 use differential_deltalake_core::row::parquet_decoding::Decoding;
 use differential_deltalake_core::row::schema::ByName;
+use differential_deltalake_core::row::table_layout::TableLayout;
 use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_engine::message::DataFile;
 use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
@@ -21,7 +21,7 @@ use roaring::RoaringBitmap;
 
 use super::data_skipping::ColumnBounds;
 use super::filter::Filter;
-use super::step::{FileChange, ReadRequest, ReadTask, SourceSummary, WireVector};
+use super::read_plan::{FileChange, ReadRequest, ReadTask, SourceSummary, WireVector};
 use crate::data_files::open_file::RowReader;
 use crate::data_files::read::{DataFileReader, ReadExtras, ReadRows, RowSelector, UNCOUNTED};
 use crate::deletion_vectors;
@@ -42,7 +42,7 @@ type Deliver<'a> = &'a mut dyn FnMut(FetchedUpdates) -> Result<()>;
 
 /// Delivers the updates of `tasks`, until `deliver` fails.
 pub fn fetch(store: &Store, request: &ReadRequest, tasks: &[ReadTask], deliver: Deliver) -> Result<SourceSummary> {
-    let layout = |table_spec: &TableSpec| Layout::new(table_spec.clone(), SinkConfig::new(""));
+    let layout = |table_spec: &TableSpec| TableLayout::new(table_spec.clone());
     let schema = request.columns.schema();
     let fetcher = Fetcher {
         filter: request.filter.as_ref().map(|condition| Filter::parse(condition, schema.fields())).transpose()?,
@@ -86,7 +86,7 @@ pub fn fetch(store: &Store, request: &ReadRequest, tasks: &[ReadTask], deliver: 
 pub fn live_files(
     store: &Store,
     snapshot: &crate::log::snapshot::Snapshot,
-    layout: &Layout,
+    layout: &TableLayout,
 ) -> Result<Vec<(DataFile, RoaringBitmap)>> {
     let (adds, mut describer) = (snapshot.files()?, crate::log::live_files::FileDescriber::default());
     let described: Vec<_> = adds.iter().filter_map(|add| add.deletion_vector.as_ref()).collect();
@@ -146,8 +146,8 @@ struct Fetcher<'a> {
     request: &'a ReadRequest,
     schema: SchemaRef,
     filter: Option<Filter>,
-    before: Option<Layout>,
-    after: Layout,
+    before: Option<TableLayout>,
+    after: TableLayout,
     counts: Cell<SourceSummary>,
 }
 
@@ -209,7 +209,7 @@ impl Fetcher<'_> {
     }
 
     /// The rows of the row groups that the filter rules out.
-    fn skipped_rows(&self, layout: &Layout, file: &RowReader, decoding: &Decoding, counts: bool) -> RoaringBitmap {
+    fn skipped_rows(&self, layout: &TableLayout, file: &RowReader, decoding: &Decoding, counts: bool) -> RoaringBitmap {
         let (table, find) =
             (ByName::new(layout.table.fields()), layout.table_spec.mapping.finder(file.schema().fields()));
         let (mut skipped, mut first) = (RoaringBitmap::new(), 0u32);

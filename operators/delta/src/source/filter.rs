@@ -8,8 +8,8 @@ use arrow::compute::{and_kleene, is_not_null, is_null, or_kleene};
 use arrow::datatypes::{DataType, Fields, Float32Type, Float64Type};
 use arrow::error::ArrowError;
 use differential_deltalake_core::error::{Error, Result, bail, error};
-use differential_deltalake_core::row::layout::find_all;
 use differential_deltalake_core::row::schema::type_name;
+use differential_deltalake_core::row::table_layout::find_all;
 use differential_deltalake_core::row::text;
 use sqlparser::ast::{BinaryOperator, Expr, UnaryOperator, Value};
 use sqlparser::dialect::GenericDialect;
@@ -92,7 +92,7 @@ impl Filter {
             parser.expect_token(&Token::EOF).map(|_| expression)
         });
         Self::of(
-            &parsed.map_err(|cause| error!(Options, "the filter is no SQL condition ({cause}); correct it"))?,
+            &parsed.map_err(|cause| error!(Options(cause), "the filter is no SQL condition ({cause}); correct it"))?,
             false,
             fields,
         )

@@ -13,5 +13,5 @@ mod filter;
 pub mod follower;
 pub mod options;
 mod query;
+pub mod read_plan;
 mod start;
-pub mod step;

@@ -7,23 +7,24 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema};
 use differential_deltalake_core::error::{Result, bail};
 use differential_deltalake_core::row::evolution::Evolution;
-use differential_deltalake_core::row::layout::{DIFF_COLUMN, EPOCH_COLUMN, Layout, find_all};
+use differential_deltalake_core::row::layout::{DIFF_COLUMN, EPOCH_COLUMN};
 use differential_deltalake_core::row::schema::{ByName, position, same_name, type_name};
+use differential_deltalake_core::row::table_layout::{TableLayout, find_all};
 use differential_deltalake_core::row::{field_rules, partition};
 use differential_deltalake_engine::message::DataFile;
 use serde_json::value::RawValue;
 
 use super::data_skipping::ColumnBounds;
 use super::filter::Filter;
+use super::read_plan::{ReadRequest, SourceSummary};
 use super::start::SNAPSHOT_AGAIN;
-use super::step::{ReadRequest, SourceSummary};
 use crate::data_files::statistics;
 use crate::log::actions::StringMap;
 use crate::log::live_files::FileDescriber;
 use crate::source::options::SourceConfig;
 
 pub struct SourceQuery {
-    pub layout: Layout,
+    pub layout: TableLayout,
     /// The columns to read: the output columns, then a change log's `_epoch` and `_diff`, then any that the filter
     /// needs.
     fields: Fields,
@@ -36,7 +37,7 @@ pub struct SourceQuery {
 
 impl SourceQuery {
     /// `later` has the columns of the source's last version. Those that `layout` lacks are read as null.
-    pub fn new(layout: Layout, options: &SourceConfig, changelog: bool, later: &Fields) -> Result<Self> {
+    pub fn new(layout: TableLayout, options: &SourceConfig, changelog: bool, later: &Fields) -> Result<Self> {
         let own = layout.table.fields();
         let of_own = ByName::new(own);
         let all: Fields =
@@ -98,7 +99,7 @@ impl SourceQuery {
     }
 
     /// Refuses a new layout under which the rows that were already emitted could not be retracted.
-    pub fn check_followed_by(&self, new: &Layout, version: u64) -> Result<()> {
+    pub fn check_followed_by(&self, new: &TableLayout, version: u64) -> Result<()> {
         let (layout, old, new) = (new, self.layout.table.fields(), new.table.fields());
         let (of_old, of_new) = (ByName::new(old), ByName::new(new));
         let filtered: Vec<_> = self.filter.iter().flat_map(Filter::columns).collect();

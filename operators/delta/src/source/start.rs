@@ -41,7 +41,7 @@ pub fn first_version(store: &Store, options: &SourceConfig, latest: u64) -> Resu
             EpochVersion::Pending => {
                 bail!(
                     Options,
-                    "the stream {:?} has not committed epoch {epoch}; name another epoch or `app_id` (`--app-id`), of those that `ddlake history` lists",
+                    "the stream {:?} has not committed epoch {epoch}; name another epoch or `app_id`, of those that `ddlake history` lists",
                     options.app_id
                 )
             }

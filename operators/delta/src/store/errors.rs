@@ -13,7 +13,17 @@ impl Store {
         redact(cause, &self.secrets)
     }
 
-    pub fn failure(&self, doing: &str, path: &str, cause: &object_store::Error) -> Error {
+    /// The error for a failed request. It keeps `cause` as its source, unless that holds a credential.
+    pub fn failure(&self, doing: &str, path: &str, cause: object_store::Error) -> Error {
+        self.with_source(self.explain(doing, path, &cause), cause)
+    }
+
+    pub(crate) fn with_source(&self, error: Error, cause: impl std::error::Error + Send + Sync + 'static) -> Error {
+        let is_public = [cause.to_string(), format!("{cause:?}")].iter().all(|text| self.describe(text) == *text);
+        if is_public { error.caused_by(cause) } else { error }
+    }
+
+    pub(crate) fn explain(&self, doing: &str, path: &str, cause: &object_store::Error) -> Error {
         use object_store::Error::*;
         let remedy = match cause {
             PermissionDenied { .. } | Unauthenticated { .. } => "check the credentials and their permissions",
@@ -61,8 +71,19 @@ mod tests {
         let says_ulimit = |code| {
             let source = std::io::Error::from_raw_os_error(code).into();
             let cause = object_store::Error::Generic { store: "local", source };
-            store.failure("write", "a file", &cause).to_string().contains("ulimit -n")
+            store.failure("write", "a file", cause).to_string().contains("ulimit -n")
         };
         assert_eq!([24, 28].map(says_ulimit), [true, false]);
+    }
+
+    #[test]
+    fn a_failure_keeps_its_source_unless_that_holds_a_credential() {
+        let store = super::Store { secrets: ["s3cr3t".into()].into(), ..super::Store::open(&"table".into()).unwrap() };
+        let keeps_source = |text: &str| {
+            let cause = object_store::Error::Generic { store: "S3", source: text.into() };
+            store.failure("write", "a file", cause).cause::<object_store::Error>().is_some()
+        };
+        let causes = ["the disk is full", "s3cr3t is no key", "PUT http://127.0.0.1/t?sig=abc failed"];
+        assert_eq!(causes.map(keeps_source), [true, false, false]);
     }
 }

@@ -14,6 +14,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use backon::{ExponentialBuilder, Retryable};
 use differential_deltalake_core::error::{Error, Result, bail, error};
 use differential_deltalake_core::options::{FileCache, TableLocation};
 use object_store::ObjectStore;
@@ -27,12 +28,16 @@ use self::external_files::ExternalStores;
 use self::local::LocalStore;
 pub use self::requests::ListedFile;
 use self::secrets::{redact, secrets};
+use crate::log::{ConditionalPutLog, LogStore};
 use crate::log_context::{LogContext, log};
 use crate::runtime;
 
 /// Transient failures are retried for at most this long.
 const RETRY_FOR: Duration = Duration::from_secs(30);
-const MAX_RETRIES: u32 = 8;
+
+/// The pauses between the tries of a request. The jitter keeps workers that failed together from retrying together.
+pub const BACKOFF: ExponentialBuilder =
+    ExponentialBuilder::new().with_min_delay(Duration::from_millis(15)).with_max_times(8).with_jitter();
 
 /// How many requests of one kind are in flight at once.
 pub const PARALLEL: usize = 16;
@@ -44,6 +49,8 @@ pub struct Store {
     pub runtime: Handle,
     pub is_local: bool,
     pub log_context: Arc<LogContext>,
+    /// Decides which commit each version is.
+    pub log: Arc<dyn LogStore>,
     external: Arc<ExternalStores>,
     /// A local table's folder, with symbolic links resolved.
     folder: Option<PathBuf>,
@@ -86,7 +93,8 @@ impl Store {
         let cache = location.file_cache().cloned().filter(|_| !is_local).map(|cache| (cache, table.into()));
         let log_context = Arc::new(LogContext::new(location.to_string(), None));
         let (objects, external) = (Arc::new(PrefixStore::new(objects, folder)), Arc::new(external));
-        Ok(Self { objects, runtime, is_local, log_context, external, folder: local_folder, secrets, cache })
+        let log = Arc::new(ConditionalPutLog);
+        Ok(Self { objects, runtime, is_local, log_context, log, external, folder: local_folder, secrets, cache })
     }
 
     /// Opens the store for a sink. Its events and retries are attributed to the sink's `log_context`.
@@ -104,23 +112,17 @@ impl Store {
     }
 
     /// Makes a request, and retries it with backoff after transient errors.
-    pub async fn retry<T, E, F>(&self, transient: fn(&E) -> bool, mut request: impl FnMut() -> F) -> Result<T, E>
+    pub async fn retry<T, E, F>(&self, transient: fn(&E) -> bool, request: impl FnMut() -> F) -> Result<T, E>
     where
         E: Display,
         F: Future<Output = Result<T, E>>,
     {
-        let (began, mut retries) = (Instant::now(), 0);
-        loop {
-            match request().await {
-                Err(cause) if transient(&cause) && retries < MAX_RETRIES && began.elapsed() < RETRY_FOR => {
-                    self.log_context.retries.fetch_add(1, Ordering::Relaxed);
-                    log!(WARN, self.log_context, cause = self.describe(&cause), "retrying a request to the store");
-                }
-                done => return done,
-            }
-            tokio::time::sleep(Duration::from_millis(20 << retries)).await;
-            retries += 1;
-        }
+        let began = Instant::now();
+        let note = |cause: &E, _| {
+            self.log_context.retries.fetch_add(1, Ordering::Relaxed);
+            log!(WARN, self.log_context, cause = self.describe(cause), "retrying a request to the store");
+        };
+        request.retry(BACKOFF).when(|cause| transient(cause) && began.elapsed() < RETRY_FOR).notify(note).await
     }
 }
 

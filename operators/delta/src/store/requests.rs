@@ -59,7 +59,7 @@ impl Store {
     {
         match self.retry(is_transient, || request(location.clone())).await {
             Err(object_store::Error::NotFound { .. }) if doing != "write" => Ok(None),
-            other => other.map(Some).map_err(|cause| self.failure(doing, path, &cause)),
+            other => other.map(Some).map_err(|cause| self.failure(doing, path, cause)),
         }
     }
 
@@ -166,10 +166,10 @@ impl Store {
             Ok(_) => Ok(PutOutcome::Stored),
             Err(AlreadyExists { .. } | Precondition { .. }) => Ok(PutOutcome::Exists),
             Err(NotImplemented { .. } | NotSupported { .. }) => Err(no_conditional_put()),
-            Err(cause) if is_transient(&cause) => Ok(PutOutcome::Unclear(self.failure("write", path, &cause))),
+            Err(cause) if is_transient(&cause) => Ok(PutOutcome::Unclear(self.failure("write", path, cause))),
             // The client gave up after a series of 5xx responses, one of which may have hidden a success.
             Err(Generic { .. }) if !self.is_local && self.exists(path).await.unwrap_or(false) => Ok(PutOutcome::Exists),
-            Err(cause) => Err(self.failure("write", path, &cause)),
+            Err(cause) => Err(self.failure("write", path, cause)),
         }
     }
 

@@ -13,7 +13,7 @@ use super::progress::StreamCounter;
 use super::stored_stream::{StoredStream, changes_since};
 use crate::log::actions::Add;
 use crate::log::snapshot::Snapshot;
-use crate::log::{CommitFile, LogListing, commit_path};
+use crate::log::{CommitFile, LogListing};
 use crate::runtime;
 use crate::store::Store;
 
@@ -129,7 +129,7 @@ impl StreamPreview {
             return Ok(());
         };
         *looked = Instant::now();
-        if runtime::on_own_thread(|| store.block(store.exists(&commit_path(*version + 1))))? {
+        if runtime::on_own_thread(|| store.block(store.log.exists(store, *version + 1)))? {
             self.mirror = Self::read(options)?.and_then(|peek| peek.mirror);
         }
         Ok(())

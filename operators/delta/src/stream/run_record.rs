@@ -92,7 +92,7 @@ impl RunRecord {
 
     pub async fn write(&self, store: &Store, path: &str) -> Result<()> {
         let bytes = serde_json::to_vec(&Self { crc32: Some(checksum::BLANK.into()), ..self.clone() })
-            .map_err(|cause| error!(Table, "a run's record cannot be encoded: {cause}"))?;
+            .map_err(|cause| error!(Table(cause), "a run's record cannot be encoded: {cause}"))?;
         store.put_whole(path, checksum::seal_json(bytes)).await
     }
 }

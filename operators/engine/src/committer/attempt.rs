@@ -113,7 +113,7 @@ impl Committer {
             change_files: changes.change_files.clone(),
             begun: changes.begun.as_millis() as i64,
             removed: changes.removed.clone(),
-            earlier: self.progress.last_latency.filter(|_| interval.is_some()),
+            previous_latency: self.progress.last_latency.filter(|_| interval.is_some()),
         })
     }
 

@@ -27,8 +27,8 @@ impl Committer {
                  for each `app_id`"
             );
         }
-        if let Some(unfit) = entry.unfit {
-            return Err(unfit);
+        if let Some(conflict) = entry.conflict {
+            return Err(conflict);
         }
         if entry.changes_data && self.options.write_mode.mirrors() {
             bail!(

@@ -110,7 +110,7 @@ impl Committer {
                     // A restore brings dead rows back, and only those are read.
                     let revived = &*old.dead - &*live.dead;
                     if !revived.is_empty() {
-                        let dead = Arc::new(every(live.file.rows) - revived);
+                        let dead = Arc::new(all_positions(live.file.rows) - revived);
                         files.push(LiveFile { file: live.file.clone(), dead });
                     }
                 }

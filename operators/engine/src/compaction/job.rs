@@ -6,7 +6,7 @@ use differential_deltalake_core::row::layout::Layout;
 use roaring::RoaringBitmap;
 
 use super::row_remap::RowRemap;
-use crate::message::{DataFile, FileId, LiveFile, Positions, every};
+use crate::message::{DataFile, FileId, LiveFile, Positions, all_positions};
 
 /// Files of one group, whose live rows are to be rewritten. Together they hold fewer than 2^32 rows.
 pub type RewriteTask = Vec<LiveFile>;
@@ -74,7 +74,10 @@ impl Rewritten {
                 return None;
             }
             carried.removed.extend(now.map(|_| planned.file.id));
-            dead.insert(planned.file.id, now.map_or_else(|| every(planned.file.rows), |now| now - &*planned.dead));
+            dead.insert(
+                planned.file.id,
+                now.map_or_else(|| all_positions(planned.file.rows), |now| now - &*planned.dead),
+            );
         }
         self.remap.translate(&mut dead);
         let usable = !carried.removed.is_empty() && (may_use_vectors || dead.is_empty());

@@ -42,7 +42,7 @@ impl FileGroup {
 pub type Positions = BTreeMap<FileId, RoaringBitmap>;
 
 /// The positions of all of a file's rows.
-pub fn every(rows: u64) -> RoaringBitmap {
+pub fn all_positions(rows: u64) -> RoaringBitmap {
     let mut all = RoaringBitmap::new();
     all.insert_range(0..rows as u32);
     all

@@ -13,7 +13,7 @@ pub use changeset::{Changeset, Offset};
 pub use coalescing::{CoalesceRequest, Coalescing};
 pub use commit::{Commit, Stages};
 pub use data_file::{
-    DataFile, FileGroup, FileId, FragmentSize, LiveFile, PlannedDataFile, Positions, ZORDER_CELL_SUFFIX, every,
+    DataFile, FileGroup, FileId, FragmentSize, LiveFile, PlannedDataFile, Positions, ZORDER_CELL_SUFFIX, all_positions,
 };
 pub use reshuffle::Reshuffle;
 pub use scan::{Purpose, RemovedRows, RemovedRowsByFile, Scan, Scanned, ScannedRows};

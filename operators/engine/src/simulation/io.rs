@@ -47,7 +47,7 @@ impl SimulatedRun {
             let rows = concat_batches(&job.layout.updates, &inputs).unwrap();
             let live = task.iter().enumerate().flat_map(|(nth, live)| {
                 let first = remap.first_of(nth);
-                (every(live.file.rows) - &*live.dead).into_iter().map(move |at| first + at)
+                (all_positions(live.file.rows) - &*live.dead).into_iter().map(move |at| first + at)
             });
             let (mut order, mut files) = (live.collect::<Vec<_>>(), Vec::new());
             order.shuffle(&mut world.rng);
@@ -202,9 +202,9 @@ impl SimulatedRun {
             entry.claims = actions.operation == "CLAIM" && world.sabotage != Some(Sabotage::NoFencing);
             entry.changes_data |= actions.changes_data;
             if actions.undoes && !world.stream.mirrors() && world.sabotage != Some(Sabotage::IgnoreUndo) {
-                entry.unfit = Some(error!(Conflict, "version {version} (RESTORE) undid commits"));
+                entry.conflict = Some(error!(Conflict, "version {version} (RESTORE) undid commits"));
             }
-            if entry.claims || entry.unfit.is_some() || (entry.changes_data && world.stream.mirrors()) {
+            if entry.claims || entry.conflict.is_some() || (entry.changes_data && world.stream.mirrors()) {
                 return Some(std::mem::take(entry));
             }
             if actions.operation == "ALTER" {

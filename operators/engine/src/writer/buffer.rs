@@ -88,7 +88,7 @@ impl Buffer {
     }
 
     pub fn spill<T: Serialize + DeserializeOwned>(&mut self, value: &T) -> Result<Spilled<T>> {
-        let failure = |cause| error!(Storage, "updates cannot be spilled ({cause}); raise `memory_limit`");
+        let failure = |cause| error!(Storage(cause), "updates cannot be spilled ({cause}); raise `memory_limit`");
         let load = self.spill.put(bincode::serialize(value).map_err(failure)?)?;
         Ok(Rc::new(move || bincode::deserialize(&load()?).map_err(failure)))
     }

@@ -196,7 +196,7 @@ impl Pass<'_> {
             let kept = self.layout.tombstone_columns().into_iter().map(|at| batch.column(at).clone());
             let now: ArrayRef = Arc::new(Int64Array::from_value(self.now, batch.num_rows()));
             let tombstones = RecordBatch::try_new(self.layout.tombstone_schema(), kept.chain([now]).collect())
-                .map_err(|cause| error!(Schema, "tombstones cannot be recorded: {cause}"))?;
+                .map_err(|cause| error!(Schema(cause), "tombstones cannot be recorded: {cause}"))?;
             self.changeset.tombstones.push(tombstones.into());
         }
         Ok(())

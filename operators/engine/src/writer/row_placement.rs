@@ -86,7 +86,8 @@ impl FilePlan {
         let with_diffs = batches.into_iter().map(|batch| {
             let (schema, mut columns, rows) = batch.into_parts();
             columns[diff_column] = Arc::new(Int64Array::from_iter_values(diffs.by_ref().take(rows)));
-            RecordBatch::try_new(schema, columns).map_err(|cause| error!(Schema, "`_diff` is not a long: {cause}"))
+            RecordBatch::try_new(schema, columns)
+                .map_err(|cause| error!(Schema(cause), "`_diff` is not a long: {cause}"))
         });
         with_diffs.collect()
     }

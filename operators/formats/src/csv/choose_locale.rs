@@ -8,6 +8,7 @@ use std::collections::HashMap;
 
 use arrow::datatypes::DataType;
 use differential_deltalake_core::error::{Error, Result, bail, error};
+use differential_deltalake_core::options::spell;
 
 use super::columns::CsvColumn;
 use super::table::CsvHeader;
@@ -18,7 +19,8 @@ use crate::inference::{FileFormat, InferredColumns, InferredFile};
 use crate::locale_format::LocaleFormat;
 use crate::options::FileOptions;
 
-const FLAGS: [&str; 2] = ["`--decimal point` or `--decimal comma`", "`--date-order dmy` or `--date-order mdy`"];
+const CHOICES: [&str; 2] =
+    ["`file.decimal = point` or `file.decimal = comma`", "`file.date_order = dmy` or `file.date_order = mdy`"];
 
 /// For each locale variant, whether any column votes for it.
 type VariantVotes = [bool; 2];
@@ -89,7 +91,7 @@ impl LocaleResolver<'_> {
         Ok(())
     }
 
-    /// What `--decimal` says, in this run or an earlier one.
+    /// What `file.decimal` says, in this run or an earlier one.
     fn decimal_comma(&self, separator: u8) -> Option<bool> {
         self.options.decimal_comma.or(self
             .conventions
@@ -171,7 +173,8 @@ impl LocaleResolver<'_> {
             {
                 let name = &column.name;
                 inferred.notes.push(format!(
-                    "`{name}` is text because of {value:?} on line {line}; if that means null, give `--null`"
+                    "`{name}` is text because of {value:?} on line {line}; {}",
+                    spell("if that means null, give `file.null`")
                 ));
             }
             column.locale =
@@ -193,7 +196,7 @@ impl LocaleResolver<'_> {
         let is_typed = |variant: usize| has_type || evidence.candidates(variant).data_type() != DataType::Utf8;
         let ambiguity = evidence.ambiguous[kind].as_ref().filter(|_| is_typed(0) && is_typed(1));
         let refuse = |(line, value): &(u64, String), cause: &str| {
-            error!(Data, "line {line}, column `{name}`: {value:?} {cause}; give {}", FLAGS[kind])
+            error!(Data, "line {line}, column `{name}`: {value:?} {cause}; give {}", spell(CHOICES[kind]))
         };
         let differs = "may be written as in the stream's other files, or as other values of this file suggest";
         match (kind, &evidence.short_year, &evidence.comma) {
@@ -205,14 +208,16 @@ impl LocaleResolver<'_> {
             (NUMBERS, _, Some((line, value))) if separator == b',' && !has_type && !has_decimals && is_typed(1) => {
                 bail!(
                     Data,
-                    "line {line}, column `{name}`: {value:?} may be a list or a number; give `--decimal point` to keep it as \
-                 text, or `--decimal comma`"
+                    "line {line}, column `{name}`: {value:?} may be a list or a number; {}",
+                    spell("give `file.decimal = point` to keep it as text, or `file.decimal = comma`")
                 )
             }
             (DATES, Some((line, value)), _) => bail!(
                 Data,
-                "line {line}, column `{name}`: {value:?} has a year of two digits; give `--date-order dmy`, `mdy` or \
-                 `ymd` to read it as 1969 to 2068, or `none` to keep it as text"
+                "line {line}, column `{name}`: {value:?} has a year of two digits; {}",
+                spell(
+                    "give `file.date_order = dmy`, `mdy` or `ymd` to read it as 1969 to 2068, or `none` to keep it as text"
+                )
             ),
             _ => {}
         }

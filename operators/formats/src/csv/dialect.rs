@@ -2,13 +2,15 @@
 
 use std::cmp::Reverse;
 
-use differential_deltalake_core::error::{Result, bail};
+use differential_deltalake_core::error::{Result, bail, error};
+use differential_deltalake_core::options::spell;
 
 use super::columns::normalized_name;
 use super::table::CsvHeader;
 use super::{CsvField, CsvRecord, Dialect, Quoting};
 use crate::inference::InferenceRequest;
 use crate::inference::locale_evidence::LocaleEvidence;
+use crate::parse_error::IncompleteFile;
 use crate::parse_error::shortened;
 use crate::{MAX_COLUMNS, NA, NULL_MARK};
 
@@ -122,11 +124,11 @@ impl<'a> DialectSample<'a> {
             return Ok(first);
         } else if header.has_value() || !(is_set_off || (0..header.fields.len()).any(heads_values)) {
             let (first, line) = (above[0].record.line, header.record.line);
-            bail!(
-                Data,
-                "either line {first} or line {line} may be the header; give `--header-line {first}` or `--header-line {line}`, \
-                 or `--no-header` if it has none, or `--separator` if it has one column"
-            );
+            let remedy = spell(&format!(
+                "give `file.header_line = {first}` or `file.header_line = {line}`, or `file.no_header` if it has none, \
+                 or `file.separator` if it has one column"
+            ));
+            bail!(Data, "either line {first} or line {line} may be the header; {remedy}");
         }
         Ok(at)
     }
@@ -198,11 +200,9 @@ impl<'a> DialectSample<'a> {
             None if fitting.is_some() && named == 0 && request.adds_columns => "it has none of the known names".into(),
             None => return Ok(None),
         };
-        bail!(
-            Data,
-            "line {line} may be a row or the header, since {ambiguity}; give `--no-header` if it is a row, or `--header-line \
-             {line}` if it names the columns"
-        )
+        let remedy =
+            format!("give `file.no_header` if it is a row, or `file.header_line = {line}` if it names the columns");
+        bail!(Data, "line {line} may be a row or the header, since {ambiguity}; {}", spell(&remedy))
     }
 }
 
@@ -215,7 +215,7 @@ fn likeliest(mut samples: Vec<DialectSample>) -> Result<DialectSample> {
         && rank(first) == rank(second)
     {
         let [a, b] = [first, second].map(|sample| char::from(sample.dialect.separator));
-        bail!(Data, "it may be separated by {a:?} or by {b:?}; say which with `--separator`");
+        bail!(Data, "it may be separated by {a:?} or by {b:?}; {}", spell("say which with `file.separator`"));
     }
     Ok(samples.swap_remove(0))
 }
@@ -244,11 +244,8 @@ pub fn header(text: &str, dialect: Dialect, request: &InferenceRequest) -> Resul
     let mut best =
         likeliest(given.as_ref().map_or(&SEPARATORS[..], std::slice::from_ref).iter().copied().map(sample).collect())?;
     if best.rows.is_empty() {
-        bail!(
-            Data,
-            "it is empty{}; give it a header line, or leave it out",
-            if options.header_line.is_some() { " from `--header-line` on" } else { "" }
-        );
+        let part = spell(if options.header_line.is_some() { " from `file.header_line` on" } else { "" });
+        return Err(error!(Data, "it is empty{part}; give it a header line, or leave it out").caused_by(IncompleteFile));
     }
     // In a file of one column, a few values may hold what looks like a separator.
     let is_one_column = 2 * best.fitting < best.rows.len() && best.rows.last().is_some_and(|row| row.record.width == 1);
@@ -269,16 +266,18 @@ pub fn header(text: &str, dialect: Dialect, request: &InferenceRequest) -> Resul
     if record.width > MAX_COLUMNS {
         bail!(
             Data,
-            "its header has {} columns, and the most is {MAX_COLUMNS}; check `--separator`, or split it",
-            record.width
+            "its header has {} columns, and the most is {MAX_COLUMNS}; {}",
+            record.width,
+            spell("check `file.separator`, or split it")
         );
     }
     let missing = best.missing_header(at, request)?;
     if record.quoting != Quoting::Sound && missing.is_none() {
         bail!(
             Data,
-            "line {} has a name whose quotes do not match; correct the header, or give `--quote none`",
-            record.line
+            "line {} has a name whose quotes do not match; {}",
+            record.line,
+            spell("correct the header, or give `file.quote = none`")
         );
     }
     // Without a header, a title cannot be told from a row that is too short.
@@ -297,7 +296,8 @@ pub fn header(text: &str, dialect: Dialect, request: &InferenceRequest) -> Resul
         if options.decimal_comma != Some(true) {
             bail!(
                 Data,
-                "its header has one name, and its rows have commas; correct the header, or give `--decimal comma`"
+                "its header has one name, and its rows have commas; {}",
+                spell("correct the header, or give `file.decimal = comma`")
             );
         }
         best.dialect.separator = b';';

@@ -4,6 +4,7 @@
 //! other dialects are tried. One is chosen if it leaves no bad record and the file shows evidence of it.
 
 use differential_deltalake_core::error::{Result, bail};
+use differential_deltalake_core::options::spell;
 use memchr::memchr;
 
 use super::columns::{CsvColumn, normalized_name};
@@ -140,21 +141,22 @@ impl SchemaInferrer<'_> {
             {
                 bail!(
                     Data,
-                    "its backslashes may be ordinary characters, or escapes such as `\\n` for a line end; give `--escape double` \
-                     to keep them, or `--escape backslash`"
+                    "its backslashes may be ordinary characters, or escapes such as `\\n` for a line end; {}",
+                    spell("give `file.escape = double` to keep them, or `file.escape = backslash`")
                 );
             }
         }
         let DialectAttempt { mut inferred, dialect, evidence } = best;
         if options.quotes.is_none() {
-            const FLAGS: &str = "give `--quote none` if quotes are ordinary characters, or else `--quote double`";
+            let remedy =
+                spell("give `file.quote = none` if quotes are ordinary characters, or else `file.quote = double`");
             let is_odd = |own: &&CsvColumn| has_null_mark && may_be_unquoted(dialect) && own.has_needless_quotes;
             if let Some(line) = evidence.ambiguous_line {
-                bail!(Data, "line {line} may be one row with line ends in a quoted value, or several rows; {FLAGS}");
+                bail!(Data, "line {line} may be one row with line ends in a quoted value, or several rows; {remedy}");
             } else if let Some(CsvColumn { name, .. }) = inferred.csv_columns().iter().find(is_odd) {
                 bail!(
                     Data,
-                    "some values of `{name}` are in quotes, which a database's export would mean as text; {FLAGS}"
+                    "some values of `{name}` are in quotes, which a database's export would mean as text; {remedy}"
                 );
             }
             if !dialect.quotes {

@@ -1,14 +1,15 @@
 //! Parses a block of CSV into rows and cells, with a fast path for rows without quotes.
 
-use differential_deltalake_core::error::{Result, bail};
+use differential_deltalake_core::error::{Result, error};
+use differential_deltalake_core::options::spell;
 use memchr::memchr;
 
 use super::{CsvField, CsvRecord, CsvRecords, Dialect, Escape, Quoting};
 use crate::blocks::Block;
-use crate::parse_error::{BadRecord, ParseError};
+use crate::parse_error::{BadRecord, IncompleteFile, ParseError};
 
-const OTHER_QUOTING: &str = "double the quotes in values, or give `--quote none` if quotes are ordinary characters, or \
-    `--escape spark` if a backslash escapes them";
+const OTHER_QUOTING: &str = "double the quotes in values, or give `file.quote = none` if quotes are ordinary \
+    characters, or `file.escape = spark` if a backslash escapes them";
 
 /// A file's header.
 #[derive(Clone, Debug)]
@@ -176,11 +177,13 @@ impl CsvHeader {
         let (line, width) = (record.line, table.width);
         let parse_error = match record.quoting {
             Quoting::Unclosed => {
-                bail!(Data, "line {line} has a quote that is not closed; close it and {OTHER_QUOTING}")
+                let error =
+                    error!(Data, "line {line} has a quote that is not closed; close it and {}", spell(OTHER_QUOTING));
+                return Err(error.caused_by(IncompleteFile));
             }
             _ if line <= self.line => None,
             Quoting::TextAfter => {
-                Some(ParseError::of_record(format!("has text after a closing quote; {OTHER_QUOTING}")))
+                Some(ParseError::of_record(format!("has text after a closing quote; {}", spell(OTHER_QUOTING))))
             }
             _ if fields.iter().all(|field| field.is_blank() && !field.quoted) || self.is_repeated(fields) => {
                 table.left_out += u64::from(record.width > 1 || width == 1);

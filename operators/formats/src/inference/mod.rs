@@ -13,6 +13,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Fields};
 use differential_deltalake_core::error::{Result, bail};
+use differential_deltalake_core::options::spell;
 use differential_deltalake_core::row::schema::{map_fields, position, same_name};
 use encoding_rs::{Encoding, UTF_8};
 use value_types::{ObservedFields, too_deep};
@@ -147,7 +148,8 @@ pub fn infer_schema(
     inferrer.encoding = Some(encoding);
     let mut inferred = inferrer.run()?;
     if encoding != UTF_8 {
-        inferred.notes.push(format!("it is not UTF-8, and is read as {}; `--encoding` names another", encoding.name()));
+        let (name, remedy) = (encoding.name(), spell("`file.encoding` names another"));
+        inferred.notes.push(format!("it is not UTF-8, and is read as {name}; {remedy}"));
     }
     Ok(inferred)
 }
@@ -235,7 +237,7 @@ impl SchemaInferrer<'_> {
     pub fn take(&self, inferred: &mut InferredFile, block: BlockSummary, position: u64) -> Result<()> {
         if block.needs_encoding {
             self.needs_encoding.set(true);
-            bail!(Data, "it is not UTF-8; name its encoding with `--encoding`");
+            bail!(Data, "it is not UTF-8; {}", spell("name its encoding with `file.encoding`"));
         } else if let Some(bad) = block.bad.filter(|_| self.request.options.rejects.is_none()) {
             return Err(bad.into());
         }

@@ -10,6 +10,7 @@ use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
 use crate::blocks::{Block, ByteStream, Framing, TextStream};
+use crate::parse_error::IncompleteFile;
 use crate::parse_error::ParseError;
 
 /// The separator that [`JsonFramer`] puts between records. Valid JSON cannot contain it.
@@ -133,7 +134,7 @@ impl Read for JsonFramer {
                     Data,
                     "its JSON ends with a bracket or quote that is not closed; get a whole copy, or correct it"
                 );
-                return Err(io::Error::other(truncated));
+                return Err(io::Error::other(truncated.caused_by(IncompleteFile)));
             }
             self.framed = io::Cursor::new(self.frame(&bytes));
         }

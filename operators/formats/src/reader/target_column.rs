@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
+use differential_deltalake_core::options::spell;
 use differential_deltalake_core::row::schema::type_name;
 use differential_deltalake_core::row::text::{self, ConversionError};
 
@@ -73,23 +74,25 @@ impl TargetColumn {
             }
             let cause = match unfit {
                 ConversionError::TooFine => {
-                    "is finer than Delta's microseconds; give `--set truncate_timestamps=true`".into()
+                    spell("is finer than Delta's microseconds; give `truncate_timestamps = true`")
                 }
                 ConversionError::Invalid => {
                     let expected = type_with_article(target);
-                    format!("is not {expected}; correct it, name it with `--null`, or set it aside with `--rejects`")
+                    let remedy = spell("correct it, name it with `file.null`, or set it aside with `file.rejects`");
+                    format!("is not {expected}; {remedy}")
                 }
             };
             report(row, ParseError::of_value(path, Some(text), cause));
         });
         for (row, text) in inexact {
             let widening = if self.is_inferred && target.is_integer() {
-                format!("give `--widen {}`", self.name)
+                spell(&format!("give `file.widen = {}`", self.name))
             } else {
                 "correct it".into()
             };
             let cause = format!(
-                "would not be stored as it is written in a column of type {type_}; {widening}, or accept that by naming the column in `--set schema=…`"
+                "would not be stored as it is written in a column of type {type_}; {widening}, or accept that by naming the column in {}",
+                spell("`schema = …`")
             );
             let widening_error = self.widening_error(&text, target, path).filter(|_| self.is_key);
             report(row, widening_error.unwrap_or(ParseError::of_value(path, Some(&text), cause)));
@@ -103,14 +106,11 @@ impl TargetColumn {
         let is_whole = target.is_integer() || matches!(target, DataType::Decimal128(..));
         (self.is_inferred && is_whole && (is_number || (self.is_key && text == NA))).then(|| {
             let (type_, name) = (type_name(target), &self.name);
-            let flag =
-                if name.chars().all(|c| c.is_alphanumeric() || c == '_') { name.clone() } else { format!("'{name}'") };
+            let remedy = spell(&format!("give `file.widen = {name}`"));
             let expected = type_with_article(target);
-            let cause = format!(
-                "is not {expected}, which is the type that earlier values gave the column; give `--widen {flag}`"
-            );
+            let cause = format!("is not {expected}, which is the type that earlier values gave the column; {remedy}");
             let is_same_key = self.is_key && text::float::<f64>(text).is_some_and(|number| number.fract() == 0.0);
-            let other = format!(" to make it another key, or `--set 'schema={name} {type_}'` if it is that number");
+            let other = spell(&format!(" to make it another key, or `schema = {name} {type_}` if it is that number"));
             ParseError::of_value(path, Some(text), if is_same_key { cause + &other } else { cause }).fatal()
         })
     }

@@ -11,8 +11,8 @@ use differential_deltalake_engine::message::DataFile;
 
 pub use self::opening::{OpenedSourceTable, SourceBegin};
 use super::query::SourceQuery;
+use super::read_plan::{FileChange, SourceSummary, VersionRead, WireVector, tasks};
 use super::start::SNAPSHOT_AGAIN;
-use super::step::{FileChange, SourceSummary, VersionRead, WireVector, tasks};
 use crate::log::actions::{Add, decode_path};
 use crate::log::snapshot::Snapshot;
 use crate::log::{AddsByPath, CommitFile, LogListing, commit_path, hinted_checkpoint};
@@ -25,7 +25,7 @@ const GAP_CHECK_PERIOD: Duration = Duration::from_secs(2);
 
 /// The hash of a version's commit, if the log has it.
 fn commit_hash(store: &Store, version: u64) -> Result<Option<u64>> {
-    Ok(store.block(store.get(&commit_path(version)))?.map(|bytes| xxhash_rust::xxh3::xxh3_64(&bytes)))
+    Ok(store.block(store.log.read(store, version))?.map(|bytes| xxhash_rust::xxh3::xxh3_64(&bytes)))
 }
 
 fn select_file(query: &mut SourceQuery, add: &Add, skipped: &mut SourceSummary) -> Result<Option<DataFile>> {
@@ -34,7 +34,7 @@ fn select_file(query: &mut SourceQuery, add: &Add, skipped: &mut SourceSummary) 
 
 #[must_use]
 pub enum NextVersion {
-    Step(Box<VersionRead>),
+    Read(Box<VersionRead>),
     /// The next version is not there yet.
     Wait,
     End,
@@ -72,7 +72,7 @@ impl Follower {
     pub fn next_version(&mut self) -> Result<NextVersion> {
         let version = self.next;
         if let Some(snapshot) = self.snapshot.take() {
-            return Ok(NextVersion::Step(snapshot.into()));
+            return Ok(NextVersion::Read(snapshot.into()));
         } else if self.last.is_some_and(|last| version > last) {
             return Ok(NextVersion::End);
         }
@@ -84,7 +84,7 @@ impl Follower {
                     self.anchor = anchor;
                 }
                 self.next += 1;
-                self.changes(version, &commit).map(|step| NextVersion::Step(step.into()))
+                self.changes(version, &commit).map(|read| NextVersion::Read(read.into()))
             }
             None if version <= self.known => bail!(
                 Table,
@@ -104,7 +104,7 @@ impl Follower {
             return Ok(());
         }
         self.last_gap_check = Instant::now();
-        let later = store.block(store.exists(&commit_path(last + 2)))?.then_some(last + 2);
+        let later = store.block(store.log.exists(store, last + 2))?.then_some(last + 2);
         self.known = later.max(store.block(hinted_checkpoint(store))?).unwrap_or(0).max(self.known);
         self.check_anchor()
     }
@@ -130,7 +130,7 @@ impl Follower {
 
     fn with_tasks(
         &self,
-        step: VersionRead,
+        read: VersionRead,
         files: Vec<(DataFile, FileChange)>,
         same_layout: bool,
     ) -> Result<VersionRead> {
@@ -141,7 +141,7 @@ impl Follower {
                 file.path
             );
         }
-        Ok(VersionRead { tasks: tasks(files, same_layout), ..step })
+        Ok(VersionRead { tasks: tasks(files, same_layout), ..read })
     }
 
     /// Applies a commit's new protocol or metadata, and returns the previous query.
@@ -165,7 +165,7 @@ impl Follower {
         let own = commit.info().and_then(|info| info.ddlake.as_ref()).filter(|own| own.app_id == self.options.app_id);
         let epochs = own.and_then(|own| Some((own.changed, own.epochs?.1)));
         let epochs = epochs.map(|(changed, upper)| (changed.map_or(upper.saturating_sub(1), |(_, last)| last), upper));
-        let (mut step, mut files) = (self.new_read(version, epochs, before.as_ref()), Vec::new());
+        let (mut read, mut files) = (self.new_read(version, epochs, before.as_ref()), Vec::new());
         // Each file whose rows the commit changes, with its `add` before the commit.
         let removes = commit
             .lines
@@ -180,7 +180,7 @@ impl Follower {
         let recorded: Vec<_> =
             commit.lines.iter().filter_map(|line| line.cdc.as_ref()).filter(|_| !self.options.by_bucket).collect();
         for cdc in &recorded {
-            let file = self.query.select_file((&cdc.path, &cdc.partition_values, cdc.size), None, &mut step.skipped)?;
+            let file = self.query.select_file((&cdc.path, &cdc.partition_values, cdc.size), None, &mut read.skipped)?;
             files.extend(file.map(|file| (file, FileChange::ChangeFile)));
         }
         for (path, was) in touched.iter().filter(|_| recorded.is_empty()) {
@@ -201,11 +201,11 @@ impl Follower {
                 }
                 _ => continue,
             };
-            files.extend(select_file(query, &add, &mut step.skipped)?.map(|file| (file, change)));
+            files.extend(select_file(query, &add, &mut read.skipped)?.map(|file| (file, change)));
         }
         let placing = |query: &SourceQuery| {
             (query.layout.names(&query.layout.partitions), query.layout.table_spec.buckets.clone())
         };
-        self.with_tasks(step, files, before.as_ref().is_none_or(|before| placing(before) == placing(&self.query)))
+        self.with_tasks(read, files, before.as_ref().is_none_or(|before| placing(before) == placing(&self.query)))
     }
 }

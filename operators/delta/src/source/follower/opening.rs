@@ -11,8 +11,8 @@ use crate::log::snapshot::Snapshot;
 use crate::log::{AddsByPath, by_path};
 use crate::source::options::{SourceConfig, SourceStart};
 use crate::source::query::SourceQuery;
+use crate::source::read_plan::{FileChange, VersionRead, WireVector};
 use crate::source::start::{first_version, snapshot};
-use crate::source::step::{FileChange, VersionRead, WireVector};
 use crate::store::Store;
 use crate::stream::progress::StreamCounter;
 use crate::stream::state_manifest::StateManifest;
@@ -128,14 +128,14 @@ impl OpenedSourceTable {
             changelog,
         };
         if with_snapshot {
-            let mut step = follower.new_read(at.version(), upper.map(|upper| (upper.saturating_sub(1), upper)), None);
+            let mut read = follower.new_read(at.version(), upper.map(|upper| (upper.saturating_sub(1), upper)), None);
             let (mut files, mut adds) = (Vec::new(), follower.files.values().collect::<Vec<_>>());
             adds.sort_by_key(|add| (add.modification_time, &add.path));
             for add in adds {
                 let change = FileChange::Added(WireVector(add.deletion_vector.clone()));
-                files.extend(select_file(&mut follower.query, add, &mut step.skipped)?.map(|file| (file, change)));
+                files.extend(select_file(&mut follower.query, add, &mut read.skipped)?.map(|file| (file, change)));
             }
-            follower.snapshot = Some(follower.with_tasks(VersionRead { is_snapshot: true, ..step }, files, true)?);
+            follower.snapshot = Some(follower.with_tasks(VersionRead { is_snapshot: true, ..read }, files, true)?);
         }
         Ok(follower)
     }

@@ -1,0 +1,28 @@
+//! How messages name options. The library writes property names, and a front end may have names of its own for them.
+
+use std::sync::OnceLock;
+
+/// A front end's spelling of an option, with or without a value. `None` keeps the library's.
+pub type Spelling = fn(key: &str, value: Option<&str>) -> Option<String>;
+
+static SPELLING: OnceLock<Spelling> = OnceLock::new();
+
+/// Sets the spelling for the rest of the process. Only the first call has an effect.
+pub fn set_spelling(spelling: Spelling) {
+    SPELLING.get_or_init(|| spelling);
+}
+
+/// Respells each `` `key` `` and `` `key = value` `` in a remedy. Only values may come from the user, so that a column
+/// is never mistaken for an option.
+pub fn spell(remedy: &str) -> String {
+    let Some(spelling) = SPELLING.get() else { return remedy.into() };
+    let respell = |option: &str| match option.split_once(" = ") {
+        Some((key, value)) => spelling(key, Some(value)),
+        None => spelling(option, None),
+    };
+    let is_in_backticks = [false, true].into_iter().cycle();
+    let parts = remedy.split('`').zip(is_in_backticks);
+    let parts =
+        parts.map(|(part, is_option)| is_option.then(|| respell(part)).flatten().unwrap_or_else(|| part.into()));
+    parts.collect::<Vec<_>>().join("`")
+}
