@@ -146,7 +146,10 @@ fn a_query_without_state_takes_only_new_files_and_follows_their_columns() {
     table.file("in/2.csv", "userId,zip,n,extra\n3,100,3,x\n");
     table.file("in/3.csv", "userId,zip,n,extra,more\n4,200,4,y,0.5\n");
     assert_eq!((changed(query.clone().run()), changed(query.run())), ((2, 0), (0, 0)));
-    assert_eq!(table.columns().join(" "), "userId: long? zip: string? n: long? n_2: long?");
+    assert_eq!(
+        table.columns().join(" "),
+        "userId: long? zip: string? n: long? n_2: long? extra: string? more: double?"
+    );
     assert_eq!(table.rows(), ["1|008|2|4|null|null", "3|100|3|6|x|null", "4|200|4|8|y|0.5"]);
 }
 
