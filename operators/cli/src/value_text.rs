@@ -62,13 +62,13 @@ impl EncoderFactory for ExactValues {
             }
             _ => return Ok(None),
         };
-        Ok(Some(NullableEncoder::new(Box::new(Encoded(values)), array.nulls().cloned())))
+        Ok(Some(NullableEncoder::new(Box::new(JsonTexts(values)), array.nulls().cloned())))
     }
 }
 
-struct Encoded(Texts);
+struct JsonTexts(Texts);
 
-impl Encoder for Encoded {
+impl Encoder for JsonTexts {
     fn encode(&mut self, row: usize, out: &mut Vec<u8>) {
         out.extend(self.0[row].as_deref().unwrap_or("null").as_bytes());
     }

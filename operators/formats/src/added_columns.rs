@@ -42,8 +42,8 @@ impl AddedColumn {
                     );
                     for (row, sum) in packed.iter_mut().enumerate() {
                         let part = part(column, row).filter(|part| (0..1 << bits).contains(part)).ok_or_else(|| {
-// The text is only for the message, which is still useful without it.
-let value = array_value_to_string(column, row).unwrap_or_default();
+                            // The text is only for the message, which is still useful without it.
+                            let value = array_value_to_string(column, row).unwrap_or_default();
                             error!(
                                 Data,
                                 "column `{name}`: {value:?} cannot be part of a sequence; use whole numbers from 0 to 2^{bits}, \

@@ -99,7 +99,7 @@ impl InputFile {
     }
 
     pub fn open(&self) -> Result<File> {
-        let unreadable = |cause| unreadable(&self.shown, &cause);
+        let unreadable = |cause| unreadable(&self.shown, cause);
         let no_room = |cause: io::Error| {
             error!(Storage(cause), "cannot keep {} in a temporary file ({cause}); check TMPDIR", self.shown)
         };
@@ -130,7 +130,7 @@ impl InputFile {
     /// counts as whole once the file has stayed unchanged for `settle` since it was `found`.
     pub fn check_open_writer(&mut self, options: &FileOptions, settle: Duration, found: Instant) -> Result<()> {
         let FileOrigin::Local(_) = self.origin else { return Ok(()) };
-        let (file, unreadable) = (Arc::new(self.open()?), |cause| unreadable(&self.shown, &cause));
+        let (file, unreadable) = (Arc::new(self.open()?), |cause| unreadable(&self.shown, cause));
         let (writer, metadata) = lease::writer(&file).map_err(unreadable)?;
         let signature = FileSignature::from(metadata);
         let age = nanoseconds(Ok(SystemTime::now())).unwrap_or(0).saturating_sub(signature.modified);
@@ -164,7 +164,7 @@ impl InputFile {
 
     /// The hash of the file's first `length` bytes, as they are now.
     pub fn hash_of(&self, length: u64) -> Result<String> {
-        digest(self.open()?.take(length)).map_err(|cause| unreadable(&self.shown, &cause))
+        digest(self.open()?.take(length)).map_err(|cause| unreadable(&self.shown, cause))
     }
 
     /// The hash of the first `length` decompressed bytes, and whether more follow. `None` if the file is damaged.
@@ -253,6 +253,6 @@ pub fn path_text(path: &Path) -> String {
         .collect()
 }
 
-pub fn unreadable(name: impl std::fmt::Display, cause: &io::Error) -> Error {
-    error!(Data, "cannot read {name}: {cause}; check the path and its permissions")
+pub fn unreadable(name: impl std::fmt::Display, cause: io::Error) -> Error {
+    error!(Data(cause), "cannot read {name}: {cause}; check the path and its permissions")
 }

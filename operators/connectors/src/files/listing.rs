@@ -107,7 +107,7 @@ pub fn find(arguments: &[PathBuf], settings: &Settings, follow: bool) -> Result<
                 ));
                 false
             }
-            Err(cause) if text != "-" => return Err(unreadable(text, &cause)),
+            Err(cause) if text != "-" => return Err(unreadable(text, cause)),
             _ if follow => bail!(
                 Options,
                 "{} watches for new files, and {text} is a pipe; leave it out",
@@ -142,7 +142,8 @@ fn root(path: &Path) -> InputRoot {
 impl FileLister {
     fn pattern(&mut self, text: &str) -> Result<()> {
         let paths = glob::glob(text).map_err(|cause| bad_glob(text, cause))?;
-        let paths = paths.map(|path| path.map_err(|cause| unreadable(cause.path().display(), cause.error())));
+        let paths =
+            paths.map(|path| path.map_err(|cause| unreadable(cause.path().to_owned().display(), cause.into_error())));
         let mut paths = paths.collect::<Result<Vec<_>>>()?;
         let fixed = Path::new(text).iter().take_while(|part| !is_glob(&part.to_string_lossy())).count();
         let is_own =
@@ -168,7 +169,7 @@ impl FileLister {
             bail!(Data, "{} is more than {MAX_DEPTH} folders deep; remove the link that makes a loop", path.display());
         }
         let entries = fs::read_dir(path).and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
-        let mut names: Vec<std::ffi::OsString> = entries.map_err(|cause| unreadable(path.display(), &cause))?;
+        let mut names: Vec<std::ffi::OsString> = entries.map_err(|cause| unreadable(path.display(), cause))?;
         // The folder was just read, so this fails only if it has vanished since. Its entries are then skipped too.
         let real = path.canonicalize().unwrap_or_default();
         names.retain(|name| !self.own.contains(&real.join(name)));
@@ -186,7 +187,7 @@ impl FileLister {
         match fs::metadata(&path) {
             // The file was renamed or removed after the listing.
             Err(_) if !path.is_symlink() && path.try_exists().is_ok_and(|exists| !exists) => {}
-            Err(cause) => return Err(unreadable(path.display(), &cause)),
+            Err(cause) => return Err(unreadable(path.display(), cause)),
             Ok(metadata) if metadata.is_dir() => self.folder(&path, depth + 1)?,
             Ok(metadata) if metadata.is_file() && metadata.len() > 0 => {
                 let shown = path_text(&path);

@@ -90,8 +90,8 @@ pub fn find(url: &str, settings: &Settings, found: &mut FoundFiles) -> Result<()
 fn one(parts: &[&str], settings: &Settings) -> Result<Option<InputFile>> {
     let (folder, name) = (parts[..parts.len() - 1].join("/"), parts[parts.len() - 1]);
     let store = Store::open(&settings.location(&folder))?;
-    let path =
-        Path::from_url_path(name).map_err(|cause| error!(Options, "it is no file's name ({cause}); correct it"))?;
+    let path = Path::from_url_path(name)
+        .map_err(|cause| error!(Options(cause), "it is no file's name ({cause}); correct it"))?;
     match store.block(store.retry(is_transient, || store.objects.head(&path))) {
         Ok(meta) => Ok((meta.size > 0).then(|| file(&store, &folder, ObjectMeta { location: path, ..meta }))),
         Err(object_store::Error::NotFound { .. }) => Ok(None),
@@ -120,7 +120,8 @@ fn file(store: &Store, folder: &str, meta: ObjectMeta) -> InputFile {
 /// Downloads a file, and fails if it has changed since it was listed.
 pub fn download(store: &Store, path: &str, file: &InputFile, into: &mut File) -> Result<()> {
     let (FileSignature { size, etag, .. }, shown, changed) = (&file.signature, &file.shown, file.changed());
-    let location = Path::parse(path).map_err(|cause| error!(Data, "cannot read {shown} ({cause}); rename it"))?;
+    let location =
+        Path::parse(path).map_err(|cause| error!(Data(cause), "cannot read {shown} ({cause}); rename it"))?;
     let part = async |start: u64| {
         let get = || async {
             let options =
@@ -143,8 +144,9 @@ pub fn download(store: &Store, path: &str, file: &InputFile, into: &mut File) ->
         let mut parts =
             std::pin::pin!(futures::stream::iter((0..*size).step_by(PART_BYTES as usize)).map(&part).buffered(4));
         while let Some(bytes) = store.block(parts.try_next())? {
-            into.write_all(&bytes)
-                .map_err(|cause| error!(Storage, "cannot keep {shown} in a temporary file ({cause}); check TMPDIR"))?;
+            into.write_all(&bytes).map_err(|cause| {
+                error!(Storage(cause), "cannot keep {shown} in a temporary file ({cause}); check TMPDIR")
+            })?;
         }
         Ok(())
     })

@@ -152,7 +152,7 @@ struct Fetcher<'a> {
 }
 
 fn failed(cause: arrow::error::ArrowError) -> Error {
-    error!(Table, "the rows cannot be read: {cause}")
+    error!(Table(cause), "the rows cannot be read: {cause}")
 }
 
 impl Fetcher<'_> {

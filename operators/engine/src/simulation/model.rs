@@ -9,14 +9,14 @@ use super::{SinkOptions, WriteMode};
 
 /// A key, a value, a sequence and a partition.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Row {
+pub struct ModelRow {
     pub k: Option<i64>,
     pub v: i64,
     pub s: Option<i64>,
     pub p: Option<String>,
 }
 
-impl Row {
+impl ModelRow {
     pub fn random(rng: &mut StdRng) -> Self {
         Self {
             k: rng.random_bool(0.95).then(|| rng.random_range(0..12)),
@@ -70,12 +70,12 @@ impl Stream {
     }
 }
 
-pub type Updates = Vec<(Row, i64)>;
+pub type Updates = Vec<(ModelRow, i64)>;
 
 #[derive(Clone, Debug)]
 pub struct Model {
     stream: Stream,
-    pub rows: Vec<Row>,
+    pub rows: Vec<ModelRow>,
     /// The sequence at which each key was last deleted.
     pub tombstones: BTreeMap<Option<i64>, i64>,
     log: Vec<String>,
@@ -84,7 +84,7 @@ pub struct Model {
 impl Model {
     /// The table's rows, as sorted texts.
     pub fn texts(&self) -> Vec<String> {
-        let mut texts: Vec<_> = self.rows.iter().map(Row::text).chain(self.log.clone()).collect();
+        let mut texts: Vec<_> = self.rows.iter().map(ModelRow::text).chain(self.log.clone()).collect();
         texts.sort();
         texts
     }
@@ -92,7 +92,7 @@ impl Model {
     /// The state after one more epoch, or `None` if the epoch is an error.
     pub fn after(&self, epoch: usize, updates: &Updates) -> Option<Self> {
         let mut next = self.clone();
-        let mut net = BTreeMap::<&Row, i64>::new();
+        let mut net = BTreeMap::<&ModelRow, i64>::new();
         for (row, diff) in updates {
             *net.entry(row).or_default() += diff;
         }
@@ -110,7 +110,7 @@ impl Model {
                 }
             }
             _ => {
-                let same = |a: &Row, b: &Row| if self.stream.keyed { a.k == b.k } else { a == b };
+                let same = |a: &ModelRow, b: &ModelRow| if self.stream.keyed { a.k == b.k } else { a == b };
                 for (row, _) in net.iter().flat_map(|update| std::iter::repeat_n(update, (-update.1).max(0) as usize)) {
                     next.rows.remove(next.rows.iter().position(|held| same(held, row))?);
                 }
@@ -125,10 +125,10 @@ impl Model {
         Some(next)
     }
 
-    fn command(&mut self, key: Option<i64>, inserts: Vec<&Row>, retractions: Vec<&Row>) -> Option<()> {
+    fn command(&mut self, key: Option<i64>, inserts: Vec<&ModelRow>, retractions: Vec<&ModelRow>) -> Option<()> {
         let mut insert = inserts.first();
         if self.stream.sequenced {
-            let sequences = |rows: &[&Row]| rows.iter().map(|row| row.s).collect::<Option<BTreeSet<_>>>();
+            let sequences = |rows: &[&ModelRow]| rows.iter().map(|row| row.s).collect::<Option<BTreeSet<_>>>();
             let (of_inserts, of_retractions) = (sequences(&inserts)?, sequences(&retractions)?);
             if of_inserts.len() != inserts.len() {
                 return None;
@@ -152,15 +152,15 @@ impl Model {
     fn random_epoch(&self, rng: &mut StdRng) -> Updates {
         let mut updates = Vec::new();
         for _ in 0..[0, 1, 2, 4, 7].choose(rng).copied().unwrap() {
-            let (new, old) = (Row::random(rng), self.rows.choose(rng).cloned());
+            let (new, old) = (ModelRow::random(rng), self.rows.choose(rng).cloned());
             match (rng.random_range(0..20), old) {
                 (0..3, _) => updates.extend([(new.clone(), 1), (new, -1)]),
                 (3..7, Some(old)) => updates.push((old, -1)),
-                (7..11, Some(old)) => updates.extend([(Row { k: old.k, ..new }, 1), (old, -1)]),
+                (7..11, Some(old)) => updates.extend([(ModelRow { k: old.k, ..new }, 1), (old, -1)]),
                 (11, Some(old)) => updates.push((old, 1)),
                 (12, _) => updates.push((new, -1)),
                 (13, _) => updates.push((new, 2)),
-                (14, _) => updates.push((Row { s: None, ..new }, 1)),
+                (14, _) => updates.push((ModelRow { s: None, ..new }, 1)),
                 _ => updates.push((new, 1)),
             }
         }

@@ -10,7 +10,7 @@ use differential_deltalake_core::row::layout::Layout;
 use rand::prelude::*;
 use roaring::RoaringBitmap;
 
-use super::model::Row;
+use super::model::ModelRow;
 use super::table::{ADDED_COLUMN, Actions, FOREIGN_VALUES, SimulatedFiles, SimulatedTable};
 use super::{Sabotage, World};
 
@@ -134,7 +134,7 @@ impl World {
             }
             actions.removed.insert(path, dead);
         }
-        let mut rows: Vec<_> = (0..self.rng.random_range(0..4)).map(|_| Row::random(&mut self.rng)).collect();
+        let mut rows: Vec<_> = (0..self.rng.random_range(0..4)).map(|_| ModelRow::random(&mut self.rng)).collect();
         let tombstones = &self.history.last().unwrap().tombstones;
         let has_added_column = self.table.layout.table.index_of(ADDED_COLUMN).is_ok();
         for row in &mut rows {

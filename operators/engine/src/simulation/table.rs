@@ -16,7 +16,7 @@ use rand::prelude::*;
 use roaring::RoaringBitmap;
 
 use super::World;
-use super::model::{Row, Stream};
+use super::model::{ModelRow, Stream};
 use crate::log_requests::Token;
 
 /// A column that another program adds. Its rows from then on have a `v` of at least [`FOREIGN_VALUES`], and that value
@@ -72,7 +72,7 @@ pub struct SimulatedTable {
 impl SimulatedTable {
     pub fn new(stream: Stream, bucketed: bool, id: usize) -> Self {
         let options = SinkConfig::from(stream.configure(SinkOptions::new("simulated")));
-        let encoder = RowEncoder::new::<Row>(&options).unwrap();
+        let encoder = RowEncoder::new::<ModelRow>(&options).unwrap();
         let schema = table_schema(&encoder.schema, stream.mode).unwrap();
         let buckets = bucketed.then(|| Buckets { columns: vec!["k".into()], count: 2 });
         let table_spec = TableSpec {
@@ -218,8 +218,8 @@ impl World {
     }
 }
 
-fn parse(text: &str) -> Row {
+fn parse(text: &str) -> ModelRow {
     let cells: Vec<_> = text.split('|').map(|cell| (cell != "null").then_some(cell)).collect();
     let number = |nth: usize| cells[nth].map(|cell| cell.parse().unwrap());
-    Row { k: number(0), v: number(1).unwrap(), s: number(2), p: cells[3].map(String::from) }
+    ModelRow { k: number(0), v: number(1).unwrap(), s: number(2), p: cells[3].map(String::from) }
 }

@@ -223,5 +223,5 @@ fn keep_first_error(errors: &mut BTreeMap<usize, ParseError>, row: usize, parse_
 }
 
 fn unsuited(cause: arrow::error::ArrowError) -> differential_deltalake_core::error::Error {
-    error!(Data, "its values do not suit their columns ({cause}); correct them")
+    error!(Data(cause), "its values do not suit their columns ({cause}); correct them")
 }
