@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rand::prelude::*;
 
-use crate::support::model::{Row, Story, Stream};
+use crate::support::model::{ModelRow, Story, Stream};
 use crate::support::spy::Spy;
 use crate::support::*;
 
@@ -25,7 +25,7 @@ fn play(story: &Story, stream: Stream, table: &TableLocation, rng: &mut StdRng) 
         let options = stream.configure(SinkOptions::new(table.clone())).on_restart(restart).trigger(trigger);
         let options = options.allow_empty(stream.mirrors()).checkpoint_interval(4);
         let options = if rng.random_bool(0.3) { options.memory_limit(64 << 10).target_file_size(40) } else { options };
-        let mut steps = Vec::<Step<Row>>::new();
+        let mut steps = Vec::<Step<ModelRow>>::new();
         for epoch in if restart == Restart::Replay { 0 } else { stored }..end {
             if restart == Restart::Reconcile && epoch == stored {
                 let view = story.states[stored + 1].rows.iter();
