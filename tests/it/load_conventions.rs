@@ -60,6 +60,22 @@ fn a_later_file_is_spelled_as_the_earlier_ones_or_is_refused() {
 }
 
 #[test]
+fn the_flag_that_an_error_names_widens_a_column_of_any_name() {
+    for (name, shown, flag) in [
+        ("-x", "`--widen=-x`", "--widen=-x"),
+        ("a`b", "`--widen 'a`b'`", "--widen a`b"),
+        ("a,b", r#"`--widen '["a,b"]'`"#, r#"--widen ["a,b"]"#),
+    ] {
+        let table = Table::new();
+        table.load(&[&table.file("a.json", format!(r#"{{"{name}": 1}}"#))], "").ok();
+        let later = table.file("b.json", format!(r#"{{"{name}": 2.5}}"#));
+        table.load(&[&later], "").refused(&[shown]);
+        table.load(&[&later], flag).ok();
+        assert_eq!(table.rows(), ["1.0", "2.5"]);
+    }
+}
+
+#[test]
 fn a_fraction_in_inferred_whole_numbers_is_never_rejected_and_one_flag_widens_them() {
     for flags in ["--rejects /dev/null", "--rejects /dev/null --set merge_keys=k --set change_data_feed=true"] {
         let table = Table::new();

@@ -11,6 +11,7 @@ pub fn as_flag(key: &str, value: Option<&str>) -> Option<String> {
         ("Sql::input", ..) => "--input NAME=PATH".into(),
         ("Vacuum::force", ..) => "--force".into(),
         (_, Some(name), None) => format!("--{name}"),
+        (_, Some(name), Some(value)) if value.starts_with('-') => format!("--{name}={}", quoted(value)?),
         (_, Some(name), Some(value)) => format!("--{name} {}", quoted(value)?),
         (_, None, Some(value)) => format!("--set {}", quoted(&format!("{key}={value}"))?),
         (_, None, None) => return None,

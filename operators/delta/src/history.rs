@@ -15,7 +15,7 @@ use crate::store::{PARALLEL, Store};
 use crate::stream::progress::StreamProgress;
 
 /// The byte range that covers nearly any `commitInfo`, which is the first line of our commits.
-const FIRST_LINE: Range<u64> = 0..16 << 10;
+const FIRST_LINE_BYTES: u64 = 16 << 10;
 
 /// One version of a table. The fields that describe a sink's commit are `None` if another program wrote it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -174,8 +174,9 @@ impl History {
 
 /// Reads a commit's `commitInfo`. Unless `read_whole` is set, it first tries the start of the file alone.
 async fn info(store: &Store, version: u64, read_whole: bool) -> Result<Option<CommitInfo>> {
-    let start = if read_whole { None } else { store.get_ranges(&commit_path(version), &[FIRST_LINE]).await.ok() };
-    let start = start.flatten().and_then(|mut ranges| ranges.pop());
+    // After a failure the whole commit is read, which reports it.
+    let start =
+        if read_whole { None } else { store.log.read_start(store, version, FIRST_LINE_BYTES).await.ok().flatten() };
     let first =
         start.and_then(|bytes| serde_json::Deserializer::from_slice(&bytes).into_iter::<CommitLine>().next()?.ok());
     match first.and_then(|line| line.commit_info) {

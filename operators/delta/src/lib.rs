@@ -11,7 +11,7 @@
 //! | `table_metadata`, `table_features` | The protocol and metadata, and which features are refused |
 //! | `data_files`, `deletion_vectors`, `change_feed`, `checksum` | The files that commits reference |
 //! | `stream` | Fencing, and each stream's progress, state and run records |
-//! | `commit_log` | A sink's commits, as its committer requests them |
+//! | `committer_io` | A sink's commits, as its committer requests them |
 //! | `compaction` | File rewrites, Z-order and [`Optimize`] |
 //! | `maintenance` | [`Vacuum`], [`Verify`], [`Restore`], [`Advise`] and type widening |
 //! | `source` | A table as a snapshot followed by each version's changes |
@@ -20,7 +20,7 @@
 
 mod change_feed;
 mod checksum;
-mod commit_log;
+mod committer_io;
 pub mod compaction;
 pub mod data_files;
 mod deletion_vectors;

@@ -27,9 +27,7 @@ pub enum AddedColumn {
 impl AddedColumn {
     pub fn values(&self, batch: &RecordBatch) -> Result<ArrayRef> {
         match self {
-            Self::Constant(value) => {
-                take(value, &UInt32Array::from_value(0, batch.num_rows()), None).map_err(|cause| damaged(&cause))
-            }
+            Self::Constant(value) => take(value, &UInt32Array::from_value(0, batch.num_rows()), None).map_err(damaged),
             Self::Sequence(names) => {
                 // 38 decimal digits hold 126 bits. With three parts, the first is wide enough for microseconds since
                 // 1970.

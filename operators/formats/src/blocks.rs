@@ -49,10 +49,10 @@ pub fn decompressed(file: &Arc<File>, length: u64) -> Result<(ByteStream, bool)>
     let mut file = file.clone();
     let magic = file.rewind().and_then(|()| head(&mut file, 4)).and_then(|magic| file.rewind().map(|()| magic));
     let bytes = file.take(length);
-    Ok(match magic.map_err(|cause| damaged(&cause))?[..] {
+    Ok(match magic.map_err(damaged)?[..] {
         [0x1f, 0x8b, ..] => (Box::new(MultiGzDecoder::new(BufReader::with_capacity(1 << 16, bytes))), true),
         [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => {
-            (Box::new(zstd::Decoder::new(bytes).map_err(|cause| damaged(&cause))?), true)
+            (Box::new(zstd::Decoder::new(bytes).map_err(damaged)?), true)
         }
         _ => (Box::new(bytes), false),
     })
@@ -64,7 +64,7 @@ pub fn is_plain_text(file: &Arc<File>, encoding: Option<&'static Encoding>) -> R
     if is_compressed {
         return Ok(false);
     }
-    let first = head(&mut input, 4).map_err(|cause| damaged(&cause))?;
+    let first = head(&mut input, 4).map_err(damaged)?;
     let encoding = Encoding::for_bom(&first).map(|(encoding, _)| encoding).or(encoding);
     Ok(first != b"PAR1" && encoding.is_none_or(Encoding::is_ascii_compatible))
 }
@@ -86,7 +86,7 @@ pub fn open(file: &Arc<File>, extent: &Extent, encoding: Option<&'static Encodin
         let (length, most) =
             if extent.starts_in_content { (extent.end, extent.start) } else { (extent.start, u64::MAX) };
         if let FileContent::Text(mut before) = open_start(file, length, most, encoding)? {
-            let rest = io::copy(&mut before.input, &mut io::sink()).map_err(|cause| damaged(&cause))?;
+            let rest = io::copy(&mut before.input, &mut io::sink()).map_err(damaged)?;
             unwanted = before.buffer.len() as u64 + rest;
         }
     }
@@ -100,12 +100,12 @@ pub fn open(file: &Arc<File>, extent: &Extent, encoding: Option<&'static Encodin
 fn open_start(file: &Arc<File>, length: u64, most: u64, encoding: Option<&'static Encoding>) -> Result<FileContent> {
     let (input, is_compressed) = decompressed(file, length)?;
     let mut input = input.take(most);
-    let first = head(&mut input, 256).map_err(|cause| damaged(&cause))?;
+    let first = head(&mut input, 256).map_err(damaged)?;
     let mut input: ByteStream = Box::new(Cursor::new(first.clone()).chain(input));
     if first.starts_with(b"PAR1") {
         let copy = |mut plain| io::copy(&mut input, &mut plain).map(|_| plain);
         let plain = if is_compressed { tempfile::tempfile().and_then(copy) } else { file.try_clone() };
-        return plain.map(FileContent::Parquet).map_err(|cause| damaged(&cause));
+        return plain.map(FileContent::Parquet).map_err(damaged);
     }
     refuse_other_formats(&first)?;
     let encoding = Encoding::for_bom(&first).map(|(encoding, _)| encoding).or(encoding);
@@ -142,7 +142,7 @@ pub fn detect(file: &Arc<File>, length: u64, usual: Option<&'static Encoding>) -
     // The detector is slow, and learns nothing from ASCII.
     while sample.len() < BLOCK_BYTES {
         let before = sample.len();
-        if (&mut input).take(BLOCK_BYTES as u64).read_until(b'\n', &mut sample).map_err(|cause| damaged(&cause))? == 0 {
+        if (&mut input).take(BLOCK_BYTES as u64).read_until(b'\n', &mut sample).map_err(damaged)? == 0 {
             break;
         } else if sample[before..].is_ascii() {
             sample.truncate(before);
@@ -269,7 +269,7 @@ impl TextStream {
         if !self.ended && wanted > 0 {
             self.buffer.reserve_exact(wanted);
             let read = (&mut self.input).take(wanted as u64).read_to_end(&mut self.buffer);
-            self.ended = read.map_err(|cause| cause.downcast().unwrap_or_else(|cause| damaged(&cause)))? < wanted;
+            self.ended = read.map_err(|cause| cause.downcast().unwrap_or_else(damaged))? < wanted;
         }
         Ok(())
     }

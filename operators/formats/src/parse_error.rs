@@ -67,12 +67,12 @@ pub fn shortened(text: &str) -> String {
     text.char_indices().nth(80).map_or_else(|| text.into(), |(end, _)| format!("{}…", &text[..end]))
 }
 
-pub fn damaged(cause: &dyn std::fmt::Display) -> Error {
+pub fn damaged(cause: impl std::error::Error + Send + Sync + 'static) -> Error {
     error!(Data, "it is damaged or cut short, and cannot be read to its end ({cause}); get a whole copy")
-        .caused_by(IncompleteFile)
+        .caused_by(IncompleteFile(Some(Box::new(cause))))
 }
 
 /// The cause of an error that may only mean that the end of the file has not been written yet.
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug, Default, thiserror::Error)]
 #[error("the file may be incomplete")]
-pub struct IncompleteFile;
+pub struct IncompleteFile(#[source] Option<Box<dyn std::error::Error + Send + Sync>>);

@@ -49,7 +49,7 @@ impl FileRows {
         let place = |row: &usize| places.binary_search(row).ok();
         let batch = filter_record_batch(&self.batch, &BooleanArray::from(kept.to_vec()));
         Ok(Self {
-            batch: batch.map_err(|cause| damaged(&cause))?,
+            batch: batch.map_err(damaged)?,
             diffs: self.diffs.as_ref().map(|diffs| select(diffs, kept)),
             lines: select(&self.lines, kept),
             unchanged: self.unchanged.iter().filter_map(|(row, column)| Some((place(row)?, *column))).collect(),

@@ -8,7 +8,7 @@ use arrow::datatypes::{DataType, SchemaRef};
 use datafusion_common::DataFusionError;
 use differential_deltalake_core::diff_batch::DiffBatch;
 use differential_deltalake_core::error::{Error, ErrorKind, Result, catch_panic, error};
-use differential_deltalake_core::options::spell;
+use differential_deltalake_core::options::widening_remedy;
 use differential_deltalake_core::row::conform::{Conformer, UnfitValue};
 
 pub type SharedExpression = Arc<crate::expression::Expression>;
@@ -72,7 +72,7 @@ impl Step {
                         Conformer { column: field.name(), truncate: false }.conform(column, field.data_type());
                     conformed.map_err(|error| match error.cause::<UnfitValue>() {
                         Some(unfit) if field.data_type().is_numeric() => {
-                            let remedy = spell(&format!("give `file.widen = {}`", field.name()));
+                            let remedy = widening_remedy(field.name());
                             error!(Data, "{unfit}; {remedy}, or round it in the query")
                         }
                         _ => error,

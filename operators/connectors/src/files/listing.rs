@@ -142,8 +142,7 @@ fn root(path: &Path) -> InputRoot {
 impl FileLister {
     fn pattern(&mut self, text: &str) -> Result<()> {
         let paths = glob::glob(text).map_err(|cause| bad_glob(text, cause))?;
-        let paths =
-            paths.map(|path| path.map_err(|cause| unreadable(cause.path().to_owned().display(), cause.into_error())));
+        let paths = paths.map(|path| path.map_err(|cause| unreadable(cause.path().to_owned().display(), cause.into())));
         let mut paths = paths.collect::<Result<Vec<_>>>()?;
         let fixed = Path::new(text).iter().take_while(|part| !is_glob(&part.to_string_lossy())).count();
         let is_own =

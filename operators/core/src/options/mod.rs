@@ -18,7 +18,7 @@ pub use location::{TableLocation, without_login};
 pub use properties::{count, duration, list, size, switch, texts};
 pub use sink::SinkOptions;
 pub use sink_config::SinkConfig;
-pub use spelling::{set_spelling, spell};
+pub use spelling::{set_spelling, spell, spell_option, widening_remedy};
 pub use validate::{
     CLEAN_LOG, ENABLE_LOCAL_TIMES, ENABLE_WIDENING, FILE_RETENTION, LOG_RETENTION, RETENTIONS, check_sizes, distinct,
 };

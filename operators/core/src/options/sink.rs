@@ -29,12 +29,14 @@ use super::{
 #[must_use]
 pub struct SinkOptions(pub(super) SinkConfig);
 
+#[doc(hidden)]
 impl From<SinkOptions> for SinkConfig {
     fn from(options: SinkOptions) -> Self {
         options.0
     }
 }
 
+#[doc(hidden)]
 impl From<SinkConfig> for SinkOptions {
     fn from(config: SinkConfig) -> Self {
         Self(config)

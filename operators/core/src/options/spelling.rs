@@ -26,3 +26,17 @@ pub fn spell(remedy: &str) -> String {
         parts.map(|(part, is_option)| is_option.then(|| respell(part)).flatten().unwrap_or_else(|| part.into()));
     parts.collect::<Vec<_>>().join("`")
 }
+
+/// Spells one option in backticks. Its value may hold any text, backticks included.
+pub fn spell_option(key: &str, value: &str) -> String {
+    let spelled = SPELLING.get().and_then(|spelling| spelling(key, Some(value)));
+    format!("`{}`", spelled.unwrap_or_else(|| format!("{key} = {value}")))
+}
+
+/// The remedy for a column whose inferred type is too narrow.
+pub fn widening_remedy(column: &str) -> String {
+    // The option takes a list, which is split at commas and trimmed unless it is JSON.
+    let is_plain = !column.contains(',') && !column.starts_with('[') && column.trim() == column;
+    let list = if is_plain { column.into() } else { serde_json::json!([column]).to_string() };
+    format!("give {}", spell_option("file.widen", &list))
+}

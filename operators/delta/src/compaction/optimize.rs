@@ -11,7 +11,7 @@ use differential_deltalake_engine::message::{FileGroup, FileId, LiveFile};
 use roaring::RoaringBitmap;
 
 use super::rewrite::Rewriter;
-use crate::commit_log::{RECHECK_STAGED_AFTER_MS, check_staged};
+use crate::committer_io::{RECHECK_STAGED_AFTER_MS, check_staged};
 use crate::data_files::{encode, statistics};
 use crate::log::actions::{Action, Provenance, VectorDescriptor};
 use crate::log::head::TableHead;

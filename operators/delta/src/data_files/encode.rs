@@ -40,8 +40,8 @@ pub struct NewFile<L> {
     parquet: ParquetFile,
 }
 
-fn refuse(cause: impl std::fmt::Display) -> Error {
-    error!(Data, "rows cannot be written as Parquet ({cause}); correct them")
+fn refuse(cause: impl std::error::Error + Send + Sync + 'static) -> Error {
+    error!(Data(cause), "rows cannot be written as Parquet ({cause}); correct them")
 }
 
 impl<L: Deref<Target = Layout>> NewFile<L> {

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use differential_deltalake_core::error::{Error, ErrorKind, Result, error};
 
 use super::snapshot::Snapshot;
-use super::{CommitFile, LogListing, commit_path};
+use super::{CommitFile, LogListing};
 use crate::store::Store;
 
 /// A check of a remote log is trusted for this long, so that a prompt commit needs no further round trip.
@@ -53,9 +53,8 @@ impl LogAnchor {
     pub async fn probe(&mut self, store: &Store) -> Result<Option<bool>> {
         self.checked = Instant::now();
         let Some(start) = &self.start else { return Ok(None) };
-        let found =
-            store.get_ranges(&commit_path(self.version), std::slice::from_ref(&(0..start.len() as u64))).await?;
-        Ok(found.map(|parts| parts.first() == Some(start)))
+        let found = store.log.read_start(store, self.version, start.len() as u64).await?;
+        Ok(found.map(|found| found == *start))
     }
 
     /// The second half of a check, given the result of [`Self::probe`].
@@ -83,7 +82,7 @@ impl LogAnchor {
         let Some(discontinuity) = self.discontinuity(store, is_same)? else { return Ok(()) };
         // If another commit already follows ours, removing ours would leave a gap in a log that readers use.
         if matches!(discontinuity, Discontinuity::Cleaned) || !store.block(store.log.exists(store, self.version + 2))? {
-            store.block(store.delete(&commit_path(self.version + 1)))?;
+            store.block(store.log.remove(store, self.version + 1))?;
         }
         Err(self.explain(&discontinuity))
     }

@@ -3,7 +3,7 @@
 use async_trait::async_trait;
 use backon::BackoffBuilder;
 use bytes::Bytes;
-use differential_deltalake_core::error::{Result, bail};
+use differential_deltalake_core::error::{Result, bail, error};
 use differential_deltalake_engine::log_requests::PutOutcome;
 
 use super::{CommitFile, commit_path};
@@ -16,10 +16,16 @@ pub trait LogStore: Send + Sync {
     /// The bytes of a version's commit. `None` if there is no such version.
     async fn read(&self, store: &Store, version: u64) -> Result<Option<Bytes>>;
 
+    /// At most the first `length` bytes of a version's commit. `None` if there is no such version.
+    async fn read_start(&self, store: &Store, version: u64, length: u64) -> Result<Option<Bytes>>;
+
     async fn exists(&self, store: &Store, version: u64) -> Result<bool>;
 
     /// Tries once to make `commit` the table's `version`. Of all the commits put for one version, at most one is stored.
     async fn put(&self, store: &Store, version: u64, commit: Bytes) -> Result<PutOutcome>;
+
+    /// Takes back a commit that was just put, because the table was replaced or its log was cleaned up meanwhile.
+    async fn remove(&self, store: &Store, version: u64) -> Result<()>;
 }
 
 /// The log of a table that has no catalog: a version is the file that first took its name in `_delta_log`.
@@ -31,6 +37,11 @@ impl LogStore for ConditionalPutLog {
         store.get(&commit_path(version)).await
     }
 
+    async fn read_start(&self, store: &Store, version: u64, length: u64) -> Result<Option<Bytes>> {
+        let parts = store.get_ranges(&commit_path(version), std::slice::from_ref(&(0..length))).await?;
+        Ok(parts.and_then(|mut parts| parts.pop()))
+    }
+
     async fn exists(&self, store: &Store, version: u64) -> Result<bool> {
         store.exists(&commit_path(version)).await
     }
@@ -38,18 +49,22 @@ impl LogStore for ConditionalPutLog {
     async fn put(&self, store: &Store, version: u64, commit: Bytes) -> Result<PutOutcome> {
         store.put_if_absent(&commit_path(version), commit).await
     }
+
+    async fn remove(&self, store: &Store, version: u64) -> Result<()> {
+        store.delete(&commit_path(version)).await
+    }
 }
 
 /// Retries the put of a commit until the version is known to exist. Returns `None` if the store confirmed the put, and
 /// otherwise the commit that is there, which may still be ours.
 pub async fn put_commit(store: &Store, version: u64, bytes: &Bytes) -> Result<Option<CommitFile>> {
-    let (mut cause, mut tries) = (String::from("it exists, yet is absent"), 0);
+    let (mut cause, mut tries) = (error!(Storage, "it exists, yet is absent"), 0);
     for pause in BACKOFF.build() {
         tries += 1;
         match store.log.put(store, version, bytes.clone()).await? {
             PutOutcome::Stored => return Ok(None),
             PutOutcome::Exists => {}
-            PutOutcome::Unclear(error) => cause = error.to_string(),
+            PutOutcome::Unclear(error) => cause = error,
         }
         if let Some(commit) = CommitFile::read(store, version).await? {
             return Ok(Some(commit));
@@ -57,7 +72,7 @@ pub async fn put_commit(store: &Store, version: u64, bytes: &Bytes) -> Result<Op
         tokio::time::sleep(pause).await;
     }
     bail!(
-        Storage,
+        Storage(cause),
         "version {version} could not be committed in {tries} tries ({cause}); once the store works, start again"
     )
 }

@@ -14,7 +14,7 @@ use futures::{StreamExt, TryStreamExt};
 use uuid::Uuid;
 
 use super::log_cleanup::LogFiles;
-use crate::commit_log::RECHECK_STAGED_AFTER_MS;
+use crate::committer_io::RECHECK_STAGED_AFTER_MS;
 use crate::data_files::encode::{CHANGE_FOLDER, parse_name};
 use crate::deletion_vectors;
 use crate::log::actions::{CommitLine, VectorDescriptor, decode_path, is_absolute};

@@ -99,12 +99,14 @@ impl SourceConfig {
     }
 }
 
+#[doc(hidden)]
 impl From<SourceOptions> for SourceConfig {
     fn from(options: SourceOptions) -> Self {
         options.0
     }
 }
 
+#[doc(hidden)]
 impl From<SourceConfig> for SourceOptions {
     fn from(config: SourceConfig) -> Self {
         Self(config)

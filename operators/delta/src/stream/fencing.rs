@@ -1,7 +1,8 @@
 //! Fencing: a run claims its stream by committing a higher generation, which stops all earlier writers.
 //!
 //! The claim also creates the table if there is none. Everything that can refuse the run is checked before the claim,
-//! so a run with wrong options does not stop one that is working.
+//! so a run with wrong options does not stop one that is working. An earlier writer finds the claim when it reads
+//! the log, in the engine's `committer/foreign_commits.rs`.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +20,7 @@ use super::progress::StreamCounter;
 pub use super::resume_state::ResumeState;
 use super::side_files;
 use super::start_checks::{ValidatedTable, validate_table};
-use crate::commit_log::{ClaimedTable, CommitLog};
+use crate::committer_io::{ClaimedTable, CommitLog};
 use crate::log::actions::{self, Action, CommitInfo, Provenance};
 use crate::log::continuity::LogAnchor;
 use crate::log::live_files::LiveFiles;
@@ -199,7 +200,7 @@ fn check_created(store: &Store, table_id: &str) -> Result<bool> {
     let is_ours = store.block(log::hinted_checkpoint(store))?.is_none()
         || Snapshot::existing(store)?.table_metadata().metadata.id() == table_id;
     if !is_ours {
-        store.block(store.delete(&log::commit_path(0)))?;
+        store.block(store.log.remove(store, 0))?;
     }
     Ok(is_ours)
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use differential_deltalake_core::error::{Error, Result, bail};
+use differential_deltalake_core::error::{Error, Result, bail, error};
 
 /// How often one version is put without learning whose commit it holds, before the sink gives up.
 const MAX_TRIES: u32 = 10;
@@ -34,11 +34,15 @@ impl PutRetries {
     pub fn backoff(&self, version: u64) -> Result<Duration> {
         if self.tries >= MAX_TRIES {
             let cause = self.last_error.as_ref().map_or("it exists, yet is absent".into(), Error::to_string);
-            bail!(
+            let error = error!(
                 Storage,
                 "version {version} could not be committed in {MAX_TRIES} tries ({cause}); once the store works, start \
                  again, which finds out whether it landed"
             );
+            return Err(match &self.last_error {
+                Some(last) => error.caused_by(last.clone()),
+                None => error,
+            });
         }
         Ok(Duration::from_millis(if self.tries == 0 { 0 } else { 10 << self.tries }))
     }

@@ -179,7 +179,7 @@ impl CsvHeader {
             Quoting::Unclosed => {
                 let error =
                     error!(Data, "line {line} has a quote that is not closed; close it and {}", spell(OTHER_QUOTING));
-                return Err(error.caused_by(IncompleteFile));
+                return Err(error.caused_by(IncompleteFile::default()));
             }
             _ if line <= self.line => None,
             Quoting::TextAfter => {

@@ -19,7 +19,7 @@ pub fn mark_deletes(rows: &mut FileRows, events: &EventOptions) -> Result<()> {
     let (batch, fields) = (&rows.batch, rows.batch.schema_ref().fields());
     let texts = |name: &str| -> Result<StringArray> {
         let Some(at) = position(fields, name) else { return Ok(StringArray::new_null(batch.num_rows())) };
-        Ok(cast(batch.column(at), &DataType::Utf8).map_err(|cause| damaged(&cause))?.as_string().clone())
+        Ok(cast(batch.column(at), &DataType::Utf8).map_err(damaged)?.as_string().clone())
     };
     let diff = |(deleted, operation): (Option<&str>, Option<&str>)| match operation {
         _ if deleted.is_some_and(|deleted| deleted.eq_ignore_ascii_case("true")) => -1,

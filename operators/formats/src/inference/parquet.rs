@@ -33,7 +33,7 @@ fn read_footer(file: &File) -> Result<ArrowReaderMetadata, ParquetError> {
 
 pub fn open_parquet(file: File) -> Result<(ParquetRecordBatchReaderBuilder<File>, Decoding)> {
     let footer = read_footer(&file).and_then(|footer| Decoding::of(footer, PARQUET_BATCH_ROWS));
-    let (footer, decoding) = footer.map_err(|cause| damaged(&cause))?;
+    let (footer, decoding) = footer.map_err(damaged)?;
     Ok((
         ParquetRecordBatchReaderBuilder::new_with_metadata(file, footer).with_batch_size(decoding.batch_rows),
         decoding,
@@ -66,8 +66,8 @@ impl SchemaInferrer<'_> {
             InferredFile { has_rows: reader.metadata().file_metadata().num_rows() > 0, ..InferredFile::default() };
         if let Some((name, at)) = self.request.epoch_column.and_then(|name| Some((name, position(&fields, name)?))) {
             let (mask, mut row) = (ProjectionMask::roots(reader.parquet_schema(), [at]), 0);
-            for batch in reader.with_projection(mask).build().map_err(|cause| damaged(&cause))? {
-                for epoch in DiffBatch::take_epochs(&mut batch.map_err(|cause| damaged(&cause))?, name)? {
+            for batch in reader.with_projection(mask).build().map_err(damaged)? {
+                for epoch in DiffBatch::take_epochs(&mut batch.map_err(damaged)?, name)? {
                     row += 1;
                     inferred.observe_epoch(epoch, format_args!("row {row}"))?;
                 }

@@ -134,7 +134,7 @@ impl Read for JsonFramer {
                     Data,
                     "its JSON ends with a bracket or quote that is not closed; get a whole copy, or correct it"
                 );
-                return Err(io::Error::other(truncated.caused_by(IncompleteFile)));
+                return Err(io::Error::other(truncated.caused_by(IncompleteFile::default())));
             }
             self.framed = io::Cursor::new(self.frame(&bytes));
         }

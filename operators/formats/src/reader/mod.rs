@@ -147,7 +147,7 @@ impl InputReader {
         for added in &self.added {
             let columns: Vec<_> = rows.batch.columns().iter().cloned().chain([added.values(&rows.batch)?]).collect();
             let schema = Arc::new(Schema::new(self.schema.fields()[..columns.len()].to_vec()));
-            rows.batch = RecordBatch::try_new(schema, columns).map_err(|cause| damaged(&cause))?;
+            rows.batch = RecordBatch::try_new(schema, columns).map_err(damaged)?;
         }
         Ok(rows)
     }
@@ -155,7 +155,7 @@ impl InputReader {
     fn rows(&self, columns: Vec<ArrayRef>, count: usize) -> Result<FileRows> {
         let options = RecordBatchOptions::new().with_row_count(Some(count));
         let batch = RecordBatch::try_new_with_options(self.own.clone(), columns, &options);
-        let mut rows = FileRows::from(batch.map_err(|cause| damaged(&cause))?);
+        let mut rows = FileRows::from(batch.map_err(damaged)?);
         if let Some(events) = &self.flattened {
             flattened::mark_deletes(&mut rows, events)?;
         }

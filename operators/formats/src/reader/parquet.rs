@@ -22,8 +22,8 @@ impl InputReader {
         };
         let order = self.columns.iter().map(find).collect::<Result<Vec<_>>>()?;
         let (all, mut done) = (reader.metadata().file_metadata().num_rows().max(1) as f64, 0);
-        for batch in reader.build().map_err(|cause| damaged(&cause))? {
-            for batch in batch.and_then(|batch| decoding.finish(batch, false)).map_err(|cause| damaged(&cause))? {
+        for batch in reader.build().map_err(damaged)? {
+            for batch in batch.and_then(|batch| decoding.finish(batch, false)).map_err(damaged)? {
                 let columns = self.columns.iter().zip(&order).map(|(BoundColumn { column, .. }, at)| {
                     Conformer { column: &column.name, truncate: column.truncate_timestamps }
                         .conform(batch.column(*at), &column.data_type)

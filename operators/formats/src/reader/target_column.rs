@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
-use differential_deltalake_core::options::spell;
+use differential_deltalake_core::options::{spell, spell_option, widening_remedy};
 use differential_deltalake_core::row::schema::type_name;
 use differential_deltalake_core::row::text::{self, ConversionError};
 
@@ -85,11 +85,8 @@ impl TargetColumn {
             report(row, ParseError::of_value(path, Some(text), cause));
         });
         for (row, text) in inexact {
-            let widening = if self.is_inferred && target.is_integer() {
-                spell(&format!("give `file.widen = {}`", self.name))
-            } else {
-                "correct it".into()
-            };
+            let widening =
+                if self.is_inferred && target.is_integer() { widening_remedy(&self.name) } else { "correct it".into() };
             let cause = format!(
                 "would not be stored as it is written in a column of type {type_}; {widening}, or accept that by naming the column in {}",
                 spell("`schema = …`")
@@ -106,11 +103,20 @@ impl TargetColumn {
         let is_whole = target.is_integer() || matches!(target, DataType::Decimal128(..));
         (self.is_inferred && is_whole && (is_number || (self.is_key && text == NA))).then(|| {
             let (type_, name) = (type_name(target), &self.name);
-            let remedy = spell(&format!("give `file.widen = {name}`"));
+            let remedy = widening_remedy(name);
             let expected = type_with_article(target);
             let cause = format!("is not {expected}, which is the type that earlier values gave the column; {remedy}");
             let is_same_key = self.is_key && text::float::<f64>(text).is_some_and(|number| number.fract() == 0.0);
-            let other = spell(&format!(" to make it another key, or `schema = {name} {type_}` if it is that number"));
+            let is_word = name.chars().all(|letter| letter.is_alphanumeric() || letter == '_');
+            let quote = if is_word {
+                ""
+            } else if name.contains('"') {
+                "`"
+            } else {
+                "\""
+            };
+            let declaration = spell_option("schema", &format!("{quote}{name}{quote} {type_}"));
+            let other = format!(" to make it another key, or {declaration} if it is that number");
             ParseError::of_value(path, Some(text), if is_same_key { cause + &other } else { cause }).fatal()
         })
     }
