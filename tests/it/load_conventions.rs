@@ -76,6 +76,32 @@ fn the_flag_that_an_error_names_widens_a_column_of_any_name() {
 }
 
 #[test]
+fn widening_to_a_local_timestamp_raises_the_protocol_only_when_asked() {
+    let table = Table::new();
+    table.load(&[&table.file("a.csv", "v\n2024-01-01\n")], "").ok();
+    let (later, version) = (table.file("b.csv", "v\n2024-01-01 10:00:00\n"), table.version());
+    let load =
+        |flags| Running::start(table.load_command(&[&later], flags).args(["--set", "schema=v timestamp_ntz"])).wait();
+    load("--widen v").refused(&["delta.feature.timestampNtz=supported"]);
+    assert_eq!(table.version(), version);
+    load("--widen v --set delta.feature.timestampNtz=supported").ok();
+    table.python(
+        "assert_reads(table, \"SELECT unnest([TIMESTAMP '2024-01-01', TIMESTAMP '2024-01-01 10:00:00']) AS v\")",
+    );
+    table.verify();
+}
+
+#[test]
+fn a_word_in_an_inferred_numeric_key_names_the_flag_that_keeps_its_row() {
+    let (table, keys) = (Table::new(), "--set merge_keys=id");
+    table.load(&[&table.file("a.csv", "id,v\n1,a\n")], keys).ok();
+    let later = table.file("b.csv", "id,v\nA7,b\n");
+    table.load(&[&later], keys).refused(&["`--widen id`", "`--rejects`"]);
+    table.load(&[&later], &format!("{keys} --widen id")).ok();
+    assert_eq!(table.rows(), ["1|a", "A7|b"]);
+}
+
+#[test]
 fn a_fraction_in_inferred_whole_numbers_is_never_rejected_and_one_flag_widens_them() {
     for flags in ["--rejects /dev/null", "--rejects /dev/null --set merge_keys=k --set change_data_feed=true"] {
         let table = Table::new();

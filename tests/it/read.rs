@@ -40,6 +40,23 @@ fn json_keeps_what_it_has_no_word_for() {
 }
 
 #[test]
+fn maps_with_binary_and_nested_keys_load_back() {
+    for format in ["jsonl", "csv"] {
+        let table = Table::new();
+        table.python(
+            "key = pa.struct([('a', pa.int64()), ('b', pa.string())])\n\
+             write_deltalake(table, pa.table({\n\
+             'm': pa.array([[(b'\\x12\\x34', 1)]], pa.map_(pa.binary(), pa.int64())),\n\
+             'n': pa.array([[({'a': 1, 'b': 'x'}, 2)]], pa.map_(key, pa.int64()))}))",
+        );
+        let row = r#"{"m":{"EjQ=":1},"n":{"{\"a\":1,\"b\":\"x\"}":2}}"#;
+        let output = table.file("out", table.ddlake("read", &format!("--format {format}")).ok().stdout);
+        table.load(&[&output], "").ok();
+        assert_eq!(table.ddlake("read", "--format jsonl").ok().stdout, format!("{row}\n{row}\n"));
+    }
+}
+
+#[test]
 fn a_table_is_aligned_by_the_width_of_its_text() {
     let table = Table::new();
     table.load(&[&table.file("cities.csv", "city,n\n東京,1\nMalmo\u{308},2\n")], "").ok();

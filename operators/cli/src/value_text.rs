@@ -76,7 +76,14 @@ impl Encoder for JsonTexts {
 
 fn with_text_keys(map: &MapArray) -> Result<MapArray> {
     let fields = vec![Field::new("key", DataType::Utf8, false), Field::new("value", map.value_type().clone(), true)];
-    let keys = Arc::new(StringArray::from(as_text(map.keys())?));
+    let keys = match map.key_type() {
+        DataType::Binary => {
+            map.keys().as_binary::<i32>().iter().map(|key| Some(BASE64_STANDARD.encode(key?))).collect()
+        }
+        nested if nested.is_nested() => as_json(map.keys())?,
+        _ => as_text(map.keys())?,
+    };
+    let keys = Arc::new(StringArray::from(keys));
     let entries = StructArray::try_new(fields.into(), vec![keys, map.values().clone()], None)?;
     let field = Field::new("entries", entries.data_type().clone(), false);
     MapArray::try_new(field.into(), map.offsets().clone(), entries, map.nulls().cloned(), false)

@@ -110,7 +110,7 @@ impl JobPreparation {
             if job.query.is_some() {
                 evolution = Evolution::default().among_inputs();
                 evolution.fills = sink.merge_schema;
-                evolution.is_of_query_input = true;
+
                 expected =
                     conventions.columns.as_deref().map(schema::from_json).transpose()?.map(|columns| columns.fields);
             }

@@ -24,8 +24,9 @@ pub struct Evolution {
     pub any_decimal: bool,
     /// Whether the run has computed fingerprints already, which a type change must not invalidate.
     pub running: bool,
-    /// Whether the files of a query's input are compared with each other, so that replacing the table would not help.
-    pub is_of_query_input: bool,
+    /// Whether replacing the table is a remedy. It is not if the run already replaces it, or if the files of a query's
+    /// input are compared with each other.
+    pub can_replace_table: bool,
     widens: bool,
     local_times: bool,
     /// The merge keys and the sequence column.
@@ -60,6 +61,7 @@ impl Evolution {
         Self {
             adds: options.schema_evolution,
             fills: options.merge_schema,
+            can_replace_table: !options.overwrite_schema,
             widens: table.widening,
             local_times: table.local_times,
             keys: options.merge_keys.iter().chain(&options.sequence_column).cloned().collect(),
@@ -94,10 +96,10 @@ impl Evolution {
         let fields = self.fields(table, input, None, &mut mismatches);
         if !mismatches.differences.is_empty() {
             let remedies: String = mismatches.remedies.iter().map(|remedy| format!("{remedy}, or ")).collect();
-            let replacement = if self.is_of_query_input {
-                ""
-            } else {
+            let replacement = if self.can_replace_table {
                 ", or replace the table with `write_mode = overwrite` and `overwrite_schema`"
+            } else {
+                ""
             };
             bail!(
                 Schema,

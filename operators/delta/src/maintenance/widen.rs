@@ -7,11 +7,11 @@ use std::collections::BTreeMap;
 
 use arrow::datatypes::{DataType, Field, Fields, Schema};
 use differential_deltalake_core::error::{Result, bail, error};
-use differential_deltalake_core::options::SinkConfig;
-use differential_deltalake_core::options::spell;
+use differential_deltalake_core::options::{ENABLE_LOCAL_TIMES, SinkConfig, spell, spell_option};
 use differential_deltalake_core::row::column_mapping;
 use differential_deltalake_core::row::conform::UnfitValue;
 use differential_deltalake_core::row::layout::Layout;
+use differential_deltalake_core::row::schema::{TIMESTAMP_NTZ, contains};
 use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_engine::message::FileId;
 
@@ -35,6 +35,14 @@ pub fn widen(options: &SinkConfig, types: &BTreeMap<String, DataType>) -> Result
         let placing = old.partition_columns.iter().chain(old.buckets.iter().flat_map(|buckets| &buckets.columns));
         if let Some(name) = placing.into_iter().find(|name| types.contains_key(&name.to_lowercase())) {
             bail!(Options, "`{name}` is a partition or bucket column, and is never widened; load into a new table");
+        }
+        let needs_feature = |data_type| !old.local_times && contains(data_type, &|inner| *inner == TIMESTAMP_NTZ);
+        if let Some((name, _)) = types.iter().find(|(_, data_type)| needs_feature(data_type)) {
+            let remedy = spell_option(ENABLE_LOCAL_TIMES, "supported");
+            bail!(
+                Schema,
+                "`{name}` needs timestamp_ntz, which the table's protocol lacks; give {remedy}, which raises it"
+            );
         }
         let widened = |field: &Field| {
             field.clone().with_data_type(types.get(&field.name().to_lowercase()).unwrap_or(field.data_type()).clone())
@@ -70,7 +78,11 @@ pub fn widen(options: &SinkConfig, types: &BTreeMap<String, DataType>) -> Result
             }
             let now = runtime::now();
             let added: Vec<_> = files.iter().map(|file| encode::add(layout, file, now, false)).collect();
-            let mut actions = vec![Action::MetaData(&table_metadata.metadata)];
+            let mut actions = Vec::new();
+            if table_metadata.protocol != before.protocol {
+                actions.push(Action::Protocol(&table_metadata.protocol));
+            }
+            actions.push(Action::MetaData(&table_metadata.metadata));
             actions.extend(replaced.iter().map(|add| Action::Remove(add.remove(now, false))));
             actions.extend(added.iter().map(Action::Add));
             if head.try_commit(OPERATION, Provenance::default(), &actions)? {

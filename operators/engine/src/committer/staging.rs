@@ -159,7 +159,8 @@ impl Committer {
                 bail!(
                     Data,
                     "`reconcile` would delete all {live} rows of the table, since the view is empty at epoch {}; \
-                     feed the whole input at or before `resume_epoch()`, or set `allow_empty`",
+                     set `allow_empty` if that is right, or else give the whole input, which a program must feed at or \
+                     before `resume_epoch()`",
                     interval.upper - 1
                 );
             }

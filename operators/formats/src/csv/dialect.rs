@@ -245,7 +245,7 @@ pub fn header(text: &str, dialect: Dialect, request: &InferenceRequest) -> Resul
         likeliest(given.as_ref().map_or(&SEPARATORS[..], std::slice::from_ref).iter().copied().map(sample).collect())?;
     if best.rows.is_empty() {
         let part = spell(if options.header_line.is_some() { " from `file.header_line` on" } else { "" });
-        return Err(error!(Data, "it is empty{part}; give it a header line, or leave it out")
+        return Err(error!(Data, "it is empty{part}; leave it out, or give it a header line if it is CSV")
             .caused_by(IncompleteFile::default()));
     }
     // In a file of one column, a few values may hold what looks like a separator.

@@ -122,8 +122,7 @@ impl JsonConverter<'_> {
                     owners.resize(pairs.len(), row);
                 }
                 let report: ErrorReporter = &mut |at, parse_error| report(owners[at], parse_error);
-                let keys =
-                    self.column.parse(pairs.iter().map(|(name, _)| Some(name.clone())), key.data_type(), path, report);
+                let keys = self.map_keys(pairs.iter().map(|(name, _)| name), key.data_type(), path, report)?;
                 // A row with a bad key is dropped later, but until then Arrow needs a non-null key there.
                 let keys = arrow::array::make_array(keys.to_data().into_builder().nulls(None).build()?);
                 let items: JsonValues = pairs.iter().map(|(_, raw)| not_null(raw)).collect();
@@ -175,5 +174,21 @@ impl JsonConverter<'_> {
                 self.column.parse(texts.into_iter(), target, path, report)
             }
         })
+    }
+
+    /// Converts an object's member names to the keys of a map. The name of a nested key is its JSON.
+    fn map_keys<'n>(
+        &self,
+        names: impl Iterator<Item = &'n Cow<'n, str>>,
+        target: &DataType,
+        path: &str,
+        report: ErrorReporter,
+    ) -> Result<ArrayRef, ArrowError> {
+        let as_json: Vec<_> = match target {
+            DataType::Binary => names.map(|name| serde_json::Value::from(&**name).to_string()).collect(),
+            _ if target.is_nested() => names.map(|name| name.to_string()).collect(),
+            _ => return Ok(self.column.parse(names.map(|name| Some(Cow::Borrowed(&**name))), target, path, report)),
+        };
+        self.convert(&as_json.iter().map(|json| Some(json.as_str())).collect::<Vec<_>>(), target, path, report)
     }
 }

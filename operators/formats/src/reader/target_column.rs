@@ -79,7 +79,14 @@ impl TargetColumn {
                 ConversionError::Invalid => {
                     let expected = type_with_article(target);
                     let remedy = spell("correct it, name it with `file.null`, or set it aside with `file.rejects`");
-                    format!("is not {expected}; {remedy}")
+                    if self.is_inferred && self.is_key && target.is_numeric() {
+                        format!(
+                            "is not {expected}; {} to make the key a string, or {remedy}",
+                            widening_remedy(&self.name)
+                        )
+                    } else {
+                        format!("is not {expected}; {remedy}")
+                    }
                 }
             };
             report(row, ParseError::of_value(path, Some(text), cause));
