@@ -160,8 +160,7 @@ add("text", "to_hex(x)", ["long", "int"])
 add("text", "x || ''; concat(x, '')", ["long", "double", "money", "bool", *DATED])
 add("text", each("x ? y", "LIKE NOT~LIKE ILIKE") + "; x LIKE y ESCAPE '!'", ["text like"])
 add("text", "regexp_like(x, y); regexp_instr(x, y); x ~ y; x !~ y; x SIMILAR TO y", ["text regex"])
-# With `x*` Spark would also count an empty match that follows another match.
-add("text", "regexp_count(x, nullif(y, 'x*'))", ["text regex"])
+add("text", "regexp_count(x, y)", ["text regex"], duckdb="len(regexp_extract_all(x, y))")
 add("text", r"regexp_replace(x, y, '<\0$>'); regexp_replace(x, y, '-', 'g')", ["text regex"])
 add("text", r"regexp_replace(x, '([a-c])', '$1x'); regexp_replace(x, '(b)', '\1\\1')", ["text"])
 add("text", "encode(x, 'hex')", ["text"], duckdb="lower(hex(x))")
@@ -492,6 +491,7 @@ def chained(step: str, length: int) -> str:
         ("SELECT * FROM (VALUES (1 / 4), (0.5), (1e25))", [(0.25,), (0.5,), (1e25,)]),
         ("SELECT a + 1 FROM (SELECT 1 AS a UNION ALL SELECT 0.5)", [(1.5,), (2,)]),
         ("SELECT DATE '9999-12-31' UNION SELECT TIMESTAMP '9999-12-31 00:00:00'", [(datetime(9999, 12, 31),)]),
+        ("SELECT regexp_replace('axb', '(x*)', '-$1')", [("-a-x-b-",)]),
         ("SELECT DATE '2024-01-31' + INTERVAL '1' MONTH", [(date(2024, 2, 29),)]),
         ("SELECT s.a FROM (SELECT named_struct('a', id) AS s FROM t WHERE id = 1)", [(1,)]),
         ("SELECT to_char(DATE '2024-05-06', 'Month DAY D WW Q')", [("May       MONDAY    2 19 2",)]),
@@ -509,6 +509,7 @@ def test_a_query_keeps_the_meaning_of_its_expressions(ask: Callable[[str], Any],
         ("to_char(DATE '2024-01-01', 'yyyy-mm-dd')", "two meanings"),
         ("to_char(DATE '2024-01-01', 'YYYY-MM-dd HH:mm')", "must be written like"),
         ("to_char(x, '999.99')", "a date or a timestamp is needed"),
+        ("to_char(DATE '9999-12-31' + 1, 'yyyy')", "years 1 to 9999"),
         ("to_date(20240101)", "needs a pattern"),
         ("CAST(DATE '2024-01-01' AS INT)", "cannot be cast"),
         ("date_trunc('fortnight', DATE '2024-01-01')", "no unit"),

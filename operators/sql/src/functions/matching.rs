@@ -1,10 +1,13 @@
 //! LIKE and regular expressions. Their patterns are translated for Arrow's and DataFusion's kernels.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, StringArray};
+use ::regex::{Captures, Regex};
+use arrow::array::{ArrayRef, AsArray, Int64Array, StringArray};
 use arrow::compute::kernels::comparison;
-use arrow::datatypes::DataType::{Boolean, Utf8};
+use arrow::datatypes::DataType::{Boolean, Int64, Utf8};
 use datafusion_common::{Result, exec_err, plan_err};
 use datafusion_expr::ScalarUDF;
 use datafusion_functions::regex;
@@ -14,7 +17,7 @@ use crate::casts::cast;
 use crate::expression::Expression;
 
 pub const RULES: &[(&str, Rule)] = &[
-    ("regexp_count", |arguments| search(&regex::regexp_count(), arguments)),
+    ("regexp_count", count),
     ("regexp_instr", |arguments| search(&regex::regexp_instr(), arguments)),
     ("regexp_like", |arguments| search(&regex::regexp_like(), arguments)),
     ("regexp_match", |arguments| search(&regex::regexp_match(), arguments)),
@@ -91,6 +94,49 @@ pub fn matches_whole(text: Expression, pattern: Expression) -> Result<Expression
     search(&regex::regexp_like(), vec![text, translated(pattern, |pattern| Ok(format!("^(?:{pattern})$")))?])
 }
 
+fn compile(pattern: &str) -> Result<Regex> {
+    Regex::new(&with_ascii_classes(pattern)).or_else(|cause| exec_err!("the regular expression is not valid: {cause}"))
+}
+
+/// The matches that Spark finds. Unlike those of `Regex`, they include an empty match directly after another match.
+fn matches<'a>(pattern: &'a Regex, text: &'a str) -> impl Iterator<Item = Captures<'a>> {
+    std::iter::successors(pattern.captures(text), |last| {
+        let last = last.get_match();
+        let skipped = if last.is_empty() { text[last.end()..].chars().next()?.len_utf8() } else { 0 };
+        pattern.captures_at(text, last.end() + skipped)
+    })
+}
+
+/// Spark has the form with two arguments. The others are DataFusion's.
+fn count(arguments: Vec<Expression>) -> Result<Expression> {
+    if arguments.len() != 2 {
+        return search(&regex::regexp_count(), arguments);
+    }
+    let arguments = arguments.into_iter().map(|argument| cast(argument, &Utf8)).collect::<Result<_>>()?;
+    Ok(Expression::of_arrays(arguments, Int64, |values| {
+        let mut compiled = HashMap::new();
+        let counts = values[0].as_string::<i32>().iter().zip(values[1].as_string::<i32>()).map(|pair| {
+            let (Some(text), Some(pattern)) = pair else { return Ok(None) };
+            let pattern = match compiled.entry(pattern) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => new.insert(compile(pattern)?),
+            };
+            Ok(Some(matches(pattern, text).count() as i64))
+        });
+        Ok(Arc::new(counts.collect::<Result<Int64Array>>()?))
+    }))
+}
+
+fn replace_all(pattern: &Regex, text: &str, replacement: &str) -> String {
+    let (mut result, mut copied) = (String::new(), 0);
+    for found in matches(pattern, text) {
+        result.push_str(&text[copied..found.get_match().start()]);
+        found.expand(replacement, &mut result);
+        copied = found.get_match().end();
+    }
+    result + &text[copied..]
+}
+
 /// The number of capturing groups in a regular expression.
 fn count_groups(pattern: &str) -> u32 {
     let (mut groups, mut open_classes, mut rest) = (0, 0, pattern.chars());
@@ -128,10 +174,15 @@ fn replace(mut arguments: Vec<Expression>) -> Result<Expression> {
         referenced.peek().is_some() && referenced.all(|group| group <= *groups)
     });
     let is_sparks = sparks_groups.is_some();
-    arguments.insert(2, translated(replacement, move |text| Ok(with_braced_groups(text, sparks_groups)))?);
-    if is_sparks && arguments.len() == 3 {
-        arguments.push(Expression::literal("g"));
+    if is_sparks
+        && arguments.len() == 2
+        && let (Some(pattern), Some(replacement)) = (arguments[1].as_text(), replacement.as_text())
+    {
+        let replacement = with_braced_groups(replacement, sparks_groups);
+        let pattern = compile(pattern)?;
+        return translated(arguments.swap_remove(0), move |text| Ok(replace_all(&pattern, text, &replacement)));
     }
+    arguments.insert(2, translated(replacement, move |text| Ok(with_braced_groups(text, sparks_groups)))?);
     search(&regex::regexp_replace(), arguments)
 }
 
