@@ -12,13 +12,13 @@ def test_upsert_goes_on_and_keeps_sparks_values(spark: Spark, table: Table, opti
         spark.sql(f"ALTER TABLE {table} ADD COLUMN note STRING")
         spark.sql(f"UPDATE {table} SET note = concat('n', id)")
         sink.feed("id,v 1,b 5,b")
-        assert table.rows() == [(1, "b", None), (2, "a", "n2"), (3, "a", "n3"), (4, "a", "n4"), (5, "b", None)]
+        assert table.rows() == [(1, "b", "n1"), (2, "a", "n2"), (3, "a", "n3"), (4, "a", "n4"), (5, "b", None)]
 
     table.load("id,v 2,c", *options)
     table.load("id,v 6,c", *options)
     table.optimize()
     spark.agrees(
-        table, [(1, "b", None), (2, "c", None), (3, "a", "n3"), (4, "a", "n4"), (5, "b", None), (6, "c", None)]
+        table, [(1, "b", "n1"), (2, "c", "n2"), (3, "a", "n3"), (4, "a", "n4"), (5, "b", None), (6, "c", None)]
     )
 
 

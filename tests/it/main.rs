@@ -32,6 +32,7 @@ mod monitor;
 mod open_files;
 mod options;
 mod other_writers;
+mod others_columns;
 mod project;
 mod read;
 mod restarts;

@@ -156,3 +156,35 @@ fn a_renamed_key_is_a_key_and_a_delete_must_find_a_computed_one() {
         assert_eq!(table.rows().is_empty(), is_matched);
     }
 }
+
+#[test]
+fn two_texts_of_one_number_are_not_grouped_or_joined_unasked() {
+    let with_releases = || {
+        let table = Table::new();
+        table.file("in/1.csv", "k,x\n1.1,1.5\n1.2,1.50\n");
+        table.file("in/2.csv", "k,x\n1.10,2\n");
+        table
+    };
+    for query in [
+        SUMS,
+        "SELECT k AS release, count(*) AS n FROM s GROUP BY 1",
+        "SELECT DISTINCT k FROM s",
+        "SELECT count(DISTINCT k) AS n FROM s",
+        "SELECT a.x FROM s a JOIN s b USING (k)",
+        "SELECT a.x FROM s a, (SELECT k AS other FROM s) b WHERE a.k = b.other",
+    ] {
+        let table = with_releases();
+        insert(&table, query, "").refused(&["1.10", r#"CAST("k" AS string)"#, r#"CAST("k" AS double)"#]);
+        assert_eq!(table.rows(), [""; 0]);
+    }
+    for (data_type, rows) in [("string", &["1.10|2.0", "1.1|1.5", "1.2|1.5"][..]), ("double", &["1.1|3.5", "1.2|1.5"])]
+    {
+        let table = with_releases();
+        insert(&table, &format!(r#"SELECT CAST("k" AS {data_type}) AS k, sum(x) AS x FROM s GROUP BY 1"#), "").ok();
+        assert_eq!(table.rows(), rows);
+    }
+    let prices = Table::new();
+    prices.file("in/1.csv", "k,x\n9.50,1\n10.25,1\n9.50,1\n");
+    insert(&prices, SUMS, "").ok();
+    assert_eq!(prices.rows(), ["10.25|1", "9.5|2"]);
+}

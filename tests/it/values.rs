@@ -96,7 +96,29 @@ fn infinities_leave_valid_statistics_and_hide_from_no_filter() {
 }
 
 #[test]
-fn the_two_zeros_are_one_value() {
+fn arrow_rows_keep_the_sign_of_a_zero() {
+    let batch = |x: [f64; 2]| {
+        let (k, x) = (arrow::array::Int64Array::from(vec![1, 1]), arrow::array::Float64Array::from(x.to_vec()));
+        arrow::array::RecordBatch::try_from_iter([
+            ("k", std::sync::Arc::new(k) as _),
+            ("x", std::sync::Arc::new(x) as _),
+        ])
+        .unwrap()
+    };
+    let (both, table) = (batch([-0.0, 0.0]), Table::new());
+    run_arrow(&table.options(), 2, &[(&both, &[1, 1]), (&both, &[-1, 0])]).unwrap();
+    assert_eq!((table.rows_at(1), table.rows()), (vec!["1|-0.0".into(), "1|0.0".into()], vec!["1|0.0".into()]));
+    for vectors in [true, false] {
+        let table = Table::new();
+        let keyed = table.options().write_mode(WriteMode::Mirror).merge_keys(["k"]).deletion_vectors(vectors);
+        run_arrow(&keyed, 2, &[(&both, &[1, 0]), (&both, &[-1, 1])]).unwrap();
+        assert_eq!(table.rows(), ["1|0.0"]);
+        assert_eq!(accumulated(&read(&table.source().changes_from(0), 1).unwrap().0, u64::MAX), ["1|0.0"]);
+    }
+}
+
+#[test]
+fn the_two_zeros_of_serde_rows_are_one_value() {
     let table = Table::new();
     run(&table.options(), 1, [Update(OrderedFloat(0.0), 0, 1), Commit(0), Update(OrderedFloat(-0.0), 1, -1)]).unwrap();
     assert_eq!((table.rows_at(1).len(), table.rows().len()), (1, 0));

@@ -1,5 +1,6 @@
 //! The interface through which a query, such as a SQL statement, transforms a job's inputs.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::datatypes::{Fields, SchemaRef};
@@ -8,6 +9,15 @@ use differential_deltalake_core::error::Result;
 use timely::dataflow::StreamVec;
 
 pub type Batches<'scope> = StreamVec<'scope, u64, DiffBatch>;
+
+/// How a query compares a column's values with each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum ComparedAs {
+    /// In whatever type the column has.
+    Inferred,
+    /// After a cast to text.
+    Text,
+}
 
 /// A transformation between a job's inputs and its table. These methods work before the inputs' columns are known.
 pub trait Query: Send + Sync + std::fmt::Display {
@@ -20,6 +30,9 @@ pub trait Query: Send + Sync + std::fmt::Display {
 
     /// The input columns whose text becomes part of the table's `column`.
     fn texts_in(&self, column: &str) -> Vec<String>;
+
+    /// The input columns by whose values the query groups, joins or removes duplicates, by lower-case name.
+    fn compared_columns(&self) -> BTreeMap<String, ComparedAs>;
 
     /// The name by which the query refers to an input.
     fn input_name(&self, nth: usize) -> &str;

@@ -20,7 +20,7 @@ impl Rewriter<'_> {
     /// Stores the change files that record `changes`, with separate files for each partition.
     pub fn change_files(&mut self, changes: &ChangedRows) -> Result<Vec<DataFile>> {
         let Self { store, layout, on_rows, .. } = *self;
-        let seed = self.owners.map_or(0, |owners| owners.seed);
+        let seed = self.seed();
         let deleted = changes.deleted.iter().map(|(file, rows)| (file, RowSelector::Only(rows)));
         let mut files: Vec<_> = deleted.chain(changes.inserted.iter().map(|file| (file, RowSelector::All))).collect();
         let (deleted, inserted) = files.split_at(changes.deleted.len());

@@ -28,6 +28,7 @@ pub mod history;
 pub mod log;
 pub mod log_context;
 pub mod maintenance;
+mod others_values;
 pub mod runtime;
 mod sample_lake;
 pub mod source;

@@ -12,12 +12,13 @@ use differential_deltalake_core::options::{
 use differential_deltalake_core::row::column_mapping::{ColumnMappingMode, TYPE_CHANGES};
 use differential_deltalake_core::row::field_rules;
 use differential_deltalake_core::row::layout::Layout;
-use differential_deltalake_core::row::schema::{self, TIMESTAMP_NTZ};
+use differential_deltalake_core::row::schema;
 use differential_deltalake_core::row::table_layout::TableLayout;
 use differential_deltalake_core::row::table_spec::{Buckets, TableSpec};
 use differential_deltalake_engine::log_requests::DeleteStrategy;
 use serde_json::{Value, json};
 
+use crate::log::actions::Action;
 use crate::log_context::log;
 use crate::store::Store;
 
@@ -360,10 +361,16 @@ impl TableMetadata {
         }
         self.support_not_null()
     }
+
+    /// The actions that give a table this protocol and metadata, if it has those of `before`.
+    pub fn actions_after(&self, before: &Self) -> Vec<Action<'_>> {
+        let protocol = (self.protocol != before.protocol).then_some(Action::Protocol(&self.protocol));
+        protocol.into_iter().chain((self != before).then_some(Action::MetaData(&self.metadata))).collect()
+    }
 }
 
 fn has_local_times(columns: &Schema) -> bool {
-    columns.fields().iter().any(|field| schema::contains(field.data_type(), &|inner| *inner == TIMESTAMP_NTZ))
+    columns.fields().iter().any(|field| schema::has_local_times(field.data_type()))
 }
 
 fn parse<T: serde::de::DeserializeOwned>(action: Value) -> Result<T> {

@@ -43,8 +43,8 @@ pub struct DeleteStrategy {
 #[derive(Clone, Debug)]
 pub struct Staging {
     pub token: Token,
-    /// False for a compaction.
-    pub has_epochs: bool,
+    /// The specification of the interval's rows. `None` for a compaction.
+    pub table_spec: Option<Arc<TableSpec>>,
     /// The whole deletion vector of each file, live or new, that loses rows and keeps some.
     pub vectors: BTreeMap<FileId, Arc<RoaringBitmap>>,
     pub offsets: BTreeMap<String, String>,

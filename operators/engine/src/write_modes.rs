@@ -47,6 +47,8 @@ pub struct KeyOutcome {
     pub sequence: i128,
     /// Whether the row of `add` is to be stored with that sequence in place of its own.
     pub is_resequenced: bool,
+    /// Whether the key's stored row was deleted before `add` came, so that `add` keeps none of its values.
+    pub is_reinserted: bool,
     /// How many updates were dropped because an earlier one had a higher sequence.
     pub stale: u64,
 }
@@ -163,6 +165,7 @@ impl WriteRules {
         scratch: &mut RuleScratch,
     ) -> RuleResult<KeyOutcome> {
         let (mut outcome, mut highest, mut has_row) = (KeyOutcome::default(), before.sequence, before.copies > 0);
+        let mut was_deleted = false;
         for epoch in epochs(updates) {
             self.commands(epoch, values, scratch)?;
             for &(_, command) in scratch.iter() {
@@ -180,6 +183,8 @@ impl WriteRules {
                 let is_resequenced = self.last_wins && self.sequenced && command.diff == SNAPSHOT_DIFF.into();
                 let sequence = if is_resequenced { highest.unwrap_or(own.min(0)) } else { own };
                 (highest, has_row) = (Some(sequence), command.diff > 0);
+                was_deleted |= !has_row && before.copies > 0;
+                outcome.is_reinserted = was_deleted && has_row;
                 let add = has_row.then_some((command.row, 1));
                 let tombstone = (self.sequenced && !has_row).then_some(command.row);
                 outcome = KeyOutcome { delete: before.copies, add, tombstone, sequence, is_resequenced, ..outcome };

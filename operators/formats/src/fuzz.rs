@@ -107,6 +107,7 @@ fn read(bytes: &[u8], options: &FileOptions, events: &EventOptions) -> Result<(u
     let fields = types.iter().map(|(name, data_type)| arrow::datatypes::Field::new(name, data_type.clone(), true));
     differential_deltalake_core::row::schema::stored(&fields.collect())?;
     let column = |(name, data_type)| TargetColumn {
+        spellings: None,
         name,
         data_type,
         required: false,

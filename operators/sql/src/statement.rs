@@ -3,14 +3,14 @@
 //! Delta ignores letter case in names and DataFusion does not. So DataFusion is given every name in lower case, and the
 //! results get their original case back afterwards.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
 use datafusion_sql::parser::Statement as Planned;
 use datafusion_sql::resolve::resolve_table_references;
-use differential_deltalake_connectors::{PlannedQuery, Query};
+use differential_deltalake_connectors::{ComparedAs, PlannedQuery, Query};
 use differential_deltalake_core::error::{Error, Result, bail, error};
 use differential_deltalake_core::row::schema::{self, ByName, position, same_name};
 use sqlparser::ast::{self, Expr, Ident, SelectItem, SetExpr, TableFactor, VisitMut, VisitorMut};
@@ -309,6 +309,10 @@ impl Query for Statement {
 
     fn texts_in(&self, column: &str) -> Vec<String> {
         self.lineage.texts_in(column)
+    }
+
+    fn compared_columns(&self) -> BTreeMap<String, ComparedAs> {
+        self.lineage.compared_columns()
     }
 
     fn input_name(&self, nth: usize) -> &str {

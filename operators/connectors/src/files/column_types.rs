@@ -8,12 +8,14 @@ use differential_deltalake_core::error::{Result, bail};
 use differential_deltalake_core::row::evolution::widens;
 use differential_deltalake_core::row::schema::{self, names, position, same_name};
 use differential_deltalake_formats::{
-    InferredColumns, InferredFile, LocaleResolver, ObservedFields, SEQUENCE_TYPE, TypeCandidates,
+    InferredColumns, InferredFile, LocaleResolver, ObservedFields, ObservedType, SEQUENCE_TYPE, TypeCandidates,
 };
 
 use super::hive_folders;
 use super::plan::FilePlanner;
 use super::widening::ColumnRequirements;
+use crate::query::ComparedAs;
+use differential_deltalake_core::row::evolution::Evolution;
 
 /// The column types of the files that are planned together.
 pub struct ColumnTypes {
@@ -80,7 +82,8 @@ impl ColumnTypes {
                 observed.add_candidates(name, text.map(TypeCandidates::of).unwrap_or_default());
             }
         }
-        for key in keys {
+        let as_text = planner.compared.iter().filter(|(_, (how, _))| *how == ComparedAs::Text).map(|(name, _)| name);
+        for key in keys.iter().chain(as_text) {
             observed.keep_texts_apart(key);
         }
         if let Some(sequence) = planner.settings.packed_sequence() {
@@ -134,7 +137,12 @@ impl ColumnTypes {
                 columns.iter().filter(|column| !column.name.is_empty()).map(|column| self.field(&column.name)).collect()
             }
             InferredColumns::Json(_) if !inferred.has_rows => return Ok(None),
-            InferredColumns::Json(own) => self.of_json(planner, own).iter().map(|name| self.field(name)).collect(),
+            InferredColumns::Json(own) => {
+                let fields = self.of_json(planner, own).into_iter().map(|name| self.field(&name));
+                fields
+                    .filter_map(|field| without_others(&field, "", self.observed.get(field.name()), &planner.evolution))
+                    .collect()
+            }
         };
         let added = folders.iter().map(|(name, _)| name).chain(planner.settings.packed_sequence());
         let added = added.filter(|name| position(&all, name).is_none()).map(|name| self.field(name));
@@ -176,5 +184,25 @@ impl ColumnTypes {
             .filter(|name| (own.get(name).is_some() || !is_key(name)) && named.insert(name.to_lowercase()))
             .cloned()
             .collect()
+    }
+}
+
+/// A JSON field, less those that another program added and no record has. They are absent, and not null.
+fn without_others(
+    field: &FieldRef,
+    prefix: &str,
+    observed: Option<&ObservedType>,
+    evolution: &Evolution,
+) -> Option<FieldRef> {
+    let path = format!("{prefix}{}", field.name().to_lowercase());
+    match field.data_type() {
+        _ if observed.is_none() && evolution.is_others(&path) => None,
+        DataType::Struct(members) => {
+            let (prefix, observed) = (path + ".", |name| observed?.member(name));
+            let members =
+                members.iter().filter_map(|own| without_others(own, &prefix, observed(own.name()), evolution));
+            Some(Arc::new(Field::clone(field).with_data_type(DataType::Struct(members.collect()))))
+        }
+        _ => Some(field.clone()),
     }
 }

@@ -8,7 +8,7 @@ use differential_deltalake_core::diff_batch::DiffBatch;
 use differential_deltalake_core::error::{Error, ErrorKind, Result, bail, catch_panic, error};
 use differential_deltalake_core::options::Restart;
 use differential_deltalake_core::options::spell;
-use differential_deltalake_core::row::fingerprint::{Fingerprint, Fingerprinter};
+use differential_deltalake_core::row::fingerprint::{Fingerprint, Fingerprinter, Zeros};
 use differential_deltalake_dataflow::context::DataflowContext;
 use differential_deltalake_delta::maintenance::progress::Progress;
 use differential_deltalake_delta::runtime;
@@ -242,8 +242,10 @@ impl Feeder {
             }
             return Ok(());
         };
-        for (row, fingerprint) in
-            Fingerprinter::whole(&rows.batch, 0).all(rows.batch.num_rows()).into_iter().enumerate()
+        for (row, fingerprint) in Fingerprinter::whole(&rows.batch, 0, std::iter::repeat(Zeros::Signed))
+            .all(rows.batch.num_rows())
+            .into_iter()
+            .enumerate()
         {
             let count = counts.entry((nth, fingerprint)).or_default();
             *count += rows.diffs.as_ref().map_or(1, |diffs| diffs[row]);

@@ -13,7 +13,7 @@ use differential_deltalake_core::row::schema::{self, ByName, position, same_name
 use differential_deltalake_delta::maintenance::progress::Progress;
 use differential_deltalake_formats::{
     AddedColumn, Conventions, EventOptions, FileOptions, IncompleteFile, InferenceRequest, InferredColumns,
-    InferredFile, InputReader, TargetColumn, infer_schema,
+    InferredFile, InputReader, NumberSpellings, TargetColumn, infer_schema,
 };
 
 use super::column_types::ColumnTypes;
@@ -23,6 +23,7 @@ use super::input_file::{FileRange, InputFile};
 use super::left_out::SkipReason;
 use super::selection::FileSelector;
 use crate::job::Observer;
+use crate::query::ComparedAs;
 use crate::settings::Settings;
 
 /// Up to this many bytes of downloaded files are kept between schema inference and reading.
@@ -53,6 +54,8 @@ pub struct FilePlanner {
     pub conventions: Conventions,
     /// The input's columns that become merge keys as they are.
     pub keys: Vec<String>,
+    /// The columns that a query compares, by lower-case name, with the numbers that they have had.
+    pub compared: BTreeMap<String, (ComparedAs, NumberSpellings)>,
     /// Whether the rows go straight to the table, and not through a query.
     pub is_direct: bool,
     /// Whether the input's existing types may have been inferred. Those of another program's table were not.
@@ -296,6 +299,9 @@ impl FilePlanner {
         self.conventions.columns =
             (!self.is_direct).then(|| schema::to_json(&Schema::new(expected.clone()))).transpose()?;
         self.expected = Some(expected);
+        for planned in &planned {
+            self.evolution.adopt(planned.reader.schema().fields());
+        }
         check_epoch_order(&planned)?;
         Ok(planned)
     }
@@ -371,6 +377,11 @@ impl FilePlanner {
             exact: types.known.contains_key(&name.to_lowercase())
                 && given.as_ref().is_none_or(|given| given.position(name).is_none()),
             is_key: self.is_key(name),
+            spellings: self
+                .compared
+                .get(&name.to_lowercase())
+                .filter(|_| data_type.is_numeric() && !data_type.is_integer())
+                .map(|(_, spellings)| spellings.clone()),
             is_inferred: self.is_inferred
                 && !self.conventions.declared.contains(&name.to_lowercase())
                 && !self.is_control(name),

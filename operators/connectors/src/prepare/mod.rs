@@ -110,7 +110,6 @@ impl JobPreparation {
             if job.query.is_some() {
                 evolution = Evolution::default().among_inputs();
                 evolution.fills = sink.merge_schema;
-
                 expected =
                     conventions.columns.as_deref().map(schema::from_json).transpose()?.map(|columns| columns.fields);
             }
@@ -123,6 +122,12 @@ impl JobPreparation {
                 settings,
                 conventions,
                 keys: sink.merge_keys.iter().flat_map(|key| job.texts_in(key)).collect(),
+                compared: job
+                    .query
+                    .iter()
+                    .flat_map(|query| query.compared_columns())
+                    .map(|(name, how)| (name, (how, Default::default())))
+                    .collect(),
                 is_direct: job.query.is_none(),
                 is_inferred,
                 evolution,

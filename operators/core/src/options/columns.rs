@@ -28,6 +28,17 @@ pub fn parse(text: &str) -> Result<Schema> {
     (&parsed).try_into_arrow().map_err(|cause| refuse(cause.to_string()))
 }
 
+/// One column as the `schema` property declares it, with quotes around a name that needs them.
+pub fn declaration(name: &str, type_name: &str) -> String {
+    let is_word = name.chars().all(|letter| letter.is_alphanumeric() || letter == '_');
+    let quote = match name.contains('"') {
+        _ if is_word => "",
+        true => "`",
+        false => "\"",
+    };
+    format!("{quote}{name}{quote} {type_name}")
+}
+
 /// A parser for Spark SQL's column list. It holds the unparsed text.
 struct SchemaParser<'a>(&'a str);
 

@@ -14,6 +14,7 @@ mod validate;
 
 pub use cache::{CacheCounts, FileCache};
 pub use choices::{AfterRestore, Compression, Restart, Trigger, WriteMode};
+pub use columns::declaration;
 pub use location::{TableLocation, without_login};
 pub use properties::{count, duration, list, size, switch, texts};
 pub use sink::SinkOptions;

@@ -12,7 +12,7 @@ use super::{
 
 /// The values of a [`SinkOptions`](super::SinkOptions), as the other crates of this library read them.
 ///
-/// The fields from `last_wins` on have no option. Only loads and SQL statements set them.
+/// The fields from `is_serde` on have no option. The sink sets that one, and loads and SQL statements set the others.
 #[derive(Clone, Debug)]
 pub struct SinkConfig {
     pub location: TableLocation,
@@ -49,6 +49,9 @@ pub struct SinkConfig {
     pub heartbeat: Option<Duration>,
     pub column_names: Vec<String>,
     pub schema: Option<SchemaRef>,
+    /// The rows are Rust values. Their schema is fixed, their decimals fit any decimal column, and their two zeros are
+    /// equal, as differential finds them in an `OrderedFloat`.
+    pub is_serde: bool,
     /// Updates are the lines of a file, and a key's last line of an epoch wins.
     pub last_wins: bool,
     /// The run starts a new stream, whatever its `app_id` did before. Only the frontier carries over.
@@ -102,6 +105,7 @@ impl SinkConfig {
             heartbeat: Some(Duration::from_secs(10)),
             column_names: Vec::new(),
             schema: None,
+            is_serde: false,
             last_wins: false,
             anew: false,
             table_id: None,

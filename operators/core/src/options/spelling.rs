@@ -15,22 +15,22 @@ pub fn set_spelling(spelling: Spelling) {
 /// Respells each `` `key` `` and `` `key = value` `` in a remedy. Only values may come from the user, so that a column
 /// is never mistaken for an option.
 pub fn spell(remedy: &str) -> String {
-    let Some(spelling) = SPELLING.get() else { return remedy.into() };
-    let respell = |option: &str| match option.split_once(" = ") {
-        Some((key, value)) => spelling(key, Some(value)),
-        None => spelling(option, None),
+    let respell = |(nth, part): (usize, &str)| match part.split_once(" = ") {
+        _ if nth % 2 == 0 => part.into(),
+        Some((key, value)) => spelled(key, Some(value)),
+        None => spelled(part, None),
     };
-    let is_in_backticks = [false, true].into_iter().cycle();
-    let parts = remedy.split('`').zip(is_in_backticks);
-    let parts =
-        parts.map(|(part, is_option)| is_option.then(|| respell(part)).flatten().unwrap_or_else(|| part.into()));
-    parts.collect::<Vec<_>>().join("`")
+    remedy.split('`').enumerate().map(respell).collect::<Vec<_>>().join("`")
 }
 
 /// Spells one option in backticks. Its value may hold any text, backticks included.
 pub fn spell_option(key: &str, value: &str) -> String {
-    let spelled = SPELLING.get().and_then(|spelling| spelling(key, Some(value)));
-    format!("`{}`", spelled.unwrap_or_else(|| format!("{key} = {value}")))
+    format!("`{}`", spelled(key, Some(value)))
+}
+
+fn spelled(key: &str, value: Option<&str>) -> String {
+    let as_property = || value.map_or(key.into(), |value| format!("{key} = {value}"));
+    SPELLING.get().and_then(|spelling| spelling(key, value)).unwrap_or_else(as_property)
 }
 
 /// The remedy for a column whose inferred type is too narrow.

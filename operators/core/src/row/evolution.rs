@@ -8,10 +8,10 @@ use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema};
 
 use super::column_mapping::retyped;
 use super::field_rules;
-use super::schema::{ByName, TIMESTAMP_NTZ, contains, enforceable, same_name, type_name};
+use super::schema::{ByName, TIMESTAMP_NTZ, enforceable, has_local_times, paths, same_name, type_name};
 use super::table_spec::TableSpec;
 use crate::error::{Result, bail};
-use crate::options::{ENABLE_LOCAL_TIMES, ENABLE_WIDENING, SinkConfig, WriteMode};
+use crate::options::{ENABLE_LOCAL_TIMES, ENABLE_WIDENING, SinkConfig, WriteMode, spell_option};
 
 /// The schema differences that are accepted. The default accepts none.
 #[derive(Clone, Debug, Default)]
@@ -76,6 +76,18 @@ impl Evolution {
     /// Whether the table declares a default for the column.
     pub fn has_default(&self, column: &str) -> bool {
         self.defaults.contains_key(&column.to_lowercase())
+    }
+
+    /// Whether another program added the field at this lower-case path, and the input has never had it.
+    pub fn is_others(&self, path: &str) -> bool {
+        self.others_columns.contains(path)
+    }
+
+    /// Records that the input has these fields, which makes them the stream's own.
+    pub fn adopt(&mut self, input: &Fields) {
+        if !self.others_columns.is_empty() {
+            self.others_columns = &self.others_columns - &paths(input).into_iter().collect();
+        }
     }
 
     /// The rules for merging the schemas of one epoch's inputs, of which none takes precedence.
@@ -216,10 +228,20 @@ impl Evolution {
     }
 
     fn check_protocol(&self, data_type: &DataType, path: &str, mismatches: &mut SchemaMismatches) {
-        if !self.local_times && contains(data_type, &|inner| *inner == TIMESTAMP_NTZ) {
-            let remedy = format!("set `{ENABLE_LOCAL_TIMES} = supported`, which raises the table's protocol");
-            mismatches.add(format!("`{path}` needs timestamp_ntz, which the table's protocol lacks"), Some(remedy));
+        if let Some((cause, remedy)) = self.missing_feature(data_type, path) {
+            mismatches.add(cause, Some(remedy));
         }
+    }
+
+    /// The cause and the remedy, if the table's protocol does not allow a column of this type.
+    pub fn missing_feature(&self, data_type: &DataType, path: &str) -> Option<(String, String)> {
+        (!self.local_times && has_local_times(data_type)).then(|| {
+            let remedy = spell_option(ENABLE_LOCAL_TIMES, "supported");
+            (
+                format!("`{path}` needs timestamp_ntz, which the table's protocol lacks"),
+                format!("set {remedy}, which raises the table's protocol"),
+            )
+        })
     }
 }
 

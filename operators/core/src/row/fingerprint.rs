@@ -1,7 +1,7 @@
 //! 128-bit fingerprints of keys and rows.
 //!
-//! A fingerprint is computed from a canonical form. All NaNs are equal, the two zeros are equal, and a map's order and
-//! the values under a null are ignored. The form also survives schema evolution: it ignores the width of a number, null
+//! A fingerprint is computed from a canonical form. All NaNs are equal, the two zeros of a key are equal, and a map's
+//! order and the values under a null are ignored. The form also survives schema evolution: it ignores the width of a number, null
 //! fields and the order of fields.
 //!
 //! Seeds are fresh for each run, and fingerprints are never stored. Bucket numbers are stored, so the canonical form of
@@ -34,6 +34,13 @@ pub fn scaled(bits: u64, range: usize) -> usize {
     ((bits * range as u64) >> 32) as usize
 }
 
+/// Whether `0.0` and `-0.0` have one fingerprint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Zeros {
+    Equal,
+    Signed,
+}
+
 /// Fingerprints rows of some columns, which must have stored types.
 pub struct Fingerprinter {
     columns: Vec<HashedColumn>,
@@ -43,12 +50,17 @@ pub struct Fingerprinter {
 
 impl Fingerprinter {
     pub fn new<'a>(columns: impl IntoIterator<Item = &'a ArrayRef>, seed: u64) -> Self {
-        Self { columns: columns.into_iter().map(|array| HashedColumn::new(array)).collect(), seed, scratch: Vec::new() }
+        Self {
+            columns: columns.into_iter().map(|array| HashedColumn::new(array, Zeros::Equal)).collect(),
+            seed,
+            scratch: Vec::new(),
+        }
     }
 
-    /// Fingerprints whole rows of `batch`. Columns are identified by name, not by position.
-    pub fn whole(batch: &RecordBatch, seed: u64) -> Self {
-        let values = HashedValues::named(batch.schema_ref().fields(), batch.columns());
+    /// Fingerprints whole rows of `batch`. Columns are identified by name, not by position. `zeros` has an element for each
+    /// column, and any columns after its end are left out.
+    pub fn whole(batch: &RecordBatch, seed: u64, zeros: impl IntoIterator<Item = Zeros>) -> Self {
+        let values = HashedValues::named(batch.schema_ref().fields(), batch.columns(), zeros);
         Self { columns: vec![HashedColumn { nulls: None, values }], seed, scratch: Vec::new() }
     }
 
@@ -85,8 +97,8 @@ struct HashedColumn {
 
 enum HashedValues {
     Boolean(BooleanBuffer),
-    Float(ScalarBuffer<f32>),
-    Double(ScalarBuffer<f64>),
+    Float(ScalarBuffer<f32>, Zeros),
+    Double(ScalarBuffer<f64>, Zeros),
     Byte(ScalarBuffer<i8>),
     Short(ScalarBuffer<i16>),
     Integer(ScalarBuffer<i32>),
@@ -99,21 +111,22 @@ enum HashedValues {
 }
 
 impl HashedValues {
-    fn named(fields: &Fields, arrays: &[ArrayRef]) -> Self {
+    fn named(fields: &Fields, arrays: &[ArrayRef], zeros: impl IntoIterator<Item = Zeros>) -> Self {
         let tags = fields.iter().map(|field| xxh3_64(field.name().to_lowercase().as_bytes()));
-        let mut columns: Vec<_> = tags.zip(arrays.iter().map(|array| HashedColumn::new(array))).collect();
+        let mut columns: Vec<_> =
+            tags.zip(arrays.iter().zip(zeros).map(|(array, zeros)| HashedColumn::new(array, zeros))).collect();
         columns.sort_by_key(|(tag, _)| *tag);
         Self::Struct(columns)
     }
 }
 
 impl HashedColumn {
-    fn new(array: &dyn Array) -> Self {
+    fn new(array: &dyn Array, zeros: Zeros) -> Self {
         let values = match array.data_type() {
             DataType::Null => return Self { nulls: array.logical_nulls(), values: HashedValues::Struct(Vec::new()) },
             DataType::Boolean => HashedValues::Boolean(array.as_boolean().values().clone()),
-            DataType::Float32 => HashedValues::Float(array.as_primitive::<Float32Type>().values().clone()),
-            DataType::Float64 => HashedValues::Double(array.as_primitive::<Float64Type>().values().clone()),
+            DataType::Float32 => HashedValues::Float(array.as_primitive::<Float32Type>().values().clone(), zeros),
+            DataType::Float64 => HashedValues::Double(array.as_primitive::<Float64Type>().values().clone(), zeros),
             DataType::Utf8 => {
                 let strings = array.as_string::<i32>();
                 HashedValues::Bytes(strings.offsets().clone(), strings.values().clone())
@@ -128,14 +141,16 @@ impl HashedColumn {
                 let data = array.to_data();
                 HashedValues::Integer(ScalarBuffer::new(data.buffers()[0].clone(), data.offset(), data.len()))
             }
-            DataType::Struct(fields) => HashedValues::named(fields, array.as_struct().columns()),
+            DataType::Struct(fields) => {
+                HashedValues::named(fields, array.as_struct().columns(), std::iter::repeat(zeros))
+            }
             DataType::List(_) => {
                 let list = array.as_list::<i32>();
-                HashedValues::List(list.offsets().clone(), Box::new(Self::new(list.values())))
+                HashedValues::List(list.offsets().clone(), Box::new(Self::new(list.values(), zeros)))
             }
             DataType::Map(..) => {
                 let map = array.as_map();
-                HashedValues::Map(map.offsets().clone(), Box::new(Self::new(map.entries())))
+                HashedValues::Map(map.offsets().clone(), Box::new(Self::new(map.entries(), zeros)))
             }
             other => {
                 let width = other.primitive_width().expect("every other stored type has a fixed width");
@@ -161,8 +176,8 @@ impl HashedColumn {
         let range = |offsets: &OffsetBuffer<i32>| offsets[row] as usize..offsets[row + 1] as usize;
         match &self.values {
             HashedValues::Boolean(values) => out.push(values.value(row).into()),
-            HashedValues::Float(values) => out.extend_from_slice(&canonical(values[row].into())),
-            HashedValues::Double(values) => out.extend_from_slice(&canonical(values[row])),
+            HashedValues::Float(values, zeros) => out.extend_from_slice(&canonical(values[row].into(), *zeros)),
+            HashedValues::Double(values, zeros) => out.extend_from_slice(&canonical(values[row], *zeros)),
             HashedValues::Byte(values) => out.extend_from_slice(&i64::from(values[row]).to_le_bytes()),
             HashedValues::Short(values) => out.extend_from_slice(&i64::from(values[row]).to_le_bytes()),
             HashedValues::Integer(values) => out.extend_from_slice(&i64::from(values[row]).to_le_bytes()),
@@ -201,9 +216,14 @@ impl HashedColumn {
     }
 }
 
-fn canonical(value: f64) -> [u8; 8] {
-    // Adding zero turns negative zero into zero.
-    if value.is_nan() { f64::NAN } else { value + 0.0 }.to_le_bytes()
+fn canonical(value: f64, zeros: Zeros) -> [u8; 8] {
+    match zeros {
+        _ if value.is_nan() => f64::NAN,
+        // Adding zero turns negative zero into zero.
+        Zeros::Equal => value + 0.0,
+        Zeros::Signed => value,
+    }
+    .to_le_bytes()
 }
 
 #[cfg(test)]
@@ -243,7 +263,7 @@ mod tests {
             (Arc::new(Int64Array::from(vec![1])), Arc::new(Int32Array::from(vec![None])));
         let print = |columns: &[(&str, &ArrayRef)]| {
             let batch = RecordBatch::try_from_iter(columns.iter().map(|(name, array)| (name, (*array).clone())));
-            Fingerprinter::whole(&batch.unwrap(), 7).row(0)
+            Fingerprinter::whole(&batch.unwrap(), 7, std::iter::repeat(Zeros::Signed)).row(0)
         };
         assert_eq!(print(&[("n", &one), ("s", &name)]), print(&[("x", &null), ("S", &name), ("n", &wide)]));
         assert_ne!(print(&[("a", &one), ("b", &null)]), print(&[("a", &null), ("b", &one)]));

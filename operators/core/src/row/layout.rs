@@ -11,6 +11,7 @@ use arrow::datatypes::*;
 
 use super::conform::Conformer;
 use super::evolution::Evolution;
+use super::fingerprint::Zeros;
 use super::partition;
 use super::schema::{ByName, position, type_name};
 use super::table_layout::{TableLayout, find, find_arranging};
@@ -58,7 +59,8 @@ impl Deref for Layout {
 impl Layout {
     pub fn new(table_spec: TableSpec, options: impl Into<Arc<SinkConfig>>) -> Result<Self> {
         let options = options.into();
-        let columns = TableLayout::with_keys(table_spec, &options.merge_keys)?;
+        let mut columns = TableLayout::with_keys(table_spec, &options.merge_keys)?;
+        columns.zeros = if options.is_serde { Zeros::Equal } else { Zeros::Signed };
         let TableLayout { partitions, buckets, .. } = &columns;
         let fields = columns.table.fields();
         let find = |property, name: &str| find(fields, property, name);
@@ -94,6 +96,11 @@ impl Layout {
     pub fn evolve(self: &Arc<Self>, input: &Fields) -> Result<Arc<Self>> {
         let evolved = self.evolution().evolve(&self.table_spec, input)?;
         evolved.map_or(Ok(self.clone()), |table_spec| Self::new(table_spec, self.options.clone()).map(Arc::new))
+    }
+
+    /// Whether a row that replaces another takes that row's values of the columns that other programs added.
+    pub fn keeps_others_values(&self) -> bool {
+        self.options.write_mode == WriteMode::Upsert && !self.table_spec.others_columns.is_empty()
     }
 
     /// What a tombstone keeps: the keys and the sequence.

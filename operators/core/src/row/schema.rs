@@ -236,6 +236,11 @@ pub fn paths(fields: &Fields) -> Vec<String> {
     all
 }
 
+/// Whether a type is or holds `timestamp_ntz`, which a table's protocol must allow.
+pub fn has_local_times(data_type: &DataType) -> bool {
+    contains(data_type, &|inner| *inner == TIMESTAMP_NTZ)
+}
+
 /// A stored schema as a table's `schemaString`.
 pub fn to_json(schema: &Schema) -> Result<String> {
     let refuse = |cause: String| error!(Schema(cause), "Delta cannot describe these columns: {cause}");

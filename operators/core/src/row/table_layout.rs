@@ -6,7 +6,7 @@ use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, SchemaRef};
 
 use super::conform::show;
-use super::fingerprint::Fingerprinter;
+use super::fingerprint::{Fingerprinter, Zeros};
 use super::layout::CHANGE_TYPE_COLUMN;
 use super::schema::{ByName, names, position, type_name};
 use super::table_spec::TableSpec;
@@ -29,6 +29,8 @@ pub struct TableLayout {
     /// The columns that identify a row: the merge keys, or else all columns.
     pub identity: Vec<usize>,
     pub keyed: bool,
+    /// Whether rows that differ only in the sign of a zero are the same row.
+    pub(super) zeros: Zeros,
     pub partitions: Vec<usize>,
     pub buckets: Vec<usize>,
     /// The columns that data files hold.
@@ -101,6 +103,7 @@ impl TableLayout {
         Ok(Self {
             updates: Arc::new(Schema::new(updates)),
             keyed: !keys.is_empty(),
+            zeros: Zeros::Signed,
             identity: if keys.is_empty() { (0..fields.len()).collect() } else { keys },
             physical: column_mapping::physical(fields, &table_spec.schema, table_spec.mapping)?,
             lengths: text_lengths::of_columns(&table_spec.schema, fields),
@@ -172,15 +175,18 @@ impl TableLayout {
     /// Fingerprints a batch that has all the table's `columns`, in that order.
     pub fn whole_rows(
         &self,
-        columns: impl IntoIterator<Item = usize>,
+        columns: impl IntoIterator<Item = usize> + Clone,
         batch: &RecordBatch,
         seed: u64,
     ) -> Fingerprinter {
+        // Both zeros are one partition.
+        let zeros =
+            columns.clone().into_iter().map(|at| if self.partitions.contains(&at) { Zeros::Equal } else { self.zeros });
         if self.lengths.is_empty() {
-            return Fingerprinter::whole(batch, seed);
+            return Fingerprinter::whole(batch, seed, zeros);
         }
         let padded = RecordBatch::try_new(batch.schema(), self.padded(columns, batch.columns()));
-        Fingerprinter::whole(&padded.expect("padding keeps types and nulls"), seed)
+        Fingerprinter::whole(&padded.expect("padding keeps types and nulls"), seed, zeros)
     }
 
     /// Whether a column is a `char(n)`, which files hold with and without padding.

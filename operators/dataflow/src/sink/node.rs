@@ -274,9 +274,9 @@ impl SinkNode {
                     self.wiring.control.send(from, SinkMessage::FlowControl(flow));
                 }
             }
-            DataPayload::Columns(epoch, columns) => {
+            DataPayload::Columns(epoch, announcement, columns) => {
                 if let Some(committer) = self.coordinator.as_mut().and_then(Coordinator::committer) {
-                    committer.on_columns(epoch, columns.schema_ref().fields().clone());
+                    committer.on_columns(epoch, announcement, columns.schema_ref().fields().clone());
                 }
             }
         }

@@ -75,10 +75,10 @@ where
     R: TryInto<i64> + 'static,
 {
     fn sink_delta(self, options: &SinkOptions) -> DeltaSink<T> {
-        let options = &SinkConfig::from(options.clone());
+        let options = &SinkConfig { is_serde: true, ..options.clone().into() };
         let adapter =
             RowEncoder::new::<D>(options).map(|encoder| (encoder.schema.clone(), SerdeAdapter::<D, R>::new(encoder)));
-        build(self.inner, options, adapter, true)
+        build(self.inner, options, adapter)
     }
 }
 
@@ -122,7 +122,7 @@ impl<T: Epoch> SinkDeltaArrow<T> for StreamVec<'_, T, DiffBatch> {
             let stored = schema::stored(&fields.transpose()?.unwrap_or_else(|| declared.fields().clone()))?;
             Ok((Arc::new(stored), ArrowAdapter::new(Arc::new(declared))))
         });
-        build(self, options, adapter, false)
+        build(self, options, adapter)
     }
 }
 
@@ -130,7 +130,6 @@ fn build<T: Epoch, F: InputAdapter<T>>(
     stream: StreamVec<'_, T, F::Item>,
     options: &SinkConfig,
     adapter: Result<(SchemaRef, F)>,
-    is_serde: bool,
 ) -> DeltaSink<T> {
     let scope = stream.scope();
     let worker = scope.worker();
@@ -154,9 +153,10 @@ fn build<T: Epoch, F: InputAdapter<T>>(
         watcher: FailureWatcher::new(worker, &address),
         context: DataflowContext::of(scope),
     };
-    let input = adapter.as_ref().map_err(Clone::clone).and_then(|(schema, _)| {
-        Ok(SinkInput { schema: schema.clone(), is_serde, first_epoch: to_epoch(&T::minimum())? })
-    });
+    let input = adapter
+        .as_ref()
+        .map_err(Clone::clone)
+        .and_then(|(schema, _)| Ok(SinkInput { schema: schema.clone(), first_epoch: to_epoch(&T::minimum())? }));
     let node = Rc::new(RefCell::new(SinkNode::new(wiring, options, input)));
     DataflowContext::of(scope).add_sink(&node);
 

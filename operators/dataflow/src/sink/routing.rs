@@ -7,13 +7,14 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use differential_deltalake_core::diff_batch::DiffBatch;
 use differential_deltalake_core::error::{Error, Result, error};
-use differential_deltalake_core::options::SinkConfig;
+use differential_deltalake_core::options::{SinkConfig, WriteMode};
 use differential_deltalake_core::row::evolution::Evolution;
 use differential_deltalake_core::row::layout::{Layout, table_schema};
 use differential_deltalake_core::row::schema::{self, ByName};
 use differential_deltalake_core::row::serde_rows::RowEncoder;
 use differential_deltalake_core::row::wire::{WireBatch, bytes_of};
 use differential_deltalake_delta::stream::fencing::ResumeState;
+use differential_deltalake_engine::committer::Announcement;
 use differential_deltalake_engine::message::Fault;
 use differential_deltalake_engine::partitioner::{Partitioner, Routed};
 use serde::{Deserialize, Serialize};
@@ -31,7 +32,7 @@ const BYTES_PER_BATCH: usize = 8 << 20;
 pub enum DataPayload {
     Routed(Routed),
     /// Tells the committer the columns of some rows of an epoch, as an empty batch.
-    Columns(i64, WireBatch),
+    Columns(i64, Announcement, WireBatch),
 }
 
 /// What travels on the stream between a sink's two operators.
@@ -59,6 +60,10 @@ pub struct Router {
     /// Updates before this epoch are dropped unconverted.
     skip_before: i64,
     last_wins: bool,
+    /// Whether the committer must know which columns the input has, since the table may have another program's.
+    announces_input: bool,
+    /// The epoch and the input's schema that it was last told.
+    announced: Option<(i64, SchemaRef)>,
     pub output: Vec<DataMessage>,
     /// How many updates were dropped because of `skip_before`.
     pub skipped: u64,
@@ -75,7 +80,11 @@ impl Router {
         workers: usize,
     ) -> Self {
         let beginning = resume_state.beginning;
+        // Without `schema_evolution` the input cannot have a column that is added during the run.
+        let may_adopt = options.schema_evolution || !layout.table_spec.others_columns.is_empty();
         Self {
+            announces_input: may_adopt && options.write_mode == WriteMode::Upsert,
+            announced: None,
             layout,
             partitioner: Partitioner::new(resume_state.seed, worker, workers),
             worker,
@@ -104,7 +113,11 @@ impl Router {
             let (epochs, diffs) = (&epochs[rows.clone()], &diffs[rows.clone()]);
             let lines =
                 if self.last_wins { rows.clone().map(|row| first_line + row as u64).collect() } else { Vec::new() };
-            for (to, routed) in self.partitioner.route(layout, &batch(rows)?, (epochs, diffs, lines))? {
+            let batch = batch(rows)?;
+            if self.announces_input {
+                self.announce_input(batch.schema_ref(), epochs, diffs)?;
+            }
+            for (to, routed) in self.partitioner.route(layout, &batch, (epochs, diffs, lines))? {
                 let bytes = if let Routed::Updates(chunk) = &routed { chunk.bytes() } else { 0 };
                 self.output.push(DataMessage { from: self.worker, to, bytes, payload: DataPayload::Routed(routed) });
             }
@@ -120,6 +133,26 @@ impl Router {
             }
             at += run.len();
         }
+    }
+
+    /// Announces the input's columns for each epoch with an insert. A retraction's columns decide nothing.
+    fn announce_input(&mut self, schema: &SchemaRef, epochs: &[i64], diffs: &[i64]) -> Result<()> {
+        let mut inserting: Vec<_> =
+            epochs.iter().zip(diffs).filter(|(_, diff)| **diff > 0).map(|(epoch, _)| *epoch).collect();
+        inserting.dedup();
+        for epoch in inserting {
+            let announced = Some((epoch, schema.clone()));
+            if self.announced != announced {
+                self.announced = announced;
+                self.announce(epoch, Announcement::Supplied, Arc::new(schema::stored(schema.fields())?));
+            }
+        }
+        Ok(())
+    }
+
+    fn announce(&mut self, epoch: i64, announcement: Announcement, schema: SchemaRef) {
+        let payload = DataPayload::Columns(epoch, announcement, RecordBatch::new_empty(schema).into());
+        self.output.push(DataMessage { from: self.worker, to: COORDINATOR, bytes: 0, payload });
     }
 
     fn reject(&mut self, epoch: i64, error: Error) {
@@ -249,8 +282,7 @@ impl<T: Epoch> InputAdapter<T> for ArrowAdapter {
                 }
             };
             if layout.options.schema_evolution && batch.num_rows() > 0 && self.announced.replace(epoch) != Some(epoch) {
-                let payload = DataPayload::Columns(epoch, RecordBatch::new_empty(layout.table.clone()).into());
-                router.output.push(DataMessage { from: router.worker, to: COORDINATOR, bytes: 0, payload });
+                router.announce(epoch, Announcement::Needed, layout.table.clone());
             }
             let row_bytes = bytes_of(batch) / batch.num_rows().max(1) + 64;
             let step = (BYTES_PER_BATCH.min(router.memory_share / 16) / row_bytes).max(64);

@@ -139,7 +139,10 @@ impl CommitLog {
     }
 
     fn stage(&mut self, staging: Staging) -> Result<LogReply> {
-        let Staging { token, has_epochs, vectors, offsets, tombstones, now } = staging;
+        let Staging { token, table_spec, vectors, offsets, tombstones, now } = staging;
+        if let Some(table_spec) = &table_spec {
+            self.manifest.retain_columns(&table_spec.others_columns);
+        }
         let mut staged = StagedCommit {
             token,
             now,
@@ -156,7 +159,7 @@ impl CommitLog {
             staged.vectors = vectors.into_keys().zip(packed.vectors).collect();
             files.extend(packed.file);
         }
-        if !offsets.is_empty() || !tombstones.is_empty() || (self.manifest.is_unsaved && has_epochs) {
+        if !offsets.is_empty() || !tombstones.is_empty() || (self.manifest.is_unsaved && table_spec.is_some()) {
             staged.inputs = offsets
                 .iter()
                 .filter(|(_, own)| !own.starts_with(NOTE_OFFSET_PREFIX))
@@ -195,7 +198,7 @@ impl CommitLog {
             let mut table_metadata = self.table_metadata.clone();
             table_metadata.follow(table_spec).and_then(|()| Ok((table_metadata.clone(), table_metadata.layout()?)))
         });
-        let altered = altered.transpose()?;
+        let altered = altered.transpose()?.filter(|(table_metadata, _)| *table_metadata != self.table_metadata);
         let (layout, data_change) =
             (altered.as_ref().map_or(&self.layout, |(_, layout)| layout), proposal.epochs.is_some());
         let mut vectors = staged.vectors.clone();
@@ -208,13 +211,8 @@ impl CommitLog {
         });
         let new: Vec<_> = new.collect();
         let kept: Vec<_> = vectors.into_iter().map(|(id, vector)| (id, self.files.with_vector(id, vector))).collect();
-        let mut actions = Vec::new();
-        if let Some((table_metadata, _)) = &altered {
-            if table_metadata.protocol != self.table_metadata.protocol {
-                actions.push(Action::Protocol(&table_metadata.protocol));
-            }
-            actions.push(Action::MetaData(&table_metadata.metadata));
-        }
+        let mut actions =
+            altered.as_ref().map_or(Vec::new(), |(altered, _)| altered.actions_after(&self.table_metadata));
         let epochs = proposal.epochs.as_ref().map(|epochs| (epochs.start, epochs.end));
         if let Some((lower, upper)) = epochs {
             actions.extend(StreamProgress { lower, upper, version }.actions(app_id));

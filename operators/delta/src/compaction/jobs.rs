@@ -1,4 +1,4 @@
-//! Runs the committer's background jobs: file rewrites and change files.
+//! Runs the committer's background jobs: file rewrites, other programs' values, and change files.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -22,13 +22,15 @@ pub fn run(store: &Store, job: &BackgroundJob, stopped: &AtomicBool) -> Result<J
         },
         on_rows: &|_| if stopped.load(Ordering::Relaxed) { bail!(Aborted, "the sink has stopped") } else { Ok(()) },
     };
-    Ok(JobResult {
-        tasks: job.tasks.iter().map(|task| rewriter.rewrite(task, job.compacts)).collect::<Result<_>>()?,
-        change_files: job
-            .changes
-            .as_ref()
-            .map(|changes| rewriter.change_files(changes))
-            .transpose()?
-            .unwrap_or_default(),
-    })
+    let tasks = job.tasks.iter().map(|task| rewriter.rewrite(task, job.compacts)).collect::<Result<_>>()?;
+    let mut result = JobResult { tasks, ..JobResult::default() };
+    if let Some(mut changes) = job.changes.clone() {
+        if job.layout.keeps_others_values() {
+            result.completed = rewriter.keep_others_values(&mut changes)?;
+        }
+        if changes.needs_change_files {
+            result.change_files = rewriter.change_files(&changes)?;
+        }
+    }
+    Ok(result)
 }

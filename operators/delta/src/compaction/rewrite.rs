@@ -35,6 +35,11 @@ enum Arrangement {
 }
 
 impl Rewriter<'_> {
+    /// The seed of the run's fingerprints.
+    pub(crate) fn seed(&self) -> u64 {
+        self.owners.map_or(0, |owners| owners.seed)
+    }
+
     /// Rewrites a task's files. With `arrange`, rows that have no bucket yet are bucketed, and other rows are put in
     /// Z-order if the options have one.
     pub fn rewrite(&mut self, task: &RewriteTask, arrange: bool) -> Result<Rewritten> {

@@ -176,12 +176,7 @@ impl Restore {
                 schema_changed: table_metadata != head.table_metadata,
                 streams,
             };
-            if table_metadata.protocol != head.table_metadata.protocol {
-                actions.push(Action::Protocol(&table_metadata.protocol));
-            }
-            if restored.schema_changed {
-                actions.push(Action::MetaData(&table_metadata.metadata));
-            }
+            actions.extend(table_metadata.actions_after(&head.table_metadata));
             actions.extend(removed.iter().map(|add| Action::Remove(add.remove(now, true))));
             if self.dry_run {
                 return Ok(restored);

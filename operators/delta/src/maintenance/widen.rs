@@ -7,11 +7,11 @@ use std::collections::BTreeMap;
 
 use arrow::datatypes::{DataType, Field, Fields, Schema};
 use differential_deltalake_core::error::{Result, bail, error};
-use differential_deltalake_core::options::{ENABLE_LOCAL_TIMES, SinkConfig, spell, spell_option};
+use differential_deltalake_core::options::{SinkConfig, spell};
 use differential_deltalake_core::row::column_mapping;
 use differential_deltalake_core::row::conform::UnfitValue;
+use differential_deltalake_core::row::evolution::Evolution;
 use differential_deltalake_core::row::layout::Layout;
-use differential_deltalake_core::row::schema::{TIMESTAMP_NTZ, contains};
 use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_engine::message::FileId;
 
@@ -36,13 +36,11 @@ pub fn widen(options: &SinkConfig, types: &BTreeMap<String, DataType>) -> Result
         if let Some(name) = placing.into_iter().find(|name| types.contains_key(&name.to_lowercase())) {
             bail!(Options, "`{name}` is a partition or bucket column, and is never widened; load into a new table");
         }
-        let needs_feature = |data_type| !old.local_times && contains(data_type, &|inner| *inner == TIMESTAMP_NTZ);
-        if let Some((name, _)) = types.iter().find(|(_, data_type)| needs_feature(data_type)) {
-            let remedy = spell_option(ENABLE_LOCAL_TIMES, "supported");
-            bail!(
-                Schema,
-                "`{name}` needs timestamp_ntz, which the table's protocol lacks; give {remedy}, which raises it"
-            );
+        let evolution = Evolution::new(options, &old);
+        if let Some((cause, remedy)) =
+            types.iter().find_map(|(name, data_type)| evolution.missing_feature(data_type, name))
+        {
+            bail!(Schema, "{cause}; {remedy}");
         }
         let widened = |field: &Field| {
             field.clone().with_data_type(types.get(&field.name().to_lowercase()).unwrap_or(field.data_type()).clone())
@@ -78,11 +76,7 @@ pub fn widen(options: &SinkConfig, types: &BTreeMap<String, DataType>) -> Result
             }
             let now = runtime::now();
             let added: Vec<_> = files.iter().map(|file| encode::add(layout, file, now, false)).collect();
-            let mut actions = Vec::new();
-            if table_metadata.protocol != before.protocol {
-                actions.push(Action::Protocol(&table_metadata.protocol));
-            }
-            actions.push(Action::MetaData(&table_metadata.metadata));
+            let mut actions = table_metadata.actions_after(&before);
             actions.extend(replaced.iter().map(|add| Action::Remove(add.remove(now, false))));
             actions.extend(added.iter().map(Action::Add));
             if head.try_commit(OPERATION, Provenance::default(), &actions)? {

@@ -9,7 +9,7 @@ use arrow::compute::{filter_record_batch, sort_to_indices, take_record_batch};
 use arrow::datatypes::{DataType, Field, Int64Type, Schema, SchemaRef};
 use differential_deltalake_core::error::{Error, Result, bail, error};
 use differential_deltalake_core::row::conform::Conformer;
-use differential_deltalake_core::row::fingerprint::{Fingerprint, Fingerprinter};
+use differential_deltalake_core::row::fingerprint::{Fingerprint, Fingerprinter, Zeros};
 use differential_deltalake_core::row::layout::recast;
 use differential_deltalake_core::row::parquet_decoding::Decoding;
 use differential_deltalake_core::row::schema::ByName;
@@ -268,7 +268,9 @@ impl Fetcher<'_> {
         let rounds = rows.div_ceil(NETTED_ROWS).max(u64::from(!removed.is_empty())) as usize;
         let seed = uuid::Uuid::new_v4().as_u64_pair().1;
         let fingerprints = |rows: &RecordBatch| {
-            Fingerprinter::new(&rows.columns()[..rows.num_columns() - 1], seed).all(rows.num_rows())
+            // The last column is no part of the row.
+            let zeros = std::iter::repeat_n(Zeros::Signed, rows.num_columns() - 1);
+            Fingerprinter::whole(rows, seed, zeros).all(rows.num_rows())
         };
         for round in 0..rounds {
             let (mut left, is_due) =

@@ -36,8 +36,7 @@ const MAX_CLAIMS: u32 = 20;
 pub struct SinkInput {
     /// The rows' schema, in the types that Delta stores.
     pub schema: SchemaRef,
-    /// Whether they are serde rows, whose schema is fixed and whose decimals fit any decimal column.
-    pub is_serde: bool,
+
     /// The minimum timestamp of the dataflow.
     pub first_epoch: i64,
 }

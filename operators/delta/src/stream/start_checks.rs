@@ -67,7 +67,7 @@ pub fn validate_table(
         Some(snapshot) => {
             let replaced = (options.overwrite_schema && restart::replaces(options, progress.map(|p| p.upper)))
                 || (options.replaces_blank && snapshot.files()?.is_empty());
-            validate_existing(snapshot.table_metadata(), options, manifest.as_ref(), &wanted, input.is_serde, replaced)?
+            validate_existing(snapshot.table_metadata(), options, manifest.as_ref(), &wanted, replaced)?
         }
         None => {
             let table_metadata = TableMetadata::create(&wanted, options, now)?;
@@ -158,7 +158,7 @@ fn validate_existing(
     options: &SinkConfig,
     manifest: Option<&StateManifest>,
     wanted: &Schema,
-    is_serde: bool,
+
     replaced: bool,
 ) -> Result<(TableMetadata, Option<TableSpec>)> {
     table_metadata.check_for(options)?;
@@ -171,9 +171,9 @@ fn validate_existing(
     } else {
         table_metadata.check_layout(options)?;
         let mut evolution = Evolution::new(options, &table_spec);
-        evolution.any_decimal = is_serde;
+        evolution.any_decimal = options.is_serde;
         // An earlier run's batches may have added columns. This run's batches are each checked as they arrive.
-        evolution.fills |= evolution.adds && !is_serde;
+        evolution.fills |= evolution.adds && !options.is_serde;
         evolution.evolve(&table_spec, wanted.fields())?
     };
     Ok((table_metadata, evolved))

@@ -131,6 +131,12 @@ impl StateManifest {
         }
     }
 
+    /// Forgets the fields that are not among `still_others`, since the stream's input has had them.
+    pub fn retain_columns(&mut self, still_others: &BTreeSet<String>) {
+        self.is_unsaved |= !self.others_columns.is_subset(still_others);
+        self.others_columns.retain(|path| still_others.contains(path));
+    }
+
     pub fn path(app_id: &str, id: i64, extension: &str) -> String {
         format!("{}/{id:016x}.{extension}", folder(app_id))
     }

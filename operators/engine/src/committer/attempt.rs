@@ -26,6 +26,8 @@ pub struct FileChanges {
     pub vectors: BTreeMap<FileId, Arc<RoaringBitmap>>,
     pub removed: Vec<FileId>,
     pub rewritten: Vec<DataFile>,
+    /// The files that stand for some of those that the writers stored.
+    pub completed: BTreeMap<FileId, DataFile>,
     pub change_files: Vec<DataFile>,
     pub rows_removed: u64,
     /// None of its files was started before this time.
@@ -63,7 +65,9 @@ impl Committer {
     ) {
         let (token, has_epochs, vectors) = (self.outbox.new_token(), !changes.compacts, changes.vectors.clone());
         let now = now.as_millis() as i64;
-        self.outbox.log(LogRequest::Stage(Staging { token, has_epochs, vectors, offsets, tombstones, now }));
+        let table_spec =
+            self.batcher.queue.front().filter(|_| has_epochs).map(|interval| interval.layout.table_spec.clone());
+        self.outbox.log(LogRequest::Stage(Staging { token, table_spec, vectors, offsets, tombstones, now }));
         self.state = CommitterState::Staging(CommitAttempt {
             token,
             changes,
@@ -97,6 +101,8 @@ impl Committer {
             Some(interval) => self.table.stored_files(&interval.changeset)?,
             None => Vec::new(),
         };
+        let new_files: Vec<_> =
+            new_files.into_iter().map(|file| changes.completed.get(&file.id).unwrap_or(file)).collect();
         // A new schema waits for a commit that has rows or tombstones.
         let new_layout = interval
             .filter(|interval| interval.changeset.needs_commit() || self.progress.replace_pending)

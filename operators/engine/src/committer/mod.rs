@@ -54,6 +54,7 @@ use outbox::CommitterOutbox;
 use progress::CommitProgress;
 use remaps::RemapTracker;
 use retries::ConflictRetries;
+pub use schema_changes::Announcement;
 use state::CommitterState;
 pub use status::{Activity, Counters};
 use table_state::KnownTable;
@@ -135,8 +136,8 @@ impl Committer {
     }
 
     /// Records the columns of some rows of an epoch. It must be called before the frontier passes that epoch.
-    pub fn on_columns(&mut self, epoch: i64, fields: Fields) {
-        self.batcher.schemas.announce(epoch, fields);
+    pub fn on_columns(&mut self, epoch: i64, announcement: Announcement, fields: Fields) {
+        self.batcher.schemas.announce(epoch, announcement, fields);
     }
 
     pub fn on_message(&mut self, worker: usize, message: ToCommitter) {

@@ -86,8 +86,10 @@ impl Committer {
                 return if is_final { Err(error.clone()) } else { Ok(()) };
             }
         };
-        let needs_change_files = self.table.deleting.change_feed && !interval.changeset.dead.is_empty();
-        if needs_change_files && self.table.stored_files(&interval.changeset).is_none() {
+        let Interval { changeset, layout, .. } = interval;
+        let keeps_values = layout.keeps_others_values() && !changeset.added.is_empty();
+        let reads_changes = (self.table.deleting.change_feed || keeps_values) && !changeset.dead.is_empty();
+        if reads_changes && self.table.stored_files(&interval.changeset).is_none() {
             return Ok(());
         }
         let (mut changes, mut to_copy) = self.plan_removals(interval);
@@ -101,9 +103,10 @@ impl Committer {
         }
         if let Some((result, _)) = prepared {
             changes.rewritten = result.tasks.iter().flat_map(|task| task.files.clone()).collect();
+            changes.completed = result.completed.iter().map(|file| (file.id, file.clone())).collect();
             changes.change_files = result.change_files.clone();
-        } else if needs_change_files || !to_copy.is_empty() {
-            self.begin_preparing(to_copy, purged, needs_change_files);
+        } else if reads_changes || !to_copy.is_empty() {
+            self.begin_preparing(to_copy, purged, reads_changes);
             return Ok(());
         }
         let Interval { changeset, upper, .. } = &mut self.batcher.queue[0];
@@ -169,16 +172,18 @@ impl Committer {
     }
 
     /// Starts the first interval's job, once a read of the log has shown that the files it will read are still live.
-    fn begin_preparing(&mut self, to_copy: Vec<LiveFile>, purged: Vec<FileId>, needs_change_files: bool) {
+    fn begin_preparing(&mut self, to_copy: Vec<LiveFile>, purged: Vec<FileId>, reads_changes: bool) {
         let Interval { changeset, layout, reads_before, .. } = &self.batcher.queue[0];
         if !self.poller.confirm_head(*reads_before, self.table.version, &mut self.outbox) {
             return;
         }
-        let changes = needs_change_files.then(|| {
+        let changes = reads_changes.then(|| {
             let file = |id: &FileId| self.table.live.get(*id).expect("rows die only in live files").file.clone();
             ChangedRows {
                 deleted: changeset.dead.iter().map(|(id, positions)| (file(id), positions.clone())).collect(),
                 inserted: self.table.stored_files(changeset).into_iter().flatten().cloned().collect(),
+                reinserted: changeset.reinserted.clone(),
+                needs_change_files: self.table.deleting.change_feed,
             }
         });
         let (id, layout) = (self.outbox.next_job_id(), layout.clone());

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use differential_deltalake_core::options::{SinkConfig, Trigger};
 
-use super::schema_changes::SchemaTracker;
+use super::schema_changes::{EndBefore, SchemaTracker};
 use crate::message::{Barrier, Grouping};
 use crate::restart::RunStart;
 
@@ -125,12 +125,16 @@ impl BarrierTrigger {
     /// Makes the barrier that is due.
     pub fn barrier(&mut self, schemas: &mut SchemaTracker, now: Duration) -> Barrier {
         let (lower, last) = (self.upper, self.frontier.max(self.upper));
-        let (from, mut upper, grouping) = match std::mem::take(&mut self.next) {
-            NextBarrier::Reconciles(epoch) => (i64::MIN, epoch.saturating_add(1), Grouping::Reconcile),
-            NextBarrier::Replaces(Some(epoch)) => (lower, epoch.saturating_add(1), Grouping::Whole),
-            _ => (lower, last, if self.by_epoch { Grouping::ByEpoch } else { Grouping::Whole }),
+        let (from, mut upper, grouping, end) = match std::mem::take(&mut self.next) {
+            NextBarrier::Reconciles(epoch) => {
+                (i64::MIN, epoch.saturating_add(1), Grouping::Reconcile, EndBefore::Nothing)
+            }
+            NextBarrier::Replaces(Some(epoch)) => (lower, epoch.saturating_add(1), Grouping::Whole, EndBefore::Nothing),
+            _ if !self.by_epoch => (lower, last, Grouping::Whole, EndBefore::AdoptedColumn),
+            _ if self.trigger == Trigger::Epoch => (lower, last, Grouping::ByEpoch, EndBefore::AnyChange),
+            _ => (lower, last, Grouping::ByEpoch, EndBefore::AdoptedColumn),
         };
-        let fault = schemas.advance(from, &mut upper, self.trigger == Trigger::Epoch && grouping == Grouping::ByEpoch);
+        let fault = schemas.advance(from, &mut upper, end);
         let table_spec = schemas.take_changed_spec();
         self.ended = self.finishing() && grouping != Grouping::Reconcile && upper == last;
         self.upper = upper;

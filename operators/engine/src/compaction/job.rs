@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use differential_deltalake_core::row::fingerprint::Fingerprint;
 use differential_deltalake_core::row::layout::Layout;
 use roaring::RoaringBitmap;
 
@@ -21,11 +22,14 @@ pub struct Owners {
     pub workers: usize,
 }
 
-/// The rows of one commit, for its change files.
+/// The rows of one commit, for a job that must read them.
 #[derive(Clone, Debug)]
 pub struct ChangedRows {
     pub deleted: Vec<(DataFile, RoaringBitmap)>,
     pub inserted: Vec<DataFile>,
+    /// The keys whose inserted row does not replace their deleted one.
+    pub reinserted: Vec<Fingerprint>,
+    pub needs_change_files: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -92,5 +96,8 @@ impl Rewritten {
 pub struct JobResult {
     /// One for each task.
     pub tasks: Vec<Rewritten>,
+    /// Inserted files that were written again with the values that their rows keep. Each has the id of the file that it
+    /// stands for, and the same keys at the same positions.
+    pub completed: Vec<DataFile>,
     pub change_files: Vec<DataFile>,
 }

@@ -1,5 +1,6 @@
 //! A changeset: what some epochs do to the table.
 
+use differential_deltalake_core::row::fingerprint::Fingerprint;
 use differential_deltalake_core::row::wire::WireBatch;
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +21,8 @@ pub struct Changeset {
     pub changed: Option<(i64, i64)>,
     pub added: Vec<PlannedDataFile>,
     pub dead: Positions,
+    /// The keys that lose a stored row and gain a new one, and were deleted in between.
+    pub reinserted: Vec<Fingerprint>,
     pub tombstones: Vec<WireBatch>,
     pub offsets: Vec<Offset>,
     /// Whether some of its files were flushed before its barrier.
@@ -50,6 +53,7 @@ impl Changeset {
         self.has_updates |= other.has_updates;
         self.stale_updates += other.stale_updates;
         self.added.extend(other.added);
+        self.reinserted.extend(other.reinserted);
         self.tombstones.extend(other.tombstones);
         self.offsets.extend(other.offsets);
         for (file, positions) in other.dead {

@@ -80,7 +80,7 @@ impl SimulatedRun {
         let files = stored.map(|(live, ref batch)| {
             let positions: Vec<_> = (0..batch.num_rows() as u32).filter(|row| !live.dead.contains(*row)).collect();
             let prints = |mut of: Fingerprinter| positions.iter().map(|row| of.row(*row as usize)).collect();
-            let whole_rows = scan.whole_rows.then(|| prints(Fingerprinter::whole(batch, self.seed)));
+            let whole_rows = scan.whole_rows.then(|| prints(layout.whole_rows(0.., batch, self.seed)));
             ScannedRows {
                 file: Some(live.file.id),
                 keys: prints(layout.identities(batch, self.seed)),

@@ -38,7 +38,7 @@ impl RowValues for PassUpdates<'_> {
         if !self.layout.keyed {
             return chunk.keys[row as usize];
         }
-        let new = || Fingerprinter::whole(&chunk.batch, self.seed);
+        let new = || self.layout.whole_rows(0.., &chunk.batch, self.seed);
         self.whole_rows[slice as usize].get_or_insert_with(new).row(row as usize)
     }
 
@@ -109,6 +109,7 @@ impl Pass<'_> {
                     Ok(outcome) => {
                         let changed = self.apply(key, before, outcome, &mut values)?;
                         tombstones.extend(outcome.tombstone);
+                        self.changeset.reinserted.extend(outcome.is_reinserted.then_some(key));
                         self.changeset.stale_updates += outcome.stale;
                         // Changes that cancel across epochs leave states between them that no version holds.
                         let (first, last) = (updates[0].epoch, updates[updates.len() - 1].epoch);

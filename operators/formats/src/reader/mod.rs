@@ -2,6 +2,7 @@
 
 mod csv;
 mod json;
+mod number_spellings;
 mod parquet;
 mod target_column;
 
@@ -25,6 +26,7 @@ use crate::parse_error::{ParseError, damaged};
 use crate::rows::FileRows;
 use crate::{NA, NULL_MARK};
 
+pub use number_spellings::NumberSpellings;
 pub use target_column::{ErrorReporter, TargetColumn};
 
 /// The most values in a batch of JSON. The block size is no bound, because records may leave most columns out.

@@ -4,10 +4,11 @@ use std::borrow::Cow;
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
-use differential_deltalake_core::options::{spell, spell_option, widening_remedy};
+use differential_deltalake_core::options::{declaration, spell, spell_option, widening_remedy};
 use differential_deltalake_core::row::schema::type_name;
 use differential_deltalake_core::row::text::{self, ConversionError};
 
+use super::NumberSpellings;
 use crate::NA;
 use crate::inference::text_type::TypeCandidates;
 use crate::parse_error::{ParseError, type_with_article};
@@ -27,6 +28,8 @@ pub struct TargetColumn {
     /// Whether to refuse a value that the type would not preserve as it is written.
     pub exact: bool,
     pub is_key: bool,
+    /// Set if a query tells rows apart by this column, and its type is a number with decimals.
+    pub spellings: Option<NumberSpellings>,
     /// Whether the type was inferred from earlier input. A number that does not fit then calls for widening, and is not
     /// a bad record.
     pub is_inferred: bool,
@@ -114,15 +117,7 @@ impl TargetColumn {
             let expected = type_with_article(target);
             let cause = format!("is not {expected}, which is the type that earlier values gave the column; {remedy}");
             let is_same_key = self.is_key && text::float::<f64>(text).is_some_and(|number| number.fract() == 0.0);
-            let is_word = name.chars().all(|letter| letter.is_alphanumeric() || letter == '_');
-            let quote = if is_word {
-                ""
-            } else if name.contains('"') {
-                "`"
-            } else {
-                "\""
-            };
-            let declaration = spell_option("schema", &format!("{quote}{name}{quote} {type_}"));
+            let declaration = spell_option("schema", &declaration(name, &type_));
             let other = format!(" to make it another key, or {declaration} if it is that number");
             ParseError::of_value(path, Some(text), if is_same_key { cause + &other } else { cause }).fatal()
         })

@@ -1,0 +1,158 @@
+//! Keeps the values of the columns that other programs added, when an upsert replaces a row.
+//!
+//! The writers store null in such a column, because their input lacks it. Before the commit, this reads the column in
+//! the replaced rows, and writes again each new file that has a row with a value to keep.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, StructArray, UInt64Array, new_null_array};
+use arrow::compute::{interleave, take_arrays};
+use arrow::datatypes::{DataType, Field, Fields};
+use arrow::error::ArrowError;
+use differential_deltalake_core::error::{Error, Result, error};
+use differential_deltalake_core::row::fingerprint::Fingerprint;
+use differential_deltalake_engine::compaction::job::ChangedRows;
+use differential_deltalake_engine::message::DataFile;
+
+use crate::compaction::rewrite::Rewriter;
+use crate::data_files::encode::NewFile;
+use crate::data_files::read::{DataFileReader, ReadExtras, ReadRows, RowSelector};
+
+/// The fields of a column that are another program's. Those inside an array or a map are left out, since the elements
+/// of a new array have no counterparts in the old one.
+enum OthersFields {
+    All,
+    /// Some fields of a struct, by position.
+    Some(Vec<(usize, OthersFields)>),
+}
+
+impl OthersFields {
+    fn among(fields: &Fields, prefix: &str, others: &BTreeSet<String>) -> Vec<(usize, Self)> {
+        let of_field = |field: &Field| {
+            let path = format!("{prefix}{}", field.name().to_lowercase());
+            match field.data_type() {
+                _ if others.contains(&path) => Some(Self::All),
+                DataType::Struct(fields) => {
+                    let inner = Self::among(fields, &format!("{path}."), others);
+                    (!inner.is_empty()).then_some(Self::Some(inner))
+                }
+                _ => None,
+            }
+        };
+        fields.iter().enumerate().filter_map(|(at, field)| Some((at, of_field(field)?))).collect()
+    }
+
+    fn has_value(&self, array: &dyn Array, row: usize) -> bool {
+        array.is_valid(row)
+            && match self {
+                Self::All => !array.data_type().is_null(),
+                Self::Some(fields) => {
+                    fields.iter().any(|(at, field)| field.has_value(array.as_struct().column(*at), row))
+                }
+            }
+    }
+
+    /// `new`, with these fields taken from the same rows of `old`.
+    fn merge(&self, new: &ArrayRef, old: &ArrayRef) -> Result<ArrayRef, ArrowError> {
+        let Self::Some(others) = self else { return Ok(old.clone()) };
+        let (fields, mut columns, nulls) = new.as_struct().clone().into_parts();
+        for (at, field) in others {
+            columns[*at] = field.merge(&columns[*at], old.as_struct().column(*at))?;
+        }
+        Ok(Arc::new(StructArray::try_new(fields, columns, nulls)?))
+    }
+}
+
+/// The values to keep.
+struct StoredValues {
+    /// For each key, a batch and a row in it.
+    rows: HashMap<Fingerprint, (usize, usize)>,
+    /// The columns that have another program's fields. The first batch is one row of nulls.
+    batches: Vec<Vec<ArrayRef>>,
+}
+
+fn refuse(cause: ArrowError) -> Error {
+    error!(Data(cause), "the values of another program's columns cannot be kept ({cause}); use smaller epochs")
+}
+
+impl Rewriter<'_> {
+    /// Replaces each inserted file that has a value to keep with a file that holds it, and returns the replacements.
+    pub fn keep_others_values(&self, changes: &mut ChangedRows) -> Result<Vec<DataFile>> {
+        let Self { store, layout, on_rows, .. } = *self;
+        let others = OthersFields::among(layout.updates.fields(), "", &layout.table_spec.others_columns);
+        let stored = self.read_others_values(changes, &others)?;
+        if stored.rows.is_empty() {
+            return Ok(Vec::new());
+        }
+        let files: Vec<_> = changes.inserted.iter().map(|file| (file, RowSelector::All)).collect();
+        let mut incomplete = BTreeSet::new();
+        DataFileReader { store, layout, columns: &layout.identity }.read(
+            &files,
+            &mut |ReadRows { nth, batch, .. }| {
+                let mut keys = layout.keys(batch.columns(), self.seed());
+                if (0..batch.num_rows()).any(|row| stored.rows.contains_key(&keys.row(row))) {
+                    incomplete.insert(nth);
+                }
+                on_rows(0)
+            },
+        )?;
+        let mut completed = Vec::new();
+        for nth in incomplete {
+            changes.inserted[nth] = self.complete(&changes.inserted[nth], &others, &stored)?;
+            completed.push(changes.inserted[nth].clone());
+        }
+        Ok(completed)
+    }
+
+    fn read_others_values(&self, changes: &ChangedRows, others: &[(usize, OthersFields)]) -> Result<StoredValues> {
+        let Self { store, layout, on_rows, .. } = *self;
+        let nulls = others.iter().map(|(at, _)| new_null_array(layout.updates.field(*at).data_type(), 1));
+        let mut stored = StoredValues { rows: HashMap::new(), batches: vec![nulls.collect()] };
+        let columns: Vec<_> = layout.identity.iter().copied().chain(others.iter().map(|(at, _)| *at)).collect();
+        let files: Vec<_> = changes.deleted.iter().map(|(file, rows)| (file, RowSelector::Only(rows))).collect();
+        let extras = ReadExtras { exact: true, ..ReadExtras::default() };
+        DataFileReader { store, layout, columns: &columns }.read_with(
+            &files,
+            &extras,
+            &mut |ReadRows { batch, .. }| {
+                let (mut keys, values) =
+                    (layout.keys(batch.columns(), self.seed()), &batch.columns()[layout.identity.len()..]);
+                let has_value =
+                    |row: &usize| others.iter().zip(values).any(|((_, field), array)| field.has_value(array, *row));
+                let rows: Vec<_> = (0..batch.num_rows()).filter(has_value).collect();
+                if !rows.is_empty() {
+                    let nth = stored.batches.len();
+                    stored.rows.extend(rows.iter().enumerate().map(|(kept, row)| (keys.row(*row), (nth, kept))));
+                    let rows = UInt64Array::from_iter_values(rows.into_iter().map(|row| row as u64));
+                    stored.batches.push(take_arrays(values, &rows, None).map_err(refuse)?);
+                }
+                on_rows(0)
+            },
+        )?;
+        for key in &changes.reinserted {
+            stored.rows.remove(key);
+        }
+        Ok(stored)
+    }
+
+    fn complete(&self, file: &DataFile, others: &[(usize, OthersFields)], stored: &StoredValues) -> Result<DataFile> {
+        let Self { store, layout, on_rows, .. } = *self;
+        let mut completed = NewFile::data(layout, file.group.clone(), file.is_cell());
+        let extras = ReadExtras { exact: true, ..ReadExtras::default() };
+        let reader = DataFileReader { store, layout, columns: &layout.all() };
+        reader.read_with(&[(file, RowSelector::All)], &extras, &mut |ReadRows { batch, .. }| {
+            let keys = layout.identities(&batch, self.seed()).all(batch.num_rows());
+            let rows: Vec<_> = keys.iter().map(|key| stored.rows.get(key).copied().unwrap_or((0, 0))).collect();
+            let mut columns = batch.columns().to_vec();
+            for (nth, (at, field)) in others.iter().enumerate() {
+                let sources: Vec<&dyn Array> = stored.batches.iter().map(|batch| &*batch[nth]).collect();
+                let old = interleave(&sources, &rows).map_err(refuse)?;
+                columns[*at] = field.merge(&columns[*at], &old).map_err(refuse)?;
+            }
+            completed.write(&columns)?;
+            on_rows(batch.num_rows() as u64)
+        })?;
+        completed.store(store, file.id)
+    }
+}
