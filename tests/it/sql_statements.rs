@@ -169,18 +169,30 @@ fn two_texts_of_one_number_are_not_grouped_or_joined_unasked() {
         SUMS,
         "SELECT k AS release, count(*) AS n FROM s GROUP BY 1",
         "SELECT DISTINCT k FROM s",
+        "SELECT DISTINCT * FROM (SELECT k FROM s)",
+        "SELECT k FROM s UNION SELECT k FROM s",
+        "SELECT CAST(k AS string) AS k, max(k) AS x FROM s GROUP BY 1",
         "SELECT count(DISTINCT k) AS n FROM s",
         "SELECT a.x FROM s a JOIN s b USING (k)",
         "SELECT a.x FROM s a, (SELECT k AS other FROM s) b WHERE a.k = b.other",
     ] {
         let table = with_releases();
-        insert(&table, query, "").refused(&["1.10", r#"CAST("k" AS string)"#, r#"CAST("k" AS double)"#]);
+        insert(&table, query, "").refused(&["same number", "AS string)", "AS double)"]);
         assert_eq!(table.rows(), [""; 0]);
     }
     for (data_type, rows) in [("string", &["1.10|2.0", "1.1|1.5", "1.2|1.5"][..]), ("double", &["1.1|3.5", "1.2|1.5"])]
     {
         let table = with_releases();
         insert(&table, &format!(r#"SELECT CAST("k" AS {data_type}) AS k, sum(x) AS x FROM s GROUP BY 1"#), "").ok();
+        assert_eq!(table.rows(), rows);
+    }
+    for (query, rows) in [
+        ("SELECT max(x) AS x, count(DISTINCT CAST(x AS string)) AS n FROM s WHERE k = k", ["100.25|3"]),
+        ("SELECT max(CAST(k AS double)) AS x, count(DISTINCT CAST(k AS string)) AS n FROM s", ["10.5|3"]),
+    ] {
+        let table = Table::new();
+        table.file("in/1.csv", "k,x\n9.5,9.5\n9.50,10.5\n10.5,100.25\n");
+        insert(&table, query, "").ok();
         assert_eq!(table.rows(), rows);
     }
     let prices = Table::new();

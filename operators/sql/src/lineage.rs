@@ -4,13 +4,13 @@
 //! behind those.
 //! The analysis matches names alone, across all the `SELECT`s of a query.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::ControlFlow;
 
-use differential_deltalake_connectors::ComparedAs;
+use differential_deltalake_connectors::{ComparedAs, EVERY_COLUMN};
 use sqlparser::ast::{
     self, BinaryOperator, DuplicateTreatment, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, GroupByExpr,
-    JoinConstraint, JoinOperator, SelectItem, Visit, Visitor,
+    JoinConstraint, JoinOperator, SelectItem, SetExpr, SetQuantifier, Visit, Visitor, visit_expressions,
 };
 
 /// The functions that pass text through, each with the number of leading arguments whose text reaches the result.
@@ -37,14 +37,19 @@ pub struct Lineage {
     aliases: HashMap<String, Vec<TextSource>>,
     /// Those in a group key, a join's equality or a DISTINCT.
     compared: Vec<TextSource>,
+    /// Those that are used, with no cast, where a text is not as good as a number, as in `max(price)`.
+    computed: Vec<TextSource>,
 }
 
-fn collect_text_sources(expr: &Expr, names: &mut Vec<TextSource>) {
+/// Delivers each source with the expression that names it.
+fn collect_text_sources(expr: &Expr, found: &mut dyn FnMut(TextSource, &Expr)) {
     let mut pending = vec![(expr, ComparedAs::Inferred)];
     while let Some((expr, how)) = pending.pop() {
         match expr {
-            Expr::Identifier(name) => names.push((name.value.to_lowercase(), how)),
-            Expr::CompoundIdentifier(parts) => names.extend(parts.last().map(|name| (name.value.to_lowercase(), how))),
+            Expr::Identifier(name) => found((name.value.to_lowercase(), how), expr),
+            Expr::CompoundIdentifier(parts) if let Some(name) = parts.last() => {
+                found((name.value.to_lowercase(), how), expr)
+            }
             Expr::Nested(inner) | Expr::Trim { expr: inner, .. } | Expr::Substring { expr: inner, .. } => {
                 pending.push((inner, how))
             }
@@ -80,58 +85,143 @@ fn result(item: &SelectItem) -> Option<&Expr> {
     if let SelectItem::UnnamedExpr(expr) | SelectItem::ExprWithAlias { expr, .. } = item { Some(expr) } else { None }
 }
 
-impl Visitor for Lineage {
+/// Builds a [`Lineage`].
+#[derive(Default)]
+struct LineageVisitor {
+    lineage: Lineage,
+    /// The names that stand where their text would do as well as their number.
+    as_text: HashSet<*const Expr>,
+}
+
+impl LineageVisitor {
+    fn sources(&mut self, expr: &Expr) -> Vec<TextSource> {
+        let mut names = Vec::new();
+        collect_text_sources(expr, &mut |name, expr| {
+            names.push(name);
+            self.as_text.insert(expr);
+        });
+        names
+    }
+
+    fn compare(&mut self, expr: &Expr) {
+        let sources = self.sources(expr);
+        self.lineage.compared.extend(sources);
+    }
+
+    fn compare_results(&mut self, select: &ast::Select) {
+        for item in &select.projection {
+            match result(item) {
+                Some(expr) => self.compare(expr),
+                None => self.lineage.compared.push((EVERY_COLUMN.into(), ComparedAs::Inferred)),
+            }
+        }
+    }
+
+    /// A join's equality has a column on each side.
+    fn compare_equalities(&mut self, condition: &Expr) {
+        _ = visit_expressions(condition, |expr| {
+            if let Expr::BinaryOp { left, op: BinaryOperator::Eq, right } = expr {
+                let has_column = |side| {
+                    let mut found = false;
+                    collect_text_sources(side, &mut |_, _| found = true);
+                    found
+                };
+                if has_column(left) && has_column(right) {
+                    self.compare(left);
+                    self.compare(right);
+                }
+            }
+            ControlFlow::<()>::Continue(())
+        });
+    }
+
+    fn compare_join_keys(&mut self, select: &ast::Select) {
+        use JoinOperator::*;
+        let joins = || select.from.iter().flat_map(|from| &from.joins);
+        for join in joins() {
+            let (Join(by) | Inner(by) | Left(by) | LeftOuter(by) | Right(by) | RightOuter(by) | FullOuter(by)) =
+                &join.join_operator
+            else {
+                continue;
+            };
+            match by {
+                JoinConstraint::On(condition) => self.compare_equalities(condition),
+                JoinConstraint::Using(names) => {
+                    let names = names.iter().filter_map(|name| name.0.last()?.as_ident());
+                    self.lineage.compared.extend(names.map(|name| (name.value.to_lowercase(), ComparedAs::Inferred)));
+                }
+                JoinConstraint::Natural => self.lineage.compared.push((EVERY_COLUMN.into(), ComparedAs::Inferred)),
+                JoinConstraint::None => {}
+            }
+        }
+        if let Some(condition) = select.selection.as_ref().filter(|_| select.from.len() + joins().count() > 1) {
+            self.compare_equalities(condition);
+        }
+    }
+}
+
+impl Visitor for LineageVisitor {
     type Break = ();
 
-    fn pre_visit_select(&mut self, select: &ast::Select) -> ControlFlow<()> {
-        for item in &select.projection {
-            if let SelectItem::ExprWithAlias { expr, alias } = item {
-                collect_text_sources(expr, self.aliases.entry(alias.value.to_lowercase()).or_default());
-            }
-        }
-        let by_position = |key: &Expr| match key {
-            Expr::Value(at) => result(select.projection.get(at.to_string().parse::<usize>().ok()?.checked_sub(1)?)?),
-            _ => None,
-        };
-        let keys: Vec<_> = match &select.group_by {
-            GroupByExpr::Expressions(keys, _) if select.distinct.is_none() => {
-                keys.iter().map(|key| by_position(key).unwrap_or(key)).collect()
-            }
-            _ => select.projection.iter().filter_map(result).collect(),
-        };
-        for key in keys {
-            collect_text_sources(key, &mut self.compared);
-        }
-        for join in select.from.iter().flat_map(|from| &from.joins) {
-            use JoinOperator::*;
-            if let Join(by) | Inner(by) | Left(by) | LeftOuter(by) | Right(by) | RightOuter(by) | FullOuter(by) =
-                &join.join_operator
-                && let JoinConstraint::Using(names) = by
-            {
-                let names = names.iter().filter_map(|name| name.0.last()?.as_ident());
-                self.compared.extend(names.map(|name| (name.value.to_lowercase(), ComparedAs::Inferred)));
+    /// A `UNION` without `ALL` compares the results of all its `SELECT`s.
+    fn pre_visit_query(&mut self, query: &ast::Query) -> ControlFlow<()> {
+        let mut pending = vec![(&*query.body, false)];
+        while let Some((body, is_distinct)) = pending.pop() {
+            match body {
+                SetExpr::Select(select) if is_distinct => self.compare_results(select),
+                SetExpr::Query(inner) if is_distinct => pending.push((&inner.body, true)),
+                SetExpr::SetOperation { left, right, set_quantifier, .. } => {
+                    let is_distinct =
+                        is_distinct || !matches!(set_quantifier, SetQuantifier::All | SetQuantifier::AllByName);
+                    pending.extend([(&**left, is_distinct), (&**right, is_distinct)]);
+                }
+                _ => {}
             }
         }
         ControlFlow::Continue(())
     }
 
+    fn pre_visit_select(&mut self, select: &ast::Select) -> ControlFlow<()> {
+        for item in &select.projection {
+            let sources = result(item).map(|expr| self.sources(expr));
+            if let SelectItem::ExprWithAlias { alias, .. } = item {
+                self.lineage
+                    .aliases
+                    .entry(alias.value.to_lowercase())
+                    .or_default()
+                    .extend(sources.into_iter().flatten());
+            }
+        }
+        if select.distinct.is_some() || matches!(select.group_by, GroupByExpr::All(_)) {
+            self.compare_results(select);
+        }
+        if let GroupByExpr::Expressions(keys, _) = &select.group_by {
+            let by_position = |key: &Expr| match key {
+                Expr::Value(at) => {
+                    result(select.projection.get(at.to_string().parse::<usize>().ok()?.checked_sub(1)?)?)
+                }
+                _ => None,
+            };
+            for key in keys {
+                self.compare(by_position(key).unwrap_or(key));
+            }
+        }
+        self.compare_join_keys(select);
+        ControlFlow::Continue(())
+    }
+
     fn pre_visit_expr(&mut self, expr: &Expr) -> ControlFlow<()> {
         match expr {
-            // A join's condition may stand in ON or in WHERE. It has a column on each side.
-            Expr::BinaryOp { left, op: BinaryOperator::Eq, right } => {
-                let mut sides = [Vec::new(), Vec::new()];
-                collect_text_sources(left, &mut sides[0]);
-                collect_text_sources(right, &mut sides[1]);
-                if sides.iter().all(|side| !side.is_empty()) {
-                    self.compared.extend(sides.concat());
-                }
+            Expr::Cast { expr, .. } => _ = self.as_text.insert(&**expr),
+            Expr::Identifier(_) | Expr::CompoundIdentifier(_) if !self.as_text.contains(&std::ptr::from_ref(expr)) => {
+                collect_text_sources(expr, &mut |name, _| self.lineage.computed.push(name));
             }
             Expr::Function(function @ ast::Function { args: FunctionArguments::List(list), .. })
                 if list.duplicate_treatment == Some(DuplicateTreatment::Distinct)
                     && function.name.to_string().eq_ignore_ascii_case("count") =>
             {
                 for argument in arguments(function) {
-                    collect_text_sources(argument, &mut self.compared);
+                    self.compare(argument);
                 }
             }
             _ => {}
@@ -143,13 +233,15 @@ impl Visitor for Lineage {
 impl Lineage {
     /// `columns` are the names that `INSERT INTO table (…)` gives the results.
     pub fn of(query: &ast::Query, columns: &[String]) -> Self {
-        let mut lineage = Self::default();
-        _ = query.visit(&mut lineage);
+        let mut visitor = LineageVisitor::default();
+        _ = query.visit(&mut visitor);
+        let mut lineage = visitor.lineage;
         for (column, item) in
             columns.iter().zip(query.body.as_select().into_iter().flat_map(|select| &select.projection))
         {
             if let Some(expr) = result(item) {
-                collect_text_sources(expr, lineage.aliases.entry(column.to_lowercase()).or_default());
+                let sources = lineage.aliases.entry(column.to_lowercase()).or_default();
+                collect_text_sources(expr, &mut |name, _| sources.push(name));
             }
         }
         lineage
@@ -160,7 +252,13 @@ impl Lineage {
     }
 
     pub fn compared_columns(&self) -> BTreeMap<String, ComparedAs> {
-        self.inputs_of(self.compared.clone())
+        let (mut compared, computed) = (self.inputs_of(self.compared.clone()), self.inputs_of(self.computed.clone()));
+        for (name, how) in &mut compared {
+            if computed.contains_key(name) {
+                *how = ComparedAs::Inferred;
+            }
+        }
+        compared
     }
 
     /// Follows aliases to the input columns. A column counts as text if any way to it has a cast to text.

@@ -9,15 +9,18 @@ use std::sync::{Arc, Mutex, PoisonError};
 use super::ErrorReporter;
 use crate::parse_error::ParseError;
 
-/// For each number of a column without its trailing zeros, what followed it in its first text. Clones share it, so it
+/// For each number of each column without its trailing zeros, what followed it in its first text. Clones share it, so it
 /// covers all the files of a run. It grows with the distinct values, which the query holds anyway.
 #[derive(Clone, Debug, Default)]
-pub struct NumberSpellings(Arc<Mutex<HashMap<Box<str>, Box<str>>>>);
+pub struct NumberSpellings(Arc<Mutex<HashMap<String, Endings>>>);
+
+type Endings = HashMap<Box<str>, Box<str>>;
 
 impl NumberSpellings {
     /// Reports the first text that spells an earlier number in another way.
     pub(super) fn check(&self, texts: &[Option<Cow<str>>], name: &str, report: ErrorReporter) {
-        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut columns = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = columns.entry(name.to_lowercase()).or_default();
         for (row, text) in texts.iter().enumerate() {
             let Some(text) = text.as_deref().map(str::trim) else { continue };
             let has_fraction =
@@ -31,7 +34,8 @@ impl NumberSpellings {
                     let quoted = format!("\"{}\"", name.replace('"', "\"\""));
                     let cause = format!(
                         "is the same number as {number}{first}, and the query groups or joins by this column; there write \
-                         `CAST({quoted} AS string)` to keep the two apart, or `CAST({quoted} AS double)` to make them one"
+                         `CAST({quoted} AS string)` to keep the two apart, or `CAST({quoted} AS double)` to make them one. \
+                         Write the latter wherever the query computes with the column"
                     );
                     return report(row, ParseError::of_value(name, Some(text), cause).fatal());
                 }
