@@ -43,13 +43,13 @@ fn an_upsert_goes_on_after_each_kind_of_edit() {
 }
 
 #[test]
-fn a_column_that_another_program_adds_is_null_in_our_rows_and_kept_in_theirs() {
+fn a_column_that_another_program_adds_is_null_in_our_new_rows_and_kept_in_theirs() {
     let table = Table::new();
     let add = "write_deltalake(table, pa.table({'k': [8, 9], 'v': ['t', 't'], 'n': [80, 90]}), mode='append', \
         schema_mode='merge')";
     around(&upserts(&table), vec![pair(1, "a")], outside(&table, add), vec![(pair(8, "b"), 1)]).unwrap();
     run(&upserts(&table), 1, [put(2, "c", 2)]).unwrap();
-    assert_eq!(table.rows(), ["1|a|null", "2|c|null", "8|b|null", "9|t|90"]);
+    assert_eq!(table.rows(), ["1|a|null", "2|c|null", "8|b|80", "9|t|90"]);
 }
 
 #[test]

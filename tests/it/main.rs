@@ -41,6 +41,7 @@ mod source;
 mod source_histories;
 mod sql;
 mod sql_statements;
+mod stored_index;
 mod support;
 mod tables;
 mod together;

@@ -36,13 +36,15 @@ fn a_replaced_row_keeps_its_value_and_a_deleted_one_does_not_however_epochs_are_
         let options = table.pairs(WriteMode::Upsert).deletion_vectors(vectors).change_data_feed(feed);
         run(&options, workers, [put(1, "a", 0)]).unwrap();
         annotate(&table);
+        let (annotated, before) = (table.version(), table.rows());
         let first = [put(1, "b", 1), retract(2, "a", 1), retract(3, "a", 1), put(3, "b", 1), put(5, "b", 1)];
         let later = [put(1, "c", 2), put(2, "c", 2)];
         let steps: Vec<_> = first.into_iter().chain(commits_each.then_some(Commit(1))).chain(later).collect();
         run(&options, workers, steps).unwrap();
         assert_eq!(table.rows(), ["1|c|n1", "2|c|null", "3|b|n3", "4|a|n4", "5|b|null"]);
-        let read = read(&table.source().changes_from(0), 2).unwrap().0;
-        assert_eq!(accumulated(&read, u64::MAX), table.rows());
+        let read = read(&table.source().changes_from(annotated + 1), 2).unwrap().0;
+        let changes: Vec<_> = before.into_iter().map(|row| (0, row, 1)).chain(read).collect();
+        assert_eq!(accumulated(&changes, u64::MAX), table.rows());
         table.verify();
     }
 }
@@ -75,4 +77,36 @@ fn a_field_inside_a_struct_is_kept_too() {
     load("zips.json", r#"[{"k": 1, "at": {"zip": "z1"}}, {"k": 2, "at": {"zip": "z2"}}]"#, "--set app_id=zips");
     load("2.json", r#"[{"k": 1, "at": {"city": "b"}}, {"k": 2, "at": null}, {"k": 3, "at": {"city": "b"}}]"#, "");
     assert_eq!(table.rows(), ["1|{city: b, zip: z1}", "2|null", "3|{city: b, zip: null}"]);
+    let epochs = r#"[{"t": 100, "k": 1, "at": null}, {"t": 101, "k": 1, "at": {"city": "c"}}]"#;
+    load("3.json", epochs, "--epoch-column t --set trigger=1h");
+    assert_eq!(table.rows()[0], "1|{city: c, zip: null}");
+}
+
+#[test]
+fn a_json_file_keeps_the_values_though_a_later_file_of_its_run_has_the_column() {
+    let table = Table::new();
+    table.load(&[&table.file("1.csv", "k,v\n1,a\n")], KEYED).ok();
+    annotate(&table);
+    let files = [r#"{"k": 1, "v": "b"}"#, r#"{"k": 2, "v": "b", "note": "ours"}"#, r#"{"k": 3, "v": "b"}"#];
+    let files: Vec<_> = files.iter().zip(2..).map(|(rows, nth)| table.file(&format!("{nth}.json"), rows)).collect();
+    table.load(&[&files[0], &files[1], &files[2]], KEYED).ok();
+    assert_eq!(table.rows(), ["1|b|n1", "2|b|ours", "3|b|null", "4|a|n4"]);
+}
+
+#[test]
+fn the_column_stays_another_programs_after_a_restore_and_a_cleanup_of_the_log() {
+    let table = Table::new();
+    table.load(&[&table.file("1.csv", "k,v\n1,a\n")], KEYED).ok();
+    annotate(&table);
+    let (annotated, file) = (table.version(), table.file("2.json", r#"{"k": 1, "v": "b"}"#));
+    table.python("DeltaTable(table).create_checkpoint()");
+    table.ddlake("vacuum", "--retain 0s --retain-log 0s --force").ok();
+    assert!(!table.log_file(1).exists());
+    for _ in 0..2 {
+        table.load(&[&file], KEYED).ok();
+        assert_eq!(table.rows()[0], "1|b|n1");
+        table.ddlake("restore", &format!("--version {annotated}")).ok();
+    }
+    table.load(&[&table.file("3.csv", "2,c\n")], &format!("{KEYED} --no-header")).ok();
+    assert_eq!(table.rows()[..2], ["1|a|n1", "2|c|n2"]);
 }

@@ -101,7 +101,8 @@ struct ClusterFlags {
     /// This process's number, from 0
     #[arg(long, default_value_t = 0, value_name = "N")]
     process: u16,
-    /// A file with each process's host:port, one a line [default: 127.0.0.1, from port 2101]
+    /// A file with each process's host:port, one a line. Other hosts than loopback need a shared secret in
+    /// DDLAKE_CLUSTER_SECRET [default: 127.0.0.1, from port 2101]
     #[arg(long, value_name = "FILE")]
     hostfile: Option<PathBuf>,
     /// How long a process may take to join, or be silent, before the others stop

@@ -10,12 +10,15 @@ use timely::dataflow::StreamVec;
 
 pub type Batches<'scope> = StreamVec<'scope, u64, DiffBatch>;
 
+/// Stands for all columns among the names that a query compares, as in `SELECT DISTINCT *`.
+pub const EVERY_COLUMN: &str = "*";
+
 /// How a query compares a column's values with each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ComparedAs {
     /// In whatever type the column has.
     Inferred,
-    /// After a cast to text.
+    /// After a cast to text, and the query computes nothing from its numbers without another cast.
     Text,
 }
 

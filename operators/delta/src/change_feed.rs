@@ -26,7 +26,9 @@ impl Rewriter<'_> {
         let (deleted, inserted) = files.split_at(changes.deleted.len());
 
         let (mut new_keys, mut updated) = (HashSet::<Fingerprint>::new(), HashSet::new());
-        if layout.keyed && !inserted.is_empty() {
+        if let Some(listed) = &changes.updated {
+            updated.extend(listed.iter());
+        } else if layout.keyed && !inserted.is_empty() {
             let reader = DataFileReader { store, layout, columns: &layout.identity };
             let keys = |rows: ReadRows| layout.keys(rows.batch.columns(), seed).all(rows.positions.len());
             reader.read(inserted, &mut |rows| {

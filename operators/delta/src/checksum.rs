@@ -5,7 +5,6 @@
 //! CRC-32 of every other part of the file and then of every page. So a reader can check exactly the ranges that it
 //! fetches.
 
-use std::collections::HashMap;
 use std::ops::Range;
 
 use parquet::file::metadata::{KeyValue, ParquetMetaData};
@@ -138,9 +137,10 @@ fn is_ours(tail: &[u8], footer: &ParquetMetaData) -> bool {
 }
 
 /// The checksums of a Parquet file's parts. Files of other programs and files of format 1 have none.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Checksums {
-    of_parts: HashMap<Range<u64>, [u8; BLANK.len()]>,
+    /// Sorted by range.
+    of_parts: Vec<(Range<u64>, [u8; BLANK.len()])>,
     /// The parts that are not column chunks, and so are not fetched by a read of all rows.
     pub unread_parts: Vec<Range<u64>>,
     /// The pages' checksums, followed by the rest of the footer. They wait here until the offset index gives the pages'
@@ -158,7 +158,8 @@ impl Checksums {
         let parts = parts(footer, size.checked_sub(tail.len() as u64)?);
         let (digits, of_pages) = tail.get(at + PARTS_AFTER..)?.as_chunks().0.split_at_checked(parts.len())?;
         let unread_parts = parts[parts.len() - OTHER_PARTS..].iter().filter(|part| !part.is_empty()).cloned().collect();
-        let of_parts = parts.into_iter().zip(digits.iter().copied()).collect();
+        let mut of_parts: Vec<_> = parts.into_iter().zip(digits.iter().copied()).collect();
+        of_parts.sort_by_key(|(part, _)| (part.start, part.end));
         Some(Self { of_parts, unread_parts, of_pages: of_pages.into() })
     }
 
@@ -166,15 +167,18 @@ impl Checksums {
     pub fn add_pages(&mut self, footer: &ParquetMetaData) {
         if !self.of_parts.is_empty() {
             self.of_parts.extend(pages(footer).into_iter().zip(std::mem::take(&mut self.of_pages)));
+            self.of_parts.sort_by_key(|(part, _)| (part.start, part.end));
         }
     }
 
     pub fn parts(&self) -> impl Iterator<Item = &Range<u64>> {
-        self.of_parts.keys().filter(|part| !part.is_empty())
+        self.of_parts.iter().map(|(part, _)| part).filter(|part| !part.is_empty())
     }
 
     /// Whether `bytes` are what was written at `range`, or the file has no checksums.
     pub fn accept(&self, range: &Range<u64>, bytes: &[u8]) -> bool {
-        self.of_parts.is_empty() || self.of_parts.get(range).is_some_and(|digits| hex(bytes).as_bytes() == digits)
+        let at = self.of_parts.binary_search_by_key(&(range.start, range.end), |(part, _)| (part.start, part.end));
+        let stored = at.ok().and_then(|at| u32::from_str_radix(str::from_utf8(&self.of_parts[at].1).ok()?, 16).ok());
+        self.of_parts.is_empty() || stored == Some(crc32fast::hash(bytes))
     }
 }

@@ -1,4 +1,4 @@
-//! Encodes and reads deletion vectors. All the vectors of a commit are packed into one file.
+//! Encodes and reads deletion vectors. The vectors of a commit, or a worker's share of them, are packed into one file.
 //!
 //! The protocol allows a small vector to be inline in the log. This library reads those but never writes them: Spark's
 //! VACUUM fails on one, and Trino refuses it.
@@ -11,6 +11,7 @@ use std::collections::HashMap;
 
 use bytes::Bytes;
 use differential_deltalake_core::error::{Error, Result, bail, error};
+use differential_deltalake_engine::message::StoredVector;
 use futures::{StreamExt, TryStreamExt};
 use roaring::{RoaringBitmap, RoaringTreemap};
 use uuid::Uuid;
@@ -29,9 +30,9 @@ pub const ABSOLUTE: &str = "p";
 /// Bitmaps up to this many bytes are run-length encoded where that helps.
 const LONGEST_COMPRESSED: usize = 16 << 10;
 
-/// One commit's deletion vectors.
+/// The deletion vectors of one file.
 pub struct PackedVectors {
-    pub vectors: Vec<VectorDescriptor>,
+    pub vectors: Vec<StoredVector>,
     /// `None` if there is no vector.
     pub file: Option<(String, Bytes)>,
 }
@@ -51,16 +52,25 @@ pub fn pack<'a>(bitmaps: impl Iterator<Item = &'a RoaringBitmap> + Clone) -> Res
         let length = file.len() - offset - 4;
         file[offset..offset + 4].copy_from_slice(&(length as u32).to_be_bytes());
         file.extend(crc32fast::hash(&file[offset + 4..]).to_be_bytes());
-        VectorDescriptor {
-            storage_type: RELATIVE.into(),
-            path_or_inline_dv: z85::encode(id.as_bytes()),
-            offset: Some(offset as i32),
-            size_in_bytes: length as i32,
-            cardinality: bitmap.len() as i64,
-        }
+        StoredVector { file: id.as_u128(), offset: offset as u32, size: length as u32, cardinality: bitmap.len() }
     });
     let vectors = vectors.collect();
-    Ok(PackedVectors { vectors, file: (file.len() > 1).then(|| (format!("deletion_vector_{id}.bin"), file.into())) })
+    Ok(PackedVectors { vectors, file: (file.len() > 1).then(|| (file_name(id.as_u128()), file.into())) })
+}
+
+pub fn file_name(id: u128) -> String {
+    format!("deletion_vector_{}.bin", Uuid::from_u128(id))
+}
+
+/// How the log names a vector.
+pub fn describe(StoredVector { file, offset, size, cardinality }: StoredVector) -> VectorDescriptor {
+    VectorDescriptor {
+        storage_type: RELATIVE.into(),
+        path_or_inline_dv: z85::encode(Uuid::from_u128(file).as_bytes()),
+        offset: Some(offset as i32),
+        size_in_bytes: size as i32,
+        cardinality: cardinality as i64,
+    }
 }
 
 /// Writes a 64-bit Roaring bitmap with a single 32-bit bucket, since all positions are below 2^32.

@@ -9,14 +9,15 @@
 //! | `store` | Requests to a local folder or an object store, with retries |
 //! | `log` | Actions, commits, snapshots and checkpoints in `_delta_log` |
 //! | `table_metadata`, `table_features` | The protocol and metadata, and which features are refused |
-//! | `data_files`, `deletion_vectors`, `change_feed`, `checksum` | The files that commits reference |
+//! | `data_files`, `deletion_vectors`, `change_feed`, `others_values`, `checksum` | The files that commits reference |
 //! | `stream` | Fencing, and each stream's progress, state and run records |
+//! | `stored_index` | The runs that map fingerprints to rows |
 //! | `committer_io` | A sink's commits, as its committer requests them |
 //! | `compaction` | File rewrites, Z-order and [`Optimize`] |
 //! | `maintenance` | [`Vacuum`], [`Verify`], [`Restore`], [`Advise`] and type widening |
 //! | `source` | A table as a snapshot followed by each version's changes |
 //! | `history`, `table_statistics` | The version-to-epoch map, and counts of the live files |
-//! | `runtime`, `spill`, `log_context` | The I/O threads, temporary files, and the fields of log events |
+//! | `runtime`, `spill`, `positioned`, `log_context` | The I/O threads, temporary and local files, and the fields of log events |
 
 mod change_feed;
 mod checksum;
@@ -29,11 +30,13 @@ pub mod log;
 pub mod log_context;
 pub mod maintenance;
 mod others_values;
+mod positioned;
 pub mod runtime;
 mod sample_lake;
 pub mod source;
 pub mod spill;
 pub mod store;
+pub mod stored_index;
 pub mod stream;
 mod table_features;
 mod table_metadata;

@@ -111,6 +111,11 @@ pub fn row_refs(slices: &[ChunkSlice]) -> impl Iterator<Item = RowRef> + '_ {
     slices.iter().zip(0..).flat_map(|(slice, at)| slice.rows.clone().map(move |row| (at, row as u32)))
 }
 
+/// The fingerprint of every row of `slices`, in order. The rows must be partitioned.
+pub fn keys(slices: &[ChunkSlice]) -> impl Iterator<Item = &Fingerprint> {
+    slices.iter().flat_map(|slice| &slice.chunk.keys[slice.rows.clone()])
+}
+
 /// Partitions the rows of `slices` into `shares` chunks by fingerprint, and yields those that are not empty.
 pub fn split(
     slices: &[ChunkSlice],

@@ -34,6 +34,8 @@
 //! 8. When the sink itself rewrites files, the committer translates deletes at the rows' old locations until every
 //!    writer has applied the row remap. So no barrier waits for a remap.
 //! 9. A barrier has one schema, which the committer has settled before any writer applies it.
+//! 10. A writer's live row is in its memory, or in a run of the stored index, or in both. Before a pass, the live rows
+//!     of all its keys are in memory.
 //!
 //! Messages between two workers arrive in the order sent. Nothing else is assumed about their timing.
 

@@ -13,7 +13,7 @@ use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_core::row::wire::WireBatch;
 use roaring::RoaringBitmap;
 
-use crate::message::{DataFile, FileId, LiveFile};
+use crate::message::{DataFile, FileId, LiveFile, StoredVector};
 
 /// Unique to one attempt at a commit, and written into it.
 pub type Token = u128;
@@ -45,7 +45,8 @@ pub struct Staging {
     pub token: Token,
     /// The specification of the interval's rows. `None` for a compaction.
     pub table_spec: Option<Arc<TableSpec>>,
-    /// The whole deletion vector of each file, live or new, that loses rows and keeps some.
+    /// The whole deletion vector of each file, live or new, that loses rows and keeps some. It is empty if the
+    /// workers store them.
     pub vectors: BTreeMap<FileId, Arc<RoaringBitmap>>,
     pub offsets: BTreeMap<String, String>,
     pub tombstones: Vec<WireBatch>,
@@ -65,6 +66,8 @@ pub struct Proposal {
     pub changed: Option<(i64, i64)>,
     pub added: Vec<DataFile>,
     pub change_files: Vec<DataFile>,
+    /// The deletion vectors that workers have stored, in place of the staging.
+    pub vectors: BTreeMap<FileId, StoredVector>,
     /// No file was begun before this time, in milliseconds since 1970.
     pub begun: i64,
     /// Files that have no live row left, or whose rows are in `added`.

@@ -41,9 +41,8 @@ pub struct KeyOutcome {
     pub delete: usize,
     /// A row to write, and how many copies of it. In a change log the number is the row's diff.
     pub add: Option<(RowRef, i64)>,
-    /// The retraction to keep as a tombstone.
-    pub tombstone: Option<RowRef>,
-    /// The sequence of `add` or `tombstone`.
+    pub leaves_tombstone: bool,
+    /// The sequence of `add`, or of the tombstone.
     pub sequence: i128,
     /// Whether the row of `add` is to be stored with that sequence in place of its own.
     pub is_resequenced: bool,
@@ -186,8 +185,9 @@ impl WriteRules {
                 was_deleted |= !has_row && before.copies > 0;
                 outcome.is_reinserted = was_deleted && has_row;
                 let add = has_row.then_some((command.row, 1));
-                let tombstone = (self.sequenced && !has_row).then_some(command.row);
-                outcome = KeyOutcome { delete: before.copies, add, tombstone, sequence, is_resequenced, ..outcome };
+                let leaves_tombstone = self.sequenced && !has_row;
+                outcome =
+                    KeyOutcome { delete: before.copies, add, leaves_tombstone, sequence, is_resequenced, ..outcome };
             }
         }
         Ok(outcome)

@@ -20,6 +20,7 @@ use differential_deltalake_core::row::fingerprint::{Fingerprint, Fingerprinter};
 use differential_deltalake_core::row::layout::{Layout, sequence_at};
 use differential_deltalake_core::row::schema::position;
 use differential_deltalake_core::row::table_layout::find_all;
+use differential_deltalake_core::row::tombstones;
 use differential_deltalake_delta::data_files::read::{DataFileReader, RowSelector};
 use differential_deltalake_delta::history::{EpochVersion, History};
 use differential_deltalake_delta::log::snapshot::Snapshot;
@@ -85,10 +86,14 @@ impl UnchangedValueFiller {
             keys: find_all(schema.fields(), "merge_keys", &options.merge_keys)?,
             sequence: find_all(schema.fields(), "sequence_column", options.sequence_column.as_slice())?.pop(),
             columns: planned.unchanged.iter().filter_map(|name| position(schema.fields(), name)).collect(),
-            seed: uuid::Uuid::new_v4().as_u64_pair().1,
+            seed: 0,
             last: HashMap::new(),
             replaced: HashMap::new(),
         };
+        // Keys get the fingerprints that their tombstones have.
+        let manifest = runtime::on_own_thread(|| filler.manifest(&store, &snapshot))?;
+        filler.seed =
+            manifest.and_then(|manifest| manifest.seed).unwrap_or_else(|| uuid::Uuid::new_v4().as_u64_pair().1);
         let mut unlinked = HashSet::new();
         filler.find_keys(&reader, &planned.part, &mut unlinked)?;
         if let Some((part, epoch)) = previous.filter(|_| !unlinked.is_empty()) {
@@ -155,11 +160,27 @@ impl UnchangedValueFiller {
         self.layout.keys(self.keys.iter().map(|at| batch.column(*at)), self.seed)
     }
 
+    /// The stream's state at a version, if it may have tombstones.
+    fn manifest(&self, store: &Store, snapshot: &Snapshot) -> Result<Option<StateManifest>> {
+        let app_id = &self.layout.options.app_id;
+        let id = StreamCounter::State.get(app_id, &snapshot.transactions()?).filter(|_| self.layout.sequence.is_some());
+        id.map(|id| store.block(StateManifest::read(store, app_id, id))).transpose()
+    }
+
     /// Reads the sequences and old values of the collected keys from the table and its tombstones.
     fn read_from_table(&mut self, store: &Store, snapshot: &Snapshot, schema: &arrow::datatypes::Schema) -> Result<()> {
         let layout = &*self.layout.clone();
-        let options = &layout.options;
-        let (known_by, width) = (layout.tombstone_columns(), layout.identity.len());
+        if let Some(mut manifest) = self.manifest(store, snapshot)? {
+            manifest.seed.get_or_insert(self.seed);
+            let horizon = runtime::now().saturating_sub(layout.options.tombstone_millis());
+            store.block(manifest.read_tombstones(store, layout, horizon))?;
+            for (key, sequence, _) in manifest.tombstones().flat_map(tombstones::decode) {
+                if let Some(last) = self.last.get_mut(&key) {
+                    last.sequence = last.sequence.max(Some(sequence));
+                }
+            }
+        }
+        let (known_by, width) = (layout.index_positions(), layout.identity.len());
         let mut note = |batch: &RecordBatch, found: &mut dyn FnMut(usize, Fingerprint)| {
             let keys = layout.keys(batch.columns(), self.seed).all(batch.num_rows());
             for (row, key) in keys.into_iter().enumerate() {
@@ -170,16 +191,6 @@ impl UnchangedValueFiller {
                 }
             }
         };
-        if let Some(id) =
-            StreamCounter::State.get(&options.app_id, &snapshot.transactions()?).filter(|_| layout.sequence.is_some())
-        {
-            let mut manifest = store.block(StateManifest::read(store, &options.app_id, id))?;
-            let horizon = runtime::now().saturating_sub(options.tombstone_millis());
-            store.block(manifest.read_tombstones(store, &layout.tombstone_schema(), horizon))?;
-            for batch in manifest.tombstones() {
-                note(batch, &mut |_, _| {});
-            }
-        }
         let files = live_files(store, snapshot, layout)?;
         let (mut wanted, mut keys) = (vec![RoaringBitmap::new(); files.len()], HashMap::new());
         let all: Vec<_> = files.iter().map(|(file, dead)| (file, RowSelector::Except(dead))).collect();

@@ -82,7 +82,7 @@ impl ColumnTypes {
                 observed.add_candidates(name, text.map(TypeCandidates::of).unwrap_or_default());
             }
         }
-        let as_text = planner.compared.iter().filter(|(_, (how, _))| *how == ComparedAs::Text).map(|(name, _)| name);
+        let as_text = planner.compared.iter().filter(|(_, how)| **how == ComparedAs::Text).map(|(name, _)| name);
         for key in keys.iter().chain(as_text) {
             observed.keep_texts_apart(key);
         }
@@ -140,7 +140,7 @@ impl ColumnTypes {
             InferredColumns::Json(own) => {
                 let fields = self.of_json(planner, own).into_iter().map(|name| self.field(&name));
                 fields
-                    .filter_map(|field| without_others(&field, "", self.observed.get(field.name()), &planner.evolution))
+                    .filter_map(|field| without_others(&field, "", own.get(field.name()), &planner.evolution))
                     .collect()
             }
         };
@@ -194,15 +194,24 @@ fn without_others(
     observed: Option<&ObservedType>,
     evolution: &Evolution,
 ) -> Option<FieldRef> {
-    let path = format!("{prefix}{}", field.name().to_lowercase());
-    match field.data_type() {
-        _ if observed.is_none() && evolution.is_others(&path) => None,
-        DataType::Struct(members) => {
-            let (prefix, observed) = (path + ".", |name| observed?.member(name));
-            let members =
-                members.iter().filter_map(|own| without_others(own, &prefix, observed(own.name()), evolution));
-            Some(Arc::new(Field::clone(field).with_data_type(DataType::Struct(members.collect()))))
-        }
-        _ => Some(field.clone()),
+    fn inside(field: &FieldRef, prefix: &str, observed: Option<&ObservedType>, evolution: &Evolution) -> FieldRef {
+        let data_type = match field.data_type() {
+            DataType::Struct(members) => {
+                let observed = |name| observed?.member(name);
+                DataType::Struct(
+                    members
+                        .iter()
+                        .filter_map(|own| without_others(own, prefix, observed(own.name()), evolution))
+                        .collect(),
+                )
+            }
+            DataType::List(item) => {
+                DataType::List(inside(item, prefix, observed.and_then(ObservedType::item), evolution))
+            }
+            _ => return field.clone(),
+        };
+        Arc::new(Field::clone(field).with_data_type(data_type))
     }
+    let path = format!("{prefix}{}", field.name().to_lowercase());
+    (observed.is_some() || !evolution.is_others(&path)).then(|| inside(field, &(path + "."), observed, evolution))
 }

@@ -23,7 +23,7 @@ use super::input_file::{FileRange, InputFile};
 use super::left_out::SkipReason;
 use super::selection::FileSelector;
 use crate::job::Observer;
-use crate::query::ComparedAs;
+use crate::query::{ComparedAs, EVERY_COLUMN};
 use crate::settings::Settings;
 
 /// Up to this many bytes of downloaded files are kept between schema inference and reading.
@@ -54,8 +54,9 @@ pub struct FilePlanner {
     pub conventions: Conventions,
     /// The input's columns that become merge keys as they are.
     pub keys: Vec<String>,
-    /// The columns that a query compares, by lower-case name, with the numbers that they have had.
-    pub compared: BTreeMap<String, (ComparedAs, NumberSpellings)>,
+    /// The columns that a query compares, by lower-case name, and the numbers that they have had.
+    pub compared: BTreeMap<String, ComparedAs>,
+    pub spellings: NumberSpellings,
     /// Whether the rows go straight to the table, and not through a query.
     pub is_direct: bool,
     /// Whether the input's existing types may have been inferred. Those of another program's table were not.
@@ -115,7 +116,11 @@ impl FilePlanner {
         let of_fields =
             |fields: &Fields| fields.iter().map(|field| field.name().clone()).filter(|name| !is_added(name)).collect();
         let of_table = self.expected.iter().chain(self.given().map(|given| given.fields())).map(of_fields);
-        of_file.into_iter().chain(of_table).collect()
+        let own = self.expected.iter().map(of_fields).map(|mut names: Vec<String>| {
+            names.retain(|name| !self.evolution.is_others(&name.to_lowercase()));
+            names
+        });
+        of_file.into_iter().chain(of_table).chain(own).collect()
     }
 
     fn infer_schemas(&mut self, parts: Vec<(FileRange, bool)>, observer: &dyn Observer) -> Result<InferredInput> {
@@ -229,11 +234,14 @@ impl FilePlanner {
         let is_new = |name: &String| self.expected.as_ref().is_none_or(|expected| position(expected, name).is_none());
         let declared: Vec<_> = given.chain(types.declared().filter(|name| is_new(name)).cloned()).collect();
         self.conventions.declared.extend(declared);
-        let own = inferred_files.iter().zip(&folders).enumerate();
-        let own = own.map(|(nth, (inferred, folders))| {
-            types.fields(self, inferred, folders).map_err(|error| error.at(shown(nth)))
-        });
-        let own = own.collect::<Result<Vec<_>>>()?;
+        let (mut own, evolution) = (Vec::new(), self.evolution.clone());
+        for (nth, (inferred, folders)) in inferred_files.iter().zip(&folders).enumerate() {
+            let fields = types.fields(self, inferred, folders).map_err(|error| error.at(shown(nth)))?;
+            if let Some(fields) = &fields {
+                self.evolution.adopt(fields);
+            }
+            own.push(fields);
+        }
         // A JSON file with no records has no columns of its own.
         let Some(first) = own.iter().flatten().next().or(self.expected.as_ref()) else { return Ok(Vec::new()) };
         let mut first: Vec<_> = first.iter().map(|field| Field::clone(field)).collect();
@@ -252,7 +260,7 @@ impl FilePlanner {
                     shown(nth).clone()
                 }
             };
-            expected = self.evolution.fit(&expected, own).map_err(|error| error.at(place()))?;
+            expected = evolution.fit(&expected, own).map_err(|error| error.at(place()))?;
         }
         if is_new && inferred_files.iter().any(|inferred| !matches!(inferred.columns, InferredColumns::Parquet(_))) {
             let columns =
@@ -298,10 +306,8 @@ impl FilePlanner {
         self.schema.get_or_insert(Schema::new(if self.is_direct { first } else { expected.clone() }));
         self.conventions.columns =
             (!self.is_direct).then(|| schema::to_json(&Schema::new(expected.clone()))).transpose()?;
-        self.expected = Some(expected);
-        for planned in &planned {
-            self.evolution.adopt(planned.reader.schema().fields());
-        }
+        (self.expected, self.evolution.has_begun) = (Some(expected), self.is_direct);
+
         check_epoch_order(&planned)?;
         Ok(planned)
     }
@@ -377,11 +383,11 @@ impl FilePlanner {
             exact: types.known.contains_key(&name.to_lowercase())
                 && given.as_ref().is_none_or(|given| given.position(name).is_none()),
             is_key: self.is_key(name),
-            spellings: self
-                .compared
-                .get(&name.to_lowercase())
-                .filter(|_| data_type.is_numeric() && !data_type.is_integer())
-                .map(|(_, spellings)| spellings.clone()),
+            spellings: [&*name.to_lowercase(), EVERY_COLUMN]
+                .iter()
+                .any(|name| self.compared.contains_key(*name))
+                .then(|| self.spellings.clone())
+                .filter(|_| data_type.is_numeric() && !data_type.is_integer()),
             is_inferred: self.is_inferred
                 && !self.conventions.declared.contains(&name.to_lowercase())
                 && !self.is_control(name),

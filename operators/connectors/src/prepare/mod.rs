@@ -122,12 +122,8 @@ impl JobPreparation {
                 settings,
                 conventions,
                 keys: sink.merge_keys.iter().flat_map(|key| job.texts_in(key)).collect(),
-                compared: job
-                    .query
-                    .iter()
-                    .flat_map(|query| query.compared_columns())
-                    .map(|(name, how)| (name, (how, Default::default())))
-                    .collect(),
+                compared: job.query.iter().flat_map(|query| query.compared_columns()).collect(),
+                spellings: Default::default(),
                 is_direct: job.query.is_none(),
                 is_inferred,
                 evolution,

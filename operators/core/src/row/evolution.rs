@@ -24,6 +24,8 @@ pub struct Evolution {
     pub any_decimal: bool,
     /// Whether the run has computed fingerprints already, which a type change must not invalidate.
     pub running: bool,
+    /// Whether the table may have changed since these rules were made.
+    pub has_begun: bool,
     /// Whether replacing the table is a remedy. It is not if the run already replaces it, or if the files of a query's
     /// input are compared with each other.
     pub can_replace_table: bool,
@@ -147,7 +149,9 @@ impl Evolution {
                         self.field(&table[at], field, (within.map_or(name, |within| within.0), &path), mismatches)
                 }
                 None if !self.adds => {
-                    mismatches.add(format!("the table has no column `{path}`"), set("schema_evolution"))
+                    mismatches.add(format!("the table has no column `{path}`"), set("schema_evolution"));
+                    let restart = "start again if another program has added it since this run began";
+                    mismatches.remedies.extend(self.has_begun.then(|| restart.into()));
                 }
                 None => {
                     self.check_protocol(field.data_type(), &path, mismatches);
@@ -165,7 +169,9 @@ impl Evolution {
                 mismatches
                     .add(format!("{lacking}, whose default {default} this library does not fill in"), Some(remedy));
             } else if !self.fills && !self.others_columns.contains(&path) && !field.data_type().is_null() {
-                mismatches.add(lacking, set("merge_schema").filter(|_| field.is_nullable()));
+                let remedy =
+                    set("merge_schema").map(|set| set + " to store null there, also in the rows that it replaces");
+                mismatches.add(lacking, remedy.filter(|_| field.is_nullable()));
             } else if !field.is_nullable() {
                 mismatches.add(format!("{lacking}, which is NOT NULL"), None);
             }

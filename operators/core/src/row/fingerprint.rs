@@ -4,8 +4,8 @@
 //! order and the values under a null are ignored. The form also survives schema evolution: it ignores the width of a number, null
 //! fields and the order of fields.
 //!
-//! Seeds are fresh for each run, and fingerprints are never stored. Bucket numbers are stored, so the canonical form of
-//! flat values is part of the stored format, and must not change.
+//! Bucket numbers and the index are stored, so the canonical form is part of the stored format, and must not change.
+//! A stream's seed is random.
 
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
 use arrow::buffer::{BooleanBuffer, Buffer, NullBuffer, OffsetBuffer, ScalarBuffer};

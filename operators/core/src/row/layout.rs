@@ -88,7 +88,7 @@ impl Layout {
     /// The schema evolution rules for rows that arrive once the run has begun.
     pub fn evolution(&self) -> Evolution {
         let mut evolution = Evolution::new(&self.options, &self.table_spec);
-        evolution.running = true;
+        (evolution.running, evolution.has_begun) = (true, true);
         evolution
     }
 
@@ -103,16 +103,36 @@ impl Layout {
         self.options.write_mode == WriteMode::Upsert && !self.table_spec.others_columns.is_empty()
     }
 
-    /// What a tombstone keeps: the keys and the sequence.
-    pub fn tombstone_columns(&self) -> Vec<usize> {
-        self.identity.iter().copied().chain(self.sequence).collect()
+    /// Describes all that decides a row's fingerprint and sequence. A stored index is valid while this stays the same.
+    pub fn index_columns(&self) -> Vec<String> {
+        let describe = |role: &str, at: usize| {
+            let length = self.lengths.iter().find(|(column, _)| *column == at).map(|(_, limit)| format!("{limit:?}"));
+            let (field, physical) = (self.table.field(at), &self.physical[at]);
+            let parts = [
+                role,
+                field.name(),
+                &type_name(field.data_type()),
+                physical.name(),
+                &type_name(physical.data_type()),
+                &length.unwrap_or_default(),
+            ];
+            parts.join("|")
+        };
+        let role = match self.zeros {
+            _ if self.keyed => "key",
+            Zeros::Equal => "value",
+            Zeros::Signed => "signed value",
+        };
+        self.identity
+            .iter()
+            .map(|at| describe(role, *at))
+            .chain(self.sequence.map(|at| describe("sequence", at)))
+            .collect()
     }
 
-    /// The schema of tombstones: [`Self::tombstone_columns`], and when the key was deleted.
-    pub fn tombstone_schema(&self) -> SchemaRef {
-        let names = (0..self.identity.len()).map(|nth| format!("key_{nth}")).chain(["sequence".into()]);
-        let kept = names.zip(self.tombstone_columns()).map(|(name, at)| self.updates.field(at).clone().with_name(name));
-        Arc::new(Schema::new(kept.chain([Field::new("deleted_at", DataType::Int64, false)]).collect::<Fields>()))
+    /// The columns that the index needs: the keys, and then the sequence.
+    pub fn index_positions(&self) -> Vec<usize> {
+        self.identity.iter().copied().chain(self.sequence).collect()
     }
 
     /// Converts input rows to the schema of updates, and checks the values that will be stored.

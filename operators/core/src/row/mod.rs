@@ -21,4 +21,5 @@ pub mod table_layout;
 pub mod table_spec;
 pub mod text;
 pub mod text_lengths;
+pub mod tombstones;
 pub mod wire;

@@ -191,7 +191,19 @@ impl TableLayout {
 
     /// Whether a column is a `char(n)`, which files hold with and without padding.
     pub fn is_char(&self, column: usize) -> bool {
-        self.lengths.iter().any(|(at, limit)| *at == column && matches!(limit, LengthLimit::Char(_)))
+        self.char_length(column).is_some()
+    }
+
+    pub(super) fn char_length(&self, column: usize) -> Option<usize> {
+        self.lengths.iter().find_map(|own| {
+            if let (at, LengthLimit::Char(length)) = own
+                && *at == column
+            {
+                Some(*length)
+            } else {
+                None
+            }
+        })
     }
 
     /// Pads `char(n)` columns. Their values are compared with padding, which not every writer stores.

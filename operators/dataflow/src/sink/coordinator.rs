@@ -11,7 +11,7 @@ use differential_deltalake_delta::table_statistics::TableStatistics;
 use differential_deltalake_engine::committer::{Claimed, Committer, CommitterEffect};
 use differential_deltalake_engine::message::{ToCommitter, ToWriter};
 
-use super::io::{CoordinatorEvent, IoEventSender, LogThread, LogThreadRequest};
+use super::io::{CoordinatorEvent, IoEventSender, LogThread};
 use super::timer::WakeTimer;
 use super::wiring::SinkWiring;
 use crate::control_channel::{COORDINATOR, SinkMessage};
@@ -111,8 +111,8 @@ impl Coordinator {
             (CoordinatorEvent::Claimed(claimed), _) => self.on_claimed(*claimed, options, now, wiring)?,
             (CoordinatorEvent::TableStatistics(statistics), _) => self.table_statistics = statistics,
             (CoordinatorEvent::Log(reply), Some(committer)) => committer.on_reply(reply, now)?,
-            (CoordinatorEvent::JobDone(job, result), Some(committer)) => committer.on_done(job, result, now),
-            (CoordinatorEvent::Log(_) | CoordinatorEvent::JobDone(..), None) => {}
+
+            (CoordinatorEvent::Log(_), None) => {}
         }
         Ok(())
     }
@@ -132,7 +132,7 @@ impl Coordinator {
             // An imported table is complete only from the epoch that the shared clock has reached.
             let epoch = wiring.context.clock.reserve_snapshot_epoch(beginning.start);
             if beginning.reconcile || beginning.replace {
-                committer.on_message(COORDINATOR, ToCommitter::Snapshot { epoch });
+                committer.on_message(COORDINATOR, ToCommitter::Snapshot { epoch }, now)?;
             }
         }
         self.state = match std::mem::replace(&mut self.state, CoordinatorState::AwaitingWorkers) {
@@ -165,8 +165,7 @@ impl Coordinator {
             match effect {
                 CommitterEffect::ToWriter(worker, message) => wiring.control.send(worker, SinkMessage::Writer(message)),
                 CommitterEffect::ToAll(message) => wiring.control.broadcast(&SinkMessage::Writer(message)),
-                CommitterEffect::Log(request) => log.send(LogThreadRequest::Log(request)),
-                CommitterEffect::Job(job) => log.send(LogThreadRequest::Job(job)),
+                CommitterEffect::Log(request) => log.send(request),
             }
         }
         if let Some(due) = due? {

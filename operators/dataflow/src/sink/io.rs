@@ -9,23 +9,25 @@ use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use differential_deltalake_core::error::{Error, ErrorKind, Result, catch_panic, error};
 use differential_deltalake_core::options::{SinkConfig, TableLocation};
 use differential_deltalake_core::row::layout::Layout;
-use differential_deltalake_delta::compaction::jobs;
+
 use differential_deltalake_delta::data_files::encode::{Encoded, Encoder};
 use differential_deltalake_delta::data_files::index_scan::IndexScanner;
 use differential_deltalake_delta::data_files::read::{DataFileReader, RowSelector};
-use differential_deltalake_delta::log_context::{LogContext, log};
+use differential_deltalake_delta::log_context::LogContext;
 use differential_deltalake_delta::maintenance::{inline_vectors, vacuum};
 use differential_deltalake_delta::runtime;
 use differential_deltalake_delta::store::{PARALLEL, Store};
 use differential_deltalake_delta::stream::fencing::{ResumeState, SinkInput, claim};
 use differential_deltalake_delta::table_statistics::TableStatistics;
 use differential_deltalake_engine::committer::Claimed;
-use differential_deltalake_engine::compaction::job::{self, JobResult};
+use differential_deltalake_engine::compaction::job::JobResult;
 use differential_deltalake_engine::log_requests::{LogReply, LogRequest};
-use differential_deltalake_engine::message::{DataFile, FileId, Scan, ScannedRows};
+use differential_deltalake_engine::message::{DataFile, FileId, LookupResult, Scan, ScannedRows};
 use differential_deltalake_engine::writer::{JobSize, WriteJob};
 use timely::scheduling::SyncActivator;
 use tokio::sync::Semaphore;
+
+use super::job_thread::{JobRequest, JobRunner};
 
 /// A local file up to this size is stored within a few milliseconds.
 const SMALL_FILE: usize = 1 << 20;
@@ -34,15 +36,16 @@ const SMALL_FILE: usize = 1 << 20;
 pub enum IoEvent {
     Coordinator(CoordinatorEvent),
     Written(Vec<DataFile>, JobSize),
+    LookedUp(LookupResult),
+    JobDone(u64, Box<Result<JobResult>>),
     Failed(Error),
 }
 
-/// What the log thread and the background jobs report to the coordinator.
+/// What the log thread reports to the coordinator.
 pub enum CoordinatorEvent {
     Claimed(Box<(ResumeState, Claimed)>),
     Log(LogReply),
     TableStatistics(TableStatistics),
-    JobDone(u64, Result<JobResult>),
 }
 
 /// Sends events to a worker, and wakes it.
@@ -59,7 +62,7 @@ impl IoEventSender {
     }
 
     /// Errors are dropped, because they only mean that the worker has ended.
-    fn send(&self, event: IoEvent) {
+    pub fn send(&self, event: IoEvent) {
         self.sender.send(event).unwrap_or_default();
         self.activator.activate().unwrap_or_default();
     }
@@ -69,7 +72,7 @@ impl IoEventSender {
     }
 
     /// Runs `work` on a new thread, and reports its error or panic as an event.
-    fn spawn(&self, name: &str, work: impl FnOnce(&IoEventSender) -> Result<()> + Send + 'static) -> Result<()> {
+    pub fn spawn(&self, name: &str, work: impl FnOnce(&IoEventSender) -> Result<()> + Send + 'static) -> Result<()> {
         let events = self.clone();
         let report =
             move || catch_panic(ErrorKind::Table, || work(&events)).unwrap_or_else(|e| events.send(IoEvent::Failed(e)));
@@ -88,15 +91,9 @@ impl Drop for StopOnDrop {
     }
 }
 
-pub enum LogThreadRequest {
-    Log(LogRequest),
-    /// Each job runs on a thread of its own.
-    Job(job::BackgroundJob),
-}
-
 /// The thread that claims the table, and then serves the committer's requests to the log.
 pub struct LogThread {
-    requests: Sender<LogThreadRequest>,
+    requests: Sender<LogRequest>,
     stop: StopOnDrop,
     /// Disconnects when the thread ends.
     ended: Receiver<()>,
@@ -124,17 +121,12 @@ impl LogThread {
             events.tell_coordinator(CoordinatorEvent::TableStatistics(log.table_statistics));
             events.tell_coordinator(CoordinatorEvent::Claimed(Box::new((resume_state, claimed))));
             for request in queue.iter().take_while(|_| !stopped.load(Ordering::SeqCst)) {
-                match request {
-                    LogThreadRequest::Log(request) => {
-                        let (before, reply) = (log.table_statistics, log.handle(request)?);
-                        if log.table_statistics != before {
-                            events.tell_coordinator(CoordinatorEvent::TableStatistics(log.table_statistics));
-                        }
-                        if let Some(reply) = reply {
-                            events.tell_coordinator(CoordinatorEvent::Log(reply));
-                        }
-                    }
-                    LogThreadRequest::Job(job) => run_job(store.clone(), job, stopped.clone(), events)?,
+                let (before, reply) = (log.table_statistics, log.handle(request)?);
+                if log.table_statistics != before {
+                    events.tell_coordinator(CoordinatorEvent::TableStatistics(log.table_statistics));
+                }
+                if let Some(reply) = reply {
+                    events.tell_coordinator(CoordinatorEvent::Log(reply));
                 }
             }
             Ok(())
@@ -143,7 +135,7 @@ impl LogThread {
     }
 
     /// A send fails only if the thread has failed, and the thread reports that error itself.
-    pub fn send(&self, request: LogThreadRequest) {
+    pub fn send(&self, request: LogRequest) {
         self.requests.send(request).unwrap_or_default();
     }
 
@@ -153,17 +145,6 @@ impl LogThread {
         // Nothing is ever sent: the error is the expected disconnection, or the timeout.
         self.ended.recv_deadline(deadline).unwrap_or_default();
     }
-}
-
-fn run_job(store: Store, job: job::BackgroundJob, stopped: Arc<AtomicBool>, events: &IoEventSender) -> Result<()> {
-    events.spawn("ddlake-rewrite", move |events| {
-        let done = catch_panic(ErrorKind::Table, || jobs::run(&store, &job, &stopped));
-        if let Some(error) = done.as_ref().err().filter(|error| job.compacts && error.kind() != ErrorKind::Aborted) {
-            log!(WARN, store.log_context, error = error.to_string(), "a compaction failed, and is tried again later");
-        }
-        events.tell_coordinator(CoordinatorEvent::JobDone(job.id, done));
-        Ok(())
-    })
 }
 
 pub enum FileJob {
@@ -185,6 +166,7 @@ pub enum FileReadResult {
 /// Encodes, uploads and scans one worker's data files.
 pub struct FileThread {
     jobs: Sender<FileJob>,
+    requests: Sender<JobRequest>,
     /// The channel is bounded, so that reading cannot run far ahead of the worker.
     pub results: Receiver<FileReadResult>,
     _stop: StopOnDrop,
@@ -199,10 +181,13 @@ impl FileThread {
         events: &IoEventSender,
     ) -> Result<Self> {
         let ((jobs, queue), (reads, results), stop) = (unbounded(), bounded(8), StopOnDrop::default());
-        let stopped = stop.0.clone();
+        let (stopped, (requests, request_queue)) = (stop.0.clone(), unbounded());
         events.spawn("ddlake-files", move |events| {
             let (store, uploads) = (Store::open_on(&location, &log_context)?, Arc::new(Semaphore::new(PARALLEL)));
             resume_state.check_visible(&store, worker)?;
+            let (table_id, seed) = (resume_state.table_id.clone(), resume_state.seed);
+            JobRunner { store: store.clone(), table_id, seed, stopped: stopped.clone() }
+                .spawn(request_queue, events)?;
             let mut encoder = Encoder::default();
             let deliver = |read| {
                 reads.send(read).map_err(|_| error!(Aborted, "the sink has stopped"))?;
@@ -236,12 +221,17 @@ impl FileThread {
             }
             Ok(())
         })?;
-        Ok(Self { jobs, results, _stop: stop })
+        Ok(Self { jobs, requests, results, _stop: stop })
     }
 
     /// A send fails only if the thread has failed, and the thread reports that error itself.
     pub fn send(&self, job: FileJob) {
         self.jobs.send(job).unwrap_or_default();
+    }
+
+    /// As [`Self::send`], for the thread of lookups and background jobs.
+    pub fn request(&self, request: JobRequest) {
+        self.requests.send(request).unwrap_or_default();
     }
 }
 

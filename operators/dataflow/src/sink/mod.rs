@@ -15,6 +15,7 @@ mod coordinator;
 mod end_of_input;
 pub mod handle;
 mod io;
+mod job_thread;
 pub(crate) mod multi_sink;
 pub(crate) mod node;
 pub mod operators;

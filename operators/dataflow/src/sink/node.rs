@@ -323,7 +323,7 @@ impl SinkNode {
             SinkMessage::Writer(message) => self.on_writer_message(message)?,
             SinkMessage::Committer(message) => {
                 if let Some(committer) = self.coordinator.as_mut().and_then(Coordinator::committer) {
-                    committer.on_message(from, message);
+                    committer.on_message(from, message, now)?;
                 }
             }
             SinkMessage::Load(load) => {
@@ -374,6 +374,12 @@ impl SinkNode {
                     running.driver.writer.on_written(files, size);
                 }
             }
+            IoEvent::LookedUp(found) => {
+                if let SinkState::Running(running) = &mut self.state {
+                    running.driver.writer.on_looked_up(found);
+                }
+            }
+            IoEvent::JobDone(job, done) => self.tell_committer(ToCommitter::JobDone(job, done)),
             IoEvent::Coordinator(event) => {
                 if let Some(coordinator) = &mut self.coordinator {
                     coordinator.on_event(event, &self.options, now, &mut self.wiring)?;

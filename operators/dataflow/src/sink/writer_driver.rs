@@ -9,6 +9,7 @@ use differential_deltalake_engine::writer::{Writer, WriterEffect};
 
 use super::end_of_input::EndOfInputSignal;
 use super::io::{FileJob, FileReadResult, FileThread};
+use super::job_thread::JobRequest;
 use super::wiring::SinkWiring;
 use crate::control_channel::{COORDINATOR, ControlChannel, SinkMessage};
 use crate::metrics::meter::Meter;
@@ -48,7 +49,7 @@ impl WriterDriver {
         loop {
             let worked = self.writer.work()?;
             // Background work runs one step per activation, so that it delays neither the program nor the next barrier.
-            if !worked && self.writer.apply_remaps() {
+            if !worked && self.writer.apply_index_changes()? {
                 wiring.write_operator.activate();
             }
             self.run_effects(&mut wiring.control, meter);
@@ -88,6 +89,8 @@ impl WriterDriver {
             match effect {
                 WriterEffect::ToCommitter(message) => control.send(COORDINATOR, SinkMessage::Committer(message)),
                 WriterEffect::ToWriter(worker, message) => control.send(worker, SinkMessage::Writer(message)),
+                WriterEffect::Lookup(lookup, layout) => self.files.request(JobRequest::Lookup(lookup, layout)),
+                WriterEffect::Job(job, layout) => self.files.request(JobRequest::Job(job, layout)),
                 WriterEffect::Write(job) => self.files.send(FileJob::Write(job)),
                 WriterEffect::Scan(scan, layout) => self.files.send(FileJob::Scan(scan, layout)),
                 WriterEffect::ReadBack(epoch, files, layout) => {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use differential_deltalake_core::error::{Result, bail, error};
 use differential_deltalake_core::options::AfterRestore;
-use differential_deltalake_core::row::field_rules;
+use differential_deltalake_core::row::{field_rules, schema};
 use differential_deltalake_engine::log_requests::LogEntry;
 
 use super::CommitLog;
@@ -145,7 +145,7 @@ impl CommitLog {
             bail!(Conflict, "a column has another default or length now; start again, which takes that in");
         }
         if schemas[0] != schemas[1] {
-            self.manifest.note_columns(&self.layout.table, &layout.table);
+            self.manifest.note_columns(&schema::paths(self.layout.table.fields()).into_iter().collect(), &layout.table);
             let table_spec = entry.table_spec.insert(table_metadata.table_spec_for(&self.options)?);
             table_spec.others_columns.clone_from(self.manifest.others_columns());
         }

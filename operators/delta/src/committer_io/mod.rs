@@ -2,15 +2,17 @@
 
 mod follow;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use bytes::Bytes;
 use differential_deltalake_core::error::{Result, bail};
 use differential_deltalake_core::options::SinkConfig;
 use differential_deltalake_core::row::table_layout::TableLayout;
+use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_engine::log_requests::*;
-use differential_deltalake_engine::message::FileId;
+use differential_deltalake_engine::message::{FileId, StoredVector};
 use futures::future::{try_join_all, try_join4};
 
 use crate::data_files::encode;
@@ -36,7 +38,7 @@ pub const RECHECK_STAGED_AFTER_MS: i64 = 3_600_000;
 struct StagedCommit {
     token: Token,
     now: i64,
-    vectors: BTreeMap<FileId, actions::VectorDescriptor>,
+    vectors: BTreeMap<FileId, StoredVector>,
     increment: Option<PendingIncrement>,
     inputs: Vec<String>,
     paths: Vec<String>,
@@ -80,6 +82,8 @@ pub struct CommitLog {
     layout: TableLayout,
     files: LiveFiles,
     manifest: StateManifest,
+    /// The specification whose columns the manifest has.
+    followed: Option<Arc<TableSpec>>,
     pub checkpointer: Checkpointer,
     /// Covers all live files, as of the last version that was read or stored.
     pub table_statistics: TableStatistics,
@@ -111,6 +115,7 @@ impl CommitLog {
             checkpointer: Checkpointer::new(options.checkpoint_interval.or(of_table), last_checkpoint),
             layout: table_metadata.layout()?,
             staged: None,
+            followed: None,
             turn_requests: commit_turns::TurnRequests::new(),
             store,
             options,
@@ -140,8 +145,10 @@ impl CommitLog {
 
     fn stage(&mut self, staging: Staging) -> Result<LogReply> {
         let Staging { token, table_spec, vectors, offsets, tombstones, now } = staging;
-        if let Some(table_spec) = &table_spec {
-            self.manifest.retain_columns(&table_spec.others_columns);
+        let has_epochs = table_spec.is_some();
+        if let Some(table_spec) = table_spec.filter(|new| self.followed.as_ref() != Some(new)) {
+            self.manifest.follow(&table_spec)?;
+            self.followed = Some(table_spec);
         }
         let mut staged = StagedCommit {
             token,
@@ -159,16 +166,14 @@ impl CommitLog {
             staged.vectors = vectors.into_keys().zip(packed.vectors).collect();
             files.extend(packed.file);
         }
-        if !offsets.is_empty() || !tombstones.is_empty() || (self.manifest.is_unsaved && table_spec.is_some()) {
+        if !offsets.is_empty() || !tombstones.is_empty() || (self.manifest.is_unsaved && has_epochs) {
             staged.inputs = offsets
                 .iter()
                 .filter(|(_, own)| !own.starts_with(NOTE_OFFSET_PREFIX))
                 .map(|(name, _)| name.clone())
                 .collect();
             let tombstones: Vec<_> = tombstones.iter().map(|batch| RecordBatch::clone(batch)).collect();
-            if let Some(batch) = tombstones.first() {
-                self.manifest.recast(batch.schema_ref())?;
-            }
+
             let horizon = now.saturating_sub(self.options.tombstone_millis());
             let increment = staged.increment.insert(self.manifest.next_increment(offsets, &tombstones, horizon)?);
             let backups = side_files::is_writable_by_trino(&self.store, &self.table_metadata);
@@ -201,7 +206,9 @@ impl CommitLog {
         let altered = altered.transpose()?.filter(|(table_metadata, _)| *table_metadata != self.table_metadata);
         let (layout, data_change) =
             (altered.as_ref().map_or(&self.layout, |(_, layout)| layout), proposal.epochs.is_some());
-        let mut vectors = staged.vectors.clone();
+        let vectors = staged.vectors.iter().chain(&proposal.vectors);
+        let mut vectors: BTreeMap<_, _> =
+            vectors.map(|(id, vector)| (*id, deletion_vectors::describe(*vector))).collect();
         let new = proposal.added.iter().map(|file| {
             let add = encode::add(layout, file, now, data_change);
             match vectors.remove(&file.id) {
@@ -252,7 +259,10 @@ impl CommitLog {
         let size = staged.bytes + bytes.len() as u64;
         if runtime::now().saturating_sub(proposal.begun) > RECHECK_STAGED_AFTER_MS {
             let files = proposal.added.iter().chain(&proposal.change_files).map(|file| &file.path);
-            self.store.block(check_staged(&self.store, files.chain(&staged.paths).map(String::as_str)))?;
+            let vectors: BTreeSet<_> =
+                proposal.vectors.values().map(|vector| deletion_vectors::file_name(vector.file)).collect();
+            self.store
+                .block(check_staged(&self.store, files.chain(&staged.paths).chain(&vectors).map(String::as_str)))?;
         }
         staged.proposed =
             Some(ProposedCommit { proposal, start: start_of(&bytes), kept, new, altered, timestamp, table_statistics });

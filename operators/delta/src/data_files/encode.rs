@@ -16,7 +16,7 @@ use differential_deltalake_engine::writer::row_placement::FilePlan;
 use percent_encoding::utf8_percent_encode;
 use uuid::Uuid;
 
-use super::parquet_file::{PAGE_ROWS, ParquetFile};
+use super::parquet_file::{Pages, ParquetFile};
 use super::statistics;
 use crate::log::actions::{Add, StringMap, UNRESERVED, encode_path};
 use crate::store::Store;
@@ -26,9 +26,6 @@ pub const CHANGE_FOLDER: &str = "_change_data";
 /// A partition folder's name is truncated to this many bytes. That is safe, as readers take partition values from the
 /// log.
 const LONGEST_FOLDER: usize = 160;
-
-/// Pages are small in a table with a change feed, because each deleted row is read back with its whole page.
-const FEED_PAGE_ROWS: usize = 1024;
 
 /// A file that is being encoded.
 pub struct NewFile<L> {
@@ -58,8 +55,8 @@ impl<L: Deref<Target = Layout>> NewFile<L> {
         let change_type = is_change_file.then(|| Arc::new(Field::new(CHANGE_TYPE_COLUMN, DataType::Utf8, true)));
         let fields = layout.data.iter().map(|at| layout.physical[*at].clone()).chain(change_type);
         let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
-        let page_rows = if layout.table_spec.change_feed && !is_change_file { FEED_PAGE_ROWS } else { PAGE_ROWS };
-        let parquet = ParquetFile::new(schema.clone(), layout.options.compression, page_rows);
+        let pages = if layout.table_spec.change_feed && !is_change_file { Pages::Small } else { Pages::Large };
+        let parquet = ParquetFile::new(schema.clone(), layout.options.compression, pages);
         Self { layout, group, schema, is_change_file, is_cell: false, parquet }
     }
 

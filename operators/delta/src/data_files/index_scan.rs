@@ -3,8 +3,6 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use arrow::array::{AsArray, RecordBatch};
-use arrow::datatypes::Int64Type;
 use differential_deltalake_core::error::{Error, Result};
 use differential_deltalake_core::row::layout::{Layout, sequence_at};
 use differential_deltalake_engine::message::{FileId, Scan, ScannedRows};
@@ -28,7 +26,7 @@ impl IndexScanner<'_> {
         deliver: &mut dyn FnMut(ScannedRows) -> Result<()>,
     ) -> Result<Vec<(FileId, Error)>> {
         for batch in &scan.tombstones {
-            deliver(self.tombstones(batch))?;
+            deliver(ScannedRows::of_tombstones(batch))?;
         }
         let mut missing = Vec::new();
         loop {
@@ -58,7 +56,7 @@ impl IndexScanner<'_> {
         let Self { store, layout, seed } = *self;
         let whole_rows = scan.whole_rows && layout.keyed;
         // Read only what the index needs: the key columns first, and then the sequence column or all others.
-        let mut columns = layout.tombstone_columns();
+        let mut columns = layout.index_positions();
         let rest: Vec<_> = layout.all().into_iter().filter(|at| whole_rows && !columns.contains(at)).collect();
         columns.extend(rest);
         let files: Vec<_> = scan.files.iter().map(|live| (&live.file, RowSelector::Except(&live.dead))).collect();
@@ -79,15 +77,5 @@ impl IndexScanner<'_> {
                 },
             )
         })
-    }
-
-    fn tombstones(&self, batch: &RecordBatch) -> ScannedRows {
-        let (keys, rest) = batch.columns().split_at(self.layout.identity.len());
-        ScannedRows {
-            keys: self.layout.keys(keys, self.seed).all(batch.num_rows()),
-            sequences: (0..batch.num_rows()).map(|row| sequence_at(&rest[0], row).unwrap_or(i128::MIN)).collect(),
-            deleted_at: rest[1].as_primitive::<Int64Type>().values().to_vec(),
-            ..ScannedRows::default()
-        }
     }
 }

@@ -1,12 +1,13 @@
 //! A Parquet file in a store, whose parts are checked against their checksums as they are fetched.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use bytes::Bytes;
 use differential_deltalake_core::error::{Error, Result, error};
 use differential_deltalake_core::row::parquet_decoding::Decoding;
 use futures::future::BoxFuture;
+use lru::LruCache;
 use parquet::arrow::ParquetRecordBatchStreamBuilder;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
 use parquet::arrow::async_reader::AsyncFileReader;
@@ -40,7 +41,44 @@ struct CheckedRanges {
     path: String,
     size: u64,
     whole: Option<Bytes>,
-    checksums: Checksums,
+    checksums: Arc<Checksums>,
+}
+
+/// The footers of the files whose rows were last read by position, with their pages' locations and checksums.
+///
+/// A stream of scattered deletes reads a few pages of the same files again and again. Decoding the list of all pages
+/// would cost more than that.
+pub struct FooterCache(Mutex<(LruCache<String, CachedFooter>, usize)>);
+
+type CachedFooter = (Arc<ParquetMetaData>, Arc<Checksums>, usize);
+
+/// About how much memory the footers of one store may take.
+const FOOTER_CACHE_BYTES: usize = 64 << 20;
+
+impl Default for FooterCache {
+    fn default() -> Self {
+        Self(Mutex::new((LruCache::unbounded(), 0)))
+    }
+}
+
+impl FooterCache {
+    fn get(&self, path: &str) -> Option<CachedFooter> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).0.get(path).cloned()
+    }
+
+    fn put(&self, file: &CheckedParquetFile) {
+        let (footers, total) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        // The checksums take about as much again.
+        let size = 2 * file.footer.memory_size();
+        *total += size;
+        let replaced = footers.put(file.parts.path.clone(), (file.footer.clone(), file.parts.checksums.clone(), size));
+        *total -= replaced.map_or(0, |old| old.2);
+        while *total > FOOTER_CACHE_BYTES
+            && let Some((_, old)) = footers.pop_lru()
+        {
+            *total -= old.2;
+        }
+    }
 }
 
 pub fn missing(path: &str) -> Error {
@@ -99,7 +137,7 @@ impl CheckedRanges {
         };
         let footer = differential_deltalake_core::row::parquet_footer::decode(&tail[..tail.len() - 8]);
         let footer = footer.map_err(|cause| unreadable(&self.path, cause))?;
-        self.checksums = Checksums::read(&tail, self.size, &footer).ok_or_else(|| self.mismatch())?;
+        self.checksums = Checksums::read(&tail, self.size, &footer).ok_or_else(|| self.mismatch())?.into();
         Ok(CheckedParquetFile { parts: self, footer: footer.into() })
     }
 }
@@ -107,14 +145,34 @@ impl CheckedRanges {
 impl CheckedParquetFile {
     /// Opens an immutable file, and reads its footer.
     pub async fn open(store: &Store, path: &str, size: u64) -> Result<Self> {
-        CheckedRanges { store: store.clone(), path: path.into(), size, whole: None, checksums: Checksums::default() }
+        CheckedRanges { store: store.clone(), path: path.into(), size, whole: None, checksums: Arc::default() }
             .open()
             .await
     }
 
+    /// As [`Self::open`], for a read of few rows. It then fetches only the pages that hold them.
+    pub async fn open_by_page(store: &Store, path: &str, size: u64) -> Result<Self> {
+        if let Some((footer, checksums, _)) = store.footers.get(path) {
+            return Ok(Self {
+                parts: CheckedRanges { store: store.clone(), path: path.into(), size, whole: None, checksums },
+                footer,
+            });
+        }
+        let mut file = Self::open(store, path, size).await?;
+        if file.parts.whole.is_none() {
+            let reader = ParquetMetaDataReader::new_with_metadata(ParquetMetaData::clone(&file.footer));
+            let mut reader = reader.with_offset_index_policy(PageIndexPolicy::Optional);
+            let footer = reader.load_page_index(&mut file).await.and_then(|()| reader.finish());
+            file.footer = footer.map_err(|cause| unreadable(path, cause))?.into();
+            Arc::make_mut(&mut file.parts.checksums).add_pages(&file.footer);
+            store.footers.put(&file);
+        }
+        Ok(file)
+    }
+
     /// Opens a file that has already been fetched whole.
     pub async fn of_bytes(store: &Store, path: &str, bytes: Bytes) -> Result<Self> {
-        let (size, checksums) = (bytes.len() as u64, Checksums::default());
+        let (size, checksums) = (bytes.len() as u64, Arc::default());
         CheckedRanges { store: store.clone(), path: path.into(), size, whole: Some(bytes), checksums }.open().await
     }
 
@@ -134,16 +192,9 @@ impl CheckedParquetFile {
         Ok(())
     }
 
-    /// A reader of the file's rows. With `by_page`, a row selection fetches only the pages that hold the selected rows.
-    pub async fn rows(mut self, by_page: bool) -> Result<(RowReader, Decoding)> {
+    /// A reader of the file's rows.
+    pub fn rows(self) -> Result<(RowReader, Decoding)> {
         let path = self.parts.path.clone();
-        if by_page && self.parts.whole.is_none() {
-            let reader = ParquetMetaDataReader::new_with_metadata(ParquetMetaData::clone(&self.footer));
-            let mut reader = reader.with_offset_index_policy(PageIndexPolicy::Optional);
-            let footer = reader.load_page_index(&mut self).await.and_then(|()| reader.finish());
-            self.footer = footer.map_err(|cause| unreadable(&path, cause))?.into();
-            self.parts.checksums.add_pages(&self.footer);
-        }
         // Ignore any Arrow schema that another writer embedded, because its types are not Delta's.
         let file =
             ArrowReaderMetadata::try_new(self.footer.clone(), ArrowReaderOptions::new().with_skip_arrow_metadata(true));

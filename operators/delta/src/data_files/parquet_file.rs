@@ -15,7 +15,7 @@ use parquet::arrow::{ArrowSchemaConverter, ArrowWriter};
 use parquet::basic::{self};
 use parquet::errors::Result;
 use parquet::file::metadata::{KeyValue, ParquetMetaData};
-use parquet::file::properties::WriterProperties;
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::SerializedFileWriter;
 
 use crate::checksum;
@@ -30,13 +30,24 @@ const SAMPLE_BYTES: usize = 8 << 10;
 const GROUP_ROWS: usize = 1 << 18;
 const GROUP_BYTES: usize = 64 << 20;
 
-pub const PAGE_ROWS: usize = 20_000;
+/// How large a file's data pages are. A row that is read by its position costs a whole page of each column.
+#[derive(Clone, Copy)]
+pub enum Pages {
+    /// For scans.
+    Large,
+    /// For a table with a change feed, each of whose deleted rows is read back.
+    Small,
+}
+
+const LARGE_PAGE_ROWS: usize = 20_000;
+const SMALL_PAGE_ROWS: usize = 4096;
+const SMALL_PAGE_BYTES: usize = 4 << 10;
 
 pub struct ParquetFile {
     schema: SchemaRef,
     /// `None` means Snappy, except for columns that it hardly shrinks.
     compression: Option<Compression>,
-    page_rows: usize,
+    pages: Pages,
     /// The first rows, buffered until there are enough to choose the encodings from.
     sample: Vec<RecordBatch>,
     sample_bytes: usize,
@@ -55,8 +66,8 @@ struct OpenParquetWriter {
 }
 
 impl ParquetFile {
-    pub fn new(schema: SchemaRef, compression: Option<Compression>, page_rows: usize) -> Self {
-        Self { schema, compression, page_rows, sample: Vec::new(), sample_bytes: 0, open: None, rows: 0 }
+    pub fn new(schema: SchemaRef, compression: Option<Compression>, pages: Pages) -> Self {
+        Self { schema, compression, pages, sample: Vec::new(), sample_bytes: 0, open: None, rows: 0 }
     }
 
     /// The approximate size of the file if it were finished now.
@@ -79,11 +90,18 @@ impl ParquetFile {
 
     fn begin(&mut self) -> Result<OpenParquetWriter> {
         let sample = concat_batches(&self.schema, &std::mem::take(&mut self.sample))?;
-        let mut properties = WriterProperties::builder()
+        let properties = WriterProperties::builder()
             .set_compression(self.compression.unwrap_or_default().codec())
-            .set_created_by(checksum::CREATED_BY.into())
-            .set_data_page_row_count_limit(self.page_rows)
-            .set_write_batch_size(self.page_rows.min(4096));
+            .set_created_by(checksum::CREATED_BY.into());
+        let mut properties = match self.pages {
+            Pages::Large => properties.set_data_page_row_count_limit(LARGE_PAGE_ROWS).set_write_batch_size(4096),
+            // Statistics for so many pages would make the file noticeably larger.
+            Pages::Small => properties
+                .set_data_page_row_count_limit(SMALL_PAGE_ROWS)
+                .set_data_page_size_limit(SMALL_PAGE_BYTES)
+                .set_write_batch_size(128)
+                .set_statistics_enabled(EnabledStatistics::Chunk),
+        };
         let leaves = ArrowSchemaConverter::new().convert(&self.schema)?;
         for (at, leaf) in leaves.columns().iter().enumerate() {
             let column = sample.column(leaves.get_column_root_idx(at));

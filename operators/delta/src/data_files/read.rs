@@ -125,11 +125,14 @@ impl DataFileReader<'_> {
 
     async fn open(&self, file: &DataFile, pick: RowSelector<'_>, extras: &ReadExtras<'_>) -> Result<OpenedFile> {
         let layout = self.layout;
-        let mut opened = CheckedParquetFile::open(self.store, &file.path, file.size).await?;
+        let mut opened = match pick {
+            RowSelector::Only(_) => CheckedParquetFile::open_by_page(self.store, &file.path, file.size).await?,
+            _ => CheckedParquetFile::open(self.store, &file.path, file.size).await?,
+        };
         if extras.checks_all || extras.exact {
             opened.check_unread_parts().await?;
         }
-        let (mut reader, decoding) = opened.rows(matches!(pick, RowSelector::Only(_))).await?;
+        let (mut reader, decoding) = opened.rows()?;
         let rows = reader.metadata().file_metadata().num_rows() as u64;
         let named = if let RowSelector::Except(named) | RowSelector::Only(named) = pick { named.max() } else { None };
         if ![rows, UNCOUNTED].contains(&file.rows)

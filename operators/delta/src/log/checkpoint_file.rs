@@ -24,7 +24,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::snapshot::Snapshot;
 use super::{FOLDER, LAST_CHECKPOINT, hinted_checkpoint};
-use crate::data_files::parquet_file::{PAGE_ROWS, ParquetFile};
+use crate::data_files::parquet_file::{Pages, ParquetFile};
 use crate::deletion_vectors::INLINE;
 use crate::store::Store;
 
@@ -119,7 +119,7 @@ impl CheckpointBuilder {
         if let Some((adds, paths)) = batch.column_by_name("add").and_then(|adds| Some((adds, text(adds, "path")?))) {
             self.live.extend((0..adds.len()).filter(|row| adds.is_valid(*row)).map(|row| hash(paths.value(row))));
         }
-        let new = || ParquetFile::new(batch.schema(), Some(Compression::Snappy), PAGE_ROWS);
+        let new = || ParquetFile::new(batch.schema(), Some(Compression::Snappy), Pages::Large);
         Ok(self.file.get_or_insert_with(new).write(batch)?)
     }
 

@@ -101,7 +101,7 @@ impl<'a> TableHead<'a> {
             self.store.put_fresh_now(&path, bytes)?;
             self.staged = Some(path);
         }
-        let mut vectors = packed.vectors.into_iter();
+        let mut vectors = packed.vectors.into_iter().map(deletion_vectors::describe);
         let with_vector = |(add, rows, dead): (Add, u64, &RoaringBitmap)| {
             if dead.is_empty() { add } else { add.with_vector(vectors.next().expect("each bitmap was packed"), rows) }
         };

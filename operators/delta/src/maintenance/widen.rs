@@ -23,6 +23,7 @@ use crate::log::head::TableHead;
 use crate::log::live_files::LiveFiles;
 use crate::log::snapshot::Snapshot;
 use crate::runtime;
+use crate::stream::stored_stream::StoredStream;
 
 const OPERATION: &str = "CHANGE COLUMN";
 
@@ -50,6 +51,14 @@ pub fn widen(options: &SinkConfig, types: &BTreeMap<String, DataType>) -> Result
         let new = TableSpec { schema: column_mapping::without_type_changes(&new.schema)?, ..new };
         let (mut table_metadata, layout) = (before.clone(), &Layout::new(new.clone(), options.clone())?);
         table_metadata.follow(&new)?;
+        // Tombstones that the new types would not match must stop this before the table has changed.
+        if let Some(mut manifest) = StoredStream::read(store, options, None)?.and_then(|stream| stream.manifest) {
+            store.block(manifest.read_tombstones(
+                store,
+                layout,
+                runtime::now().saturating_sub(options.tombstone_millis()),
+            ))?;
+        }
         let replaced: Vec<_> = head.files.values().cloned().collect();
         let (mut number, mut files) = (0, Vec::new());
         let new_id = &mut || {

@@ -1,7 +1,7 @@
 //! Reads one worker's part of a version, as rows and their diffs.
 
 use std::cell::Cell;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch};
@@ -49,35 +49,36 @@ pub fn fetch(store: &Store, request: &ReadRequest, tasks: &[ReadTask], deliver: 
         before: request.before.as_ref().map(layout).transpose()?,
         after: layout(&request.after)?,
         counts: Cell::new(SourceSummary {
-            files_read: tasks.iter().flatten().count() as u64,
+            files_read: tasks.iter().flatten().filter(|(_, change)| change.part().0 == 0).count() as u64,
             ..SourceSummary::default()
         }),
+        part: Cell::new((0, 1)),
         store,
         request,
         schema,
     };
     // Work in chunks, so that files are opened concurrently and a shared deletion-vector file is fetched once for many.
     for tasks in tasks.chunks(4 * PARALLEL) {
-        let described = tasks.iter().flatten().flat_map(|(_, change)| match change {
-            FileChange::Added(dead) | FileChange::Removed(dead) => vec![dead],
-            FileChange::VectorChanged(was, is) => vec![was, is],
-            FileChange::ChangeFile => Vec::new(),
-        });
+        let described = tasks.iter().flatten().flat_map(|(_, change)| change.vectors());
         let described: Vec<_> = described.filter_map(|dead| dead.0.as_ref()).collect();
         let mut bitmaps = store.block(deletion_vectors::read(store, &described))?.into_iter();
         let mut bitmap = |dead: &WireVector| dead.0.as_ref().and_then(|_| bitmaps.next()).unwrap_or_default();
-        let mut alone = FileSelections::default();
+        let mut alone = BTreeMap::<_, FileSelections>::new();
         for task in tasks {
             let mut netted = FileSelections::default();
             for (file, change) in task {
-                let selections = if task.len() > 1 { &mut netted } else { &mut alone };
+                let selections = if task.len() > 1 { &mut netted } else { alone.entry(change.part()).or_default() };
                 selections.push(file, change, &mut bitmap);
             }
             fetcher.emit_net_changes(&netted, deliver)?;
         }
-        for (kind, files) in alone.by_kind() {
-            fetcher.read(kind, &files, true, &mut |rows| fetcher.emit(rows, deliver))?;
+        for (part, alone) in &alone {
+            fetcher.part.set(*part);
+            for (kind, files) in alone.by_kind() {
+                fetcher.read(kind, &files, true, &mut |rows| fetcher.emit(rows, deliver))?;
+            }
         }
+        fetcher.part.set((0, 1));
     }
     Ok(fetcher.counts.get())
 }
@@ -117,6 +118,7 @@ impl<'a> FileSelections<'a> {
             FileChange::Added(dead) => self.0.push((ChangeKind::Added, file, bitmap(dead))),
             FileChange::Removed(dead) => self.0.push((ChangeKind::Removed, file, bitmap(dead))),
             FileChange::ChangeFile => self.0.push((ChangeKind::ChangeFile, file, RoaringBitmap::new())),
+            FileChange::Part { change, .. } => self.push(file, change, bitmap),
             FileChange::VectorChanged(was, is) => {
                 let (was, is) = (bitmap(was), bitmap(is));
                 let both = [(ChangeKind::Deleted, file, &is - &was), (ChangeKind::Undeleted, file, was - is)];
@@ -149,6 +151,8 @@ struct Fetcher<'a> {
     before: Option<TableLayout>,
     after: TableLayout,
     counts: Cell<SourceSummary>,
+    /// Which of how many ranges of each file's row groups is being read.
+    part: Cell<(usize, usize)>,
 }
 
 fn failed(cause: arrow::error::ArrowError) -> Error {
@@ -208,12 +212,19 @@ impl Fetcher<'_> {
         )
     }
 
-    /// The rows of the row groups that the filter rules out.
+    /// The rows of the row groups that the filter rules out, or that are in another part.
     fn skipped_rows(&self, layout: &TableLayout, file: &RowReader, decoding: &Decoding, counts: bool) -> RoaringBitmap {
         let (table, find) =
             (ByName::new(layout.table.fields()), layout.table_spec.mapping.finder(file.schema().fields()));
         let (mut skipped, mut first) = (RoaringBitmap::new(), 0u32);
-        for group in file.metadata().row_groups() {
+        let ((part, parts), groups) = (self.part.get(), file.metadata().row_groups());
+        for (nth, group) in groups.iter().enumerate() {
+            let rows = first..first.saturating_add(group.num_rows() as u32);
+            first = rows.end;
+            if nth * parts / groups.len() != part {
+                skipped.insert_range(rows);
+                continue;
+            }
             let bounds = |at: usize| {
                 let (field, column) = (self.schema.field(at), table.position(self.schema.field(at).name())?);
                 let in_file = find(&layout.physical[column]).filter(|_| !layout.is_char(column));
@@ -244,13 +255,11 @@ impl Fetcher<'_> {
                     none_null: nulls == Some(0),
                 })
             };
-            let rows = first..first.saturating_add(group.num_rows() as u32);
             let is_read =
                 self.filter.as_ref().is_none_or(|filter| filter.may_match(&|at| bounds(at).unwrap_or_default()));
             self.count(|all| {
                 *(if is_read { &mut all.row_groups_read } else { &mut all.row_groups_skipped }) += u64::from(counts)
             });
-            first = rows.end;
             if !is_read {
                 skipped.insert_range(rows);
             }

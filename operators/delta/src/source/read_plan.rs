@@ -72,6 +72,28 @@ pub enum FileChange {
     VectorChanged(WireVector, WireVector),
     /// A file of the change data feed.
     ChangeFile,
+    /// The `nth` of `parts` ranges of row groups, of a file that is the only one of its task.
+    Part {
+        change: Box<FileChange>,
+        nth: usize,
+        parts: usize,
+    },
+}
+
+impl FileChange {
+    /// Which of how many parts of its file it reads.
+    pub fn part(&self) -> (usize, usize) {
+        if let Self::Part { nth, parts, .. } = self { (*nth, *parts) } else { (0, 1) }
+    }
+
+    pub fn vectors(&self) -> Vec<&WireVector> {
+        match self {
+            Self::Added(dead) | Self::Removed(dead) => vec![dead],
+            Self::VectorChanged(was, is) => vec![was, is],
+            Self::ChangeFile => Vec::new(),
+            Self::Part { change, .. } => change.vectors(),
+        }
+    }
 }
 
 /// Files that one worker reads together. Equal rows of its added and removed files cancel.
@@ -129,9 +151,35 @@ pub fn tasks(files: Vec<(DataFile, FileChange)>, same_layout: bool) -> Vec<ReadT
     tasks
 }
 
+/// A part of a file is at least this large.
+const MIN_PART_BYTES: u64 = 16 << 20;
+
+/// Divides each file that is a task by itself into parts, if it is large beside a worker's share of all the tasks.
+fn split_large_files(tasks: Vec<ReadTask>, workers: usize) -> Vec<ReadTask> {
+    let total = tasks.iter().flatten().map(|(file, _)| file.size).fold(0, u64::saturating_add);
+    let part_bytes = (total / (4 * workers as u64)).max(MIN_PART_BYTES);
+    let split = |task: ReadTask| match &task[..] {
+        [(file, change)] if file.size / part_bytes > 1 => {
+            let parts = ((file.size / part_bytes) as usize).min(workers);
+            (0..parts)
+                .map(|nth| vec![(file.clone(), FileChange::Part { change: change.clone().into(), nth, parts })])
+                .collect()
+        }
+        _ => vec![task],
+    };
+    tasks.into_iter().flat_map(split).collect()
+}
+
 /// Distributes tasks among workers, by size or by bucket.
 pub fn assign_tasks(mut tasks: Vec<ReadTask>, workers: usize, by_bucket: bool, first: usize) -> Vec<Vec<ReadTask>> {
-    let size = |task: &ReadTask| task.iter().map(|(file, _)| file.size.saturating_add(1)).fold(0, u64::saturating_add);
+    if workers > 1 && !by_bucket {
+        tasks = split_large_files(tasks, workers);
+    }
+    let size = |task: &ReadTask| {
+        task.iter()
+            .map(|(file, change)| (file.size / change.part().1 as u64).saturating_add(1))
+            .fold(0, u64::saturating_add)
+    };
     tasks.sort_by_cached_key(|task| std::cmp::Reverse(size(task)));
     let (mut shares, mut loads) = (vec![Vec::new(); workers], vec![0u64; workers]);
     for task in tasks {

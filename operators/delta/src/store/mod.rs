@@ -28,6 +28,7 @@ use self::external_files::ExternalStores;
 use self::local::LocalStore;
 pub use self::requests::ListedFile;
 use self::secrets::{redact, secrets};
+use crate::data_files::open_file::FooterCache;
 use crate::log::{ConditionalPutLog, LogStore};
 use crate::log_context::{LogContext, log};
 use crate::runtime;
@@ -51,6 +52,7 @@ pub struct Store {
     pub log_context: Arc<LogContext>,
     /// Decides which commit each version is.
     pub log: Arc<dyn LogStore>,
+    pub(crate) footers: Arc<FooterCache>,
     external: Arc<ExternalStores>,
     /// A local table's folder, with symbolic links resolved.
     folder: Option<PathBuf>,
@@ -94,12 +96,28 @@ impl Store {
         let log_context = Arc::new(LogContext::new(location.to_string(), None));
         let (objects, external) = (Arc::new(PrefixStore::new(objects, folder)), Arc::new(external));
         let log = Arc::new(ConditionalPutLog);
-        Ok(Self { objects, runtime, is_local, log_context, log, external, folder: local_folder, secrets, cache })
+        Ok(Self {
+            objects,
+            runtime,
+            is_local,
+            log_context,
+            log,
+            footers: Arc::default(),
+            external,
+            folder: local_folder,
+            secrets,
+            cache,
+        })
     }
 
     /// Opens the store for a sink. Its events and retries are attributed to the sink's `log_context`.
     pub fn open_on(location: &TableLocation, log_context: &Arc<LogContext>) -> Result<Self> {
         Ok(Self { log_context: log_context.clone(), ..Self::open(location)? })
+    }
+
+    /// The file for a path in the table's folder, if the table is local.
+    pub fn local_path(&self, path: &str) -> Option<PathBuf> {
+        self.folder.as_ref().map(|folder| folder.join(path))
     }
 
     pub fn without_cache(&self) -> Self {

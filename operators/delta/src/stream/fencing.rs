@@ -11,6 +11,7 @@ use arrow::datatypes::SchemaRef;
 use bytes::Bytes;
 use differential_deltalake_core::error::{Result, bail};
 use differential_deltalake_core::options::SinkConfig;
+use differential_deltalake_core::row::layout::Layout;
 use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_engine::committer::Claimed;
 use differential_deltalake_engine::log_requests::{CLAIM, Token};
@@ -20,6 +21,7 @@ use super::progress::StreamCounter;
 pub use super::resume_state::ResumeState;
 use super::side_files;
 use super::start_checks::{ValidatedTable, validate_table};
+use super::state_manifest::random_seed;
 use crate::committer_io::{ClaimedTable, CommitLog};
 use crate::log::actions::{self, Action, CommitInfo, Provenance};
 use crate::log::continuity::LogAnchor;
@@ -27,6 +29,7 @@ use crate::log::live_files::LiveFiles;
 use crate::log::snapshot::Snapshot;
 use crate::log::{self, CommitFile, check_conditional_put, put_commit, token_text};
 use crate::store::Store;
+use crate::stored_index::IndexFolder;
 
 /// How many times a claim is attempted, if other writers keep creating or altering the table.
 const MAX_CLAIMS: u32 = 20;
@@ -67,7 +70,7 @@ pub fn claim(
             snapshot,
             table_metadata,
             evolved,
-            manifest,
+            mut manifest,
             beginning,
             files: adds,
             table_statistics,
@@ -75,8 +78,19 @@ pub fn claim(
         } = table;
         let mut files = LiveFiles::default();
         let live = store.block(files.adopt(store, &table_metadata.layout()?, adds))?;
-        let random = || uuid::Uuid::new_v4().as_u64_pair();
-        let (seed, token_seed) = (random().0 ^ random().1, random().0 ^ random().1);
+
+        let table_id = table_metadata.metadata.id().to_owned();
+        let (is_evolved, table_spec) =
+            (evolved.is_some(), evolved.map_or_else(|| table_metadata.table_spec_for(options), Ok)?);
+        let table_spec = TableSpec { others_columns: manifest.others_columns().clone(), ..table_spec };
+        let layout = &Layout::new(table_spec.clone(), options.clone())?;
+        let (runs, seed) = if options.write_mode.deletes() && snapshot.is_some() {
+            IndexFolder { store, layout, table_id: &table_id }.open(manifest.seed)?
+        } else {
+            Default::default()
+        };
+        let seed = seed.unwrap_or_else(random_seed);
+        manifest.set_fingerprints(seed, layout);
         let tombstones = manifest.tombstones().map(|batch| RecordBatch::clone(batch).into()).collect();
         let (deleting, offsets) = (table_metadata.deleting(options), manifest.offsets());
         let claimed = Claimed {
@@ -85,12 +99,11 @@ pub fn claim(
             files: live,
             tombstones,
             deleting,
-            evolved: evolved.is_some(),
-            seed: token_seed,
+            evolved: is_evolved,
+            runs,
+            seed: random_seed(),
         };
-        let table_spec = evolved.map_or_else(|| table_metadata.table_spec_for(options), Ok)?;
-        let table_spec = TableSpec { others_columns: manifest.others_columns().clone(), ..table_spec };
-        let start = ResumeState { beginning, seed, version, offsets, token, table_spec };
+        let start = ResumeState { beginning, seed, version, table_id, offsets, token, table_spec };
         let is_writable_by_trino = side_files::is_writable_by_trino(store, &table_metadata);
         let opened = ClaimedTable {
             anchor: LogAnchor::new(version, Some(&commit), table_metadata.metadata.id()),

@@ -10,4 +10,4 @@ pub mod run_record;
 pub mod side_files;
 mod start_checks;
 pub(crate) mod state_manifest;
-mod stored_stream;
+pub(crate) mod stored_stream;

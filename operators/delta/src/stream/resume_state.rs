@@ -20,6 +20,7 @@ pub struct ResumeState {
     pub beginning: RunStart,
     pub seed: u64,
     pub version: u64,
+    pub table_id: String,
     pub offsets: BTreeMap<String, String>,
     /// The token of the claim's commit.
     pub(super) token: Token,

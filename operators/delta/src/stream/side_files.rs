@@ -65,6 +65,8 @@ pub(super) struct SideFile {
     pub app_id: String,
     #[serde(flatten)]
     pub definition: StreamDefinition,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub columns: Option<BTreeSet<String>>,
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub others_columns: BTreeSet<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -73,6 +75,17 @@ pub(super) struct SideFile {
     pub offsets: BTreeMap<String, String>,
     /// Whether a Parquet file of the same name holds tombstones.
     pub tombstones: bool,
+    /// Absent if there are none, and for tombstones of format 1, which hold their keys.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fingerprints: Option<FingerprintRule>,
+}
+
+/// How the fingerprints of tombstones were made.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct FingerprintRule {
+    pub seed: u64,
+    /// As [`tombstones::forms`](differential_deltalake_core::row::tombstones::forms) gives them.
+    pub forms: BTreeMap<String, String>,
 }
 
 impl SideFile {
@@ -108,7 +121,7 @@ pub(super) async fn open_tombstones(store: &Store, path: &str, bytes: Bytes) -> 
 }
 
 pub(super) async fn decode_tombstones(store: &Store, path: &str) -> Result<Vec<RecordBatch>> {
-    let (reader, decoding) = open_tombstones(store, path, read_bytes(store, path).await?).await?.rows(false).await?;
+    let (reader, decoding) = open_tombstones(store, path, read_bytes(store, path).await?).await?.rows()?;
     let (mut batches, mut all) = (reader.build().map_err(|cause| damaged(path, &cause))?, Vec::new());
     while let Some(batch) = batches.try_next().await.map_err(|cause| damaged(path, &cause))? {
         all.extend(decoding.finish(batch, false).map_err(|cause| damaged(path, &cause))?);

@@ -123,7 +123,7 @@ pub fn validate_table(
         manifest.overwrite = Some(uuid::Uuid::new_v4().simple().to_string());
     }
     let horizon = now.saturating_sub(options.tombstone_millis());
-    store.block(manifest.read_tombstones(store, &layout.tombstone_schema(), horizon))?;
+    store.block(manifest.read_tombstones(store, &layout, horizon))?;
     let mut files = snapshot.as_ref().map(Snapshot::files).transpose()?.unwrap_or_default();
     let table_statistics = TableStatistics::of(&files, options.target_file_size);
     let may_have_inline_vectors =

@@ -8,17 +8,20 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use arrow::array::{AsArray, BooleanArray, RecordBatch};
 use arrow::compute::{concat_batches, filter_record_batch};
-use arrow::datatypes::{Int64Type, Schema, SchemaRef};
+use arrow::datatypes::{Int64Type, Schema};
 use bytes::Bytes;
-use differential_deltalake_core::error::{Result, error};
+use differential_deltalake_core::error::{Result, bail, error};
 use differential_deltalake_core::options::{Compression, WriteMode};
-use differential_deltalake_core::row::layout::recast;
-use differential_deltalake_core::row::schema;
+use differential_deltalake_core::row::layout::Layout;
+use differential_deltalake_core::row::table_spec::TableSpec;
+use differential_deltalake_core::row::{schema, tombstones};
 use differential_deltalake_engine::restart::StreamDefinition;
 
-use super::side_files::{SideFile, damaged, decode_tombstones, folder, open_tombstones, read_bytes, with_backups};
+use super::side_files::{
+    FingerprintRule, SideFile, damaged, decode_tombstones, folder, open_tombstones, read_bytes, with_backups,
+};
 use crate::checksum;
-use crate::data_files::parquet_file::{PAGE_ROWS, ParquetFile};
+use crate::data_files::parquet_file::{Pages, ParquetFile};
 use crate::log::actions::FORMAT;
 use crate::store::Store;
 
@@ -33,10 +36,12 @@ struct Increment {
     /// The last column of each batch is the time at which the key was deleted.
     tombstones: Vec<RecordBatch>,
     newest_tombstone: i64,
+    fingerprints: Option<FingerprintRule>,
     /// Whether it has tombstones in the store that have not been read.
     unread: bool,
-    /// Format 1 has no checksums and no backup copies, so the next increment always merges such an increment.
-    is_of_format_1: bool,
+    /// Whether the next increment merges it whatever its size. One of format 1 has no checksums and no backup copies,
+    /// and its tombstones hold their keys.
+    is_outdated: bool,
 }
 
 impl Increment {
@@ -69,10 +74,16 @@ pub struct StateManifest {
     pub definition: StreamDefinition,
     /// The fields that other programs have added to the table, and that the stream's input need not have.
     others_columns: BTreeSet<String>,
+    /// All the table's fields as of the stream's last commit. Format 1 does not have them.
+    pub columns: Option<BTreeSet<String>>,
     /// The id of the overwrite that this stream made, or whose offsets it inherited.
     pub overwrite: Option<String>,
     /// That overwrite's offsets, until an increment stores them.
     inherited: BTreeMap<String, String>,
+    /// The seed of its tombstones' fingerprints, if it has any.
+    pub seed: Option<u64>,
+    /// How the run makes the fingerprints of new tombstones.
+    rule: Option<FingerprintRule>,
     /// Oldest first.
     increments: Vec<Increment>,
     /// The id in the stream's `txn`. The next increment's id is higher.
@@ -100,12 +111,25 @@ impl PendingIncrement {
 impl StateManifest {
     pub fn new(app_id: &str, definition: StreamDefinition) -> Self {
         let (app_id, (others_columns, overwrite, inherited, increments)) = (app_id.into(), Default::default());
-        Self { app_id, definition, others_columns, overwrite, inherited, increments, last_id: 0, is_unsaved: true }
+        Self {
+            app_id,
+            definition,
+            others_columns,
+            overwrite,
+            inherited,
+            increments,
+            columns: None,
+            seed: None,
+            rule: None,
+            last_id: 0,
+            is_unsaved: true,
+        }
     }
 
     /// A new state that inherits the offsets of another stream's overwrite.
     pub fn after(overwrite: Self, app_id: &str, definition: StreamDefinition) -> Self {
-        Self { inherited: overwrite.offsets(), overwrite: overwrite.overwrite, ..Self::new(app_id, definition) }
+        let inherited = overwrite.offsets();
+        Self { inherited, overwrite: overwrite.overwrite, columns: overwrite.columns, ..Self::new(app_id, definition) }
     }
 
     /// Whether none of it is stored yet.
@@ -123,18 +147,20 @@ impl StateManifest {
         &self.others_columns
     }
 
-    /// Records the fields that another program added when it changed the table's schema from `before` to `after`.
-    pub fn note_columns(&mut self, before: &Schema, after: &Schema) {
-        let before = BTreeSet::from_iter(schema::paths(before.fields()));
+    /// Records the fields that another program added, given the paths that the table had `before`.
+    pub fn note_columns(&mut self, before: &BTreeSet<String>, after: &Schema) {
         for path in schema::paths(after.fields()).into_iter().filter(|path| !before.contains(path)) {
             self.is_unsaved |= self.others_columns.insert(path);
         }
     }
 
-    /// Forgets the fields that are not among `still_others`, since the stream's input has had them.
-    pub fn retain_columns(&mut self, still_others: &BTreeSet<String>) {
-        self.is_unsaved |= !self.others_columns.is_subset(still_others);
-        self.others_columns.retain(|path| still_others.contains(path));
+    /// Records the fields with which the stream commits. Those that its input has had are no longer another program's.
+    pub fn follow(&mut self, table_spec: &TableSpec) -> Result<()> {
+        let columns = Some(BTreeSet::from_iter(schema::paths(table_spec.columns()?.fields())));
+        self.is_unsaved |= self.columns != columns || !self.others_columns.is_subset(&table_spec.others_columns);
+        self.columns = columns;
+        self.others_columns.retain(|path| table_spec.others_columns.contains(path));
+        Ok(())
     }
 
     pub fn path(app_id: &str, id: i64, extension: &str) -> String {
@@ -150,13 +176,16 @@ impl StateManifest {
             if increments.iter().any(|increment| increment.id == id) {
                 return Err(damaged(&path, &"it is its own ancestor"));
             }
-            let (offsets, unread, is_of_format_1) = (file.offsets, file.tombstones, file.format == 1);
-            increments.insert(0, Increment { id, offsets, unread, is_of_format_1, ..Increment::default() });
-            newest.get_or_insert((file.definition, file.others_columns, file.overwrite));
+            let (offsets, unread, fingerprints) = (file.offsets, file.tombstones, file.fingerprints);
+            let is_outdated = file.format == 1 || (unread && fingerprints.is_none());
+            increments.insert(0, Increment { id, offsets, unread, fingerprints, is_outdated, ..Increment::default() });
+            newest.get_or_insert((file.definition, file.columns, file.others_columns, file.overwrite));
             next = file.parent;
         }
-        let (definition, others_columns, overwrite) = newest.expect("one file was read");
+        let (definition, columns, others_columns, overwrite) = newest.expect("one file was read");
         Ok(Self {
+            seed: increments.iter().find_map(|own| Some(own.fingerprints.as_ref()?.seed)),
+            columns,
             others_columns,
             overwrite,
             increments,
@@ -175,18 +204,34 @@ impl StateManifest {
         Ok(Self { last_id: current, ..manifest })
     }
 
-    /// Reads the tombstones since `horizon`. Call it before adding an increment.
-    pub async fn read_tombstones(&mut self, store: &Store, schema: &SchemaRef, horizon: i64) -> Result<()> {
+    /// Reads the tombstones since `horizon`, and fails if they do not suit the keys of `layout`. Those of format 1 get
+    /// their fingerprints, with a random seed if there is none. Call it before adding an increment.
+    pub async fn read_tombstones(&mut self, store: &Store, layout: &Layout, horizon: i64) -> Result<()> {
+        let forms = tombstones::forms(layout);
         for increment in self.increments.iter_mut().filter(|increment| increment.unread) {
             let path = Self::path(&self.app_id, increment.id, "parquet");
-            let batches = decode_tombstones(store, &path)
-                .await?
-                .iter()
-                .map(|batch| recast(batch, schema))
-                .collect::<Result<Vec<_>>>();
-            let batches = batches.map_err(|cause| damaged(&path, &cause))?;
+            let mut batches = decode_tombstones(store, &path).await?;
+            if increment.fingerprints.is_none() {
+                let seed = *self.seed.get_or_insert_with(random_seed);
+                for batch in &mut batches {
+                    *batch = tombstones::of_format_1(batch, layout, seed).map_err(|cause| damaged(&path, &cause))?;
+                }
+            } else if batches.iter().any(|batch| *batch.schema_ref().fields() != *tombstones::schema().fields()) {
+                return Err(damaged(&path, &"it does not have the columns of tombstones"));
+            }
             increment.add_tombstones(&batches, horizon).map_err(|cause| damaged(&path, &cause))?;
             increment.unread = false;
+            let mut stored = increment.fingerprints.iter().flat_map(|rule| &rule.forms);
+            let changed = stored.find_map(|(path, was)| Some((path, was, forms.get(path).filter(|is| *is != was)?)));
+            if let Some((path, was, is)) = changed.filter(|_| !increment.tombstones.is_empty()) {
+                bail!(
+                    Schema,
+                    "`{path}` was {was} when keys were deleted, and as {is} it would not match their tombstones; wait until \
+                     those expire, or give this run `tombstone_retention = 0s` to forget them"
+                );
+            }
+            increment.is_outdated |= changed.is_some();
+            self.is_unsaved |= increment.is_outdated;
         }
         Ok(())
     }
@@ -222,9 +267,10 @@ impl StateManifest {
         let (id, offsets) = (id_after(self.last_id), self.inherited.clone().into_iter().chain(offsets).collect());
         let (mut increment, mut kept) = (Increment { id, offsets, ..Increment::default() }, self.increments.len());
         increment.add_tombstones(tombstones, horizon).map_err(|cause| refuse(&cause))?;
+        let outdated = self.increments.iter().position(|own| own.is_outdated).unwrap_or(kept);
         while let Some(parent) = self.increments[..kept]
             .last()
-            .filter(|parent| parent.is_of_format_1 || parent.size(horizon) <= 2 * increment.size(horizon))
+            .filter(|parent| kept > outdated || parent.size(horizon) <= 2 * increment.size(horizon))
         {
             let newer = std::mem::replace(&mut increment.offsets, parent.offsets.clone());
             increment.offsets.extend(newer);
@@ -232,9 +278,10 @@ impl StateManifest {
             kept -= 1;
         }
         let parent = self.increments[..kept].last().map(|parent| parent.id);
-        let mut files = vec![self.encode_side_file(id, parent, &increment.offsets, !increment.tombstones.is_empty())];
+        increment.fingerprints = self.rule.clone().filter(|_| !increment.tombstones.is_empty());
+        let mut files = vec![self.encode_side_file(id, parent, &increment)];
         if let Some(first) = increment.tombstones.first() {
-            let mut file = ParquetFile::new(first.schema(), Some(Compression::Snappy), PAGE_ROWS);
+            let mut file = ParquetFile::new(first.schema(), Some(Compression::Snappy), Pages::Large);
             let written = increment.tombstones.iter().try_for_each(|batch| file.write(batch.clone()));
             let (bytes, _) = written.and_then(|()| file.finish()).map_err(|cause| refuse(&cause))?;
             files.push((Self::path(&self.app_id, id, "parquet"), bytes));
@@ -242,18 +289,25 @@ impl StateManifest {
         Ok(PendingIncrement { increment, kept, columns: self.others_columns.len(), files })
     }
 
-    fn encode_side_file(
-        &self,
-        id: i64,
-        parent: Option<i64>,
-        offsets: &BTreeMap<String, String>,
-        tombstones: bool,
-    ) -> (String, Bytes) {
-        let (app_id, definition, offsets) = (self.app_id.clone(), self.definition.clone(), offsets.clone());
+    fn encode_side_file(&self, id: i64, parent: Option<i64>, increment: &Increment) -> (String, Bytes) {
+        let (tombstones, fingerprints) =
+            (increment.unread || !increment.tombstones.is_empty(), increment.fingerprints.clone());
+        let (app_id, definition, offsets) = (self.app_id.clone(), self.definition.clone(), increment.offsets.clone());
         let (crc32, others_columns) = (Some(checksum::BLANK.into()), self.others_columns.clone());
         let (format, overwrite) = (FORMAT, self.overwrite.clone());
-        let file =
-            SideFile { format, crc32, app_id, definition, others_columns, overwrite, parent, offsets, tombstones };
+        let file = SideFile {
+            format,
+            crc32,
+            app_id,
+            definition,
+            columns: self.columns.clone(),
+            others_columns,
+            overwrite,
+            parent,
+            offsets,
+            tombstones,
+            fingerprints,
+        };
         let bytes = serde_json::to_vec(&file).expect("a side file has string keys");
         (Self::path(&self.app_id, id, "json"), checksum::seal_json(bytes))
     }
@@ -264,7 +318,7 @@ impl StateManifest {
         let mut parent = None;
         for increment in self.increments.iter().chain(self.increments.is_empty().then_some(&Increment::default())) {
             let id = id_after(parent.unwrap_or(self.last_id));
-            let mut files = vec![self.encode_side_file(id, parent.replace(id), &increment.offsets, increment.unread)];
+            let mut files = vec![self.encode_side_file(id, parent.replace(id), increment)];
             if increment.unread {
                 let path = Self::path(&self.app_id, increment.id, "parquet");
                 let tombstones = read_bytes(store, &path).await?;
@@ -286,16 +340,9 @@ impl StateManifest {
         })
     }
 
-    /// Casts the tombstones to the current types of their keys.
-    pub fn recast(&mut self, schema: &SchemaRef) -> Result<()> {
-        let stale = self
-            .increments
-            .iter_mut()
-            .filter(|increment| increment.tombstones.first().is_some_and(|old| old.schema_ref() != schema));
-        for batch in stale.flat_map(|increment| &mut increment.tombstones) {
-            *batch = recast(batch, schema)?;
-        }
-        Ok(())
+    /// Says how the fingerprints of new tombstones are made. The seed must be that of any stored ones.
+    pub fn set_fingerprints(&mut self, seed: u64, layout: &Layout) {
+        self.rule = Some(FingerprintRule { seed, forms: tombstones::forms(layout) });
     }
 
     /// Applies an increment once it is committed.
@@ -314,4 +361,10 @@ impl StateManifest {
 fn id_after(last: i64) -> i64 {
     let (last, random) = (last.max(0), uuid::Uuid::new_v4().as_u64_pair().1 as u32);
     last.wrapping_add(1 + i64::from(random) % (((i64::MAX - last) >> 32) + 1)) & i64::MAX
+}
+
+pub fn random_seed() -> u64 {
+    // A few bits of each half are fixed.
+    let (first, second) = uuid::Uuid::new_v4().as_u64_pair();
+    first ^ second
 }

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use differential_deltalake_core::error::{ErrorKind, Result, bail};
 use differential_deltalake_core::options::SinkConfig;
+use differential_deltalake_core::row::schema;
 use differential_deltalake_engine::restart::{ForeignEdits, StreamDefinition};
 use futures::TryStreamExt;
 
@@ -55,18 +56,26 @@ impl StoredStream {
                 overwrites::pending_overwrite(store, &snapshot, &transactions, app_id, manifest.as_ref())?
         {
             manifest = Some(StateManifest::after(overwrite, app_id, StreamDefinition::of(options)));
-        } else if let (Some(manifest), Some(StreamProgress { version, .. })) = (&mut manifest, progress)
-            && !options.write_mode.mirrors()
-            && version < snapshot.version()
-        {
-            match Snapshot::at(store, version) {
-                Ok(then) => manifest.note_columns(
-                    &then.table_metadata().table_spec()?.columns()?,
-                    &snapshot.table_metadata().table_spec()?.columns()?,
-                ),
+        }
+        if let Some(manifest) = manifest.as_mut().filter(|_| !options.write_mode.mirrors()) {
+            let paths_at = |version| match Snapshot::at(store, version) {
+                Ok(then) => Ok(Some(
+                    schema::paths(then.table_metadata().table_spec()?.columns()?.fields()).into_iter().collect(),
+                )),
                 // The log has been cleaned up, and an input that lacks a new column then needs `merge_schema`.
-                Err(error) if error.kind() == ErrorKind::Table => {}
-                Err(error) => return Err(error),
+                Err(error) if error.kind() == ErrorKind::Table => Ok(None),
+                Err(error) => Err(error),
+            };
+            let known = match (manifest.columns.clone(), progress) {
+                (None, Some(StreamProgress { version, .. }))
+                    if version < snapshot.version() && manifest.overwrite.is_none() =>
+                {
+                    paths_at(version)?
+                }
+                (known, _) => known,
+            };
+            if let Some(known) = known {
+                manifest.note_columns(&known, &snapshot.table_metadata().table_spec()?.columns()?);
             }
         }
         Ok(Some(Self {

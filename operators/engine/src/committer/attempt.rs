@@ -1,6 +1,6 @@
 //! One attempt at a commit: the states `Staging`, `Staged`, `Putting` and `Reading`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,9 +12,10 @@ use super::Committer;
 use super::interval::JobOutcome;
 use super::retries::PutRetries;
 use super::state::CommitterState;
+use crate::compaction::job::JobResult;
 use crate::compaction::row_remap::RowRemap;
 use crate::log_requests::{LogEntry, LogReply, LogRequest, Proposal, PutOutcome, Staging, Token};
-use crate::message::{Commit, DataFile, FileId, ToWriter};
+use crate::message::{Commit, DataFile, FileId, StoredVector, ToWriter};
 
 /// What a commit does to the table's files, besides adding those that the writers stored.
 #[derive(Default)]
@@ -37,6 +38,9 @@ pub struct FileChanges {
 pub struct CommitAttempt {
     token: Token,
     pub changes: FileChanges,
+    /// The jobs that are storing its deletion vectors, and the vectors that they have stored.
+    vector_jobs: BTreeSet<u64>,
+    stored_vectors: BTreeMap<FileId, StoredVector>,
     /// The proposal as it was last put.
     proposal: Option<Proposal>,
     /// The bytes that the log wrote for that proposal.
@@ -63,7 +67,12 @@ impl Committer {
         tombstones: Vec<WireBatch>,
         now: Duration,
     ) {
-        let (token, has_epochs, vectors) = (self.outbox.new_token(), !changes.compacts, changes.vectors.clone());
+        let (token, has_epochs) = (self.outbox.new_token(), !changes.compacts);
+        let shares = self.vector_owners.share(&changes.vectors, &self.table.live);
+        let vectors = if shares.is_some() { BTreeMap::new() } else { changes.vectors.clone() };
+        let shares = shares.into_iter().flatten().enumerate();
+        let shares = shares.filter(|(_, share)| !(share.flipped.is_empty() && share.forgotten.is_empty()));
+        let vector_jobs = shares.map(|(worker, share)| self.outbox.store_vectors(worker, share)).collect();
         let now = now.as_millis() as i64;
         let table_spec =
             self.batcher.queue.front().filter(|_| has_epochs).map(|interval| interval.layout.table_spec.clone());
@@ -71,6 +80,8 @@ impl Committer {
         self.state = CommitterState::Staging(CommitAttempt {
             token,
             changes,
+            vector_jobs,
+            stored_vectors: BTreeMap::new(),
             proposal: None,
             log_bytes: 0,
             has_conflict: false,
@@ -79,13 +90,24 @@ impl Committer {
         });
     }
 
+    pub(super) fn is_storing_vectors(&self, job: u64) -> bool {
+        self.state.attempt().is_some_and(|attempt| attempt.vector_jobs.contains(&job))
+    }
+
+    pub(super) fn on_vectors_stored(&mut self, job: u64, done: JobResult) {
+        if let Some(attempt) = self.state.attempt_mut() {
+            attempt.vector_jobs.remove(&job);
+            attempt.stored_vectors.extend(done.vectors);
+        }
+    }
+
     /// Goes from `Staged` to `Putting` if the attempt is ready. During a backoff it returns when that ends.
     pub(super) fn put(&mut self, now: Duration) -> Option<Duration> {
         let CommitterState::Staged { attempt, due } = &self.state else { return None };
         if *due > now {
             return Some(*due);
         }
-        let proposal = self.propose(&attempt.changes)?;
+        let proposal = self.propose(attempt)?;
         let mut attempt = self.state.take_attempt()?;
         attempt.put_at.get_or_insert(now);
         attempt.proposal = Some(proposal.clone());
@@ -94,8 +116,11 @@ impl Committer {
         None
     }
 
-    /// The next version, or `None` until all of its data files are stored.
-    fn propose(&self, changes: &FileChanges) -> Option<Proposal> {
+    /// The next version, or `None` until all of its data files and deletion vectors are stored.
+    fn propose(&self, CommitAttempt { changes, vector_jobs, stored_vectors, .. }: &CommitAttempt) -> Option<Proposal> {
+        if !vector_jobs.is_empty() {
+            return None;
+        }
         let interval = self.batcher.queue.front().filter(|_| !changes.compacts);
         let new_files = match interval {
             Some(interval) => self.table.stored_files(&interval.changeset)?,
@@ -117,6 +142,7 @@ impl Committer {
             rows_removed: changes.rows_removed,
             added: new_files.into_iter().chain(&changes.rewritten).cloned().collect(),
             change_files: changes.change_files.clone(),
+            vectors: stored_vectors.clone(),
             begun: changes.begun.as_millis() as i64,
             removed: changes.removed.clone(),
             previous_latency: self.progress.last_latency.filter(|_| interval.is_some()),
@@ -192,8 +218,9 @@ impl Committer {
         self.poller.on_committed(now);
         self.conflict_retries.reset();
         self.outbox.log(LogRequest::Confirm);
-        let bytes_written =
-            log_bytes + proposal.added.iter().chain(&proposal.change_files).map(|file| file.size).sum::<u64>();
+        let bytes_written = log_bytes
+            + proposal.added.iter().chain(&proposal.change_files).map(|file| file.size).sum::<u64>()
+            + proposal.vectors.values().map(|vector| u64::from(vector.size)).sum::<u64>();
         let Some(epochs) = proposal.epochs else {
             return self.on_compaction_committed(changes.kept_tasks, bytes_written);
         };

@@ -54,7 +54,7 @@ impl Committer {
                 || (changes_live_files && attempt.changes.compacts);
         }
         // The log is not read in the state `Preparing`, so only a job that has ended can become obsolete.
-        debug_assert!(!matches!(self.state, CommitterState::Preparing { .. }));
+        debug_assert!(!matches!(self.state, CommitterState::Preparing(_)));
         if (changes_deleting || changes_live_files)
             && let Some(interval) = self.batcher.queue.front_mut()
         {

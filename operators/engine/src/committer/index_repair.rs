@@ -1,13 +1,14 @@
 //! Index scans, by which the writers build their row index and repair it after other programs' commits.
 //!
-//! These are the states `Scanning` and `CheckingMissingFiles`. A repair ends in a rollback if another program has
+//! These are the states `Indexing`, `Scanning` and `CheckingMissingFiles`. A repair ends in a rollback if another program has
 //! edited keys whose updates wait to be committed.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
-use differential_deltalake_core::error::{Error, Result, bail};
+use differential_deltalake_core::error::{Error, Result, error};
 use differential_deltalake_core::row::wire::WireBatch;
 
 use super::Committer;
@@ -21,6 +22,14 @@ struct ForeignChanges {
     added: BTreeMap<FileId, LiveFile>,
     /// If false, the added files hold exactly the rows that the index has in the removed files.
     changes_data: bool,
+}
+
+/// A scan that has yet to be divided among the writers.
+#[derive(Default)]
+pub struct PlannedScan {
+    files: Vec<LiveFile>,
+    tombstones: Vec<WireBatch>,
+    purpose: Purpose,
 }
 
 /// A scan in progress, with the writers' answers so far.
@@ -74,7 +83,7 @@ impl IndexRepair {
 
 impl Committer {
     /// Advances any scan or repair, and returns whether the writers' index matches the table.
-    pub(super) fn repair_index(&mut self) -> Result<bool> {
+    pub(super) fn repair_index(&mut self, now: Duration) -> Result<bool> {
         if let CommitterState::Scanning(scan) = &mut self.state {
             if scan.waiting > 0 {
                 return Ok(false);
@@ -92,12 +101,22 @@ impl Committer {
         let is_quiet =
             self.state.is_idle() && !self.poller.is_reading() && !self.batcher.is_gathering() && self.remaps.is_empty();
         if let Some(changes) = self.repair.pending.take_if(|_| is_quiet) {
-            self.begin_repair(changes);
+            self.begin_repair(changes)?;
         }
-        Ok(self.repair.pending.is_none() && !matches!(self.state, CommitterState::Scanning(_)))
+        if matches!(self.state, CommitterState::Indexing(_)) {
+            self.maintain_index(false, now);
+            self.send_scan();
+        }
+        let is_scanning = matches!(self.state, CommitterState::Indexing(_) | CommitterState::Scanning(_));
+        Ok(self.repair.pending.is_none() && !is_scanning)
     }
 
-    fn begin_repair(&mut self, ForeignChanges { removed, added, changes_data }: ForeignChanges) {
+    fn begin_repair(&mut self, ForeignChanges { removed, added, changes_data }: ForeignChanges) -> Result<()> {
+        // The writers cannot tell whether a rewrite kept the rows that only the stored index knows.
+        let removed_rows: u64 = removed.iter().filter_map(|id| self.table.live.get(*id)).map(LiveFile::live_rows).sum();
+        if self.index.is_used && !changes_data && removed_rows != added.values().map(LiveFile::live_rows).sum::<u64>() {
+            return Err(rewrite_changed_rows());
+        }
         for id in &removed {
             self.table.live.remove(*id);
         }
@@ -119,25 +138,46 @@ impl Committer {
             self.table.live.insert(live);
         }
         if changes_data {
-            return self.begin_scan(files, Vec::new(), Purpose::Edit(gone));
+            self.begin_scan(files, Vec::new(), Purpose::Edit(gone));
+            return Ok(());
         }
         for interval in &mut self.batcher.queue {
             interval.changeset.dead.retain(|id, _| !removed.contains(id));
         }
         self.begin_scan(files, Vec::new(), Purpose::Rewrite(removed.into_iter().collect()));
+        Ok(())
     }
 
-    /// Divides files among the writers by size, and goes from `Idle` to `Scanning`.
-    pub(super) fn begin_scan(&mut self, mut files: Vec<LiveFile>, tombstones: Vec<WireBatch>, purpose: Purpose) {
+    /// Goes from `Idle` to `Indexing`.
+    pub(super) fn begin_scan(&mut self, files: Vec<LiveFile>, tombstones: Vec<WireBatch>, purpose: Purpose) {
         // Rows that the first commit replaces are never looked up.
-        if !self.is_indexed() || self.progress.replace_pending {
+        if self.is_indexed() && !self.progress.replace_pending {
+            self.state = CommitterState::Indexing(PlannedScan { files, tombstones, purpose });
+        }
+    }
+
+    /// Divides the files among the writers by size, and goes from `Indexing` to `Scanning`, unless runs are being built
+    /// that will spare the writers' memory many of the rows.
+    fn send_scan(&mut self) {
+        let CommitterState::Indexing(planned) = &mut self.state else { return };
+        let is_uncovered = |live: &&LiveFile| self.table.live.run_of(live.file.id).is_none();
+        let uncovered: u64 = planned.files.iter().filter(is_uncovered).map(LiveFile::live_rows).sum();
+        if uncovered > self.index.policy.rows_at_exit && self.index.is_building() {
             return;
+        }
+        let PlannedScan { mut files, tombstones, purpose } = std::mem::take(planned);
+        if matches!(purpose, Purpose::Build) {
+            files.retain(|live| is_uncovered(&live));
         }
         let workers = self.owners.workers;
         let rows = files.iter().map(LiveFile::live_rows).fold(0, u64::saturating_add);
         let replaced = if let Purpose::Rewrite(replaced) = &purpose { Some(replaced.clone()) } else { None };
         let whole_rows = self.progress.reconcile_pending;
-        let mut scans = vec![(0, Scan { rows, whole_rows, purpose, ..Scan::default() }); workers];
+        let mut scans =
+            vec![
+                (0, Scan { rows, whole_rows, has_stored_rows: self.index.is_used, purpose, ..Scan::default() });
+                workers
+            ];
         files.sort_by_key(|live| Reverse(live.file.size));
         for live in files {
             let (bytes, scan) = scans.iter_mut().min_by_key(|(bytes, _)| *bytes).expect("there is a worker");
@@ -177,11 +217,7 @@ impl Committer {
             let reads_before = self.poller.reads_requested();
             self.state = CommitterState::CheckingMissingFiles(MissingFiles { files: missing, reads_before });
         } else if rows_differ {
-            bail!(
-                Conflict,
-                "another program said that it only rewrote files, but their rows differ; check the table, and start \
-                 again (a mirror with `on_restart = reconcile`)"
-            );
+            return Err(rewrite_changed_rows());
         } else if std::mem::take(&mut self.repair.needs_rollback) {
             // Every epoch that is not durable is applied again, to the table as it is now.
             self.batcher.roll_back(self.progress.durable);
@@ -189,4 +225,12 @@ impl Committer {
         }
         Ok(())
     }
+}
+
+fn rewrite_changed_rows() -> Error {
+    error!(
+        Conflict,
+        "another program said that it only rewrote files, but their rows differ; check the table, and start again (a \
+         mirror with `on_restart = reconcile`)"
+    )
 }

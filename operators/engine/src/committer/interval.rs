@@ -29,10 +29,10 @@ pub struct Interval {
     pub job_outcome: Option<JobOutcome>,
 }
 
-/// How the job of the state `Preparing` ended.
+/// How the jobs of the state `Preparing` ended.
 pub enum JobOutcome {
     /// `purged` are the files that it rewrote only to keep the limit on deletion vectors.
-    Done { result: JobResult, purged: Vec<FileId> },
+    Done { result: Box<JobResult>, purged: Vec<FileId> },
     /// Another program may have replaced a file that the job read. So the error stops the sink only after a read of
     /// the log, later than the first `reads_before`, has not shown that.
     Failed { error: Error, reads_before: u64 },

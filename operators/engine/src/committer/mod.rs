@@ -10,13 +10,13 @@
 //!  │
 //!  ├─ a delete needs files written ─► Preparing ────────────────────────────────► Idle
 //!  │
-//!  ├─ a start, or foreign commits ─► Scanning ─┬────────────────────────────────► Idle
-//!  │                                           └─► CheckingMissingFiles ────────► Idle
+//!  ├─ a start, or foreign commits ─► Indexing ─► Scanning ─┬────────────────────► Idle
+//!  │                                                       └─► CheckingMissingFiles ─► Idle
 //!  └─ everything is stored ─► Closing
 //! ```
 //!
 //! The committer keeps the live files in memory, so a commit lists nothing and loads no snapshot. Barriers, write
-//! coalescing and compaction jobs overlap with a commit, so their progress is kept in parts of their own.
+//! coalescing, compaction and the stored index overlap with a commit, so their progress is kept in parts of their own.
 
 mod attempt;
 mod batcher;
@@ -25,6 +25,7 @@ mod index_repair;
 mod interval;
 mod log_polling;
 mod outbox;
+mod preparing;
 mod progress;
 mod remaps;
 mod retries;
@@ -32,9 +33,11 @@ mod schema_changes;
 mod staging;
 mod state;
 mod status;
+pub(crate) mod stored_index;
 mod table_state;
 pub(crate) mod tracked_files;
 mod trigger;
+mod vector_owners;
 pub(crate) mod write_coalescer;
 
 use std::sync::Arc;
@@ -47,7 +50,7 @@ use differential_deltalake_core::error::Result;
 use differential_deltalake_core::options::{SinkConfig, Trigger};
 use differential_deltalake_core::row::wire::WireBatch;
 use index_repair::IndexRepair;
-use interval::{JobOutcome, merge_partition_overwrites};
+use interval::merge_partition_overwrites;
 use log_polling::LogPoller;
 pub use outbox::CommitterEffect;
 use outbox::CommitterOutbox;
@@ -57,13 +60,15 @@ use retries::ConflictRetries;
 pub use schema_changes::Announcement;
 use state::CommitterState;
 pub use status::{Activity, Counters};
+use stored_index::{IndexPolicy, StoredIndex};
 use table_state::KnownTable;
+use vector_owners::VectorOwners;
 use write_coalescer::WriteCoalescer;
 
-use crate::compaction::job::{BackgroundJob, JobResult, Owners};
+use crate::compaction::job::{JobResult, JobWork, Owners};
 use crate::compaction::planner::Compactor;
 use crate::log_requests::{DeleteStrategy, LogRequest};
-use crate::message::{BarrierReport, LiveFile, Purpose, ToCommitter, ToWriter};
+use crate::message::{BarrierReport, IndexRun, LiveFile, Purpose, ToCommitter, ToWriter};
 use crate::restart::RunStart;
 use crate::writer::WriterConfig;
 
@@ -73,6 +78,8 @@ pub struct Claimed {
     pub version: u64,
     /// The live files that the stream keeps track of.
     pub files: Vec<LiveFile>,
+    /// The runs of the stream's stored index that have the seed and the columns of its fingerprints.
+    pub runs: Vec<IndexRun>,
     pub tombstones: Vec<WireBatch>,
     pub deleting: DeleteStrategy,
     /// Whether the run's schema differs from the table's. The first commit that has rows then sets it.
@@ -92,7 +99,11 @@ pub struct Committer {
     batcher: Batcher,
     coalescer: WriteCoalescer,
     pub(super) compactor: Compactor,
+    pub(super) index: StoredIndex,
+    /// Whether the next start will probably look keys up, rather than compare or replace the whole table as this one did.
+    indexes_at_exit: bool,
     remaps: RemapTracker,
+    pub(super) vector_owners: VectorOwners,
     repair: IndexRepair,
     poller: LogPoller,
     conflict_retries: ConflictRetries,
@@ -104,20 +115,25 @@ impl Committer {
     /// Every `now` is a time since 1970, and must never go back.
     pub fn new(WriterConfig { layout, seed, workers, .. }: WriterConfig, claimed: Claimed, now: Duration) -> Self {
         let options = layout.options.clone();
+        let table = KnownTable::new(&claimed, layout.clone());
         let mut committer = Self {
             owners: Owners { seed, workers },
             state: CommitterState::Idle,
-            table: KnownTable::new(&claimed, layout.clone()),
+
             progress: CommitProgress::new(&claimed, now),
             batcher: Batcher::new(layout, &claimed.beginning, workers),
             coalescer: WriteCoalescer::new(options.target_file_size, options.memory_share(workers) / 2, workers),
-            compactor: Compactor::new(options.target_file_size),
+            compactor: Compactor::new(options.target_file_size, workers),
             remaps: RemapTracker::new(workers),
+            vector_owners: VectorOwners::new(workers),
             repair: IndexRepair::default(),
             poller: LogPoller::new(now),
             conflict_retries: ConflictRetries::default(),
             counters: Counters::default(),
-            outbox: CommitterOutbox::new(claimed.seed),
+            outbox: CommitterOutbox::new(claimed.seed, workers),
+            index: StoredIndex::new(IndexPolicy::new(&options, workers), workers, claimed.runs, &table.live),
+            indexes_at_exit: !(claimed.beginning.reconcile || claimed.beginning.replace),
+            table,
             options,
         };
         if !(claimed.files.is_empty() && claimed.tombstones.is_empty()) {
@@ -140,7 +156,7 @@ impl Committer {
         self.batcher.schemas.announce(epoch, announcement, fields);
     }
 
-    pub fn on_message(&mut self, worker: usize, message: ToCommitter) {
+    pub fn on_message(&mut self, worker: usize, message: ToCommitter, now: Duration) -> Result<()> {
         match message {
             ToCommitter::Report(report) => self.on_report(report),
             ToCommitter::Written(files) => {
@@ -150,12 +166,19 @@ impl Committer {
                 }
             }
             ToCommitter::Remapped => self.remaps.on_applied(worker),
+            ToCommitter::IndexUpdated => self.index.on_applied(worker),
+            ToCommitter::RunLost(run) => self.index.on_lost(run),
+            ToCommitter::JobDone(job, done) => {
+                self.outbox.on_job_done(worker, job);
+                self.on_done(job, *done, now)?;
+            }
             ToCommitter::Closed { through, seen } => self.batcher.trigger.on_closed(worker, through, seen),
             ToCommitter::Flush { before } => self.batcher.trigger.flush(before),
             ToCommitter::RestartTogether { epoch } => self.batcher.trigger.restart_together(epoch),
             ToCommitter::Snapshot { epoch } => self.batcher.trigger.on_snapshot(epoch),
             ToCommitter::Scanned(scanned) => self.on_scanned(scanned),
         }
+        Ok(())
     }
 
     fn on_report(&mut self, report: BarrierReport) {
@@ -170,23 +193,19 @@ impl Committer {
         self.batcher.queue.extend(intervals);
     }
 
-    /// Handles the end of a background job. Only a compaction may fail without stopping the sink.
-    pub fn on_done(&mut self, job: u64, done: Result<JobResult>, now: Duration) {
-        match &mut self.state {
-            CommitterState::Preparing { job: running, purged } if *running == job => {
-                self.batcher.queue[0].job_outcome = Some(match done {
-                    Ok(result) => JobOutcome::Done { result, purged: std::mem::take(purged) },
-                    Err(error) => JobOutcome::Failed { error, reads_before: self.poller.reads_requested() },
-                });
-                self.state = CommitterState::Idle;
-            }
-            _ if self.compactor.is_running(job) => {
-                self.counters.compaction_failures += u64::from(done.is_err());
-                self.compactor.on_done(job, done.ok(), now)
-            }
-            // Another writer's commit has made the job obsolete.
-            _ => {}
+    /// Handles the end of a background job. Only one that a commit needs stops the sink if it fails.
+    fn on_done(&mut self, job: u64, done: Result<JobResult>, now: Duration) -> Result<()> {
+        if self.is_storing_vectors(job) {
+            self.on_vectors_stored(job, done?);
+        } else if self.is_preparing(job) {
+            self.on_prepared(job, done);
+        } else if self.index.is_running(job) {
+            self.index.on_done(job, done.ok(), now);
+        } else {
+            self.counters.compaction_failures += u64::from(done.is_err());
+            self.compactor.on_done(job, done.ok(), now);
         }
+        Ok(())
     }
 
     /// Does everything that is due, and returns the time at which more will be.
@@ -197,7 +216,7 @@ impl Committer {
         if !self.batcher.is_gathering() {
             self.remaps.retire_applied();
         }
-        if matches!(self.state, CommitterState::Closing) || !self.repair_index()? {
+        if matches!(self.state, CommitterState::Closing) || !self.repair_index(now)? {
             return Ok(None);
         }
         let progress_due = self.stage_next(now)?;
@@ -205,14 +224,18 @@ impl Committer {
         if let Some(fault) = self.batcher.final_fault() {
             return if self.batcher.queue.is_empty() { Err(fault.error.clone()) } else { Ok(put_due) };
         }
+        self.maintain_index(false, now);
         let barrier_due = self.send_barrier(now);
         let drained = self.batcher.trigger.ended() && self.batcher.is_empty();
         // A run gets one last round of compactions, so that it leaves few files and still ends promptly.
         if !drained || self.compactor.begin_last_round() {
             self.plan_compactions(now);
         }
+        if drained && self.compactor.is_idle() && self.indexes_at_exit {
+            self.maintain_index(true, now);
+        }
         let is_quiet = self.state.is_idle() && self.compactor.is_idle() && !self.poller.is_reading();
-        if drained && is_quiet && self.progress.is_all_stored() {
+        if drained && is_quiet && self.index.is_idle() && self.progress.is_all_stored() {
             self.state = CommitterState::Closing;
             self.outbox.log(LogRequest::Close);
             return Ok(None);
@@ -232,7 +255,10 @@ impl Committer {
     fn send_barrier(&mut self, now: Duration) -> Option<Duration> {
         let putting = self.state.attempt().is_some_and(CommitAttempt::is_putting_interval);
         let overlap = putting && !matches!(self.options.trigger, Trigger::Every(_));
-        if self.batcher.is_gathering() || self.batcher.queue.len() > usize::from(overlap) {
+        if self.batcher.is_gathering()
+            || self.batcher.queue.len() > usize::from(overlap)
+            || self.index.is_behind(&self.table.live)
+        {
             return None;
         }
         let sent = if !self.batcher.has_replays() {
@@ -263,9 +289,20 @@ impl Committer {
         }
         let Some(layout) = self.table.layout.as_ref().filter(|_| !self.progress.must_commit()) else { return };
         while let Some(tasks) = self.compactor.plan(self.outbox.next_job_id(), &mut self.table.live, now) {
-            let (id, owners) = (self.outbox.next_job_id(), self.is_indexed().then_some(self.owners));
-            let layout = layout.clone();
-            self.outbox.start_job(BackgroundJob { id, layout, owners, tasks, compacts: true, changes: None });
+            self.outbox.start_job(layout, self.is_indexed().then_some(self.owners), JobWork::Compact(tasks));
+        }
+    }
+
+    /// Puts new runs of the stored index to use, and starts the jobs that are due.
+    fn maintain_index(&mut self, is_ending: bool, now: Duration) {
+        // A reconciliation needs every row in memory, and rows that the first commit replaces are never looked up.
+        if !self.is_indexed() || self.progress.must_commit() {
+            return;
+        }
+        self.index.publish(&mut self.table.live, &mut self.outbox);
+        let most_rows = if is_ending { self.index.policy.rows_at_exit } else { self.index.policy.rows_in_memory };
+        while let Some(work) = self.index.plan(self.outbox.next_job_id(), &self.table.live, most_rows, now) {
+            self.outbox.start_job(&self.batcher.schemas.layout, Some(self.owners), work);
         }
     }
 }

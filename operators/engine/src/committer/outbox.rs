@@ -1,8 +1,10 @@
 //! The effects that the committer asks its caller to carry out.
 
-use crate::compaction::job::BackgroundJob;
+use differential_deltalake_core::row::layout::Layout;
+
+use crate::compaction::job::{BackgroundJob, JobWork, Owners};
 use crate::log_requests::{LogRequest, Token};
-use crate::message::{Coalescing, ToWriter};
+use crate::message::{Coalescing, ToWriter, VectorChanges};
 
 #[derive(Debug)]
 pub enum CommitterEffect {
@@ -10,8 +12,6 @@ pub enum CommitterEffect {
     ToAll(ToWriter),
     /// Any reply goes to [`Committer::on_reply`](super::Committer::on_reply).
     Log(LogRequest),
-    /// Answered by [`Committer::on_done`](super::Committer::on_done).
-    Job(BackgroundJob),
 }
 
 /// Queues effects in order, and issues the ids by which their results are recognised.
@@ -19,11 +19,21 @@ pub struct CommitterOutbox {
     effects: Vec<CommitterEffect>,
     last_token: Token,
     last_job: u64,
+    /// For each worker, the jobs that it is running.
+    jobs: Vec<Vec<u64>>,
+    /// The worker that got the last job.
+    last_worker: usize,
 }
 
 impl CommitterOutbox {
-    pub fn new(seed: u64) -> Self {
-        Self { effects: Vec::new(), last_token: Token::from(seed) << 64, last_job: 0 }
+    pub fn new(seed: u64, workers: usize) -> Self {
+        Self {
+            effects: Vec::new(),
+            last_token: Token::from(seed) << 64,
+            last_job: 0,
+            jobs: vec![Vec::new(); workers],
+            last_worker: 0,
+        }
     }
 
     pub fn take(&mut self) -> Vec<CommitterEffect> {
@@ -58,8 +68,25 @@ impl CommitterOutbox {
         self.last_job + 1
     }
 
-    pub fn start_job(&mut self, job: BackgroundJob) {
-        self.last_job = job.id;
-        self.effects.push(CommitterEffect::Job(job));
+    /// Gives a job to the next of the workers that run the fewest, and returns its id.
+    pub fn start_job(&mut self, layout: &Layout, owners: Option<Owners>, work: JobWork) -> u64 {
+        let (id, workers) = (self.next_job_id(), self.jobs.len());
+        let in_turn = (1..=workers).map(|step| (self.last_worker + step) % workers);
+        let worker = in_turn.min_by_key(|worker| self.jobs[*worker].len()).expect("there is a worker");
+        self.jobs[worker].push(id);
+        (self.last_job, self.last_worker) = (id, worker);
+        self.send(worker, ToWriter::Job(BackgroundJob { id, table_spec: layout.table_spec.clone(), owners, work }));
+        id
+    }
+
+    /// Asks a worker to store deletion vectors, and returns the id of that job.
+    pub fn store_vectors(&mut self, worker: usize, changes: VectorChanges) -> u64 {
+        self.last_job += 1;
+        self.send(worker, ToWriter::StoreVectors(self.last_job, changes));
+        self.last_job
+    }
+
+    pub fn on_job_done(&mut self, worker: usize, id: u64) {
+        self.jobs[worker].retain(|job| *job != id);
     }
 }

@@ -64,6 +64,14 @@ impl SchemaTracker {
         (!Arc::ptr_eq(&given, &self.layout)).then(|| (*self.layout.table_spec).clone())
     }
 
+    /// Whether an upsert keeps another program's field inside one of the stream's own columns. A row that sets that
+    /// column to null ends the field's value, so no epoch's row may be passed over for a later one.
+    pub fn keeps_nested_fields(&self) -> bool {
+        let others = &self.layout.table_spec.others_columns;
+        let is_nested = |path: &String| path.rsplit_once('.').is_some_and(|(parent, _)| !others.contains(parent));
+        self.layout.keeps_others_values() && others.iter().any(is_nested)
+    }
+
     pub fn announce(&mut self, epoch: i64, announcement: Announcement, fields: Fields) {
         let columns = self.announced.entry(epoch).or_default();
         let all = match announcement {

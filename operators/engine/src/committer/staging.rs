@@ -9,9 +9,9 @@ use differential_deltalake_core::error::{Result, bail};
 use super::Committer;
 use super::attempt::FileChanges;
 use super::interval::{Interval, JobOutcome};
-use super::state::CommitterState;
-use crate::compaction::job::{BackgroundJob, ChangedRows, RewriteChanges};
-use crate::compaction::{copy_on_write, vector_limit};
+
+use crate::compaction::job::RewriteChanges;
+use crate::compaction::vector_limit;
 use crate::message::{Changeset, FileId, LiveFile, ToWriter};
 
 impl Committer {
@@ -169,27 +169,6 @@ impl Committer {
             }
         }
         Ok(())
-    }
-
-    /// Starts the first interval's job, once a read of the log has shown that the files it will read are still live.
-    fn begin_preparing(&mut self, to_copy: Vec<LiveFile>, purged: Vec<FileId>, reads_changes: bool) {
-        let Interval { changeset, layout, reads_before, .. } = &self.batcher.queue[0];
-        if !self.poller.confirm_head(*reads_before, self.table.version, &mut self.outbox) {
-            return;
-        }
-        let changes = reads_changes.then(|| {
-            let file = |id: &FileId| self.table.live.get(*id).expect("rows die only in live files").file.clone();
-            ChangedRows {
-                deleted: changeset.dead.iter().map(|(id, positions)| (file(id), positions.clone())).collect(),
-                inserted: self.table.stored_files(changeset).into_iter().flatten().cloned().collect(),
-                reinserted: changeset.reinserted.clone(),
-                needs_change_files: self.table.deleting.change_feed,
-            }
-        });
-        let (id, layout) = (self.outbox.next_job_id(), layout.clone());
-        let tasks = copy_on_write::plan_tasks(to_copy, self.options.target_file_size);
-        self.outbox.start_job(BackgroundJob { id, layout, owners: Some(self.owners), tasks, compacts: false, changes });
-        self.state = CommitterState::Preparing { job: id, purged };
     }
 
     /// The files to rewrite, so that a commit which sets deletion vectors leaves few enough files with one.

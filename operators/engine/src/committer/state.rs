@@ -3,21 +3,16 @@
 use std::time::Duration;
 
 use super::attempt::CommitAttempt;
-use super::index_repair::{IndexScan, MissingFiles};
-use crate::message::FileId;
+use super::index_repair::{IndexScan, MissingFiles, PlannedScan};
+use super::preparing::Preparation;
 
 #[derive(Default)]
 pub enum CommitterState {
     /// No commit or scan is in progress.
     #[default]
     Idle,
-    /// A background job writes what the first queued interval needs before it can delete rows: copy-on-write files,
-    /// or change files.
-    Preparing {
-        job: u64,
-        /// The files that the job rewrites only to keep the limit on deletion vectors.
-        purged: Vec<FileId>,
-    },
+    /// Background jobs write what the first queued interval needs before it can delete rows.
+    Preparing(Preparation),
     /// The log stores the attempt's deletion vectors and side files.
     Staging(CommitAttempt),
     /// The attempt is put once `due` has come and its data files are stored.
@@ -26,6 +21,8 @@ pub enum CommitterState {
     Putting(CommitAttempt),
     /// The put did not clearly succeed, so the log is read to learn whose commit the version holds.
     Reading(CommitAttempt),
+    /// A scan waits, if its files have too many rows for memory, until the stored index covers them.
+    Indexing(PlannedScan),
     /// The writers scan files, to build or repair their index.
     Scanning(IndexScan),
     /// A scan did not find some files in the store. The log is read, and must show that they have left the table.

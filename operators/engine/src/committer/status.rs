@@ -31,7 +31,7 @@ pub struct Counters {
 
 impl Committer {
     pub fn activity(&self) -> Activity {
-        if matches!(self.state, CommitterState::Scanning(_)) {
+        if matches!(self.state, CommitterState::Indexing(_) | CommitterState::Scanning(_)) {
             Activity::Start
         } else if self.state.attempt().is_some_and(|attempt| attempt.put_at.is_some()) {
             Activity::Commit

@@ -1,13 +1,14 @@
-//! Background jobs, which rewrite data files or write change files for the committer.
+//! Background jobs, in which a worker writes data files, change files or runs of the index for the committer.
 
 use std::sync::Arc;
 
 use differential_deltalake_core::row::fingerprint::Fingerprint;
-use differential_deltalake_core::row::layout::Layout;
+use differential_deltalake_core::row::table_spec::TableSpec;
 use roaring::RoaringBitmap;
+use serde::{Deserialize, Serialize};
 
 use super::row_remap::RowRemap;
-use crate::message::{DataFile, FileId, LiveFile, Positions, all_positions};
+use crate::message::{DataFile, FileId, IndexRun, LiveFile, Positions, RunId, StoredVector, all_positions};
 
 /// Files of one group, whose live rows are to be rewritten. Together they hold fewer than 2^32 rows.
 pub type RewriteTask = Vec<LiveFile>;
@@ -16,36 +17,58 @@ pub type RewriteTask = Vec<LiveFile>;
 pub const MAX_TASK_ROWS: u64 = 1 << 22;
 
 /// How fingerprints are assigned to writers, so that a row remap can be divided among them.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Owners {
     pub seed: u64,
     pub workers: usize,
 }
 
-/// The rows of one commit, for a job that must read them.
-#[derive(Clone, Debug)]
+/// Some rows of one commit, for a job that must read them.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct ChangedRows {
     pub deleted: Vec<(DataFile, RoaringBitmap)>,
     pub inserted: Vec<DataFile>,
+    /// The keys that both lose and gain a row. If the writers did not list them, the job has all of the commit's rows,
+    /// and finds them by itself.
+    pub updated: Option<Arc<Vec<Fingerprint>>>,
     /// The keys whose inserted row does not replace their deleted one.
     pub reinserted: Vec<Fingerprint>,
     pub needs_change_files: bool,
 }
 
-#[derive(Clone, Debug)]
+/// Work that the committer gives to a worker, which does it on a thread of its own.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct BackgroundJob {
     pub id: u64,
-    pub layout: Arc<Layout>,
+    pub table_spec: Arc<TableSpec>,
     /// `None` if the stream keeps no index.
     pub owners: Option<Owners>,
-    pub tasks: Vec<RewriteTask>,
-    /// Whether it is a compaction, which clusters rows as the options ask.
-    pub compacts: bool,
-    pub changes: Option<ChangedRows>,
+    pub work: JobWork,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum JobWork {
+    /// Rewrites files, and clusters their rows as the options ask.
+    Compact(Vec<RewriteTask>),
+    /// Writes some of the files that an interval needs before it can delete rows.
+    Prepare {
+        tasks: Vec<RewriteTask>,
+        changes: Option<ChangedRows>,
+    },
+    /// Stores a run of the index for the live rows of these files. It sorts about `rows_at_once` rows at a time.
+    BuildRun {
+        files: Vec<LiveFile>,
+        rows_at_once: u64,
+    },
+    /// Stores one run with the entries of these, less the rows that they call omitted.
+    MergeRuns(Vec<IndexRun>),
+    DeleteRuns(Vec<IndexRun>),
+    /// Stores deletion vectors in one file.
+    StoreVectors(Vec<(FileId, Arc<RoaringBitmap>)>),
 }
 
 /// The result of one task: its new files, and where each row went.
-#[derive(Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Rewritten {
     pub files: Vec<DataFile>,
     pub remap: RowRemap,
@@ -92,7 +115,7 @@ impl Rewritten {
 }
 
 /// What a job stored.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct JobResult {
     /// One for each task.
     pub tasks: Vec<Rewritten>,
@@ -100,4 +123,8 @@ pub struct JobResult {
     /// stands for, and the same keys at the same positions.
     pub completed: Vec<DataFile>,
     pub change_files: Vec<DataFile>,
+    pub vectors: Vec<(FileId, StoredVector)>,
+    pub run: Option<IndexRun>,
+    /// The run that a merge could not read, in which case it stored none.
+    pub lost_run: Option<RunId>,
 }

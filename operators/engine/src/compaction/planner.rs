@@ -4,8 +4,8 @@
 //! grows at least fourfold with each merge, and a group has a logarithmic number of files. A file is purged of its dead
 //! rows once they are a quarter of it, which writes at most three rows for each deleted one.
 //!
-//! There are two lanes, for small and for large jobs. Each runs one job at a time, so small files do not pile up behind
-//! a large job.
+//! There are two lanes, for small and for large jobs. So small files do not pile up behind a large job. Each lane runs one
+//! job at a time for every two workers.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
@@ -39,6 +39,7 @@ pub struct Compactor {
     /// Whether the run is ending, so that no large merge is started.
     is_last_round: bool,
     target: u64,
+    jobs_per_lane: usize,
     /// For each lane, the groups that may hold a task for it.
     candidates: [BTreeSet<FileGroup>; 2],
     running: Vec<Compaction>,
@@ -51,8 +52,9 @@ pub struct Compactor {
 }
 
 impl Compactor {
-    pub fn new(target: u64) -> Self {
+    pub fn new(target: u64, workers: usize) -> Self {
         Self {
+            jobs_per_lane: workers.div_ceil(2),
             policy: CompactionPolicy { fan_in: 8, min_dead: 500 },
             is_last_round: false,
             target,
@@ -73,10 +75,6 @@ impl Compactor {
         self.is_idle() && !std::mem::replace(&mut self.is_last_round, true)
     }
 
-    pub fn is_running(&self, id: u64) -> bool {
-        self.running.iter().any(|job| job.id == id)
-    }
-
     /// Plans a job with this `id` and counts it as running, if a lane is free and has work.
     pub fn plan(&mut self, id: u64, live: &mut TrackedFiles, now: Duration) -> Option<Vec<RewriteTask>> {
         while let Some((_, failed)) = self.backing_off.pop_front_if(|(until, _)| *until <= now) {
@@ -87,7 +85,8 @@ impl Compactor {
             candidates.extend(touched.iter().cloned());
         }
         for lane in 0..2 {
-            if self.running.iter().chain(self.ready.iter().map(|(job, _)| job)).any(|job| job.lane == lane) {
+            let jobs = self.running.iter().chain(self.ready.iter().map(|(job, _)| job));
+            if jobs.filter(|job| job.lane == lane).count() >= self.jobs_per_lane {
                 continue;
             }
             let (mut tasks, mut bytes, mut files, mut rows) = (Vec::new(), 0u64, 0, 0);
@@ -201,7 +200,7 @@ mod tests {
             file: DataFile { id, path: String::new(), size, rows: size / 50, group: FileGroup::default(), stats: None },
             dead: Default::default(),
         };
-        let (mut compactor, mut live, mut rewritten) = (Compactor::new(128 << 20), TrackedFiles::default(), 0);
+        let (mut compactor, mut live, mut rewritten) = (Compactor::new(128 << 20, 1), TrackedFiles::default(), 0);
         for commit in 0..20_000 {
             live.insert(file(FileId::Coalesced(commit), 50_000));
             while let Some(tasks) = compactor.plan(commit, &mut live, Duration::ZERO) {

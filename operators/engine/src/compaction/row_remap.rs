@@ -34,6 +34,8 @@ pub struct WriterRemap {
     pub outputs: FileSpans,
     /// Each row's fingerprint, old number and new number.
     pub rows: Vec<(Fingerprint, u32, u32)>,
+    /// Parallel to `rows` if the stream has a sequence column, and otherwise empty.
+    pub sequences: Vec<i128>,
 }
 
 /// Some rows of a [`WriterRemap`], to be looked up by their old locations.
@@ -59,7 +61,7 @@ impl RemapLookup {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RowRemap {
     inputs: FileSpans,
     outputs: FileSpans,
@@ -68,6 +70,7 @@ pub struct RowRemap {
     written: u32,
     seed: u64,
     by_owner: Vec<Vec<(Fingerprint, u32, u32)>>,
+    sequences_by_owner: Vec<Vec<i128>>,
 }
 
 impl RowRemap {
@@ -85,6 +88,7 @@ impl RowRemap {
             let share = inputs.iter().map(LiveFile::live_rows).sum::<u64>().min(MAX_TASK_ROWS) as usize / workers;
             (remap.seed, remap.by_owner) =
                 (seed, (0..workers).map(|_| Vec::with_capacity(share + share / 32)).collect());
+            remap.sequences_by_owner = vec![Vec::new(); workers];
         }
         remap
     }
@@ -107,6 +111,9 @@ impl RowRemap {
             self.to[*from as usize] = self.written;
             if let Some(key) = keys.as_mut().map(|keys| keys.row(row)) {
                 self.by_owner[key.owner(workers)].push((key, *from, self.written));
+                if layout.sequence.is_some() {
+                    self.sequences_by_owner[key.owner(workers)].push(layout.sequence(batch, row).unwrap_or(i128::MIN));
+                }
             }
             self.written += 1;
         }
@@ -125,7 +132,8 @@ impl RowRemap {
 
     /// Takes each writer's part of the remap, in the order of the workers.
     pub fn take_writer_remaps(&mut self) -> impl Iterator<Item = WriterRemap> + '_ {
-        self.by_owner.drain(..).map(|rows| WriterRemap {
+        self.by_owner.drain(..).zip(self.sequences_by_owner.drain(..)).map(|(rows, sequences)| WriterRemap {
+            sequences,
             inputs: self.inputs.clone(),
             outputs: self.outputs.clone(),
             rows,

@@ -21,6 +21,8 @@ pub struct Changeset {
     pub changed: Option<(i64, i64)>,
     pub added: Vec<PlannedDataFile>,
     pub dead: Positions,
+    /// The keys that lose a stored row and gain a new one. They are listed only for a change feed.
+    pub updated: Vec<Fingerprint>,
     /// The keys that lose a stored row and gain a new one, and were deleted in between.
     pub reinserted: Vec<Fingerprint>,
     pub tombstones: Vec<WireBatch>,
@@ -53,6 +55,7 @@ impl Changeset {
         self.has_updates |= other.has_updates;
         self.stale_updates += other.stale_updates;
         self.added.extend(other.added);
+        self.updated.extend(other.updated);
         self.reinserted.extend(other.reinserted);
         self.tombstones.extend(other.tombstones);
         self.offsets.extend(other.offsets);

@@ -5,8 +5,10 @@ mod changeset;
 mod coalescing;
 mod commit;
 mod data_file;
+mod index_run;
 mod reshuffle;
 mod scan;
+mod vectors;
 
 pub use barrier::{Barrier, BarrierReport, Fault, Grouping};
 pub use changeset::{Changeset, Offset};
@@ -15,11 +17,15 @@ pub use commit::{Commit, Stages};
 pub use data_file::{
     DataFile, FileGroup, FileId, FragmentSize, LiveFile, PlannedDataFile, Positions, ZORDER_CELL_SUFFIX, all_positions,
 };
+pub use index_run::{FoundRow, IndexRun, IndexUpdate, Lookup, LookupResult, RunFile, RunId, RunShape};
 pub use reshuffle::Reshuffle;
 pub use scan::{Purpose, RemovedRows, RemovedRowsByFile, Scan, Scanned, ScannedRows};
 use serde::{Deserialize, Serialize};
+pub use vectors::{StoredVector, VectorChanges};
 
+use crate::compaction::job::{BackgroundJob, JobResult};
 use crate::compaction::row_remap::WriterRemap;
+use differential_deltalake_core::error::Result;
 
 /// A control message for a writer, from the committer or from another writer.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -30,6 +36,11 @@ pub enum ToWriter {
     Reshuffle(Reshuffle),
     /// The new locations of rows after one of the sink's own rewrites was committed.
     Remapped(WriterRemap),
+    IndexUpdate(IndexUpdate),
+    /// Answered by [`ToCommitter::JobDone`].
+    Job(BackgroundJob),
+    /// A job with this id, and answered in the same way.
+    StoreVectors(u64, VectorChanges),
     /// Rows that the recipient owns, from any writer's scan.
     Found(ScannedRows),
     /// Another writer has sent all that it found.
@@ -60,6 +71,11 @@ pub enum ToCommitter {
     Scanned(Scanned),
     /// The sender has applied one [`ToWriter::Remapped`], and will not name its old files again.
     Remapped,
+    /// The sender has applied one [`ToWriter::IndexUpdate`], and will not read the runs that it replaced again.
+    IndexUpdated,
+    /// A run of the stored index is missing or damaged.
+    RunLost(RunId),
+    JobDone(u64, Box<Result<JobResult>>),
     /// The input has closed. This worker's program waits for the epochs before `through`, or finishes if that is
     /// `None`. `seen` is its last frontier, or its last update's epoch plus one.
     Closed {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use differential_deltalake_core::error::Error;
 use differential_deltalake_core::row::fingerprint::Fingerprint;
+use differential_deltalake_core::row::tombstones;
 use differential_deltalake_core::row::wire::WireBatch;
 use roaring::RoaringBitmap;
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,8 @@ pub struct Scan {
     pub rows: u64,
     /// Whether whole rows are fingerprinted as well as their keys.
     pub whole_rows: bool,
+    /// Whether the stored index has covered any file in this run.
+    pub has_stored_rows: bool,
     pub purpose: Purpose,
 }
 
@@ -58,6 +61,13 @@ pub struct ScannedRows {
     pub whole_rows: Vec<Fingerprint>,
     pub sequences: Vec<i128>,
     pub deleted_at: Vec<i64>,
+}
+
+impl ScannedRows {
+    pub fn of_tombstones(batch: &WireBatch) -> Self {
+        let (keys, sequences, deleted_at) = tombstones::decode(batch).collect();
+        Self { keys, sequences, deleted_at, ..Self::default() }
+    }
 }
 
 /// The rows that have left the table, by file.

@@ -33,6 +33,10 @@ struct Shard {
 }
 
 impl Shard {
+    fn with_slots(size: usize, sequenced: bool) -> Self {
+        Self { slots: vec![Slot::default(); size], sequences: vec![0; if sequenced { size } else { 0 }], used: 0 }
+    }
+
     fn home(&self, key: Fingerprint) -> usize {
         scaled(key.0 >> 32, self.slots.len())
     }
@@ -70,8 +74,7 @@ impl Shard {
         let least = (self.slots.len() + self.slots.len() / 4).max(8);
         let steps = std::iter::successors(Some(expected), |size| Some(size / 16));
         let size = steps.take_while(|size| *size >= least).last().unwrap_or(least);
-        let sequences = vec![0; if sequenced { size } else { 0 }];
-        let old = std::mem::replace(self, Shard { slots: vec![Slot::default(); size], sequences, used: self.used });
+        let old = std::mem::replace(self, Shard { used: self.used, ..Shard::with_slots(size, sequenced) });
         for (from, slot) in old.slots.iter().enumerate().filter(|(_, slot)| !slot.is_empty()) {
             let (Ok(at) | Err(at)) = self.find(slot.key);
             self.set(at, *slot, old.sequence(from));
@@ -173,6 +176,34 @@ impl InMemoryIndex {
         let by_first = slots.filter(|slot| !slot.is_empty() && test(slot.location)).map(|slot| slot.key);
         let by_copy = self.copies.iter().filter(|(_, copies)| copies.locations.iter().any(|location| test(*location)));
         by_first.chain(by_copy.map(|(key, _)| *key)).collect()
+    }
+
+    /// Removes the locations that fail `keep`, and frees their memory.
+    pub fn retain(&mut self, mut keep: impl FnMut(RowLocation) -> bool) {
+        let copies = std::mem::take(&mut self.copies);
+        self.expected = 0;
+        for nth in 0..SHARDS {
+            let old = std::mem::take(&mut self.shards[nth]);
+            let kept: Vec<_> =
+                old.slots.iter().enumerate().filter(|(_, slot)| !slot.is_empty() && keep(slot.location)).collect();
+            // The slots are in the order of their keys, so they would pile up in a table that grew on the way.
+            self.shards[nth] = Shard::with_slots(kept.len() * 4 / 3, self.sequenced);
+            for (at, slot) in kept {
+                self.insert(slot.key, slot.location, old.sequence(at));
+            }
+        }
+        for (key, ExtraCopies { locations, sequences }) in copies {
+            for (at, location) in locations.into_iter().enumerate().filter(|(_, location)| keep(*location)) {
+                self.insert(key, location, sequences.get(at).copied().unwrap_or_default());
+            }
+        }
+    }
+
+    /// All of a key's locations.
+    pub fn locations(&self, key: Fingerprint) -> impl Iterator<Item = RowLocation> {
+        let shard = &self.shards[shard_of(key)];
+        let copies = self.copies.get(&key).into_iter().flat_map(|copies| &copies.locations);
+        shard.find(key).ok().map(|at| shard.slots[at].location).into_iter().chain(copies.copied())
     }
 
     /// The key's `nth` location.

@@ -1,16 +1,20 @@
 //! The row index, which maps a fingerprint to the locations of its rows. Each writer indexes the keys that it owns.
 //!
-//! [`RowIndex`] is all that applying updates needs. It has no lookup of a single key, so that an index can overlap the
-//! waits of a batch: cache misses in memory, or reads from a disk. Scans, repairs and remaps use further methods of
-//! [`InMemoryIndex`], the only implementation.
+//! [`RowIndex`] is all that applying updates needs. It has no lookup of a single key, so that the cache misses of a
+//! batch overlap. Scans, repairs and remaps use further methods of [`InMemoryIndex`].
+//!
+//! The rows of [`CoveredFiles`] are in the stored index. Before a pass, the writer looks the pass's keys up there, and
+//! adds their live rows to the index in memory. So the rules for updates see one index.
 
+mod covered_files;
 mod in_memory;
 
+pub use covered_files::CoveredFiles;
 use differential_deltalake_core::row::fingerprint::Fingerprint;
 pub use in_memory::InMemoryIndex;
 
 /// Where a row is: a file, by the writer's own number for it, and a position in that file.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RowLocation {
     pub file: u32,
     pub position: u32,

@@ -2,18 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use arrow::array::{AsArray, RecordBatch, UInt32Array};
+use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::{concat_batches, take_record_batch};
-use arrow::datatypes::Int64Type;
+
 use differential_deltalake_core::error::{Error, Result, bail, error};
 use differential_deltalake_core::row::fingerprint::Fingerprinter;
-use differential_deltalake_core::row::layout::{Layout, sequence_at};
+use differential_deltalake_core::row::layout::Layout;
 use rand::prelude::*;
 
 use super::run::SimulatedRun;
 use super::table::{Actions, SimulatedFiles};
 use super::{Sabotage, World};
-use crate::compaction::job::{BackgroundJob, JobResult, Rewritten};
+use crate::compaction::job::{BackgroundJob, JobResult, JobWork, RewriteTask, Rewritten};
 use crate::compaction::row_remap::RowRemap;
 use crate::log_requests::*;
 use crate::message::*;
@@ -28,23 +28,57 @@ pub fn read(world: &World, file: &DataFile, layout: &Layout) -> Result<RecordBat
 }
 
 impl SimulatedRun {
-    /// Rewrites rows in any order, and into any number of files.
-    pub(super) fn job(&self, job: &BackgroundJob, world: &mut World) -> Result<JobResult> {
+    pub(super) fn job(&self, job: &BackgroundJob, layout: &Layout, world: &mut World) -> Result<JobResult> {
         if world.draw_fault(0.03) {
             return Err(error!(Storage, "the job failed"));
         }
-        let changed = job
-            .changes
-            .iter()
-            .flat_map(|changes| changes.deleted.iter().map(|(file, _)| file).chain(&changes.inserted));
-        for file in changed {
-            read(world, file, &job.layout)?;
+        match &job.work {
+            JobWork::Compact(tasks) => self.rewrite(job, tasks, layout, world),
+            JobWork::Prepare { tasks, changes } => {
+                for changes in changes.iter() {
+                    for file in changes.deleted.iter().map(|(file, _)| file).chain(&changes.inserted) {
+                        read(world, file, layout)?;
+                    }
+                }
+                self.rewrite(job, tasks, layout, world)
+            }
+            JobWork::BuildRun { files, .. } => self.build_run(files, layout, world),
+            JobWork::StoreVectors(vectors) => {
+                let stored = vectors.iter().map(|(id, vector)| {
+                    world.vectors.push(vector.clone());
+                    (
+                        *id,
+                        StoredVector {
+                            file: world.vectors.len() as u128 - 1,
+                            offset: 0,
+                            size: 0,
+                            cardinality: vector.len(),
+                        },
+                    )
+                });
+                Ok(JobResult { vectors: stored.collect(), ..JobResult::default() })
+            }
+            JobWork::MergeRuns(runs) => Ok(self.merge_runs(runs, world)),
+            JobWork::DeleteRuns(runs) => {
+                world.table.runs.retain(|id, _| runs.iter().all(|run| run.id != *id));
+                Ok(JobResult::default())
+            }
         }
+    }
+
+    /// Rewrites rows in any order, and into any number of files.
+    fn rewrite(
+        &self,
+        job: &BackgroundJob,
+        tasks: &[RewriteTask],
+        layout: &Layout,
+        world: &mut World,
+    ) -> Result<JobResult> {
         let (mut done, mut number) = (JobResult::default(), 0);
-        for task in &job.tasks {
+        for task in tasks {
             let mut remap = RowRemap::new(task, job.owners);
-            let inputs = task.iter().map(|live| read(world, &live.file, &job.layout)).collect::<Result<Vec<_>>>()?;
-            let rows = concat_batches(&job.layout.updates, &inputs).unwrap();
+            let inputs = task.iter().map(|live| read(world, &live.file, layout)).collect::<Result<Vec<_>>>()?;
+            let rows = concat_batches(&layout.updates, &inputs).unwrap();
             let live = task.iter().enumerate().flat_map(|(nth, live)| {
                 let first = remap.first_of(nth);
                 (all_positions(live.file.rows) - &*live.dead).into_iter().map(move |at| first + at)
@@ -57,7 +91,7 @@ impl SimulatedRun {
                     FileId::Rewritten { job: job.id, number },
                     take_record_batch(&rows, &UInt32Array::from(from.to_vec())).unwrap(),
                 );
-                remap.wrote(id, &job.layout, &batch, from);
+                remap.wrote(id, layout, &batch, from);
                 files.push(self.describe(id, from.len(), task[0].file.group.clone()));
                 world.table.data.insert(self.path(id), batch);
             }
@@ -90,12 +124,7 @@ impl SimulatedRun {
                 deleted_at: Vec::new(),
             }
         });
-        let tombstones = scan.tombstones.iter().map(|batch| ScannedRows {
-            keys: Fingerprinter::new(&batch.columns()[..1], self.seed).all(batch.num_rows()),
-            sequences: (0..batch.num_rows()).filter_map(|row| sequence_at(batch.column(1), row)).collect(),
-            deleted_at: batch.column(2).as_primitive::<Int64Type>().values().to_vec(),
-            ..ScannedRows::default()
-        });
+        let tombstones = scan.tombstones.iter().map(ScannedRows::of_tombstones);
         (files.chain(tombstones).collect(), missing.collect())
     }
 
@@ -147,7 +176,10 @@ impl SimulatedRun {
     }
 
     fn put(&mut self, proposal: Proposal, world: &mut World) -> PutOutcome {
-        let staged = self.staged.clone().unwrap();
+        let mut staged = self.staged.clone().unwrap();
+        staged
+            .vectors
+            .extend(proposal.vectors.iter().map(|(id, stored)| (*id, world.vectors[stored.file as usize].clone())));
         let marked = staged.vectors.iter().filter(|(id, _)| proposal.added.iter().all(|file| file.id != **id));
         let removed = proposal.removed.iter().chain(marked.clone().map(|(id, _)| id)).map(|id| &self.files[id]);
         let removed: SimulatedFiles = removed.map(|path| (path.clone(), self.vectors[path].clone())).collect();

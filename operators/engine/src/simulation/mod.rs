@@ -2,7 +2,7 @@
 //!
 //! One seed fixes a history of updates and every choice of what happens next: which message arrives, which put is lost
 //! or lands late, when a run crashes or lingers beside its successor, when another program edits, compacts, vacuums,
-//! restores, adds a column, cleans the log or replaces the table, when a compaction ends, and how many workers the next
+//! restores, adds a column, cleans the log or replaces the table, when a job ends, when a run of the stored index is lost, and how many workers the next
 //! run has. Every version is checked as it is committed, and so is every frontier that is called durable.
 //!
 //! `SIMULATION_SEEDS=N` runs the first N seeds, and `SIMULATION_SEED=S` replays one with a trace.
@@ -11,6 +11,7 @@ mod io;
 mod model;
 mod other_writers;
 mod run;
+mod stored_index;
 mod table;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -25,7 +26,7 @@ use table::SimulatedTable;
 const EPOCHS: usize = 8;
 
 /// Parts of the error messages with which a run rightly stops after another program's action.
-const STOPS: [&str; 4] = ["(TAMPER)", "(RESTORE)", "was replaced", "was cleaned up"];
+const STOPS: [&str; 5] = ["was lost with its file", "(TAMPER)", "(RESTORE)", "was replaced", "was cleaned up"];
 
 /// A deliberate bug in the commit logic, which the simulation must notice.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -69,6 +70,11 @@ enum Sabotage {
     IgnoreCleanup,
     /// A run does not learn of an added column.
     IgnoreColumn,
+
+    /// A run that cannot be read is taken to have no entries.
+    SkipLostRun,
+    /// Writers are not told which rows of a newly covered file are dead.
+    CoverDeadRows,
 }
 
 struct World {
@@ -78,6 +84,8 @@ struct World {
     table: SimulatedTable,
     /// In `upsert`, where other programs' edits count, what the table must hold at each version.
     history: Vec<Model>,
+    /// The deletion vectors that workers have stored.
+    vectors: Vec<std::sync::Arc<roaring::RoaringBitmap>>,
     sabotage: Option<Sabotage>,
     /// While this is true, faults are injected.
     injects_faults: bool,
@@ -106,8 +114,9 @@ fn simulate(seed: u64, sabotage: Option<Sabotage>, trace: bool) {
         rng,
         stream,
         story,
-        table: SimulatedTable::new(stream, seed.is_multiple_of(3), 0),
+        table: SimulatedTable::new(stream, seed.is_multiple_of(3), 0, seed),
         history: Vec::new(),
+        vectors: Vec::new(),
         sabotage,
         injects_faults: true,
         now,
@@ -133,6 +142,9 @@ fn simulate(seed: u64, sabotage: Option<Sabotage>, trace: bool) {
         }
         if world.draw_fault(0.002) {
             world.clean_log();
+        }
+        if world.draw_fault(0.004) {
+            world.damage_run();
         }
         if world.draw_fault(0.05) {
             world.land_late_put();
@@ -204,6 +216,8 @@ fn each_break_of_the_protocol_is_caught() {
         IgnoreReplacement,
         IgnoreCleanup,
         IgnoreColumn,
+        SkipLostRun,
+        CoverDeadRows,
     ] {
         let caught = (0..1000).find_map(|seed| Some((seed, failure(seed, Some(sabotage))?)));
         let (seed, how) = caught.unwrap_or_else(|| panic!("{sabotage:?} went unnoticed"));

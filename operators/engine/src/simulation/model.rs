@@ -150,6 +150,10 @@ impl Model {
 
     /// Updates that are often, but not always, valid.
     fn random_epoch(&self, rng: &mut StdRng) -> Updates {
+        // A first load, whose files have several rows to delete one by one.
+        if self.rows.is_empty() && rng.random_bool(0.5) {
+            return (0..12).map(|k| (ModelRow { k: Some(k), ..ModelRow::random(rng) }, 1)).collect();
+        }
         let mut updates = Vec::new();
         for _ in 0..[0, 1, 2, 4, 7].choose(rng).copied().unwrap() {
             let (new, old) = (ModelRow::random(rng), self.rows.choose(rng).cloned());

@@ -39,6 +39,7 @@ impl World {
             self.stream,
             self.table.layout.table_spec.buckets.is_some(),
             self.table.generation() + 1,
+            self.rng.random(),
         );
         let old = std::mem::replace(&mut self.table, new);
         self.table.vacuumed.extend(old.vacuumed.into_iter().chain(old.data.into_keys()));

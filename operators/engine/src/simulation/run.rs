@@ -14,8 +14,9 @@ use rand::prelude::*;
 use super::io::{adopt, read};
 use super::table::{Actions, SimulatedFiles};
 use super::{EPOCHS, Sabotage, World};
+use crate::committer::stored_index::IndexPolicy;
 use crate::committer::{Claimed, Committer, CommitterEffect};
-use crate::compaction::job::{BackgroundJob, JobResult};
+use crate::compaction::job::BackgroundJob;
 use crate::compaction::planner::CompactionPolicy;
 use crate::compaction::row_remap::WriterRemap;
 use crate::log_requests::*;
@@ -24,6 +25,9 @@ use crate::partitioner::{Partitioner, Routed};
 use crate::restart::{ForeignEdits, begin};
 use crate::writer::buffer::{Spill, Spilled};
 use crate::writer::{self, WriteJob, Writer, WriterEffect};
+
+/// So that an epoch comes in several chunks, which can overflow a small buffer.
+const ROWS_PER_BATCH: usize = 3;
 
 struct MemorySpill;
 
@@ -48,8 +52,10 @@ enum PendingEvent {
     Found(usize, ScannedRows),
     ScanEnded(usize, Vec<(FileId, Error)>),
     RowsReadBack(usize, Option<(i64, RecordBatch)>),
-    Job(BackgroundJob),
-    Done(u64, Result<JobResult>),
+    Job(usize, BackgroundJob, Arc<Layout>),
+    Done(usize, ToCommitter),
+    Lookup(usize, Lookup, Arc<Layout>),
+    LookedUp(usize, LookupResult),
     Request(LogRequest),
     Reply(LogReply),
 }
@@ -126,7 +132,8 @@ impl SimulatedRun {
             begin(&options, stored, 0, !table.live.is_empty(), since)
         };
         let beginning = begin(restart).or_else(|_| begin(Restart::Reconcile)).unwrap();
-        let (workers, seed) = (rng.random_range(1..=4), rng.random());
+        let (seed, runs) = (table.seed, table.runs.values().map(|stored| stored.run.clone()).collect());
+        let workers = rng.random_range(1..=4);
         let forget = world.sabotage == Some(Sabotage::ForgetTombstones);
         let tombstones = table.log.iter().filter(|_| !forget).flat_map(|version| version.tombstones.clone()).collect();
         let deleting = DeleteStrategy { by_vector: rng.random_bool(0.7), change_feed: rng.random_bool(0.2) };
@@ -139,7 +146,16 @@ impl SimulatedRun {
 
         let mut files = BTreeMap::new();
         let found = adopt(world, &live, &mut files, &mut 0);
-        let claimed = Claimed { beginning, version, files: found, tombstones, deleting, evolved: false, seed };
+        let claimed = Claimed {
+            beginning,
+            version,
+            files: found,
+            runs,
+            tombstones,
+            deleting,
+            evolved: false,
+            seed: world.rng.random(),
+        };
         let mut run = Self {
             generation: world.table.generation(),
             table: world.table.id,
@@ -163,6 +179,15 @@ impl SimulatedRun {
             proposed: None,
         };
         run.committer.compactor.policy = CompactionPolicy { fan_in: world.rng.random_range(2..=4), min_dead: 1 };
+        run.committer.vector_owners.min_share_bytes = *[0, 10, 1000].choose(&mut world.rng).unwrap();
+        if world.rng.random_bool(0.6) {
+            let (rows_in_memory, rows_per_job) = (world.rng.random_range(0..8), world.rng.random_range(1..12));
+            run.committer.index.policy =
+                IndexPolicy { rows_in_memory, rows_at_exit: rows_in_memory / 2, rows_per_job, fan_in: 2 };
+            for writer in &mut run.writers {
+                writer.rows.most_loaded_rows = rows_in_memory;
+            }
+        }
         let first = if beginning.skip_early { 0 } else { start };
         // A reconciliation that comes after the story's last epoch gets an epoch of its own.
         let end = if beginning.reconcile { (EPOCHS as i64).max(start + 1) } else { EPOCHS as i64 };
@@ -222,10 +247,7 @@ impl SimulatedRun {
             let (workers, message) = match effect {
                 CommitterEffect::ToWriter(worker, message) => (worker..worker + 1, message),
                 CommitterEffect::ToAll(message) => (0..self.writers.len(), message),
-                CommitterEffect::Job(job) => {
-                    self.enqueue_unordered(PendingEvent::Job(job));
-                    continue;
-                }
+
                 CommitterEffect::Log(request) => {
                     self.enqueue(Lane::Requests, PendingEvent::Request(request));
                     continue;
@@ -248,7 +270,7 @@ impl SimulatedRun {
         }
         for from in 0..self.writers.len() {
             while world.rng.random_bool(0.8) && self.writers[from].work()? {}
-            while world.rng.random_bool(0.2) && self.writers[from].apply_remaps() {}
+            while world.rng.random_bool(0.2) && self.writers[from].apply_index_changes()? {}
             for effect in self.writers[from].take_effects() {
                 match effect {
                     WriterEffect::ToCommitter(message) => {
@@ -256,6 +278,10 @@ impl SimulatedRun {
                     }
                     WriterEffect::ToWriter(to, message) => {
                         self.enqueue(Lane::ControlChannel(from, to), PendingEvent::ToWriter(to, message))
+                    }
+                    WriterEffect::Job(job, layout) => self.enqueue_unordered(PendingEvent::Job(from, job, layout)),
+                    WriterEffect::Lookup(lookup, layout) => {
+                        self.enqueue_unordered(PendingEvent::Lookup(from, lookup, layout))
                     }
                     WriterEffect::Write(job) => {
                         for plan in job
@@ -329,15 +355,21 @@ impl SimulatedRun {
                         );
                         return Ok(());
                     }
+                    (ToWriter::IndexUpdate(mut update), Some(Sabotage::CoverDeadRows)) => {
+                        for own in update.added.iter_mut().flat_map(|run| &mut run.files) {
+                            own.omitted = Default::default();
+                        }
+                        ToWriter::IndexUpdate(update)
+                    }
                     (message, _) => message,
                 };
                 self.writers[to].on_message(message)?;
             }
             PendingEvent::ToCommitter(from, ToCommitter::Scanned(mut scanned)) => {
                 scanned.overlaps &= world.sabotage != Some(Sabotage::NoRollback);
-                self.committer.on_message(from, ToCommitter::Scanned(scanned));
+                self.committer.on_message(from, ToCommitter::Scanned(scanned), world.now)?;
             }
-            PendingEvent::ToCommitter(from, message) => self.committer.on_message(from, message),
+            PendingEvent::ToCommitter(from, message) => self.committer.on_message(from, message, world.now)?,
             PendingEvent::Write(worker, job) => {
                 let files = job.files.iter().filter(|plan| plan.ends).map(|plan| {
                     let (layout, path) = (&job.layout, self.path(plan.id));
@@ -364,8 +396,17 @@ impl SimulatedRun {
                 self.writers[worker].on_rows_read_back(epoch, rows)?
             }
             PendingEvent::RowsReadBack(worker, None) => self.writers[worker].on_read_back_ended(),
-            PendingEvent::Job(job) => self.enqueue_unordered(PendingEvent::Done(job.id, self.job(&job, world))),
-            PendingEvent::Done(job, done) => self.committer.on_done(job, done, world.now),
+            PendingEvent::Job(worker, job, layout) => {
+                let done = ToCommitter::JobDone(job.id, self.job(&job, &layout, world).into());
+                self.enqueue_unordered(PendingEvent::Done(worker, done));
+            }
+            PendingEvent::Done(worker, done) => {
+                self.enqueue(Lane::ControlChannel(worker, 0), PendingEvent::ToCommitter(worker, done))
+            }
+            PendingEvent::Lookup(worker, lookup, layout) => {
+                self.enqueue_unordered(PendingEvent::LookedUp(worker, self.look_up(&lookup, &layout, world)?))
+            }
+            PendingEvent::LookedUp(worker, found) => self.writers[worker].on_looked_up(found),
             PendingEvent::Request(request) => {
                 if let Some(reply) = self.serve(request, world)? {
                     self.enqueue(Lane::Replies, PendingEvent::Reply(reply));
@@ -393,11 +434,11 @@ impl SimulatedRun {
         if epoch as usize % workers == worker {
             self.writers[worker].on_offset(Offset { epoch, source: "source".into(), offset: epoch.to_string() })?;
         }
-        if !rows.is_empty() {
+        for (rows, diffs) in rows.chunks(ROWS_PER_BATCH).zip(diffs.chunks(ROWS_PER_BATCH)) {
             self.fed_at.insert(epoch, world.table.log.len() - 1);
             let batch = world.table.encoder.encode(rows.iter())?;
             let (layout, epochs) = (&self.layout, vec![epoch; rows.len()]);
-            for (to, routed) in self.partitioners[worker].route(layout, &batch, (&epochs, &diffs, Vec::new()))? {
+            for (to, routed) in self.partitioners[worker].route(layout, &batch, (&epochs, diffs, Vec::new()))? {
                 self.enqueue(Lane::Data(worker, to), PendingEvent::Routed(to, epoch, routed));
             }
         }

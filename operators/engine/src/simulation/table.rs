@@ -17,7 +17,9 @@ use roaring::RoaringBitmap;
 
 use super::World;
 use super::model::{ModelRow, Stream};
+use super::stored_index::SimulatedIndexRun;
 use crate::log_requests::Token;
+use crate::message::RunId;
 
 /// A column that another program adds. Its rows from then on have a `v` of at least [`FOREIGN_VALUES`], and that value
 /// in this column too, so a row shows what it must hold there.
@@ -51,6 +53,8 @@ pub struct Actions {
 pub struct SimulatedTable {
     /// The table's id, which is above every generation of the tables that were at its path before.
     pub id: usize,
+    /// The seed of its fingerprints.
+    pub seed: u64,
     pub encoder: RowEncoder,
     pub layout: Arc<Layout>,
     pub log: Vec<Actions>,
@@ -64,13 +68,14 @@ pub struct SimulatedTable {
     /// The rows in each file that the log has named.
     pub rows: BTreeMap<String, u64>,
     pub vacuumed: BTreeSet<String>,
+    pub runs: BTreeMap<RunId, SimulatedIndexRun>,
     pub live: SimulatedFiles,
     /// Puts that timed out, and may yet land.
     pub late: Vec<(u64, Actions)>,
 }
 
 impl SimulatedTable {
-    pub fn new(stream: Stream, bucketed: bool, id: usize) -> Self {
+    pub fn new(stream: Stream, bucketed: bool, id: usize, seed: u64) -> Self {
         let options = SinkConfig::from(stream.configure(SinkOptions::new("simulated")));
         let encoder = RowEncoder::new::<ModelRow>(&options).unwrap();
         let schema = table_schema(&encoder.schema, stream.mode).unwrap();
@@ -82,7 +87,22 @@ impl SimulatedTable {
         };
         let layout = Arc::new(Layout::new(table_spec.with_columns(&schema).unwrap(), options).unwrap());
         let (log, versions, restored, data, rows, vacuumed, live, late) = Default::default();
-        Self { id, encoder, layout, log, cleaned: 0, versions, restored, data, rows, vacuumed, live, late }
+        Self {
+            id,
+            seed,
+            encoder,
+            layout,
+            log,
+            cleaned: 0,
+            versions,
+            restored,
+            data,
+            rows,
+            vacuumed,
+            live,
+            late,
+            runs: BTreeMap::new(),
+        }
     }
 
     pub fn generation(&self) -> usize {

@@ -13,13 +13,10 @@ use super::pass::Pass;
 use super::passes::{PassStep, Passes};
 use super::reshuffle::ReshuffleProgress;
 use super::row_placement::RowPlacer;
-use super::{Writer, WriterConfig, WriterState};
-use crate::chunk::{ChunkSlice, sources};
-use crate::message::{Barrier, BarrierReport, Changeset, Fault, Grouping, ToCommitter};
+use super::{Writer, WriterConfig, WriterEffect, WriterState};
+use crate::chunk::{ChunkSlice, keys, sources};
+use crate::message::{Barrier, BarrierReport, Changeset, Fault, Grouping, LookupResult, ToCommitter};
 use crate::write_modes::WriteRules;
-
-/// If more rows than this wait in remaps behind the first, the remaps go before the next barrier.
-const MAX_REMAP_BACKLOG: usize = 1 << 20;
 
 /// A barrier that is being applied.
 pub struct ActiveBarrier {
@@ -42,6 +39,8 @@ struct ActiveChangeset {
     changeset: Changeset,
     passes: Passes,
     continuation: FileContinuation,
+    /// The updates of the next pass, if their keys have been looked up in the stored index.
+    looked_up: Option<Vec<ChunkSlice>>,
 }
 
 /// What a pass needs to know of its barrier.
@@ -51,19 +50,21 @@ pub struct PassScope {
     pub upper: i64,
     /// Milliseconds since 1970, for tombstones.
     pub now: i64,
+    /// Whether anything but the only insert of a new key is a fault.
+    pub inserts_only: bool,
 }
 
 impl Writer {
     /// Does one bounded step of applying barriers, and returns whether it did any work.
     pub fn work(&mut self) -> Result<bool> {
-        if matches!(self.state, WriterState::Scanning(_))
+        if matches!(self.state, WriterState::Scanning(_) | WriterState::LookingUp(_))
             || self.read_back()?
             || self.output.writing_bytes() > self.buffer.budget / 2
         {
             return Ok(false);
         }
         // With copy on write every commit remaps rows, and a stream that never pauses must not let those pile up.
-        if self.rows.remap_backlog() > MAX_REMAP_BACKLOG && self.apply_remaps() {
+        if self.rows.are_changes_overdue() && self.apply_index_changes()? {
             return Ok(true);
         }
         let barrier = match std::mem::take(&mut self.state) {
@@ -73,7 +74,9 @@ impl Writer {
                 Some(barrier) => barrier,
                 None => return Ok(false),
             },
-            WriterState::Scanning(_) => unreachable!("a writer that scans has returned above"),
+            WriterState::Scanning(_) | WriterState::LookingUp(_) => {
+                unreachable!("a writer that waits has returned above")
+            }
         };
         let progress = self.reshuffle_step(barrier.upper)?;
         if progress == ReshuffleProgress::Done {
@@ -88,6 +91,7 @@ impl Writer {
     /// Adopts a barrier's schema, and skips or refuses the updates that lie before its interval.
     fn begin_barrier(&mut self, mut barrier: Barrier) -> Result<ActiveBarrier> {
         if let Some(table_spec) = barrier.table_spec.take() {
+            self.undo_eager_inserts();
             self.config.layout = Arc::new(Layout::new(table_spec, self.config.layout.options.clone())?);
         }
         self.input.waiting_epochs = self.input.waiting_epochs.split_off(&barrier.upper);
@@ -98,6 +102,9 @@ impl Writer {
         };
         if let Some(fault) = barrier.fault.take() {
             fault.keep_earliest(&mut report.fault);
+        }
+        if self.eager_inserts.epoch().is_some_and(|epoch| epoch < barrier.lower.max(barrier.start)) {
+            self.undo_eager_inserts();
         }
         if barrier.grouping != Grouping::Reconcile {
             if self.buffer.first_epoch().is_some_and(|epoch| epoch >= barrier.skip_from) {
@@ -136,12 +143,24 @@ impl Writer {
         let Barrier { grouping, upper, now, .. } = active.barrier;
         let WriterConfig { layout, seed, .. } = &self.config;
         let reduce = |chunk| reduce(chunk, layout, *seed, layout.options.last_wins);
-        match current.passes.step(&mut self.buffer, layout, reduce)? {
+        let step = match current.looked_up.take() {
+            Some(slices) => PassStep::Pass(slices),
+            None => match current.passes.step(&mut self.buffer, layout, reduce)? {
+                PassStep::Pass(slices) if let Some(lookup) = self.rows.lookup_for(keys(&slices)) => {
+                    self.effects.push(WriterEffect::Lookup(lookup, layout.clone()));
+                    active.current = Some(ActiveChangeset { looked_up: Some(slices), ..current });
+                    self.state = WriterState::LookingUp(active);
+                    return Ok(());
+                }
+                step => step,
+            },
+        };
+        match step {
             PassStep::Split => active.current = Some(current),
             PassStep::Pass(slices) => {
-                let ActiveChangeset { upper: changeset_upper, changeset, passes, continuation } = &mut current;
+                let ActiveChangeset { upper: changeset_upper, changeset, passes, continuation, .. } = &mut current;
                 continuation.has_next_pass = passes.has_next();
-                let scope = PassScope { grouping, upper, now };
+                let scope = PassScope { grouping, upper, now, inserts_only: false };
                 self.run_pass(&slices, scope, changeset, &mut active.report.fault, continuation)?;
                 self.rows.pending_deletes.end_pass(*changeset_upper, &mut changeset.dead, &mut self.buffer)?;
                 active.current = Some(current);
@@ -155,6 +174,18 @@ impl Writer {
         Ok(())
     }
 
+    /// Goes from `LookingUp` back to `Applying`.
+    pub fn on_looked_up(&mut self, LookupResult { rows, lost_runs }: LookupResult) {
+        let WriterState::LookingUp(active) = std::mem::take(&mut self.state) else {
+            unreachable!("only a lookup is answered")
+        };
+        self.state = WriterState::Applying(active);
+        self.rows.load(rows);
+        for run in lost_runs {
+            self.tell_committer(ToCommitter::RunLost(run));
+        }
+    }
+
     /// Takes the updates of the barrier's next changeset, if it has one.
     fn begin_changeset(
         &mut self,
@@ -163,8 +194,12 @@ impl Writer {
         let end = report.fault.as_ref().map_or(barrier.upper, |fault| fault.epoch);
         let (upper, take_before) = match barrier.grouping {
             Grouping::ByEpoch => {
-                let firsts =
-                    [self.input.first_offset_epoch(), self.eager_flush.first_epoch(), self.buffer.first_epoch()];
+                let firsts = [
+                    self.input.first_offset_epoch(),
+                    self.eager_flush.first_epoch(),
+                    self.eager_inserts.epoch(),
+                    self.buffer.first_epoch(),
+                ];
                 let Some(epoch) = firsts.into_iter().flatten().min().filter(|epoch| *epoch < end) else {
                     return Ok(None);
                 };
@@ -174,18 +209,28 @@ impl Writer {
             Grouping::Whole | Grouping::Reconcile => return Ok(None),
         };
         let offsets = self.input.take_offsets(take_before);
-        let updates = self.buffer.take(take_before)?;
+        let mut updates = self.buffer.take(take_before)?;
+        let (mut changeset, continuation, inserted) = match self.take_eager_inserts(take_before, &mut updates)? {
+            Some(applied) => (applied.changeset, applied.continuation, applied.input),
+            None => Default::default(),
+        };
+        changeset.has_updates = !(updates.is_empty() && inserted.is_empty());
         let mode = self.config.layout.options.write_mode;
         if mode == WriteMode::Upsert {
-            self.undurable.keep_input(upper, updates.clone(), offsets.clone());
+            self.undurable.keep_input(
+                upper,
+                [inserted, updates.clone()].concat(),
+                offsets.clone(),
+                self.rows.evictions,
+            );
         }
-        let mut changeset = Changeset { offsets, has_updates: !updates.is_empty(), ..Changeset::default() };
+        changeset.offsets = offsets;
         let passes = Passes::new(updates, &self.buffer, mode == WriteMode::Append);
         let stored = self.eager_flush.take_before(take_before, &mut changeset);
         if !stored.is_empty() {
             self.tell_committer(ToCommitter::Written(stored));
         }
-        Ok(Some(ActiveChangeset { upper, changeset, passes, continuation: FileContinuation::default() }))
+        Ok(Some(ActiveChangeset { upper, changeset, passes, continuation, looked_up: None }))
     }
 
     fn end_changeset(&mut self, current: ActiveChangeset, grouping: Grouping) -> Result<Changeset> {
@@ -205,7 +250,7 @@ impl Writer {
     pub(super) fn run_pass(
         &mut self,
         slices: &[ChunkSlice],
-        PassScope { grouping, upper, now }: PassScope,
+        PassScope { grouping, upper, now, inserts_only }: PassScope,
         changeset: &mut Changeset,
         fault: &mut Option<Fault>,
         continuation: &mut FileContinuation,
@@ -230,6 +275,7 @@ impl Writer {
             changeset,
             fault,
             extra_copies: 0,
+            inserts_only,
         };
         pass.run(slices)?;
         let files = pass.placer.finish();

@@ -71,7 +71,7 @@ impl Writer {
         let Some(epoch) = self.buffer.first_epoch().filter(|epoch| is_due && may_flush(epoch)) else { return Ok(()) };
         let slices = self.buffer.take_from_memory(epoch).into_iter().map(|slice| slice.recast(&self.config.layout));
         let (slices, mut changeset) = (slices.collect::<Result<Vec<_>>>()?, Changeset::default());
-        let scope = PassScope { grouping: Grouping::ByEpoch, upper: epoch + 1, now: 0 };
+        let scope = PassScope { grouping: Grouping::ByEpoch, upper: epoch + 1, now: 0, inserts_only: false };
         self.run_pass(&slices, scope, &mut changeset, &mut None, &mut FileContinuation::default())?;
         self.eager_flush.record(epoch, changeset);
         Ok(())

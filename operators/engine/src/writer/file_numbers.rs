@@ -28,7 +28,11 @@ pub struct FileNumbers {
 impl FileNumbers {
     /// Makes a location, which keeps its file's number in use until it is released.
     pub fn acquire(&mut self, file: FileId, position: u32) -> RowLocation {
-        if !self.numbered.get(self.last as usize).is_some_and(|last| last.file == file && last.uses > 0) {
+        if !self
+            .numbered
+            .get(self.last as usize)
+            .is_some_and(|last| last.file == file && last.first == 0 && last.uses > 0)
+        {
             self.last = *self.numbers.entry(file).or_insert_with(|| {
                 let number = self.free.pop().unwrap_or(self.numbered.len() as u32);
                 let numbered = NumberedFile { file, first: 0, uses: 0 };
@@ -72,5 +76,19 @@ impl FileNumbers {
     /// For each number, the file that it stands for, if it is in use.
     pub fn files(&self) -> impl Iterator<Item = Option<FileId>> {
         self.numbered.iter().map(|numbered| (numbered.uses > 0).then_some(numbered.file))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_position_in_a_coalesced_file_does_not_count_from_its_fragment() {
+        let (mut numbers, fragment, file) = (FileNumbers::default(), FileId::Found(1), FileId::Coalesced(1));
+        let in_fragment = numbers.acquire(fragment, 1);
+        numbers.coalesced(fragment, (file, 10));
+        let in_file = numbers.acquire(file, 12);
+        assert_eq!([in_fragment, in_file].map(|location| numbers.locate(location)), [(file, 11), (file, 12)]);
     }
 }

@@ -7,7 +7,8 @@
 //!
 //! ```text
 //! Idle ─┬─ a barrier ─┬───────────────────┬─► Applying ─ report ─► Idle
-//!       │             └─► Reshuffling ────┘
+//!       │             └─► Reshuffling ────┘    ▲   │ a pass has keys that the stored index may know
+//!       │                                      └─ LookingUp
 //!       └─ a scan ─► Scanning ───────────────────────────────────► Idle
 //! ```
 //!
@@ -16,11 +17,13 @@
 mod apply;
 pub mod buffer;
 mod eager_flush;
+mod eager_inserts;
 mod file_numbers;
 mod file_output;
 mod fragments;
 mod hot_keys;
 mod input;
+mod owned_vectors;
 mod pass;
 mod passes;
 mod pending_deletes;
@@ -40,15 +43,18 @@ use differential_deltalake_core::error::Result;
 use differential_deltalake_core::options::Trigger;
 use differential_deltalake_core::row::layout::Layout;
 use eager_flush::EagerFlush;
+use eager_inserts::EagerInserts;
 use file_output::FileOutput;
 pub use file_output::{JobSize, WriteJob};
 use input::InputProgress;
+use owned_vectors::OwnedVectors;
 use reshuffle::Reshuffler;
 use rollback::UndurableWork;
 use row_locations::RowLocations;
 use scan::WriterScan;
 
-use crate::message::{Barrier, Coalescing, DataFile, Fault, Offset, Scan, ScannedRows, ToCommitter, ToWriter};
+use crate::compaction::job::{BackgroundJob, JobWork};
+use crate::message::{Barrier, Coalescing, DataFile, Fault, Lookup, Offset, Scan, ScannedRows, ToCommitter, ToWriter};
 use crate::partitioner::Routed;
 
 /// If more changesets than this wait to be durable, or more epochs wait for their barrier, the store is too slow for
@@ -66,6 +72,10 @@ pub enum WriterEffect {
     /// Reads back an epoch's eagerly flushed files, which no commit will name. Answered by
     /// [`Writer::on_rows_read_back`] for each batch, and then by [`Writer::on_read_back_ended`].
     ReadBack(i64, Vec<DataFile>, Arc<Layout>),
+    /// Answered by [`Writer::on_looked_up`].
+    Lookup(Lookup, Arc<Layout>),
+    /// Answered by [`ToCommitter::JobDone`].
+    Job(BackgroundJob, Arc<Layout>),
 }
 
 /// What all writers of a run agree on.
@@ -90,6 +100,8 @@ enum WriterState {
     /// The barrier covers an epoch with retractions, so unpartitioned rows are first sent to their owners.
     Reshuffling(Barrier),
     Applying(Box<ActiveBarrier>),
+    /// The next pass waits for the stored index.
+    LookingUp(Box<ActiveBarrier>),
     Scanning(WriterScan),
 }
 
@@ -108,8 +120,10 @@ pub struct Writer {
     pub rows: RowLocations,
     output: FileOutput,
     eager_flush: EagerFlush,
+    eager_inserts: EagerInserts,
     reshuffler: Reshuffler,
     undurable: UndurableWork,
+    vectors: OwnedVectors,
     effects: Vec<WriterEffect>,
 }
 
@@ -125,11 +139,13 @@ impl Writer {
             early_scan_messages: Vec::new(),
             input: InputProgress::new(),
             buffer: Buffer::new(budget, spill),
-            rows: RowLocations::new(config.layout.sequence.is_some(), config.reconcile),
+            rows: RowLocations::new(config.layout.sequence.is_some(), config.reconcile, (budget / 32) as u64),
             output: FileOutput::new(worker, options.target_file_size),
             eager_flush: EagerFlush::default(),
+            eager_inserts: EagerInserts::default(),
             reshuffler: Reshuffler::default(),
             undurable: UndurableWork::default(),
+            vectors: OwnedVectors::default(),
             effects: Vec::new(),
             config,
         }
@@ -156,6 +172,7 @@ impl Writer {
             self.input.waiting_epochs.extend(chunk.epochs.chunk_by(i64::eq).map(|run| run[0]));
         }
         self.flush_eagerly(&chunk)?;
+        self.insert_eagerly(&chunk)?;
         self.buffer.push(chunk)
     }
 
@@ -189,7 +206,7 @@ impl Writer {
         match message {
             ToWriter::Barrier(barrier) => self.barriers.push_back(barrier),
             ToWriter::Durable { frontier, .. } => {
-                self.rows.pending_deletes.on_durable(frontier);
+                self.rows.on_durable(frontier);
                 self.undurable.on_durable(frontier);
             }
             ToWriter::Scan(scan) => self.begin_scan(scan)?,
@@ -199,6 +216,21 @@ impl Writer {
             ToWriter::Coalescing(coalescing) => self.on_coalescing(coalescing)?,
             ToWriter::Reshuffle(reshuffle) => self.on_reshuffle(reshuffle)?,
             ToWriter::Remapped(remap) => self.rows.queue_remap(remap),
+            ToWriter::IndexUpdate(update) => self.rows.queue_update(update),
+            ToWriter::StoreVectors(id, changes) => {
+                let (layout, work) = (self.config.layout.clone(), JobWork::StoreVectors(self.vectors.apply(changes)));
+                self.effects.push(WriterEffect::Job(
+                    BackgroundJob { id, table_spec: layout.table_spec.clone(), owners: None, work },
+                    layout,
+                ));
+            }
+            ToWriter::Job(job) => {
+                let mut layout = self.config.layout.clone();
+                if layout.table_spec != job.table_spec {
+                    layout = Arc::new(Layout::new((*job.table_spec).clone(), layout.options.clone())?);
+                }
+                self.effects.push(WriterEffect::Job(job, layout));
+            }
             ToWriter::Finished { .. } => {}
         }
         Ok(())
@@ -231,30 +263,39 @@ impl Writer {
 
     pub fn on_written(&mut self, files: Vec<DataFile>, size: JobSize) {
         self.output.on_written(&files, size);
-        let files = files.into_iter().filter_map(|file| self.eager_flush.withhold(file)).collect();
+        let files = files
+            .into_iter()
+            .filter_map(|file| self.eager_inserts.withhold(self.eager_flush.withhold(file)?))
+            .collect();
         self.tell_committer(ToCommitter::Written(files));
     }
 
     /// Whether the input should wait. The wait never depends on an open epoch or on a trigger's timer.
     pub fn congested(&self) -> bool {
-        let applying = if let WriterState::Applying(active) = &self.state { active.bytes() } else { 0 };
+        let applying = if let WriterState::Applying(active) | WriterState::LookingUp(active) = &self.state {
+            active.bytes()
+        } else {
+            0
+        };
         let busy = !matches!(self.state, WriterState::Idle) || self.undurable.changesets() > 0;
         let (writing, budget) = (self.output.writing_bytes(), self.buffer.budget);
         let backlog = self.buffer.closed_bytes() + applying + self.output.fragments.bytes + writing;
         (busy && (backlog > budget || self.input.has_more_waiting_epochs_than(MAX_UNDURABLE_CHANGESETS)))
-            || (self.config.layout.options.flushes_eagerly() && writing > budget)
+            || ((self.config.layout.options.flushes_eagerly() || self.eager_inserts.epoch().is_some())
+                && writing > budget)
             || self.undurable.changesets() > MAX_UNDURABLE_CHANGESETS
     }
 
-    /// Applies a bounded step of the row remaps, unless a barrier is being applied. Returns whether it did any work.
-    pub fn apply_remaps(&mut self) -> bool {
-        if matches!(self.state, WriterState::Applying(_)) || !self.rows.has_remaps() {
-            return false;
+    /// Applies a step of the row remaps and the stored index's updates, unless a barrier is being applied or files are
+    /// being scanned. Returns whether it did any work.
+    pub fn apply_index_changes(&mut self) -> Result<bool> {
+        if !matches!(self.state, WriterState::Idle | WriterState::Reshuffling(_)) || !self.rows.has_changes() {
+            return Ok(false);
         }
-        if self.rows.apply_remap_step() {
-            self.tell_committer(ToCommitter::Remapped);
+        if let Some(done) = self.rows.apply_change_step()? {
+            self.tell_committer(done);
         }
-        true
+        Ok(true)
     }
 
     fn tell_committer(&mut self, message: ToCommitter) {

@@ -1,19 +1,17 @@
 //! One pass over updates: it groups them by key, applies the write mode's rules to each key, and updates the row index.
 
-use std::sync::Arc;
-
-use arrow::array::{ArrayRef, Int64Array, RecordBatch};
 use differential_deltalake_core::error::{Result, bail, error};
 use differential_deltalake_core::options::WriteMode;
 use differential_deltalake_core::row::fingerprint::{Fingerprint, Fingerprinter};
-use differential_deltalake_core::row::gather::{RowRef, RowSelection};
+use differential_deltalake_core::row::gather::RowRef;
 use differential_deltalake_core::row::layout::Layout;
+use differential_deltalake_core::row::tombstones;
 use hashbrown::HashTable;
 use hashbrown::hash_table::Entry;
 
 use super::row_locations::RowLocations;
 use super::row_placement::RowPlacer;
-use crate::chunk::{ChunkSlice, row_refs, sources};
+use crate::chunk::{ChunkSlice, keys, row_refs};
 use crate::message::{Changeset, Fault, FileId};
 use crate::write_modes::{KeyOutcome, MAX_COPIES, RowValues, StoredKey, Update, WriteRules};
 
@@ -66,6 +64,8 @@ pub struct Pass<'a> {
     pub fault: &'a mut Option<Fault>,
     /// How many copies of rows the pass has added, beyond the first of each.
     pub extra_copies: i128,
+    /// Whether the pass ends with a fault at anything but the only insert of a new key.
+    pub inserts_only: bool,
 }
 
 impl Pass<'_> {
@@ -86,11 +86,12 @@ impl Pass<'_> {
             return Ok(());
         }
         let refs: Vec<RowRef> = row_refs(slices).collect();
-        let keys: Vec<_> = slices.iter().flat_map(|slice| &slice.chunk.keys[slice.rows.clone()]).copied().collect();
+        let keys: Vec<_> = keys(slices).copied().collect();
         let (firsts, next) = group_by_key(&keys);
         let whole_rows = slices.iter().map(|_| None).collect();
         let mut values = PassUpdates { slices, layout: self.layout, seed: self.seed, whole_rows };
         let (mut updates, mut scratch, mut tombstones) = (Vec::new(), Vec::new(), Vec::new());
+        let lists_updates = self.layout.table_spec.change_feed && self.layout.keyed;
         let (mut batch, mut entries) = ([Fingerprint::default(); LOOKUP_BATCH], [None; LOOKUP_BATCH]);
         for firsts in firsts.chunks(LOOKUP_BATCH) {
             let (batch, entries) = (&mut batch[..firsts.len()], &mut entries[..firsts.len()]);
@@ -105,10 +106,19 @@ impl Pass<'_> {
                 updates.extend(of_key.map(|at| self.update(slices, refs[at as usize])));
                 updates.sort_by_key(|update| update.epoch);
                 let before = self.rows.stored_key(key, entry, self.expiry);
+                if self.inserts_only && !(matches!(updates[..], [Update { diff: 1, .. }]) && before.sequence.is_none())
+                {
+                    let error = error!(Data, "a key has more than one insert");
+                    *self.fault = Some(Fault { epoch: updates[0].epoch, by_rule: true, error });
+                    return Ok(());
+                }
                 match self.rules.evaluate(&updates, before, &mut values, &mut scratch) {
                     Ok(outcome) => {
                         let changed = self.apply(key, before, outcome, &mut values)?;
-                        tombstones.extend(outcome.tombstone);
+                        tombstones.extend(outcome.leaves_tombstone.then_some((key, outcome.sequence)));
+                        if lists_updates && outcome.delete > 0 && outcome.add.is_some() {
+                            self.changeset.updated.push(key);
+                        }
                         self.changeset.reinserted.extend(outcome.is_reinserted.then_some(key));
                         self.changeset.stale_updates += outcome.stale;
                         // Changes that cancel across epochs leave states between them that no version holds.
@@ -127,7 +137,12 @@ impl Pass<'_> {
                 }
             }
         }
-        self.record_tombstones(RowSelection { sources: sources(slices), rows: tombstones })
+        if !tombstones.is_empty() {
+            self.changeset.tombstones.push(
+                tombstones::encode(tombstones.into_iter().map(|(key, sequence)| (key, sequence, self.now))).into(),
+            );
+        }
+        Ok(())
     }
 
     fn update(&self, slices: &[ChunkSlice], row: RowRef) -> Update {
@@ -152,7 +167,7 @@ impl Pass<'_> {
         for _ in 0..outcome.delete {
             self.rows.delete(key);
         }
-        if outcome.tombstone.is_some() {
+        if outcome.leaves_tombstone {
             self.rows.tombstones.add(key, outcome.sequence, self.now);
         }
         let Some((row, diff)) = outcome.add else { return Ok(outcome.delete > 0) };
@@ -189,18 +204,6 @@ impl Pass<'_> {
             self.placer.resequence_last(outcome.sequence);
         }
         Ok(location)
-    }
-
-    /// Adds the retractions' keys and sequences to the changeset, with the time as a last column.
-    fn record_tombstones(&mut self, retractions: RowSelection) -> Result<()> {
-        for batch in retractions.batches()? {
-            let kept = self.layout.tombstone_columns().into_iter().map(|at| batch.column(at).clone());
-            let now: ArrayRef = Arc::new(Int64Array::from_value(self.now, batch.num_rows()));
-            let tombstones = RecordBatch::try_new(self.layout.tombstone_schema(), kept.chain([now]).collect())
-                .map_err(|cause| error!(Schema(cause), "tombstones cannot be recorded: {cause}"))?;
-            self.changeset.tombstones.push(tombstones.into());
-        }
-        Ok(())
     }
 }
 

@@ -20,6 +20,8 @@ struct AppliedInput {
     updates: Vec<BufferedUpdates>,
     offsets: Vec<Offset>,
     tombstone_undo_log: TombstoneUndoLog,
+    /// How many evictions the index had had when it was applied.
+    evictions: u64,
 }
 
 impl AppliedInput {
@@ -48,8 +50,13 @@ impl UndurableWork {
         self.uppers.len()
     }
 
-    pub fn keep_input(&mut self, upper: i64, updates: Vec<BufferedUpdates>, offsets: Vec<Offset>) {
-        self.inputs.push_back(AppliedInput { upper, updates, offsets, tombstone_undo_log: Vec::new() });
+    pub fn keep_input(&mut self, upper: i64, updates: Vec<BufferedUpdates>, offsets: Vec<Offset>, evictions: u64) {
+        self.inputs.push_back(AppliedInput { upper, updates, offsets, tombstone_undo_log: Vec::new(), evictions });
+    }
+
+    /// Whether some kept input was applied before the last of the index's `evictions`.
+    pub fn precedes_eviction(&self, evictions: u64) -> bool {
+        self.inputs.front().is_some_and(|input| input.evictions < evictions)
     }
 
     /// Keeps the tombstones' undo log with the input that was kept last.
@@ -84,6 +91,7 @@ impl UndurableWork {
 impl Writer {
     /// Resets the index to the rows of the `live` files, and buffers the updates that are not durable again.
     pub(super) fn roll_back(&mut self, live: &HashSet<FileId>) -> Result<()> {
+        self.undo_eager_inserts();
         while let Some(input) = self.undurable.inputs.pop_back() {
             input.for_each_key(|key| self.rows.forget_uncommitted(key, live))?;
             self.rows.tombstones.undo(input.tombstone_undo_log);

@@ -27,12 +27,16 @@ impl WriterScan {
 impl Writer {
     pub(super) fn begin_scan(&mut self, mut scan: Scan) -> Result<()> {
         debug_assert!(matches!(self.state, WriterState::Idle));
+        self.undo_eager_inserts();
+        while self.apply_index_changes()? {}
         let mut scanning = WriterScan { waiting: self.config.workers, ..WriterScan::default() };
         match std::mem::take(&mut scan.purpose) {
             Purpose::Build => self.rows.expect(scan.rows / self.config.workers as u64),
-            Purpose::Rewrite(replaced) => self.rows.begin_repair(replaced)?,
+            Purpose::Rewrite(replaced) => self.rows.begin_repair(replaced, scan.has_stored_rows)?,
             Purpose::Edit(removed) => {
                 scanning.undurable_keys = self.undurable.keys()?;
+                // An update that changed nothing has left its key's row alone, and the key is unknown if that row was evicted.
+                scanning.overlaps = !removed.is_empty() && self.undurable.precedes_eviction(self.rows.evictions);
                 scanning.check_overlap(&self.rows.forget_removed(&removed)?);
             }
         }

@@ -1,13 +1,15 @@
 //! A writer's record of where its rows are, kept correct through deletes, scans and rewrites.
 
+mod changes;
 mod remap;
 mod repair;
+mod stored;
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
+use changes::IndexChange;
 use differential_deltalake_core::error::Result;
 use differential_deltalake_core::row::fingerprint::Fingerprint;
-use remap::PendingRemap;
 use repair::RewriteRepair;
 
 use super::buffer::Buffer;
@@ -15,7 +17,7 @@ use super::file_numbers::FileNumbers;
 use super::pending_deletes::{PendingDelete, PendingDeletes, Relocation};
 use super::tombstones::TombstoneMap;
 use crate::message::{FileId, Positions};
-use crate::row_index::{InMemoryIndex, IndexEntry, RowIndex, RowLocation};
+use crate::row_index::{CoveredFiles, InMemoryIndex, IndexEntry, RowIndex, RowLocation};
 use crate::write_modes::StoredKey;
 
 /// How many keys' index slots are prefetched together, in a scan or a remap.
@@ -24,30 +26,45 @@ const PREFETCH_BATCH: usize = 64;
 pub struct RowLocations {
     index: InMemoryIndex,
     files: FileNumbers,
+    covered: CoveredFiles,
+    /// How many rows lookups have added to `index` since the last eviction, and how many they may add.
+    loaded_rows: u64,
+    pub(crate) most_loaded_rows: u64,
+    /// Keys with many copies, all of which are in `index`.
+    loaded_keys: HashSet<Fingerprint>,
+    /// How many times stored rows have been dropped from `index`.
+    pub(super) evictions: u64,
     /// Until a reconciliation ends, the table's rows that the view has not matched, by fingerprint of the whole row.
     unmatched: Option<InMemoryIndex>,
     pub(super) tombstones: TombstoneMap,
     pub(super) pending_deletes: PendingDeletes,
-    /// The remaps that are still to be applied, oldest first.
-    remaps: VecDeque<PendingRemap>,
+    /// Oldest first.
+    changes: VecDeque<IndexChange>,
+    durable: i64,
     /// Set during a scan of files that another program rewrote.
     repair: Option<RewriteRepair>,
 }
 
 impl RowLocations {
-    pub(super) fn new(sequenced: bool, reconcile: bool) -> Self {
+    pub(super) fn new(sequenced: bool, reconcile: bool, most_loaded_rows: u64) -> Self {
         Self {
+            covered: CoveredFiles::default(),
+            loaded_rows: 0,
+            most_loaded_rows,
+            loaded_keys: HashSet::new(),
+            evictions: 0,
+            durable: i64::MIN,
             index: InMemoryIndex::new(sequenced),
             files: FileNumbers::default(),
             unmatched: reconcile.then(|| InMemoryIndex::new(false)),
             tombstones: TombstoneMap::default(),
             pending_deletes: PendingDeletes::default(),
-            remaps: VecDeque::new(),
+            changes: VecDeque::new(),
             repair: None,
         }
     }
 
-    /// How many keys the index holds, and in how many bytes.
+    /// How many keys the index holds in memory, and in how many bytes.
     pub fn index_size(&self) -> (u64, u64) {
         self.index.size()
     }
@@ -86,7 +103,40 @@ impl RowLocations {
 
     fn mark_deleted(&mut self, fingerprint: Fingerprint, (location, sequence): (RowLocation, i128)) {
         let (file, position) = self.files.release(location);
+        self.covered.exclude((file, position));
         self.pending_deletes.fresh.push(PendingDelete { fingerprint, file, position, sequence });
+    }
+
+    /// Whether the index in memory has every live row, and no other.
+    pub(super) fn is_all_in_memory(&self) -> bool {
+        self.covered.is_empty() && self.unmatched.is_none()
+    }
+
+    /// Whether one of `keys` has a row in a file that passes `test`.
+    pub(super) fn has_any_in<'a>(
+        &self,
+        keys: impl Iterator<Item = &'a Fingerprint>,
+        test: impl Fn(FileId) -> bool,
+    ) -> bool {
+        let keys: Vec<_> = keys.copied().collect();
+        keys.chunks(PREFETCH_BATCH).any(|keys| {
+            self.index.prefetch(keys);
+            keys.iter().flat_map(|key| self.index.locations(*key)).any(|location| test(self.files.locate(location).0))
+        })
+    }
+
+    /// Forgets the rows of the files that pass `test`.
+    pub(super) fn forget_files(&mut self, test: impl Fn(FileId) -> bool) {
+        let by_number: Vec<_> = self.files.files().map(|file| file.is_some_and(&test)).collect();
+        if by_number.contains(&true) {
+            self.index.retain(|location| {
+                let is_forgotten = by_number[location.file as usize];
+                if is_forgotten {
+                    self.files.release(location);
+                }
+                !is_forgotten
+            });
+        }
     }
 
     /// Forgets the key's rows in files that are not `live`.

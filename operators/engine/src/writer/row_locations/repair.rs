@@ -6,7 +6,7 @@ use differential_deltalake_core::error::Result;
 use differential_deltalake_core::row::fingerprint::Fingerprint;
 
 use super::{PREFETCH_BATCH, RowLocations};
-use crate::message::{FileId, Positions, RemovedRowsByFile, Scanned, ScannedRows};
+use crate::message::{FileId, Positions, RemovedRows, RemovedRowsByFile, Scanned, ScannedRows};
 use crate::row_index::{RowIndex, RowLocation};
 use crate::writer::file_numbers::FileNumbers;
 
@@ -22,6 +22,8 @@ pub struct RewriteRepair {
     remapped_deletes: BTreeMap<i64, Positions>,
     /// Whether a row was found that the replaced files did not hold.
     has_unknown_row: bool,
+    /// Whether the replaced files may have held rows that were only in the stored index.
+    has_stored_rows: bool,
 }
 
 impl RowLocations {
@@ -35,6 +37,11 @@ impl RowLocations {
 
     /// Forgets rows that another program has deleted, and the pending deletes of such rows. Returns the keys of both.
     pub(in crate::writer) fn forget_removed(&mut self, removed: &RemovedRowsByFile) -> Result<Vec<Fingerprint>> {
+        for (file, rows) in removed {
+            if let RemovedRows::At(positions) = rows {
+                self.covered.exclude_all(*file, positions);
+            }
+        }
         let index = self.unmatched.as_mut().unwrap_or(&mut self.index);
         // The test runs for each row of the index, so `removed` is searched beforehand, once for each file number.
         let by_number: Vec<_> = self.files.files().map(|file| removed.get(&file?)).collect();
@@ -56,9 +63,10 @@ impl RowLocations {
     }
 
     /// Prepares for a scan that finds the rows of the `replaced` files again in other files.
-    pub(in crate::writer) fn begin_repair(&mut self, replaced: Vec<FileId>) -> Result<()> {
+    pub(in crate::writer) fn begin_repair(&mut self, replaced: Vec<FileId>, has_stored_rows: bool) -> Result<()> {
         self.pending_deletes.load()?;
-        let mut repair = RewriteRepair { replaced: replaced.into_iter().collect(), ..RewriteRepair::default() };
+        let mut repair =
+            RewriteRepair { replaced: replaced.into_iter().collect(), has_stored_rows, ..RewriteRepair::default() };
         for (upper, deletes) in &self.pending_deletes.in_memory {
             for (at, delete) in deletes.iter().enumerate() {
                 if repair.replaced.contains(&delete.file) {
@@ -87,14 +95,22 @@ impl RowLocations {
                 let is_known = (whole_row != key && self.relocate_delete(whole_row, to))
                     || self.relocate_row(key, whole_row, to)
                     || self.relocate_delete(key, to);
-                if let Some(repair) = &mut self.repair {
-                    repair.has_unknown_row |= !is_known;
+                if !is_known && let Some(repair) = &mut self.repair {
+                    repair.has_unknown_row |= !repair.has_stored_rows;
+                    self.add_unless_stored(key, to, sequence);
                 }
             } else if let Some(unmatched) = &mut self.unmatched {
                 unmatched.insert(whole_row, self.files.acquire(to.0, to.1), 0);
             } else {
-                self.add(key, to, sequence);
+                self.add_unless_stored(key, to, sequence);
             }
+        }
+    }
+
+    #[inline]
+    fn add_unless_stored(&mut self, key: Fingerprint, location: (FileId, u32), sequence: i128) {
+        if !self.covered.is_stored(location) {
+            self.add(key, location, sequence);
         }
     }
 
@@ -105,6 +121,7 @@ impl RowLocations {
         repair.remapped_deletes.entry(upper).or_default().entry(file).or_default().insert(position);
         let Some(deletes) = self.pending_deletes.in_memory.get_mut(&upper) else { return false };
         (deletes[at].file, deletes[at].position) = (file, position);
+        self.covered.exclude((file, position));
         true
     }
 

@@ -1,0 +1,272 @@
+//! Decides which runs the stored index has: when one is built, merged, put to use and deleted.
+//!
+//! A live file is either *covered* by one run, or indexed in the writers' memory. Once the files that are not covered
+//! hold too many rows, jobs build runs for them. A lookup costs one read in each run, so runs of similar size are
+//! merged. No commit names a run, and a run that is lost is built again.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use differential_deltalake_core::options::SinkConfig;
+
+use super::outbox::CommitterOutbox;
+use super::tracked_files::TrackedFiles;
+use crate::compaction::job::{JobResult, JobWork};
+use crate::message::{FileId, IndexRun, IndexUpdate, LiveFile, RunFile, RunId, ToWriter};
+
+/// How long no run is built or merged, after a job has failed.
+const FAILURE_BACKOFF: Duration = Duration::from_secs(60);
+
+/// The most runs that one job merges.
+const MAX_MERGED_RUNS: usize = 64;
+
+#[derive(Clone, Copy)]
+pub struct IndexPolicy {
+    /// Runs are built once the files that none covers have more rows than this.
+    pub rows_in_memory: u64,
+    /// The same for the end of a sink's run. The next start scans this many rows at most.
+    pub rows_at_exit: u64,
+    /// How many rows a job sorts at once.
+    pub rows_per_job: u64,
+    /// The fewest runs that are merged.
+    pub fan_in: usize,
+}
+
+impl IndexPolicy {
+    /// The index in memory may take about as much as `memory_limit`, at 32 bytes a row.
+    pub fn new(options: &SinkConfig, workers: usize) -> Self {
+        let share = options.memory_share(workers) as u64;
+        let rows_in_memory = (share / 32).saturating_mul(workers as u64);
+        Self {
+            rows_in_memory,
+            rows_at_exit: (rows_in_memory / 16).min(1 << 20),
+            rows_per_job: (share / 64).max(1),
+            fan_in: 4,
+        }
+    }
+}
+
+enum IndexJob {
+    Build(Vec<FileId>),
+    Merge,
+    Delete,
+}
+
+pub struct StoredIndex {
+    pub policy: IndexPolicy,
+    /// The runs that cover a live file.
+    runs: BTreeMap<RunId, IndexRun>,
+    lost: BTreeSet<RunId>,
+    /// The runs that are stored, and that the writers do not know yet.
+    ready: Vec<IndexRun>,
+    running: BTreeMap<u64, IndexJob>,
+    /// For each update that a writer has yet to apply, the runs that it made obsolete.
+    obsolete: VecDeque<Vec<IndexRun>>,
+    /// For each writer, how many of those updates it has applied.
+    applied: Vec<usize>,
+    /// Whether runs are being built, until few rows are left in memory.
+    is_filling: bool,
+    /// Whether the runs have changed since merges were last considered.
+    has_changed: bool,
+    resume_at: Duration,
+    /// Whether a run has ever covered a file.
+    pub is_used: bool,
+}
+
+impl StoredIndex {
+    /// `found` are the runs in the store. They name their files by path, and those files have no ids yet.
+    pub fn new(policy: IndexPolicy, workers: usize, mut found: Vec<IndexRun>, live: &TrackedFiles) -> Self {
+        let mut by_path: HashMap<_, _> =
+            live.all().filter(|_| !found.is_empty()).map(|live| (&live.file.path, live)).collect();
+        found.sort_by_key(|run| Reverse(run.entries));
+        for run in &mut found {
+            run.files.retain_mut(|RunFile { file, omitted, .. }| {
+                // A restore may have brought back a row for which the run has no entry.
+                let is_covered = |live: &&LiveFile| {
+                    (live.file.size, live.file.rows, &live.file.group) == (file.size, file.rows, &file.group)
+                        && omitted.is_subset(&live.dead)
+                };
+                let Some(live) = by_path.get(&file.path).copied().filter(is_covered) else { return false };
+                by_path.remove(&live.file.path);
+                file.id = live.file.id;
+                true
+            });
+        }
+        Self {
+            policy,
+            runs: BTreeMap::new(),
+            lost: BTreeSet::new(),
+            ready: found,
+            running: BTreeMap::new(),
+            obsolete: VecDeque::new(),
+            applied: vec![0; workers],
+            is_filling: false,
+            has_changed: false,
+            resume_at: Duration::ZERO,
+            is_used: false,
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.running.is_empty() && self.ready.is_empty() && self.obsolete.is_empty()
+    }
+
+    pub fn is_running(&self, job: u64) -> bool {
+        self.running.contains_key(&job)
+    }
+
+    pub fn is_building(&self) -> bool {
+        self.builds().next().is_some()
+    }
+
+    /// Whether barriers must wait for the runs that are being built.
+    pub fn is_behind(&self, live: &TrackedFiles) -> bool {
+        live.uncovered_rows / 2 > self.policy.rows_in_memory && self.is_building()
+    }
+
+    fn builds(&self) -> impl Iterator<Item = &Vec<FileId>> {
+        self.running.values().filter_map(|job| if let IndexJob::Build(files) = job { Some(files) } else { None })
+    }
+
+    pub fn on_lost(&mut self, run: RunId) {
+        if self.runs.contains_key(&run) {
+            self.lost.insert(run);
+        }
+    }
+
+    pub fn on_applied(&mut self, worker: usize) {
+        self.applied[worker] += 1;
+    }
+
+    /// Records the end of a job. `None` means that it failed.
+    pub fn on_done(&mut self, job: u64, done: Option<JobResult>, now: Duration) {
+        match (self.running.remove(&job), done) {
+            // The next start deletes what is left.
+            (Some(IndexJob::Delete), _) => {}
+            (_, None) => (self.resume_at, self.has_changed) = (now + FAILURE_BACKOFF, true),
+            (_, Some(JobResult { run, lost_run, .. })) => {
+                self.ready.extend(run);
+                if let Some(run) = lost_run {
+                    self.on_lost(run);
+                }
+            }
+        }
+    }
+
+    /// Tells the writers of the new runs, and of the covered files that have left the table.
+    pub fn publish(&mut self, live: &mut TrackedFiles, outbox: &mut CommitterOutbox) {
+        if self.ready.is_empty() && live.removed_covered.is_empty() {
+            return;
+        }
+        let mut added = Vec::new();
+        for run in std::mem::take(&mut self.ready) {
+            for own in &run.files {
+                live.cover(own.file.id, run.id);
+            }
+            added.push(run.id);
+            self.runs.insert(run.id, run);
+        }
+        let obsolete = self.runs.extract_if(.., |run, _| live.covered_by(*run).next().is_none());
+        self.obsolete.push_back(obsolete.map(|(_, run)| run).collect());
+        self.lost.retain(|run| self.runs.contains_key(run));
+        let added: Vec<_> =
+            added.iter().filter_map(|run| self.runs.get(run)).map(|run| as_it_is_now(run, live)).collect();
+        (self.has_changed, self.is_used) = (true, self.is_used || !added.is_empty());
+        outbox.broadcast(ToWriter::IndexUpdate(IndexUpdate {
+            added,
+            removed: std::mem::take(&mut live.removed_covered),
+        }));
+    }
+
+    /// Plans a job with this `id` and counts it as running, if one is due. Runs are built if more than `most_rows` are
+    /// not covered.
+    pub fn plan(&mut self, id: u64, live: &TrackedFiles, most_rows: u64, now: Duration) -> Option<JobWork> {
+        let (job, work) = match self.take_obsolete() {
+            runs if !runs.is_empty() => (IndexJob::Delete, JobWork::DeleteRuns(runs)),
+            _ if now < self.resume_at => return None,
+            _ => match self.pick_files(live, most_rows) {
+                Some(files) => {
+                    let job = IndexJob::Build(files.iter().map(|live| live.file.id).collect());
+                    (job, JobWork::BuildRun { files, rows_at_once: self.policy.rows_per_job })
+                }
+                None => (IndexJob::Merge, JobWork::MergeRuns(self.pick_runs(live)?)),
+            },
+        };
+        self.running.insert(id, job);
+        Some(work)
+    }
+
+    /// The runs that no writer reads any more.
+    fn take_obsolete(&mut self) -> Vec<IndexRun> {
+        let count = self.applied.iter().copied().min().unwrap_or(0);
+        for applied in &mut self.applied {
+            *applied -= count;
+        }
+        self.obsolete.drain(..count).flatten().collect()
+    }
+
+    /// The files for the next run to build: those of lost runs, and then the largest of those that none covers.
+    fn pick_files(&mut self, live: &TrackedFiles, most_rows: u64) -> Option<Vec<LiveFile>> {
+        self.is_filling |= live.uncovered_rows > most_rows;
+        if (!self.is_filling && self.lost.is_empty()) || self.builds().count() >= self.applied.len() {
+            return None;
+        }
+        let busy: BTreeSet<_> = self.builds().flatten().collect();
+        let is_free = |live: &&LiveFile| !busy.contains(&live.file.id);
+        let mut files: Vec<_> = self.lost.iter().flat_map(|run| live.covered_by(*run)).filter(is_free).collect();
+        if self.is_filling {
+            let mut uncovered: Vec<_> =
+                live.all().filter(|own| live.run_of(own.file.id).is_none()).filter(is_free).collect();
+            // The smallest files stay in memory, because a compaction will soon replace them.
+            uncovered.sort_by_key(|live| live.live_rows());
+            let mut rows = 0;
+            let left = uncovered.iter().take_while(|live| {
+                rows += live.live_rows();
+                rows <= self.policy.rows_at_exit / 4
+            });
+            let left = left.count();
+            files.extend(uncovered.drain(left..).rev());
+        }
+        let mut rows = 0;
+        let fitting = files.iter().take_while(|live| {
+            rows += live.live_rows();
+            rows <= self.policy.rows_per_job
+        });
+        let count = fitting.count().max(1);
+        self.is_filling &= count < files.len();
+        Some(files.get(..count)?.iter().copied().cloned().collect())
+    }
+
+    /// The smallest runs, if there are enough of them and none is over half of the result. A run of which half is dead
+    /// is merged in any case, with the smaller ones.
+    fn pick_runs(&mut self, live: &TrackedFiles) -> Option<Vec<IndexRun>> {
+        let is_merging = self.running.values().any(|job| matches!(job, IndexJob::Merge));
+        // The runs that are being built are merged together once they are all there.
+        let awaits_builds = self.is_building() && self.runs.len() < MAX_MERGED_RUNS / 2;
+        if is_merging || awaits_builds || !std::mem::take(&mut self.has_changed) {
+            return None;
+        }
+        let rows = |run: &IndexRun| live.covered_by(run.id).map(LiveFile::live_rows).sum::<u64>();
+        let mut runs: Vec<_> =
+            self.runs.values().filter(|run| !self.lost.contains(&run.id)).map(|run| (rows(run), run)).collect();
+        runs.sort_by_key(|(rows, _)| *rows);
+        runs.truncate(MAX_MERGED_RUNS);
+        let last = (0..runs.len()).rfind(|last| {
+            let ((rows, run), smaller) = (runs[*last], runs[..*last].iter().map(|(rows, _)| rows).sum::<u64>());
+            (last + 1 >= self.policy.fan_in && rows <= smaller) || rows < run.entries / 2
+        })?;
+        Some(runs[..=last].iter().map(|(_, run)| as_it_is_now(run, live)).collect())
+    }
+}
+
+/// A run with only the files that it still covers, and with all their dead rows omitted.
+fn as_it_is_now(run: &IndexRun, live: &TrackedFiles) -> IndexRun {
+    let files = run.files.iter().filter(|own| live.run_of(own.file.id) == Some(run.id)).filter_map(|own| {
+        let dead = &live.get(own.file.id)?.dead;
+        let omitted = if own.omitted.is_subset(dead) { dead.clone() } else { Arc::new(&*own.omitted | &**dead) };
+        Some(RunFile { omitted, ..own.clone() })
+    });
+    IndexRun { files: files.collect(), shape: run.shape.clone(), ..*run }
+}

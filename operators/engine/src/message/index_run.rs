@@ -1,0 +1,88 @@
+//! The runs of the stored index, and the messages about them.
+
+use std::sync::Arc;
+
+use differential_deltalake_core::row::fingerprint::Fingerprint;
+use roaring::RoaringBitmap;
+use serde::{Deserialize, Serialize};
+
+use super::{DataFile, FileId};
+
+/// Names a run. It is random.
+pub type RunId = u64;
+
+/// An immutable list, sorted by fingerprint, of where the rows of some data files are.
+///
+/// Data files never change, so an entry is true for ever. Whether its row is live is for the log to say.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct IndexRun {
+    pub id: RunId,
+    pub entries: u64,
+    pub shape: RunShape,
+    /// In the order of `first`. An entry that lies in none of them is ignored.
+    pub files: Vec<RunFile>,
+}
+
+/// How a run is laid out in the store. The engine only passes this on.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct RunShape {
+    /// How many blocks each segment has.
+    pub segments: Vec<u32>,
+    /// Over how many of a segment's blocks its fingerprints are spread. Any further blocks hold what overflowed.
+    pub home_blocks: u32,
+    /// The width of an entry's sequence.
+    pub sequence_bytes: usize,
+}
+
+/// A data file that a run covers.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RunFile {
+    pub file: DataFile,
+    /// An entry has its row's number among the rows of all the run's files. This is the number of the file's first row.
+    pub first: u64,
+    /// The positions for which the run may have no entry, because their rows were dead.
+    pub omitted: Arc<RoaringBitmap>,
+}
+
+impl IndexRun {
+    /// The index in `files`, and the position, of the row with this number.
+    pub fn locate(&self, number: u64) -> Option<(usize, u32)> {
+        let nth = self.files.partition_point(|own| own.first <= number).checked_sub(1)?;
+        let position = number - self.files[nth].first;
+        (position < self.files[nth].file.rows).then_some((nth, position as u32))
+    }
+}
+
+/// Tells the writers which files the stored index covers from now on.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct IndexUpdate {
+    /// Each has only its live files, whose `omitted` includes all their dead rows. They leave any run that they were in.
+    pub added: Vec<IndexRun>,
+    /// The covered files that have left the table.
+    pub removed: Vec<FileId>,
+}
+
+/// Asks for all the entries that some runs have for some keys.
+#[derive(Debug)]
+pub struct Lookup {
+    /// In any order, and with repeats.
+    pub keys: Vec<Fingerprint>,
+    pub runs: Vec<Arc<IndexRun>>,
+}
+
+/// The answer to a [`Lookup`].
+#[derive(Debug, Default)]
+pub struct LookupResult {
+    pub rows: Vec<FoundRow>,
+    /// The runs that could not be read. Their rows were found by reading their data files.
+    pub lost_runs: Vec<RunId>,
+}
+
+/// A row that a run names. It may be dead.
+#[derive(Clone, Copy, Debug)]
+pub struct FoundRow {
+    pub key: Fingerprint,
+    pub file: FileId,
+    pub position: u32,
+    pub sequence: i128,
+}
