@@ -1,5 +1,8 @@
 //! Real processes over TCP: kills, rescaling, and peers that are lost.
 
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rand::prelude::*;
@@ -162,4 +165,86 @@ fn a_busy_worker_is_not_taken_for_a_lost_one_and_schemas_are_compared() {
     };
     assert_eq!(cluster("v"), [Ok(vec![100]), Ok(vec![100])]);
     cluster("w").into_iter().for_each(|result| assert_refused(result, ErrorKind::Options, &["disagree on the schema"]));
+}
+
+const SECRET: &str = "DDLAKE_CLUSTER_SECRET";
+
+/// Relays one connection to `address`, and gives its own address and what has passed through it in either direction.
+fn relay(address: String) -> (String, Arc<Mutex<Vec<u8>>>) {
+    let (listener, seen) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<Mutex<Vec<u8>>>::default());
+    let relayed = (listener.local_addr().unwrap().to_string(), seen.clone());
+    std::thread::spawn(move || {
+        let (near, mut far) = (listener.accept().unwrap().0, None);
+        eventually("the process listens", || {
+            far = TcpStream::connect(&address).ok();
+            far.is_some()
+        });
+        let far = far.unwrap();
+        for (mut from, mut to) in [(near.try_clone().unwrap(), far.try_clone().unwrap()), (far, near)] {
+            let seen = seen.clone();
+            std::thread::spawn(move || {
+                let mut bytes = [0; 4096];
+                while let Ok(count @ 1..) = from.read(&mut bytes) {
+                    seen.lock().unwrap().extend(&bytes[..count]);
+                    _ = to.write_all(&bytes[..count]);
+                }
+            });
+        }
+    });
+    relayed
+}
+
+#[test]
+fn with_a_secret_no_row_crosses_the_network_in_the_clear() {
+    for secret in ["", "sixteen or more characters"] {
+        let table = Table::new();
+        let rows: String = (0..50_000).map(|key| format!("{key},confidential\n")).collect();
+        let (file, hosts) = (table.file("a.csv", format!("k,v\n{rows}")), hostfile(&table, 2));
+        let addresses = std::fs::read_to_string(&hosts).unwrap();
+        let (first, second) = addresses.split_once('\n').unwrap();
+        let (relayed, seen) = relay(first.into());
+        let processes = [(0, hosts), (1, table.file("relayed", format!("{relayed}\n{second}")))].map(|(nth, hosts)| {
+            let flags = format!("--set merge_keys=k --processes 2 --process {nth} --hostfile {hosts}");
+            Running::start(table.load_command(&[&file], &flags).env(SECRET, secret))
+        });
+        processes.into_iter().for_each(|process| drop(process.wait().ok()));
+        let seen = seen.lock().unwrap();
+        assert!(table.rows().len() == 50_000 && seen.len() > 500_000);
+        assert_eq!(seen.windows(12).any(|text| text == b"confidential"), secret.is_empty());
+    }
+}
+
+#[test]
+fn a_process_without_the_secret_does_not_join() {
+    let table = Table::new();
+    let (file, secret) = (table.file("a.csv", "k\n1\n"), "sixteen or more characters");
+    for (secrets, causes) in [
+        ([secret, "some other long secret"], ["the same secret", "another secret"]),
+        ([secret, ""], ["the same secret"; 2]),
+        (["", secret], ["the same secret"; 2]),
+        (["short"; 2], ["fewer than 16"; 2]),
+    ] {
+        let cluster = format!("--processes 2 --hostfile {} --peer-timeout 3s", hostfile(&table, 2));
+        let processes = [0, 1].map(|nth| {
+            Running::start(
+                table.load_command(&[&file], &format!("{cluster} --process {nth}")).env(SECRET, secrets[nth]),
+            )
+        });
+        for (process, cause) in processes.into_iter().zip(causes) {
+            assert!(!process.wait().refused(&[cause]).stderr.contains(secret));
+        }
+    }
+    assert!(!table.path.exists() && !format!("{:?}", Cluster::new(1).secret(secret)).contains(secret));
+}
+
+#[test]
+#[ignore = "needs DDLAKE_UNSHARE"]
+fn hosts_that_lose_their_network_all_stop_and_the_restart_is_exact() {
+    scenario("hosts", "DDLAKE_UNSHARE");
+}
+
+#[test]
+#[ignore = "needs DDLAKE_STRACE"]
+fn a_loss_of_power_loses_no_commit_and_damages_nothing() {
+    scenario("power_loss", "DDLAKE_STRACE");
 }

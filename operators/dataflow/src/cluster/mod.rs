@@ -2,16 +2,20 @@
 
 mod connection;
 pub mod failure_watch;
+mod joining;
+mod link;
+mod secret;
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
-use connection::ClusterPosition;
 use crossbeam_channel::{RecvTimeoutError, unbounded};
 use differential_deltalake_core::error::{Error, Result, bail, error, panic_text};
 use differential_deltalake_delta::runtime;
 use failure_watch::{ErrorOrigin, FailureWatch};
+use joining::ClusterPosition;
+use secret::Secret;
 use timely::communication::allocator::zero_copy::initialize::initialize_networking_from_sockets;
 use timely::communication::allocator::{AllocatorBuilder, ProcessBuilder};
 use timely::communication::{Config, Hooks};
@@ -32,6 +36,7 @@ pub struct Cluster {
     addresses: Vec<String>,
     process: usize,
     timeout: Duration,
+    secret: Option<Secret>,
 }
 
 /// What a worker's thread reports.
@@ -45,7 +50,10 @@ enum WorkerReport<R, E> {
 impl Cluster {
     /// One process of `workers` threads.
     pub fn new(workers: usize) -> Self {
-        Self { workers, addresses: Vec::new(), process: 0, timeout: Duration::from_secs(60) }
+        let secret = std::env::var_os(secret::VARIABLE)
+            .filter(|secret| !secret.is_empty())
+            .map(|secret| Secret(secret.into_encoded_bytes()));
+        Self { workers, addresses: Vec::new(), process: 0, timeout: Duration::from_secs(60), secret }
     }
 
     /// Parses timely's flags: `-w` workers, `-n` processes, `-p` this process and `-h` a host file. Arguments that are
@@ -88,6 +96,15 @@ impl Cluster {
             bail!(Options, "{name} names {} of {count} processes; give each a line of host:port", addresses.len());
         }
         Ok(self.processes(addresses, process))
+    }
+
+    /// The secret that all the processes share, of 16 characters or more. With one, they accept only each other, and
+    /// encrypt their connections with TLS. It is required unless every address is a loopback address.
+    ///
+    /// Default: the environment variable `DDLAKE_CLUSTER_SECRET`.
+    pub fn secret(mut self, secret: impl Into<String>) -> Self {
+        self.secret = Some(Secret(secret.into().into_bytes()));
+        self
     }
 
     /// How long a process may take to join, or be silent, before the others stop. Default: 60 seconds.
@@ -178,7 +195,7 @@ impl Cluster {
 
     /// Returns the workers' allocators, a guard that keeps the network alive, and a function that disconnects it.
     fn connect(&self, watch: &FailureWatch) -> Result<Connected> {
-        let Self { workers, process, timeout, ref addresses } = *self;
+        let Self { workers, process, timeout, ref addresses, ref secret } = *self;
         let count = addresses.len().max(1);
         if workers == 0 {
             bail!(Options, "a process cannot have 0 workers; give it one or more");
@@ -190,7 +207,8 @@ impl Cluster {
             let (allocators, network) = Config::Process(workers).try_build().map_err(failed)?;
             return Ok((allocators, network, Box::new(|| ())));
         }
-        let connections = ClusterPosition { addresses, process, workers, timeout }.connect(watch)?;
+        let connections =
+            ClusterPosition { addresses, process, workers, timeout, secret: secret.as_ref() }.connect(watch)?;
         let breakers: Vec<_> = connections.iter().flatten().map(|connection| connection.breaker()).collect();
         let hooks = Hooks::default();
         let threads = ProcessBuilder::new_typed_vector(workers, hooks.refill.clone(), hooks.spill.clone());
