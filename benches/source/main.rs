@@ -30,9 +30,10 @@ const RECENT: usize = 2 * LOAD_BATCH;
 /// The epochs that update recent rows, and then as many that update any.
 const COMMITS: u64 = 20;
 
-const LEAST_THROUGHPUT: f64 = 0.8;
+const LEAST_THROUGHPUT: f64 = 1.1;
 const MOST_MEGABYTES: f64 = 1000.0;
-const MOST_PERCENT: f64 = 5.0;
+/// For commits of recent rows, and of scattered ones.
+const MOST_PERCENT: [f64; 2] = [5.0, 15.0];
 
 /// Gives the version of each epoch.
 fn write(table: &Path) -> Result<Vec<u64>, Failure> {
@@ -135,7 +136,9 @@ fn main() -> Result<ExitCode, Failure> {
     joins::compare()?;
     let throughput = theirs.0 / ours.0;
     println!("\nThroughput over `deltalake`'s: {throughput:.2} (at least {LEAST_THROUGHPUT})");
-    let met = throughput >= LEAST_THROUGHPUT && ours.3 / 1e6 < MOST_MEGABYTES && percents[0] < MOST_PERCENT;
+    let met = throughput >= LEAST_THROUGHPUT
+        && ours.3 / 1e6 < MOST_MEGABYTES
+        && percents.iter().zip(MOST_PERCENT).all(|(percent, most)| *percent < most);
     println!("{}", if met { "Every target is met." } else { "A target is missed." });
     Ok(if met { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -9,7 +9,7 @@ use arrow::array::RecordBatch;
 use differential_deltalake::{Cluster, SinkOptions, WriteMode};
 use serde::{Deserialize, Serialize};
 
-use crate::Bound::AtLeast;
+use crate::Bound::{AtLeast, AtMost};
 use crate::common::{self, Failure, LOAD_BATCH, Row, median};
 use crate::processes::{Measured, Task, peer};
 use crate::stream::{Stream, scratch};
@@ -109,9 +109,10 @@ pub fn bulk(report: &mut Report) -> Result<(), Failure> {
     for ((name, _), times) in writers.iter().zip(&times) {
         println!("| {name} | {:.2} | {times:.2?} |", median(times.clone()));
     }
-    let [peer, arrow, _, serde, bare, _] = times.map(median);
+    let [peer, arrow, _, serde, bare, keyed] = times.map(median);
     let (arrow, serde) = (peer / arrow, bare / serde);
-    report.target("Throughput of an Arrow append, over `write_deltalake`'s", arrow, AtLeast(1.2));
+    report.target("Throughput of an Arrow append, over `write_deltalake`'s", arrow, AtLeast(1.35));
+    report.target("The time of a first load with keys, over `write_deltalake`'s", keyed / peer, AtMost(1.2));
     report.target("Throughput of a serde append, over a bare loop's", serde, AtLeast(0.7));
     Ok(())
 }

@@ -8,6 +8,7 @@ mod appends;
 #[path = "../common/mod.rs"]
 mod common;
 mod floor;
+mod large;
 mod plot;
 mod processes;
 mod stream;
@@ -26,10 +27,17 @@ const WORKERS: usize = 2;
 
 type Part = fn(&mut Report) -> Result<(), Failure>;
 
-const PARTS: [(&str, Part); 9] = [
+const PARTS: [(&str, Part); 16] = [
     ("updates", updates::beside_merge),
     ("sustained", updates::sustained),
-    ("large", updates::large),
+    ("feed", updates::change_feed),
+    ("partitions", updates::partitions),
+    ("million", updates::million),
+    ("spark", updates::beside_spark),
+    ("large", large::hundred_million),
+    ("small-load", large::small_load),
+    ("billion", large::billion),
+    ("balance", updates::balance),
     ("workers", updates::workers),
     ("s3", updates::on_s3),
     ("appends", appends::bulk),

@@ -65,9 +65,12 @@ def updates(folder: str) -> list[pa.Table]:
     return [rows.filter(pc.field("rev") == epoch + 1) for epoch in range(pc.max(rows["rev"]).as_py())]
 
 
-def merge(folder: str) -> object:
-    path = Path(folder, "table")
-    write_deltalake(path, pq.ParquetFile(f"{folder}/first.parquet").read(), writer_properties=TUNED)
+def merge(folder: str, shape: str) -> object:
+    path, first = Path(folder, "table"), pq.ParquetFile(f"{folder}/first.parquet").read()
+    partitions = ["day"] if shape == "Partitioned" else None
+    properties = {"delta.enableChangeDataFeed": "true"} if shape == "ChangeFeed" else None
+    write_deltalake(path, first, partition_by=partitions, configuration=properties, writer_properties=TUNED)
+    del first
     table = DeltaTable(path)
 
     def epoch(rows: pa.Table) -> None:
@@ -147,6 +150,10 @@ def digest(table: str, storage: dict[str, str]) -> object:
     note = " + ".join(f"('0x' || substr(note, {first}, 8))::BIGINT" for first in (1, 9, 17, 25))
     mix = f"(id + 1) * ({note} + customer + cents + day + rev + length(status)) % 1000000007"
     return db.sql(f"SELECT count(*), sum({mix}) FROM found").fetchone()
+
+
+def narrow_digest(table: str) -> object:
+    return duck().execute("SELECT count(*), sum(id), sum(id * rev) FROM delta_scan(?)", [table]).fetchone()
 
 
 if __name__ == "__main__":

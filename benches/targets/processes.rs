@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::appends::Bulk;
 use crate::common::{self, Failure};
 use crate::stream::Stream;
-use crate::{appends, tpch};
+use crate::{appends, large, tpch};
 
 /// What this program does when it is started by itself.
 #[derive(Serialize, Deserialize)]
@@ -17,6 +17,7 @@ pub enum Task {
     Stream(Stream),
     Bulk(Bulk, PathBuf),
     Query3(PathBuf),
+    Narrow(large::Narrow),
 }
 
 /// One process's run of some epochs.
@@ -30,6 +31,8 @@ pub struct Measured {
     pub cpu_seconds: f64,
     /// What the table's folder gained in that time.
     pub bytes: f64,
+    /// What this process itself wrote to disks in that time.
+    pub own_bytes: f64,
     /// When each epoch began, in seconds since 1970.
     pub began: Vec<f64>,
     /// From before the writer is made until the first epoch is durable.
@@ -65,6 +68,7 @@ impl Task {
         let mut measured = match self {
             Self::Stream(stream) => stream.measure()?,
             Self::Bulk(bulk, folder) => appends::measure(bulk, &folder)?,
+            Self::Narrow(narrow) => narrow.measure()?,
             Self::Query3(folder) => tpch::measure(&folder)?,
         };
         measured.peak_memory = common::peak_memory("self").ok_or("the system does not report peak memory")? as f64;
@@ -115,6 +119,16 @@ pub fn cpu_seconds() -> Result<f64, Failure> {
     let status = std::fs::read_to_string("/proc/self/stat")?;
     let fields = status.rsplit(')').next().unwrap_or_default().split_whitespace();
     Ok(fields.skip(11).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()? / TICKS_A_SECOND)
+}
+
+/// How many bytes this process has sent to disks, in whole pages.
+pub fn own_bytes() -> Result<f64, Failure> {
+    let counts = std::fs::read_to_string("/proc/self/io")?;
+    Ok(counts
+        .lines()
+        .find_map(|line| line.strip_prefix("write_bytes: "))
+        .ok_or("the system does not count writes")?
+        .parse()?)
 }
 
 /// Zero for what is not there: a URL, or a file that has just been renamed.

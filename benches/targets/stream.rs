@@ -10,10 +10,10 @@ use serde::{Deserialize, Serialize};
 use timely::worker::Worker;
 
 use crate::WORKERS;
-use crate::common::{self, Failure, LOAD_BATCH, row};
-use crate::processes::{Measured, Task, bytes_in, cpu_seconds};
+use crate::common::{self, Failure, LOAD_BATCH};
+use crate::processes::{Measured, Task, bytes_in, cpu_seconds, own_bytes};
 use crate::ways::{Arrow, Serde, Way};
-use crate::workload::Workload;
+use crate::workload::{Shape, Workload};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Stream {
@@ -72,6 +72,7 @@ impl Stream {
         Ok(Measured {
             cpu_seconds: cpu_seconds()? - before.cpu_seconds,
             bytes: bytes_in(&table) - before.bytes,
+            own_bytes: own_bytes()? - before.own_bytes,
             first_commit: before.first_commit,
             ..measured
         })
@@ -82,10 +83,11 @@ impl Stream {
         let mut revisions = vec![0; if self.mode == WriteMode::Mirror { self.workload.rows } else { 0 }];
         let mut prepare = |(epoch, ids): (u64, Vec<usize>)| {
             let share = || ids.iter().skip(worker.index()).step_by(worker.peers());
-            let mut rows: Vec<_> = share().filter_map(|id| Some(row(*id, *revisions.get(*id)?))).collect();
+            let mut rows: Vec<_> =
+                share().filter_map(|id| Some(self.workload.row(*id, *revisions.get(*id)?))).collect();
             ids.iter().for_each(|id| revisions.get_mut(*id).into_iter().for_each(|revision| *revision = epoch));
             let retracted = rows.len();
-            rows.extend(share().map(|id| row(*id, epoch)));
+            rows.extend(share().map(|id| self.workload.row(*id, epoch)));
             Ok((epoch, W::prepare(rows, retracted)?))
         };
         self.workload.epochs().filter(|(epoch, _)| *epoch >= self.from).map(&mut prepare).collect()
@@ -99,6 +101,11 @@ impl Stream {
     ) -> Result<(Vec<Span>, Measured, SinkSummary), Failure> {
         let keys = (self.mode == WriteMode::Upsert).then_some("id");
         let options = SinkOptions::new(&self.table).write_mode(self.mode).merge_keys(keys);
+        let options = match self.workload.shape {
+            Shape::Plain => options,
+            Shape::ChangeFeed => options.change_data_feed(true),
+            Shape::Partitioned => options.partition_by(["day"]),
+        };
         let options = self.storage.iter().fold(options, |options, (key, value)| options.storage_option(key, value));
         let epochs = self.updates::<W>(worker)?;
         together.wait();
@@ -106,14 +113,19 @@ impl Stream {
         let (mut input, sink) = W::build(worker, &options);
         if self.from == 0 {
             for nth in (worker.index()..self.workload.rows.div_ceil(LOAD_BATCH)).step_by(worker.peers()) {
-                input.hand_over(W::prepare(common::first_rows(self.workload.rows, nth), 0)?);
+                input.hand_over(W::prepare(self.workload.first_rows(nth), 0)?);
                 sink.wait_for_room(worker)?;
             }
             input.advance(1);
             sink.wait_for(worker, 0)?;
         }
         input.advance(self.from.max(1));
-        let mut before = Measured { cpu_seconds: cpu_seconds()?, bytes: bytes_in(&self.table), ..Measured::default() };
+        let mut before = Measured {
+            cpu_seconds: cpu_seconds()?,
+            bytes: bytes_in(&self.table),
+            own_bytes: own_bytes()?,
+            ..Measured::default()
+        };
         let mut spans = Vec::new();
         together.wait();
         for (epoch, updates) in epochs {

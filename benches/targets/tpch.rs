@@ -176,6 +176,6 @@ pub fn query_3(report: &mut Report) -> Result<(), Failure> {
     let (ratios, runs): (Vec<_>, Vec<_>) = (0..ROUNDS).map(round).collect::<Result<_, Failure>>()?;
     println!();
     runs.iter().for_each(Measured::print_stages);
-    report.target("DuckDB recomputing TPC-H query 3, over the dataflow", median(ratios), AtLeast(20.0));
+    report.target("DuckDB recomputing TPC-H query 3, over the dataflow", median(ratios), AtLeast(25.0));
     Ok(())
 }

@@ -12,17 +12,17 @@ use crate::Bound::{AtLeast, AtMost};
 use crate::common::{Failure, median, peak_of};
 use crate::processes::{Measured, Task, peer, python, result, start};
 use crate::stream::{Stream, scratch};
-use crate::workload::Workload;
+use crate::workload::{Shape, Workload};
 use crate::{Report, floor, plot};
 
-const ROWS: usize = 10_000_000;
-const UPDATES: usize = 10_000;
-const EPOCHS: usize = 50;
+pub const ROWS: usize = 10_000_000;
+pub const UPDATES: usize = 10_000;
+pub const EPOCHS: usize = 50;
 const MERGE_EPOCHS: usize = 10;
 
-const HEAD: &str = "\n| Writer | Median ms | Slowest ms | MB written an epoch | Peak MB |\n|---|---|---|---|---|";
+pub const HEAD: &str = "\n| Writer | Median ms | Slowest ms | MB written an epoch | Peak MB |\n|---|---|---|---|---|";
 
-fn print(name: &str, run: &Measured) {
+pub fn print(name: &str, run: &Measured) {
     let (median, slowest, written) =
         (run.median() * 1e3, run.quantile(1.0) * 1e3, run.bytes / run.seconds.len() as f64);
     println!("| {name} | {median:.1} | {slowest:.1} | {:.2} | {:.0} |", written / 1e6, run.peak_memory / 1e6);
@@ -31,7 +31,7 @@ fn print(name: &str, run: &Measured) {
 fn merge(workload: &Workload) -> Result<Measured, Failure> {
     let (folder, table) = scratch()?;
     workload.export(folder.path())?;
-    let measured = peer("merge", [folder.path()])?;
+    let measured = peer("merge", (folder.path(), workload.shape))?;
     workload.check(&table, &BTreeMap::new()).map(|()| measured)
 }
 
@@ -47,7 +47,7 @@ fn merge_costs(report: &mut Report) -> Result<(f64, f64), Failure> {
 }
 
 /// Starts again on the table that `stream` left, with one more epoch.
-fn restart(stream: &Stream) -> Result<Measured, Failure> {
+pub fn restart(stream: &Stream) -> Result<Measured, Failure> {
     let (mut workload, from) = (stream.workload.clone(), stream.workload.epochs().count() as u64 + 1);
     workload.runs.push((1, UPDATES));
     Stream { workload, from, ..stream.clone() }.run()
@@ -71,7 +71,7 @@ pub fn beside_merge(report: &mut Report) -> Result<(), Failure> {
     println!("\nThe floor is {:.1} ms an epoch. A restart takes {restart:.2} s.", floor * 1e3);
     ours.print_stages();
     report.target("MERGE over `upsert`, at 10M rows", merge / ours.median(), AtLeast(200.0));
-    report.target("Keyless `mirror` over `upsert`", mirror.median() / ours.median(), AtMost(1.5));
+    report.target("Keyless `mirror` over `upsert`", mirror.median() / ours.median(), AtMost(1.3));
     report.target("A restart up to its first commit, over one MERGE", restart / merge, AtMost(0.5));
     Ok(())
 }
@@ -101,42 +101,94 @@ pub fn sustained(report: &mut Report) -> Result<(), Failure> {
         println!("| {reader} | {:.0} | {:.0} |", ours * 1e3, fresh * 1e3);
     }
     run.print_stages();
-    report.target("MERGE over the mean of 2,000 epochs", merge / run.mean(), AtLeast(150.0));
+    report.target("MERGE over the mean of 2,000 epochs", merge / run.mean(), AtLeast(300.0));
     report.target("Their 99th percentile over their median", p99 / median, AtMost(5.0));
     report.target("Their bytes written, in percent of MERGE's", 100.0 * bytes / merge_bytes, AtMost(2.0));
     Ok(())
 }
 
-pub fn large(report: &mut Report) -> Result<(), Failure> {
-    const LARGE: usize = 100_000_000;
-    let (folder, table) = scratch()?;
-    let small = Stream::new(folder.path().join("small"), Workload::new(1_000_000, EPOCHS, UPDATES)).run()?;
-    let stream = Stream::new(table, Workload::new(LARGE, EPOCHS, UPDATES));
-    let (large, restart) = (Task::Stream(stream.clone()).run()?, restart(&stream)?);
+/// Gives the sink's run of `epochs` and MERGE's of the first `merges` of them, and prints both.
+fn with_merge(shape: Shape, updates: usize, epochs: usize, merges: usize) -> Result<(Measured, Measured), Failure> {
+    let (workload, (_folder, table)) =
+        (|epochs| Workload { shape, ..Workload::new(ROWS, epochs, updates) }, scratch()?);
+    let (theirs, ours) = (merge(&workload(merges))?, Stream::new(table, workload(epochs)).run()?);
     println!("{HEAD}");
-    print("upsert into 1M rows", &small);
-    print("upsert into 100M rows", &large);
-    println!();
-    [&small, &large].into_iter().for_each(Measured::print_stages);
-    println!("A restart takes {:.1} s, and peaks at {:.0} MB.", restart.first_commit, restart.peak_memory / 1e6);
-    report.target("An epoch into 100M rows, over one into 1M", large.median() / small.median(), AtMost(2.0));
-    report.target("Peak bytes a row of a process that indexes 100M", restart.peak_memory / LARGE as f64, AtMost(40.0));
+    print("MERGE", &theirs);
+    print("upsert", &ours);
+    ours.print_stages();
+    Ok((theirs, ours))
+}
+
+pub fn change_feed(report: &mut Report) -> Result<(), Failure> {
+    let (merge, ours) = with_merge(Shape::ChangeFeed, UPDATES, EPOCHS, MERGE_EPOCHS / 2)?;
+    report.target("MERGE over `upsert`, both with a change feed", merge.mean() / ours.median(), AtLeast(50.0));
     Ok(())
 }
 
-/// The CPU seconds a row, and the median seconds an epoch, on `processes` of `workers` each.
-fn cost_on((processes, workers): (usize, usize)) -> Result<(f64, f64), Failure> {
-    const EPOCHS: usize = 300;
+pub fn partitions(report: &mut Report) -> Result<(), Failure> {
+    let (merge, ours) = with_merge(Shape::Partitioned, UPDATES, EPOCHS, MERGE_EPOCHS / 2)?;
+    report.target("MERGE over `upsert`, in 100 partitions", merge.mean() / ours.median(), AtLeast(180.0));
+    Ok(())
+}
+
+pub fn million(report: &mut Report) -> Result<(), Failure> {
+    let (merge, ours) = with_merge(Shape::Plain, 1_000_000, MERGE_EPOCHS, MERGE_EPOCHS / 2)?;
+    report.target("MERGE over `upsert`, for 1M updates an epoch", merge.mean() / ours.mean(), AtLeast(14.0));
+    Ok(())
+}
+
+/// Spark's MERGE with deletion vectors. Its first epochs only warm it up.
+pub fn beside_spark(_: &mut Report) -> Result<(), Failure> {
+    const WARM_UP: usize = 20;
+    let (workload, (folder, table)) = (Workload::new(ROWS, WARM_UP + MERGE_EPOCHS, UPDATES), scratch()?);
+    workload.export(folder.path())?;
+    let seconds: Vec<f64> = result(start(python("spark_merge.py")?.arg(folder.path()).stderr(Stdio::null()))?)?;
+    workload.check(&table, &BTreeMap::new())?;
+    let (spark, ours) = (median(seconds[WARM_UP..].to_vec()), Stream::new(folder.path().join("ours"), workload).run()?);
+    let ours = median(ours.seconds[WARM_UP..].to_vec());
+    println!(
+        "\nMedian ms: {:.0} for Spark, and {:.1} for the sink, which is {:.0} times faster.",
+        spark * 1e3,
+        ours * 1e3,
+        spark / ours
+    );
+    Ok(())
+}
+
+const CLUSTER_EPOCHS: usize = 300;
+
+/// Each process's run, on `processes` of `workers` each.
+fn on_cluster((processes, workers): (usize, usize), shape: Shape) -> Result<Vec<Measured>, Failure> {
     let (_folder, table) = scratch()?;
-    let stream = Stream { workers, ..Stream::new(table, Workload::new(ROWS, EPOCHS, UPDATES)) };
+    let stream =
+        Stream { workers, ..Stream::new(table, Workload { shape, ..Workload::new(ROWS, CLUSTER_EPOCHS, UPDATES) }) };
     let ports = (0..processes).map(|_| TcpListener::bind("127.0.0.1:0")).collect::<Result<Vec<_>, _>>()?;
     let addresses = ports.into_iter().map(|port| Ok(port.local_addr()?.to_string()));
     let addresses = addresses.collect::<Result<Vec<_>, Failure>>()?;
     let start = |nth| Task::Stream(Stream { cluster: (addresses.clone(), nth), ..stream.clone() }).start();
     let children = (0..processes).map(start).collect::<Result<Vec<_>, _>>()?;
     let runs = children.into_iter().map(result).collect::<Result<Vec<Measured>, _>>()?;
-    stream.workload.check(&stream.table, &stream.storage)?;
-    Ok((runs.iter().map(|run| run.cpu_seconds).sum::<f64>() / (EPOCHS * UPDATES) as f64, runs[0].median()))
+    stream.workload.check(&stream.table, &stream.storage).map(|()| runs)
+}
+
+/// The CPU seconds a row, and the median seconds an epoch.
+fn cost_on(cluster: (usize, usize)) -> Result<(f64, f64), Failure> {
+    let runs = on_cluster(cluster, Shape::Plain)?;
+    Ok((runs.iter().map(|run| run.cpu_seconds).sum::<f64>() / (CLUSTER_EPOCHS * UPDATES) as f64, runs[0].median()))
+}
+
+pub fn balance(report: &mut Report) -> Result<(), Failure> {
+    let runs = on_cluster((4, 1), Shape::ChangeFeed)?;
+    println!("\n| Process | CPU seconds | MB written |\n|---|---|---|");
+    for (nth, run) in runs.iter().enumerate() {
+        println!("| {nth} | {:.1} | {:.0} |", run.cpu_seconds, run.own_bytes / 1e6);
+    }
+    let skew = |of: fn(&Measured) -> f64| {
+        runs.iter().map(of).fold(0.0, f64::max) * runs.len() as f64 / runs.iter().map(of).sum::<f64>()
+    };
+    report.target("The busiest of four processes' CPU time, over the mean", skew(|run| run.cpu_seconds), AtMost(1.5));
+    report.target("The same for the bytes that they write", skew(|run| run.own_bytes), AtMost(1.5));
+    Ok(())
 }
 
 pub fn workers(report: &mut Report) -> Result<(), Failure> {
@@ -194,7 +246,8 @@ pub fn on_s3(report: &mut Report) -> Result<(), Failure> {
 
 pub fn sweep(_: &mut Report) -> Result<(), Failure> {
     let sizes: Vec<_> = (0..=6).map(|power| 10usize.pow(power)).collect();
-    let workload = Workload { rows: ROWS, runs: sizes.iter().map(|size| (MERGE_EPOCHS, *size)).collect() };
+    let workload =
+        Workload { rows: ROWS, runs: sizes.iter().map(|size| (MERGE_EPOCHS, *size)).collect(), shape: Shape::Plain };
     let (_folder, table) = scratch()?;
     let means = |run: Measured| -> Vec<f64> {
         run.seconds.chunks(MERGE_EPOCHS).map(|seconds| seconds.iter().sum::<f64>() / MERGE_EPOCHS as f64).collect()

@@ -6,7 +6,7 @@ use std::path::Path;
 use rand::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use crate::common::{self, Failure, Row, row};
+use crate::common::{self, Failure, LOAD_BATCH, Row};
 use crate::processes::peer;
 
 /// Epoch 0 brings the table's rows. Each later one gives some distinct ids the revision that is its number.
@@ -16,11 +16,30 @@ pub struct Workload {
     pub rows: usize,
     /// Runs of epochs: how many, and the updates in each.
     pub runs: Vec<(usize, usize)>,
+    pub shape: Shape,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Shape {
+    Plain,
+    ChangeFeed,
+    /// By `day`, which then has 100 values and follows from the id.
+    Partitioned,
 }
 
 impl Workload {
     pub fn new(rows: usize, epochs: usize, updates: usize) -> Self {
-        Self { rows, runs: vec![(epochs, updates)] }
+        Self { rows, runs: vec![(epochs, updates)], shape: Shape::Plain }
+    }
+
+    pub fn row(&self, id: usize, rev: u64) -> Row {
+        let row = common::row(id, rev);
+        if self.shape == Shape::Partitioned { Row { day: (id % 100) as i32, ..row } } else { row }
+    }
+
+    /// The `nth` batch of epoch 0.
+    pub fn first_rows(&self, nth: usize) -> Vec<Row> {
+        (nth * LOAD_BATCH..self.rows.min((nth + 1) * LOAD_BATCH)).map(|id| self.row(id, 0)).collect()
     }
 
     /// Each epoch after the first, with its ids.
@@ -40,10 +59,10 @@ impl Workload {
         for (epoch, ids) in self.epochs() {
             ids.into_iter().for_each(|id| match revisions.get_mut(id) {
                 Some(revision) => *revision = epoch as u16,
-                None => new.push(row(id, epoch)),
+                None => new.push(self.row(id, epoch)),
             });
         }
-        revisions.into_iter().enumerate().map(|(id, revision)| row(id, revision.into())).chain(new)
+        revisions.into_iter().enumerate().map(|(id, revision)| self.row(id, revision.into())).chain(new)
     }
 
     /// Fails unless the table holds what the last epoch leaves.
@@ -57,8 +76,11 @@ impl Workload {
 
     /// Writes `first.parquet` and `updates.parquet` for a peer.
     pub fn export(&self, folder: &Path) -> Result<(), Failure> {
-        common::export_first(&folder.join("first.parquet"), self.rows)?;
-        let epochs = self.epochs().map(|(epoch, ids)| ids.into_iter().map(|id| row(id, epoch)).collect());
+        common::export(
+            &folder.join("first.parquet"),
+            (0..self.rows.div_ceil(LOAD_BATCH)).map(|nth| self.first_rows(nth)),
+        )?;
+        let epochs = self.epochs().map(|(epoch, ids)| ids.into_iter().map(|id| self.row(id, epoch)).collect());
         common::export(&folder.join("updates.parquet"), epochs)
     }
 }
