@@ -225,7 +225,7 @@ impl Writer {
             );
         }
         changeset.offsets = offsets;
-        let passes = Passes::new(updates, &self.buffer, mode == WriteMode::Append);
+        let passes = Passes::new(updates, &self.buffer, mode == WriteMode::Append)?;
         let stored = self.eager_flush.take_before(take_before, &mut changeset);
         if !stored.is_empty() {
             self.tell_committer(ToCommitter::Written(stored));
