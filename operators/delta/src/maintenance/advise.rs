@@ -245,7 +245,7 @@ impl TableReview<'_> {
                 percent(dead, rows)
             ),
             command: self.command("optimize", &[]),
-            advice: "Leave `auto_compact` on, which purges a file once a quarter of it is dead.".into(),
+            advice: "Leave `auto_compact` on, which purges a file once a quarter to a half of it is dead.".into(),
         })
     }
 

@@ -242,7 +242,7 @@ impl Committer {
         }
         let may_poll = self.state.is_idle() && self.batcher.is_empty();
         let poll_due = if may_poll { self.poller.poll(now, self.table.version, &mut self.outbox) } else { None };
-        Ok([progress_due, put_due, barrier_due, poll_due].into_iter().flatten().min())
+        Ok([progress_due, put_due, barrier_due, poll_due, self.compactor.due(now)].into_iter().flatten().min())
     }
 
     /// Whether the writers keep a row index.

@@ -2,7 +2,8 @@
 //!
 //! Small files are merged once there are enough of them and none is more than a quarter of the result. So a row's file
 //! grows at least fourfold with each merge, and a group has a logarithmic number of files. A file is purged of its dead
-//! rows once they are a quarter of it, which writes at most three rows for each deleted one.
+//! rows once they are a quarter of it, which writes at most three rows for each deleted one. While jobs follow each
+//! other closely, a purge waits until half of the file is dead, which writes one.
 //!
 //! There are two lanes, for small and for large jobs. So small files do not pile up behind a large job. Each lane runs one
 //! job at a time for every two workers.
@@ -15,6 +16,9 @@ use crate::committer::tracked_files::TrackedFiles;
 use crate::message::{FileGroup, FileId, LiveFile};
 
 const MAX_JOB_FILES: usize = 1000;
+
+/// After a job, the compactor counts as busy for this many times as long as the job took.
+const BUSY_FACTOR: u32 = 4;
 
 /// How long the files of a job that failed are left alone.
 const FAILURE_BACKOFF: Duration = Duration::from_secs(600);
@@ -42,13 +46,16 @@ pub struct Compactor {
     jobs_per_lane: usize,
     /// For each lane, the groups that may hold a task for it.
     candidates: [BTreeSet<FileGroup>; 2],
+    busy_until: Duration,
+    /// The groups that were examined while the compactor was busy, and are examined again afterwards.
+    deferred: BTreeSet<FileGroup>,
     running: Vec<Compaction>,
     /// The jobs whose files are stored, and which wait to be committed.
     pub ready: VecDeque<(Compaction, JobResult)>,
     /// The jobs that failed, each with the time until which its files are left alone.
     backing_off: VecDeque<(Duration, Compaction)>,
     /// The input files of all running, ready and failed jobs.
-    busy: BTreeSet<FileId>,
+    inputs: BTreeSet<FileId>,
 }
 
 impl Compactor {
@@ -59,10 +66,12 @@ impl Compactor {
             is_last_round: false,
             target,
             candidates: Default::default(),
+            busy_until: Duration::ZERO,
+            deferred: BTreeSet::new(),
             running: Vec::new(),
             ready: VecDeque::new(),
             backing_off: VecDeque::new(),
-            busy: BTreeSet::new(),
+            inputs: BTreeSet::new(),
         }
     }
 
@@ -75,12 +84,20 @@ impl Compactor {
         self.is_idle() && !std::mem::replace(&mut self.is_last_round, true)
     }
 
+    /// When a deferred purge may become due.
+    pub fn due(&self, now: Duration) -> Option<Duration> {
+        (now < self.busy_until && !self.deferred.is_empty()).then_some(self.busy_until)
+    }
+
     /// Plans a job with this `id` and counts it as running, if a lane is free and has work.
     pub fn plan(&mut self, id: u64, live: &mut TrackedFiles, now: Duration) -> Option<Vec<RewriteTask>> {
         while let Some((_, failed)) = self.backing_off.pop_front_if(|(until, _)| *until <= now) {
             self.release(&failed);
         }
-        let touched = std::mem::take(&mut live.touched);
+        let (mut touched, is_busy) = (std::mem::take(&mut live.touched), now < self.busy_until && !self.is_last_round);
+        if !is_busy {
+            touched.extend(std::mem::take(&mut self.deferred));
+        }
         for candidates in &mut self.candidates {
             candidates.extend(touched.iter().cloned());
         }
@@ -92,10 +109,11 @@ impl Compactor {
             let (mut tasks, mut bytes, mut files, mut rows) = (Vec::new(), 0u64, 0, 0);
             while bytes <= self.limit(lane) && files < MAX_JOB_FILES && rows < MAX_TASK_ROWS {
                 let Some(group) = self.candidates[lane].pop_first() else { break };
-                let Some(task) = self.pick(live.of_group(&group), lane) else { continue };
+                self.deferred.extend(is_busy.then(|| group.clone()));
+                let Some(task) = self.pick(live.of_group(&group), lane, is_busy) else { continue };
                 bytes += task.iter().map(LiveFile::live_bytes).sum::<u64>();
                 (files, rows) = (files + task.len(), rows + task.iter().map(|live| live.file.rows).sum::<u64>());
-                self.busy.extend(task.iter().map(|live| live.file.id));
+                self.inputs.extend(task.iter().map(|live| live.file.id));
                 tasks.push(task);
             }
             if !tasks.is_empty() {
@@ -111,15 +129,16 @@ impl Compactor {
         if lane == 0 { self.target / 16 } else { self.target.saturating_mul(4) }
     }
 
-    fn pick<'a>(&self, group: impl Iterator<Item = &'a LiveFile>, lane: usize) -> Option<RewriteTask> {
+    fn pick<'a>(&self, group: impl Iterator<Item = &'a LiveFile>, lane: usize, is_busy: bool) -> Option<RewriteTask> {
         let CompactionPolicy { fan_in, min_dead } = self.policy;
         let is_small = |live: &LiveFile| {
             live.live_bytes() < self.target / 4 && live.live_rows() < MAX_TASK_ROWS / 4 && !live.file.is_cell()
         };
-        let has_high_delete_ratio =
-            |live: &LiveFile| live.dead.len() >= min_dead && live.dead.len() * 4 >= live.file.rows;
+        let has_high_delete_ratio = |live: &LiveFile| {
+            live.dead.len() >= min_dead && live.dead.len() * if is_busy { 2 } else { 4 } >= live.file.rows
+        };
         let mut files: Vec<_> = group
-            .filter(|live| (is_small(live) || has_high_delete_ratio(live)) && !self.busy.contains(&live.file.id))
+            .filter(|live| (is_small(live) || has_high_delete_ratio(live)) && !self.inputs.contains(&live.file.id))
             .collect();
         files.sort_by_cached_key(|live| (!is_small(live), live.live_bytes()));
         let small = files.partition_point(|live| is_small(live));
@@ -158,6 +177,7 @@ impl Compactor {
     /// Records the end of a job. `None` means that it failed.
     pub fn on_done(&mut self, id: u64, done: Option<JobResult>, now: Duration) {
         let Some(job) = self.running.extract_if(.., |job| job.id == id).next() else { return };
+        self.busy_until = self.busy_until.max(now + now.saturating_sub(job.begun) * BUSY_FACTOR);
         match done {
             Some(done) => self.ready.push_back((job, done)),
             None => self.backing_off.push_back((now + FAILURE_BACKOFF, job)),
@@ -173,7 +193,7 @@ impl Compactor {
 
     fn release(&mut self, job: &Compaction) {
         for live in job.tasks.iter().flatten() {
-            self.busy.remove(&live.file.id);
+            self.inputs.remove(&live.file.id);
         }
         for candidates in &mut self.candidates {
             candidates.extend(job.tasks.iter().map(|task| task[0].file.group.clone()));
@@ -193,6 +213,38 @@ fn age(id: FileId) -> (u8, u64) {
 mod tests {
     use super::*;
     use crate::message::DataFile;
+
+    #[test]
+    fn a_busy_compactor_purges_a_half_dead_file_and_defers_the_others() {
+        let file = |number, dead| LiveFile {
+            file: DataFile {
+                id: FileId::Found(number),
+                path: String::new(),
+                size: 100 << 20,
+                rows: 10_000,
+                group: FileGroup::default(),
+                stats: None,
+            },
+            dead: crate::message::all_positions(dead).into(),
+        };
+        let (mut compactor, mut live) = (Compactor::new(128 << 20, 1), TrackedFiles::default());
+        // Each job takes a second.
+        let mut purged = |new: Option<LiveFile>, seconds| {
+            new.into_iter().for_each(|new| live.insert(new));
+            let now = Duration::from_secs(seconds);
+            let id = compactor.plan(seconds, &mut live, now).ok_or(compactor.due(now))?[0][0].file.id;
+            live.remove(id);
+            compactor.on_done(seconds, Some(JobResult::default()), now + Duration::from_secs(1));
+            compactor.pop();
+            Ok(id)
+        };
+        assert_eq!(purged(Some(file(0, 2500)), 0), Ok(FileId::Found(0)));
+        assert_eq!(purged(Some(file(1, 4999)), 2), Err(Some(Duration::from_secs(5))));
+        assert_eq!(purged(Some(file(2, 5000)), 3), Ok(FileId::Found(2)));
+        assert_eq!(purged(None, 7), Err(Some(Duration::from_secs(8))));
+        assert_eq!(purged(None, 8), Ok(FileId::Found(1)));
+        assert_eq!(purged(Some(file(3, 2499)), 20), Err(None));
+    }
 
     #[test]
     fn a_long_stream_of_small_files_keeps_few_and_writes_each_row_a_few_times() {
