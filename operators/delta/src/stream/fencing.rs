@@ -155,6 +155,7 @@ fn commit_claim(
         ]);
     }
     if !table.has_state {
+        table.manifest.set_columns(&table.table_metadata.table_spec()?)?;
         let first = table.manifest.next_increment(BTreeMap::new(), &[], now)?;
         for (path, bytes) in side_files::with_backups(
             first.files.clone(),

@@ -154,11 +154,17 @@ impl StateManifest {
         }
     }
 
+    pub fn set_columns(&mut self, table_spec: &TableSpec) -> Result<()> {
+        let columns = Some(BTreeSet::from_iter(schema::paths(table_spec.columns()?.fields())));
+        self.is_unsaved |= self.columns != columns;
+        self.columns = columns;
+        Ok(())
+    }
+
     /// Records the fields with which the stream commits. Those that its input has had are no longer another program's.
     pub fn follow(&mut self, table_spec: &TableSpec) -> Result<()> {
-        let columns = Some(BTreeSet::from_iter(schema::paths(table_spec.columns()?.fields())));
-        self.is_unsaved |= self.columns != columns || !self.others_columns.is_subset(&table_spec.others_columns);
-        self.columns = columns;
+        self.set_columns(table_spec)?;
+        self.is_unsaved |= !self.others_columns.is_subset(&table_spec.others_columns);
         self.others_columns.retain(|path| table_spec.others_columns.contains(path));
         Ok(())
     }
