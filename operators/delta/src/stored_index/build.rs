@@ -45,31 +45,25 @@ impl<'a> RunWriter<'a> {
     /// Entries must come in order.
     #[inline]
     pub fn push(&mut self, entry: Entry) -> Result<()> {
-        while self.encoder.ends_before(entry.key) {
-            self.store_segment()?;
-        }
         self.encoder.push(entry);
+        if self.encoder.finished.is_empty() { Ok(()) } else { self.store_finished() }
+    }
+
+    fn store_finished(&mut self) -> Result<()> {
+        for (segment, bytes) in std::mem::take(&mut self.encoder.finished) {
+            let path = self.folder.segment_path(self.run.id, segment);
+            self.stored.push(path.clone());
+            self.folder.store.put_fresh_now(&path, bytes.into())?;
+        }
         Ok(())
     }
 
-    /// Returns whether there was another segment.
-    fn store_segment(&mut self) -> Result<bool> {
-        let Some((segment, bytes)) = self.encoder.finish_segment() else { return Ok(false) };
-        let path = self.folder.segment_path(self.run.id, segment);
-        self.stored.push(path.clone());
-        self.folder.store.put_fresh_now(&path, bytes.into()).map(|()| true)
-    }
-
     pub fn finish(mut self, seed: u64) -> Result<IndexRun> {
-        if self.encoder.entries != self.run.entries {
-            bail!(
-                Table,
-                "a run of the index would have {} rows, and its files have {}",
-                self.encoder.entries,
-                self.run.entries
-            );
+        let entries = self.encoder.finish();
+        if entries != self.run.entries {
+            bail!(Table, "a run of the index would have {entries} rows, and its files have {}", self.run.entries);
         }
-        while self.store_segment()? {}
+        self.store_finished()?;
         self.run.shape = self.encoder.shape.clone();
         self.folder.store_manifest(&self.run, seed)?;
         self.stored.clear();

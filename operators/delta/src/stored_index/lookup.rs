@@ -41,6 +41,8 @@ struct SegmentSearch {
     cache: Option<Arc<DiskCache>>,
     /// In order.
     keys: Vec<Fingerprint>,
+    /// The home block of each key.
+    homes: Vec<u32>,
 }
 
 /// Reads a segment's blocks, and keeps those of the last read.
@@ -90,8 +92,7 @@ impl Blocks for SegmentBlocks<'_> {
 
 impl SegmentSearch {
     fn run(&self) -> io::Result<Vec<FoundRow>> {
-        let Self { store, path, run, segment, cache, keys } = self;
-        let homes: Vec<_> = keys.iter().map(|key| segment::home(&run.shape, sort_key(*key)).1).collect();
+        let Self { store, path, run, segment, cache, keys, homes } = self;
         if let Some(cache) = cache {
             cache.fetch(store, path, *segment, homes.iter().copied())?;
         }
@@ -151,12 +152,13 @@ impl RunReader {
         if !store.is_local && !self.caches.contains_key(&run.id) {
             self.caches.insert(run.id, Arc::new(DiskCache::new(&run.shape.segments)?));
         }
-        let segment_of = |key: &Fingerprint| segment::home(&run.shape, sort_key(*key)).0;
-        let searches = keys.chunk_by(|a, b| segment_of(a) == segment_of(b)).map(|keys| {
-            let segment = segment_of(&keys[0]);
+        let homes: Vec<_> =
+            keys.iter().filter_map(|key| Some((segment::home(&run.shape, sort_key(*key))?, *key))).collect();
+        let searches = homes.chunk_by(|((a, _), _), ((b, _), _)| a == b).map(|homes| {
+            let ((segment, _), _) = homes[0];
+            let (keys, homes) = homes.iter().map(|((_, home), key)| (*key, *home)).unzip();
             let (path, cache) = (folder.segment_path(run.id, segment), self.caches.get(&run.id).cloned());
-            let search =
-                SegmentSearch { store: store.clone(), path, run: run.clone(), segment, cache, keys: keys.into() };
+            let search = SegmentSearch { store: store.clone(), path, run: run.clone(), segment, cache, keys, homes };
             store.runtime.spawn_blocking(move || search.run())
         });
         let mut rows = Vec::new();

@@ -1,8 +1,10 @@
 //! The format of a run's segments.
 //!
-//! A run's entries are sorted by fingerprint, and its segments divide the fingerprints into equal ranges. A segment is a
-//! list of blocks. Fingerprints are uniform, so an entry's *home* block follows from its fingerprint, with no directory.
-//! An entry lies in the first block from its home on that had room.
+//! A run's entries are sorted by fingerprint and divided into segments, each of which is a list of blocks. An entry's
+//! *home* block follows from its fingerprint by interpolation, and it lies in the first block from there that had room.
+//!
+//! A writer's file holds only the fingerprints that the writer owns, so those of a run are not uniform. The run therefore
+//! counts its entries in each of some equal ranges, and interpolates within those.
 
 use differential_deltalake_core::row::fingerprint::Fingerprint;
 use differential_deltalake_engine::message::{RunId, RunShape};
@@ -25,6 +27,10 @@ const LOAD: u64 = 90;
 /// An entry is seldom further than this from its home.
 const FEW_BLOCKS: u32 = 2;
 
+/// A run has a range for every thousand entries, up to this many. It has more only to keep each below `RANGE_ENTRIES`.
+const RANGES: u64 = 4096;
+const RANGE_ENTRIES: u64 = 1 << 18;
+
 /// A fingerprint as a number. The bits that choose its owner come first, so each worker reads one range of a run.
 pub fn sort_key(key: Fingerprint) -> u128 {
     u128::from(key.1) << 64 | u128::from(key.0)
@@ -46,27 +52,42 @@ fn capacity(shape: &RunShape) -> usize {
     COUNT_AT / entry_bytes(shape)
 }
 
-/// The shape of a run for this many entries, before any block has overflowed.
+/// The shape of a run for this many entries, before they have been counted and any block has overflowed.
 pub fn shape_for(entries: u64, sequence_bytes: usize) -> RunShape {
     let shape = RunShape { sequence_bytes, ..RunShape::default() };
     let blocks = (entries * 100).div_ceil(capacity(&shape) as u64 * LOAD).max(1);
     let segments = blocks.div_ceil(SEGMENT_BLOCKS);
     let home_blocks = blocks.div_ceil(segments) as u32;
-    RunShape { segments: vec![home_blocks; segments as usize], home_blocks, ..shape }
+    let ranges = (entries / 1000).clamp(1, RANGES).max(entries / RANGE_ENTRIES) as usize;
+    RunShape { segments: vec![home_blocks; segments as usize], home_blocks, ranks: vec![0; ranges + 1], ..shape }
 }
 
 /// Whether [`home`] and [`Block`] can work with a shape that was read from the store.
 pub fn is_valid(shape: &RunShape) -> bool {
     [0, 8, 16].contains(&shape.sequence_bytes)
         && shape.home_blocks > 0
+        && shape.ranks.len() > 1
+        && shape.ranks.is_sorted()
+        && shape.ranks.last() <= Some(&(1 << (8 * NUMBER_BYTES)))
         && shape.segments.iter().min().is_some_and(|blocks| *blocks >= shape.home_blocks)
 }
 
-/// A key's segment, and its home block there.
+/// A key's range, and how far into that it lies, as a fraction of 2^64.
 #[inline]
-pub fn home(shape: &RunShape, key: u128) -> (usize, u32) {
-    let scaled = (key >> 64) * shape.segments.len() as u128;
-    ((scaled >> 64) as usize, ((u128::from(scaled as u64) * u128::from(shape.home_blocks)) >> 64) as u32)
+fn range_of(shape: &RunShape, key: u128) -> (usize, u64) {
+    let scaled = (key >> 64) * (shape.ranks.len() - 1) as u128;
+    ((scaled >> 64) as usize, scaled as u64)
+}
+
+/// A key's segment, and its home block there. `None` if the run has no entry in the key's range.
+#[inline]
+pub fn home(shape: &RunShape, key: u128) -> Option<(usize, u32)> {
+    let (range, fraction) = range_of(shape, key);
+    let (first, count) = (shape.ranks[range], shape.ranks[range + 1] - shape.ranks[range]);
+    let rank = first + ((u128::from(fraction) * u128::from(count)) >> 64) as u64;
+    let home_blocks = u64::from(shape.home_blocks);
+    let block = (rank * 100 / (capacity(shape) as u64 * LOAD)).min(home_blocks * shape.segments.len() as u64 - 1);
+    (count > 0).then_some(((block / home_blocks) as usize, (block % home_blocks) as u32))
 }
 
 /// Where a block belongs. Its checksum depends on this, so a block in the wrong place counts as damaged.
@@ -142,7 +163,11 @@ fn decode(entry: &[u8]) -> Entry {
 pub struct SegmentEncoder {
     run: RunId,
     pub shape: RunShape,
-    pub entries: u64,
+    /// The entries of the open range, whose homes depend on how many they are.
+    waiting: Vec<Entry>,
+    range: usize,
+    /// The finished segments with their numbers, for the caller to take.
+    pub finished: Vec<(usize, Vec<u8>)>,
     segment: usize,
     bytes: Vec<u8>,
     /// The block that got the last entry.
@@ -151,18 +176,45 @@ pub struct SegmentEncoder {
 
 impl SegmentEncoder {
     pub fn new(run: RunId, shape: RunShape) -> Self {
-        Self { run, bytes: Vec::new(), shape, entries: 0, segment: 0, block: 0 }
-    }
-
-    /// Whether the open segment must be finished before an entry with this key is added.
-    #[inline]
-    pub fn ends_before(&self, key: u128) -> bool {
-        home(&self.shape, key).0 > self.segment
+        let (waiting, finished, bytes) = Default::default();
+        Self { run, shape, waiting, range: 0, finished, segment: 0, bytes, block: 0 }
     }
 
     #[inline]
     pub fn push(&mut self, entry: Entry) {
-        self.block = self.block.max(home(&self.shape, entry.key).1 as usize);
+        while self.range < range_of(&self.shape, entry.key).0 {
+            self.finish_range();
+        }
+        self.waiting.push(entry);
+    }
+
+    /// Finishes all segments, and returns the number of entries.
+    pub fn finish(&mut self) -> u64 {
+        while self.range + 1 < self.shape.ranks.len() {
+            self.finish_range();
+        }
+        while self.segment < self.shape.segments.len() {
+            self.finish_segment();
+        }
+        self.shape.ranks[self.range]
+    }
+
+    fn finish_range(&mut self) {
+        let mut entries = std::mem::take(&mut self.waiting);
+        self.shape.ranks[self.range + 1] = self.shape.ranks[self.range] + entries.len() as u64;
+        for entry in entries.drain(..) {
+            self.place(entry);
+        }
+        (self.waiting, self.range) = (entries, self.range + 1);
+    }
+
+    #[inline]
+    fn place(&mut self, entry: Entry) {
+        let (segment, home) = home(&self.shape, entry.key).expect("its range counts the entry");
+        while self.segment < segment {
+            self.finish_segment();
+        }
+        self.block = self.block.max(home as usize);
         if self
             .bytes
             .get(self.block * BLOCK_BYTES + COUNT_AT)
@@ -183,7 +235,6 @@ impl SegmentEncoder {
             let lowest = i128::MIN >> (128 - 8 * sequence.len());
             sequence.copy_from_slice(&entry.sequence.max(lowest).to_le_bytes()[..self.shape.sequence_bytes]);
         }
-        self.entries += 1;
     }
 
     #[inline]
@@ -196,9 +247,8 @@ impl SegmentEncoder {
         }
     }
 
-    /// Finishes the open segment, and returns its number and bytes. `None` once all are finished.
-    pub fn finish_segment(&mut self) -> Option<(usize, Vec<u8>)> {
-        let segment = Some(self.segment).filter(|segment| *segment < self.shape.segments.len())?;
+    fn finish_segment(&mut self) {
+        let segment = self.segment;
         self.grow_to(self.shape.home_blocks as usize);
         let mut bytes = std::mem::take(&mut self.bytes);
         for (bytes, block) in bytes.chunks_exact_mut(BLOCK_BYTES).zip(0..) {
@@ -207,7 +257,7 @@ impl SegmentEncoder {
         }
         self.shape.segments[segment] = (bytes.len() / BLOCK_BYTES) as u32;
         (self.segment, self.block) = (segment + 1, 0);
-        Some((segment, bytes))
+        self.finished.push((segment, bytes));
     }
 }
 
@@ -274,15 +324,10 @@ mod tests {
     }
 
     fn encode(entries: &[Entry], shape: RunShape) -> (Vec<Vec<u8>>, RunShape) {
-        let (mut encoder, mut segments) = (SegmentEncoder::new(7, shape), Vec::new());
-        for entry in entries {
-            while encoder.ends_before(entry.key) {
-                segments.push(encoder.finish_segment().unwrap().1);
-            }
-            encoder.push(*entry);
-        }
-        segments.extend(std::iter::from_fn(|| encoder.finish_segment()).map(|(_, bytes)| bytes));
-        (segments, encoder.shape)
+        let mut encoder = SegmentEncoder::new(7, shape);
+        entries.iter().for_each(|entry| encoder.push(*entry));
+        assert_eq!(encoder.finish(), entries.len() as u64);
+        (encoder.finished.into_iter().map(|(_, bytes)| bytes).collect(), encoder.shape)
     }
 
     #[test]
@@ -300,12 +345,32 @@ mod tests {
             shape.segments = vec![shape.home_blocks; 1 + seed as usize % 4];
             let (segments, shape) = encode(&entries, shape);
             for (key, expected) in model {
-                let ((segment, home), mut found) = (home(&shape, key), Vec::new());
+                let ((segment, home), mut found) = (home(&shape, key).unwrap_or_default(), Vec::new());
                 let mut blocks = InMemory(&segments[segment], segment, &shape, 0);
                 search(&mut blocks, home, key, &mut |entry| found.push(entry)).unwrap();
                 assert_eq!(found, expected, "seed {seed}");
                 assert!(blocks.3 <= 28 + found.len() / capacity(&shape), "{} reads", blocks.3);
             }
+        }
+    }
+
+    #[test]
+    fn the_keys_of_only_some_workers_take_as_little_room_and_as_few_reads() {
+        for (workers, owners) in [(2, &[0][..]), (2, &[1]), (3, &[0, 0, 0, 1, 2]), (7, &[1, 5])] {
+            let mut rng = StdRng::seed_from_u64(0);
+            let (mut entries, keys) = (Vec::new(), std::iter::repeat_with(|| Fingerprint(rng.random(), rng.random())));
+            for (key, owner) in keys.zip(owners.iter().cycle()).take(200_000 * workers) {
+                let entry = Entry { key: sort_key(key), number: 0, sequence: 0 };
+                entries.extend((key.owner(workers) == *owner).then_some(entry));
+            }
+            entries.sort();
+            let (segments, shape) = encode(&entries, shape_for(entries.len() as u64, 0));
+            assert!(segments.concat().len() < 24 * entries.len(), "{owners:?}");
+            let mut blocks = InMemory(&segments[0], 0, &shape, 0);
+            for entry in entries.iter().step_by(100) {
+                search(&mut blocks, home(&shape, entry.key).unwrap().1, entry.key, &mut |_| {}).unwrap();
+            }
+            assert!(blocks.3 < 2 * entries.len() / 100, "{owners:?}: {} reads", blocks.3);
         }
     }
 

@@ -30,6 +30,8 @@ pub struct RunShape {
     pub segments: Vec<u32>,
     /// Over how many of a segment's blocks its fingerprints are spread. Any further blocks hold what overflowed.
     pub home_blocks: u32,
+    /// How many entries lie before each of some equal ranges of fingerprints, and last how many there are in all.
+    pub ranks: Vec<u64>,
     /// The width of an entry's sequence.
     pub sequence_bytes: usize,
 }
