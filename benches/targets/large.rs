@@ -108,7 +108,8 @@ impl Narrow {
         let options = match self.appends {
             // Files of about 8 million rows.
             true => {
-                SinkOptions::new(&self.table).write_mode(WriteMode::Append).app_id("first").memory_limit(2400 << 20)
+                let options = SinkOptions::new(&self.table).write_mode(WriteMode::Append).app_id("first");
+                options.deletion_vectors(true).memory_limit(2400 << 20)
             }
             false => SinkOptions::new(&self.table).write_mode(WriteMode::Upsert).merge_keys(["id"]),
         };
