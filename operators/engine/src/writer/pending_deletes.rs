@@ -47,10 +47,13 @@ impl PendingDeletes {
     /// Assigns the fresh deletes to the changeset that ends at `upper`, and adds their positions to `dead`.
     pub fn end_pass(&mut self, upper: i64, dead: &mut Positions, buffer: &mut Buffer) -> Result<()> {
         let mut deletes = std::mem::take(&mut self.fresh);
-        deletes.sort_unstable_by_key(|delete| (delete.file, delete.position));
-        for of_file in deletes.chunk_by(|a, b| a.file == b.file) {
-            let positions = RoaringBitmap::from_sorted_iter(of_file.iter().map(|delete| delete.position));
-            *dead.entry(of_file[0].file).or_default() |= positions.expect("a row dies once");
+        let mut by_file = hashbrown::HashMap::<_, Vec<_>>::new();
+        for delete in &deletes {
+            by_file.entry(delete.file).or_default().push(delete.position);
+        }
+        for (file, mut positions) in by_file {
+            positions.sort_unstable();
+            *dead.entry(file).or_default() |= RoaringBitmap::from_sorted_iter(positions).expect("a row dies once");
         }
         if deletes.is_empty() {
             return Ok(());
