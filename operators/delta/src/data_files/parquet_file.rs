@@ -41,7 +41,10 @@ pub enum Pages {
 
 const LARGE_PAGE_ROWS: usize = 20_000;
 const SMALL_PAGE_ROWS: usize = 4096;
-const SMALL_PAGE_BYTES: usize = 4 << 10;
+const SMALL_PAGE_BYTES: usize = 1 << 10;
+
+/// The Parquet reader's time grows with the square of the pages that it fetches from one row group.
+const SMALL_PAGES_GROUP_ROWS: usize = 1 << 16;
 
 pub struct ParquetFile {
     schema: SchemaRef,
@@ -61,6 +64,7 @@ struct OpenParquetWriter {
     /// The leaf column writers of the current row group, each with whether it has seen a NaN.
     leaves: Vec<(ArrowColumnWriter, bool)>,
     rows: usize,
+    group_rows: usize,
     /// The data pages in the finished row groups.
     data_pages: usize,
 }
@@ -83,15 +87,17 @@ impl ParquetFile {
         self.sample_bytes += bytes_of(&batch);
         self.sample.push(batch);
         if self.rows >= SAMPLE || self.sample_bytes > 1 << 20 {
-            self.open = Some(self.begin()?);
+            self.open = Some(self.begin(false)?);
         }
         Ok(())
     }
 
-    fn begin(&mut self) -> Result<OpenParquetWriter> {
+    /// A file `is_tiny` if it ends within its sample. Dictionaries would then cost more time than all else.
+    fn begin(&mut self, is_tiny: bool) -> Result<OpenParquetWriter> {
         let sample = concat_batches(&self.schema, &std::mem::take(&mut self.sample))?;
         let properties = WriterProperties::builder()
             .set_compression(self.compression.unwrap_or_default().codec())
+            .set_dictionary_enabled(!is_tiny)
             .set_created_by(checksum::CREATED_BY.into());
         let mut properties = match self.pages {
             Pages::Large => properties.set_data_page_row_count_limit(LARGE_PAGE_ROWS).set_write_batch_size(4096),
@@ -103,7 +109,7 @@ impl ParquetFile {
                 .set_statistics_enabled(EnabledStatistics::Chunk),
         };
         let leaves = ArrowSchemaConverter::new().convert(&self.schema)?;
-        for (at, leaf) in leaves.columns().iter().enumerate() {
+        for (at, leaf) in leaves.columns().iter().enumerate().filter(|_| !is_tiny) {
             let column = sample.column(leaves.get_column_root_idx(at));
             if all_distinct(column) {
                 properties = properties.set_column_dictionary_enabled(leaf.path().clone(), false);
@@ -117,13 +123,14 @@ impl ParquetFile {
         let writer =
             ArrowWriter::try_new_with_options(Vec::new(), self.schema.clone(), options.with_parquet_schema(leaves))?;
         let (file, factory) = writer.into_serialized_writer()?;
-        let mut open = OpenParquetWriter { file, factory, leaves: Vec::new(), rows: 0, data_pages: 0 };
+        let group_rows = if matches!(self.pages, Pages::Small) { SMALL_PAGES_GROUP_ROWS } else { GROUP_ROWS };
+        let mut open = OpenParquetWriter { file, factory, leaves: Vec::new(), rows: 0, group_rows, data_pages: 0 };
         open.write(&sample)?;
         Ok(open)
     }
 
     pub fn finish(mut self) -> Result<(Bytes, ParquetMetaData)> {
-        let mut open = self.open.take().map_or_else(|| self.begin(), Ok)?;
+        let mut open = self.open.take().map_or_else(|| self.begin(true), Ok)?;
         open.end_group()?;
         let (key, version) = legacy_calendar::PROLEPTIC_MARK;
         open.file.append_key_value_metadata(KeyValue::new(key.into(), version.to_owned()));
@@ -159,7 +166,7 @@ impl OpenParquetWriter {
             mark_nan(column, &mut flags);
         }
         self.rows += batch.num_rows();
-        if self.rows >= GROUP_ROWS || self.group_size() >= GROUP_BYTES { self.end_group() } else { Ok(()) }
+        if self.rows >= self.group_rows || self.group_size() >= GROUP_BYTES { self.end_group() } else { Ok(()) }
     }
 
     fn end_group(&mut self) -> Result<()> {
