@@ -1,5 +1,6 @@
 //! The parts with tables whose index is stored.
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
@@ -74,12 +75,13 @@ pub fn small_load(report: &mut Report) -> Result<(), Failure> {
     Ok(())
 }
 
-/// A table of `id` and `rev`. One process appends its rows, and another then updates them as a new stream.
+/// A table of `id` and `rev`. One process appends its rows, and two more then update them in turn, as a new stream.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Narrow {
     table: PathBuf,
     rows: usize,
     appends: bool,
+    epochs: Range<usize>,
 }
 
 /// The epochs that update 1% of the rows between them.
@@ -113,11 +115,13 @@ impl Narrow {
             }
             false => SinkOptions::new(&self.table).write_mode(WriteMode::Upsert).merge_keys(["id"]),
         };
+        let started = now();
         let runs = Cluster::new(WORKERS).run(move |worker| -> Result<_, Failure> {
             let (mut input, schema) = (Arrow::new(), Self::batch([], 0)?.batch().schema());
             let sink = worker.dataflow(|scope| input.to_stream(scope).sink_delta_arrow(schema, &options));
             let (mut spans, index) = (Vec::<Span>::new(), worker.index());
-            for epoch in 0..if self.appends { 1 } else { BULK_EPOCHS + NARROW_EPOCHS } {
+            input.advance(self.epochs.start as u64);
+            for epoch in self.epochs.clone() {
                 let ids: Vec<_> =
                     if self.appends { Vec::new() } else { self.ids(epoch).skip(index).step_by(WORKERS).collect() };
                 let firsts =
@@ -136,17 +140,19 @@ impl Narrow {
             drop(input);
             Ok((spans, sink.finish(worker)?))
         })?;
-        Ok(joined(&runs.iter().map(|(spans, _)| &spans[..]).collect::<Vec<_>>(), &runs[0].1))
+        let measured = joined(&runs.iter().map(|(spans, _)| &spans[..]).collect::<Vec<_>>(), &runs[0].1);
+        Ok(Measured { first_commit: measured.began[0] + measured.seconds[0] - started, ..measured })
     }
 
-    /// Gives the median seconds of the small epochs and the peak memory of the process that updates. Checks the table.
+    /// Gives the median seconds of the last process's epochs, and the peak memory of those that update. The first of
+    /// them also has small epochs, while it still merges the index's runs. Checks the table.
     fn run(rows: usize) -> Result<(f64, f64), Failure> {
         let (_folder, table) = scratch()?;
-        let narrow = Self { table, rows, appends: true };
-        let (appended, run) =
-            (Task::Narrow(narrow.clone()).run()?, Task::Narrow(Self { appends: false, ..narrow.clone() }).run()?);
-        let revs =
-            (0..BULK_EPOCHS + NARROW_EPOCHS).flat_map(|epoch| narrow.ids(epoch).map(move |id| (id, epoch as i64 + 1)));
+        let narrow = Self { table, rows, appends: true, epochs: 0..1 };
+        let update = |epochs| Task::Narrow(Self { appends: false, epochs, ..narrow.clone() }).run();
+        let (middle, end) = (BULK_EPOCHS + NARROW_EPOCHS, BULK_EPOCHS + 2 * NARROW_EPOCHS);
+        let (appended, run, later) = (Task::Narrow(narrow.clone()).run()?, update(0..middle)?, update(middle..end)?);
+        let revs = (0..end).flat_map(|epoch| narrow.ids(epoch).map(move |id| (id, epoch as i64 + 1)));
         let revs: std::collections::HashMap<_, _> = revs.collect();
         let expected = (rows as i64, (rows * (rows - 1) / 2) as i64, revs.iter().map(|(id, rev)| id * rev).sum());
         if peer::<(i64, i64, i64)>("narrow_digest", [&narrow.table])? != expected {
@@ -155,12 +161,15 @@ impl Narrow {
         let (epoch, index) = (median(run.seconds[BULK_EPOCHS..].to_vec()), index_bytes(&narrow.table)? / 1e6);
         let [append, first, second] = [appended.total_seconds, run.seconds[0], run.seconds[1]];
         println!(
-            "| {rows} | {append:.1} | {first:.1} | {second:.1} | {:.1} | {index:.0} | {:.0} |",
+            "| {rows} | {append:.1} | {first:.1} | {second:.1} | {:.1} | {:.0} | {index:.0} | {:.2} | {:.1} | {:.0} |",
             epoch * 1e3,
-            run.peak_memory / 1e6
+            run.peak_memory / 1e6,
+            later.first_commit,
+            later.median() * 1e3,
+            later.peak_memory / 1e6
         );
-        run.print_stages();
-        Ok((epoch, run.peak_memory))
+        later.print_stages();
+        Ok((later.median(), run.peak_memory.max(later.peak_memory)))
     }
 }
 
@@ -168,9 +177,10 @@ impl Narrow {
 pub fn billion(report: &mut Report) -> Result<(), Failure> {
     let rows = std::env::var("NARROW_ROWS").map_or(Ok(1_000_000_000), |rows| rows.parse())?;
     println!(
-        "\n| Rows | Seconds to append | To index, and update 0.5% | To update 0.5% more | Median ms | Index MB | Peak MB |"
+        "\n| Rows | Seconds to append | To index, and update 0.5% | To update 0.5% more | Median ms | Peak MB | Index MB \
+         | Seconds to restart | Median ms | Peak MB |"
     );
-    println!("|---|---|---|---|---|---|---|");
+    println!("|---|---|---|---|---|---|---|---|---|---|");
     let ((small, _), (large, peak)) = (Narrow::run(ROWS)?, Narrow::run(rows)?);
     report.target(&format!("An epoch into {rows} narrow rows, over one into 10M"), large / small, AtMost(10.0));
     report.target("Its peak MB", peak / 1e6, AtMost(2000.0));
