@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use arrow::datatypes::DataType;
 use differential_deltalake_core::error::{Result, bail};
+use differential_deltalake_core::row::fingerprint::Fingerprint;
 use differential_deltalake_engine::message::{IndexRun, LiveFile, RunFile, Scan};
 
 use super::IndexFolder;
@@ -92,25 +93,22 @@ impl IndexFolder<'_> {
         let mut writer = RunWriter::new(*self, files.iter().cloned());
         let firsts: HashMap<_, _> = writer.run.files.iter().map(|own| (Some(own.file.id), own.first)).collect();
         let reads = (writer.run.entries / rows_at_once).clamp(1, MAX_READS) as usize;
-        let range_of = |key: u128| (((key >> 64) * (reads * RANGES) as u128) >> 64) as usize;
-        let expected = (writer.run.entries / reads as u64).min(2 * rows_at_once) as usize / RANGES;
+        let range_of = |key| (((sort_key(key) >> 64) * (reads * RANGES) as u128) >> 64) as usize;
+        let expected = (writer.run.entries / reads as u64).min(2 * rows_at_once) as usize;
+        // The allocator gives two large buffers back to the system, whereas it would keep a small one for each range.
+        let (mut unsorted, mut sorted) = (Vec::<ShortEntry>::with_capacity(expected + expected / 8), Vec::new());
         for read in 0..reads {
-            // An entry here is the two halves of its key, and its row's number or else its index in `sequenced`.
-            let mut ranges: Vec<Vec<(u64, u64, u64)>> =
-                (0..RANGES).map(|_| Vec::with_capacity(expected + expected / 8)).collect();
             let mut sequenced = Vec::new();
             let missing = scanner.scan(Scan { files: files.into(), ..Scan::default() }, &mut |found| {
                 let first = firsts[&found.file];
-                for (row, (key, position)) in found.keys.iter().zip(&found.positions).enumerate() {
-                    let Some(range) = ranges.get_mut(range_of(sort_key(*key)).wrapping_sub(read * RANGES)) else {
-                        continue;
-                    };
+                let rows = found.keys.iter().zip(&found.positions).enumerate();
+                for (row, (key, position)) in rows.filter(|(_, (key, _))| range_of(**key) / RANGES == read) {
                     let number = first + u64::from(*position);
                     if let Some(sequence) = found.sequences.get(row) {
-                        range.push((key.1, key.0, sequenced.len() as u64));
+                        unsorted.push((*key, sequenced.len() as u64));
                         sequenced.push((number, *sequence));
                     } else {
-                        range.push((key.1, key.0, number));
+                        unsorted.push((*key, number));
                     }
                 }
                 go_on()
@@ -118,14 +116,39 @@ impl IndexFolder<'_> {
             if let Some((_, error)) = missing.into_iter().next() {
                 return Err(error);
             }
-            for mut range in ranges {
-                range.sort_unstable_by_key(|(high, low, _)| u128::from(*high) << 64 | u128::from(*low));
-                for (high, low, nth) in range {
-                    let (number, sequence) = sequenced.get(nth as usize).copied().unwrap_or((nth, 0));
-                    writer.push(Entry { key: u128::from(high) << 64 | u128::from(low), number, sequence })?;
-                }
+            sort_into(&unsorted, &mut sorted, |key| range_of(key) % RANGES);
+            unsorted.clear();
+            for &(key, nth) in &sorted {
+                let (number, sequence) = sequenced.get(nth as usize).copied().unwrap_or((nth, 0));
+                writer.push(Entry { key: sort_key(key), number, sequence })?;
             }
         }
         writer.finish(seed)
+    }
+}
+
+/// A key, and its row's number or else an index into a list of numbers and sequences.
+type ShortEntry = (Fingerprint, u64);
+
+/// Replaces `sorted` by `entries` in the order of their keys. `range_of` must keep that order.
+fn sort_into(entries: &[ShortEntry], sorted: &mut Vec<ShortEntry>, range_of: impl Fn(Fingerprint) -> usize) {
+    let mut ends = [0; RANGES];
+    for (key, _) in entries {
+        ends[range_of(*key)] += 1;
+    }
+    let mut total = 0;
+    let starts = ends.map(|count| {
+        total += count;
+        total - count
+    });
+    sorted.resize(total, ShortEntry::default());
+    ends = starts;
+    for entry in entries {
+        let end = &mut ends[range_of(entry.0)];
+        sorted[*end] = *entry;
+        *end += 1;
+    }
+    for (start, end) in starts.into_iter().zip(ends) {
+        sorted[start..end].sort_unstable_by_key(|(key, _)| sort_key(*key));
     }
 }
