@@ -509,7 +509,6 @@ def test_a_query_keeps_the_meaning_of_its_expressions(ask: Callable[[str], Any],
         ("to_char(DATE '2024-01-01', 'yyyy-mm-dd')", "two meanings"),
         ("to_char(DATE '2024-01-01', 'YYYY-MM-dd HH:mm')", "must be written like"),
         ("to_char(x, '999.99')", "a date or a timestamp is needed"),
-        ("to_char(DATE '9999-12-31' + 1, 'yyyy')", "years 1 to 9999"),
         ("to_date(20240101)", "needs a pattern"),
         ("CAST(DATE '2024-01-01' AS INT)", "cannot be cast"),
         ("date_trunc('fortnight', DATE '2024-01-01')", "no unit"),
@@ -521,6 +520,12 @@ def test_a_query_keeps_the_meaning_of_its_expressions(ask: Callable[[str], Any],
 def test_an_expression_with_no_one_meaning_is_refused(ask: Callable[[str], Any], expression: str, cause: str) -> None:
     failure = ask(f"SELECT {expression} AS a FROM t")
     assert isinstance(failure, Failure) and failure.is_refusal and cause in failure.message
+
+
+def test_a_year_that_no_pattern_writes_stops_the_run(ask: Callable[[str], Any]) -> None:
+    assert ask("SELECT to_char(DATE '9999-12-31', 'yyyy') AS a") == [("9999",)]
+    failure = ask("SELECT to_char(DATE '9999-12-31' + 1, 'yyyy') AS a FROM t")
+    assert isinstance(failure, Failure) and "years 1 to 9999" in failure.message
 
 
 NESTED = [
