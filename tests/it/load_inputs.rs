@@ -100,7 +100,7 @@ fn a_load_that_failed_or_had_no_rows_does_not_shape_the_next() {
     let deletes = Table::new();
     deletes.load(&[&deletes.file("a.csv", "k,s,__deleted\nx,5,true\n1,5,true\n")], flags).ok();
     deletes.load(&[&deletes.file("b.csv", "k,s,__deleted\n1,4,false\n2,4,false\n")], flags).ok();
-    assert_eq!(deletes.rows(), ["2|4|false"]);
+    assert_eq!(deletes.rows(), ["2|4"]);
     let theirs = Table::new();
     theirs.python("write_deltalake(table, pa.table({'k': pa.array([], pa.string())}))");
     theirs.load(&[&theirs.file("a.csv", "k\n1\n")], "").ok();

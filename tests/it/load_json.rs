@@ -301,7 +301,12 @@ fn a_sequence_may_have_several_columns() {
 fn flattened_events_delete_their_rows_in_an_upsert_and_stay_rows_elsewhere() {
     let json = "{\"k\":1,\"__deleted\":\"false\"}\n{\"k\":2,\"__deleted\":\"false\"}\n{\"k\":1,\"__deleted\":\"true\"}";
     for text in [json, "k,__deleted\n1,false\n2,false\n1,true\n"] {
-        assert_eq!(loaded(&[text], KEYED).1, "2|false");
+        assert_eq!(loaded(&[text], KEYED).1, "2");
+        assert_eq!(loaded(&["k\n1\n3\n", text], KEYED).1, "2 3");
+        let (table, first) = (Table::new(), "k,__deleted\n3,false\n");
+        table.load(&[&table.file("first.csv", first)], "--set app_id=plain").ok();
+        table.load(&[&table.file("events", text)], KEYED).ok();
+        assert_eq!(table.rows(), ["2|false", "3|false"]);
         assert_eq!(loaded(&[text], "").1, "1|false 1|true 2|false");
     }
     for text in ["{\"k\":1}\n{\"k\":1,\"__deleted\":true}", "k,__op\n1,c\n1,d\n"] {

@@ -200,3 +200,39 @@ fn two_texts_of_one_number_are_not_grouped_or_joined_unasked() {
     insert(&prices, SUMS, "").ok();
     assert_eq!(prices.rows(), ["10.25|1", "9.5|2"]);
 }
+
+#[test]
+fn two_texts_of_one_number_do_not_meet_across_columns_inputs_or_folders() {
+    let run = |other: &str, query: &str| {
+        let table = Table::new();
+        table.file("in/1.csv", "k,x\n1.1,1\n1.2,2\n");
+        let other = format!("--input other={}", table.file("other.csv", other));
+        (insert(&table, query, &other), table)
+    };
+    let (numbers, texts) = ("r,y\n1.10,3\n1.2,4\n", "r,y\n1.10,3\n1.2,4\nbeta,5\n");
+    for query in [
+        "SELECT x, y FROM s JOIN other ON k = r",
+        "SELECT x, y FROM s JOIN (SELECT r AS k, y FROM other) o USING (k)",
+        "SELECT k FROM s UNION SELECT r FROM other",
+        "SELECT k, count(*) AS n FROM (SELECT k FROM s UNION ALL SELECT r FROM other) GROUP BY k",
+    ] {
+        run(numbers, query).0.refused(&["same number", "AS string)", "AS double)"]);
+    }
+    run(texts, "SELECT x, y FROM s JOIN other ON k = r").0.refused(&["1.10", "AS string)", "AS double)"]);
+    for (other, query, rows) in [
+        (numbers, "SELECT x, y FROM s JOIN other ON CAST(k AS string) = CAST(r AS string)", &["2|4"][..]),
+        (texts, "SELECT x, y FROM s JOIN other ON CAST(k AS string) = CAST(r AS string)", &["2|4"]),
+        (numbers, "SELECT x, y FROM s JOIN other ON CAST(k AS double) = CAST(r AS double)", &["1|3", "2|4"]),
+        (numbers, "SELECT k, r FROM s JOIN other ON x + 2 = y GROUP BY k, r", &["1.1|1.1", "1.2|1.2"]),
+        (numbers, "SELECT x, CAST(r AS string) AS r FROM s JOIN other ON x + 2 = y", &["1|1.10", "2|1.2"]),
+        (numbers, "SELECT r, CAST(r AS string) AS label FROM s JOIN other ON x + 2 = y", &["1.1|1.1", "1.2|1.2"]),
+    ] {
+        let (ran, table) = run(other, query);
+        ran.ok();
+        assert_eq!(table.rows(), rows, "{query}");
+    }
+    let folders = Table::new();
+    folders.file("in/k=1.1/1.csv", "x\n1\n");
+    folders.file("in/k=1.10/1.csv", "x\n2\n");
+    insert(&folders, SUMS, "").refused(&["same number"]);
+}

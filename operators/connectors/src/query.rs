@@ -22,6 +22,14 @@ pub enum ComparedAs {
     Text,
 }
 
+/// An input column whose texts a query may have to keep apart.
+#[derive(Clone, Debug)]
+pub struct ComparedColumn {
+    pub how: ComparedAs,
+    /// The same for all columns whose values meet, such as the two sides of a join.
+    pub group: String,
+}
+
 /// A transformation between a job's inputs and its table. These methods work before the inputs' columns are known.
 pub trait Query: Send + Sync + std::fmt::Display {
     fn holds_state(&self) -> bool;
@@ -34,8 +42,9 @@ pub trait Query: Send + Sync + std::fmt::Display {
     /// The input columns whose text becomes part of the table's `column`.
     fn texts_in(&self, column: &str) -> Vec<String>;
 
-    /// The input columns by whose values the query groups, joins or removes duplicates, by lower-case name.
-    fn compared_columns(&self) -> BTreeMap<String, ComparedAs>;
+    /// The input columns by whose values the query groups, joins or removes duplicates, and those that it only uses
+    /// through casts, one of which is to text. The names are in lower case.
+    fn compared_columns(&self) -> BTreeMap<String, ComparedColumn>;
 
     /// The name by which the query refers to an input.
     fn input_name(&self, nth: usize) -> &str;

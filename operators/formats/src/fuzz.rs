@@ -107,18 +107,11 @@ fn read(bytes: &[u8], options: &FileOptions, events: &EventOptions) -> Result<(u
     let fields = types.iter().map(|(name, data_type)| arrow::datatypes::Field::new(name, data_type.clone(), true));
     differential_deltalake_core::row::schema::stored(&fields.collect())?;
     let column = |(name, data_type)| TargetColumn {
-        spellings: None,
-        name,
-        data_type,
-        required: false,
-        has_default: false,
-        exact: false,
-        is_key: false,
-        is_inferred: false,
         truncate_timestamps: true,
+        ..TargetColumn::plain(&arrow::datatypes::Field::new(name, data_type, true))
     };
     let (reader, mut all) = (
-        InputReader::new(&mut inferred, types.into_iter().map(column).collect(), options, events, conventions),
+        InputReader::new(&mut inferred, types.into_iter().map(column).collect(), None, options, events, conventions),
         (0, Vec::new()),
     );
     file.rewind().unwrap();

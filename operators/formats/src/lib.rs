@@ -27,6 +27,7 @@ pub use blocks::{Extent, continues, decompressed, is_plain_text};
 pub use conventions::Conventions;
 pub use csv::choose_locale::LocaleResolver;
 pub use debezium::EventOptions;
+pub use debezium::flattened::DELETED as DELETE_MARKER;
 pub use inference::text_type::TypeCandidates;
 pub use inference::value_types::{ObservedFields, ObservedType};
 pub use inference::{InferenceRequest, InferredColumns, InferredFile, infer_schema};

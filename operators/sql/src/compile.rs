@@ -137,15 +137,10 @@ fn planning_error(cause: DataFusionError) -> Error {
         .diagnostic()
         .and_then(|diagnostic| diagnostic.span)
         .map(|span| format!("at line {}, column {}, ", span.start.line, span.start.column));
-    // It may list every signature of a function.
-    let message = cause
-        .find_root()
-        .message()
-        .replace("Internal error: ", "")
-        .split_whitespace()
-        .take(60)
-        .collect::<Vec<_>>()
-        .join(" ");
+    let message = cause.find_root().message().replace("Internal error: ", "");
+    // It may go on to list every signature of a function.
+    let message = message.split("Candidate functions:").next().unwrap_or_default();
+    let message = message.split_whitespace().take(60).collect::<Vec<_>>().join(" ");
     let message = without_syntax_tree(&message);
     if message.starts_with("Function 'avg'") && message.contains("received Interval") {
         return error!(Options, "avg is not supported on an interval; {SUM_OF_SECONDS}");
@@ -274,8 +269,16 @@ pub fn compile(plan: &LogicalPlan, names: &[&str]) -> Result<PlanNode> {
             let mut keys = [Vec::new(), Vec::new()];
             for (left, right) in &join.on {
                 let pair = [bind(left, join.left.schema()), bind(right, join.right.schema())];
-                let pair = pair.into_iter().collect::<Result<_, _>>().and_then(comparable).map_err(planning_error)?;
-                for (keys, key) in keys.iter_mut().zip(pair) {
+                let pair: Vec<_> = pair.into_iter().collect::<Result<_, _>>().map_err(planning_error)?;
+                let has = |test: fn(&DataType) -> bool| pair.iter().any(|key| test(key.data_type()));
+                if has(DataType::is_string) && has(|own| own.is_numeric() && !own.is_integer()) {
+                    bail!(
+                        Options,
+                        "the join compares text with a fractional number in `{left} = {right}`, so 1.1 would match '1.10'; \
+                         write `CAST(… AS string)` on both sides to keep the two apart, or `CAST(… AS double)` to make them one"
+                    );
+                }
+                for (keys, key) in keys.iter_mut().zip(comparable(pair).map_err(planning_error)?) {
                     keys.push(key);
                 }
             }

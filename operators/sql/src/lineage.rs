@@ -4,10 +4,11 @@
 //! behind those.
 //! The analysis matches names alone, across all the `SELECT`s of a query.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::ControlFlow;
 
-use differential_deltalake_connectors::{ComparedAs, EVERY_COLUMN};
+use differential_deltalake_connectors::{ComparedAs, ComparedColumn, EVERY_COLUMN};
 use sqlparser::ast::{
     self, BinaryOperator, DuplicateTreatment, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, GroupByExpr,
     JoinConstraint, JoinOperator, SelectItem, SetExpr, SetQuantifier, Visit, Visitor, visit_expressions,
@@ -35,8 +36,12 @@ type TextSource = (String, ComparedAs);
 pub struct Lineage {
     /// For each alias, the columns and aliases whose text it contains.
     aliases: HashMap<String, Vec<TextSource>>,
-    /// Those in a group key, a join's equality or a DISTINCT.
-    compared: Vec<TextSource>,
+    /// For each group key, join equality or result of a DISTINCT, those whose values meet in it.
+    compared: Vec<Vec<TextSource>>,
+    /// Those that are cast to text, anywhere.
+    cast: Vec<TextSource>,
+    /// Those in the query's own results.
+    returned: Vec<TextSource>,
     /// Those that are used, with no cast, where a text is not as good as a number, as in `max(price)`.
     computed: Vec<TextSource>,
 }
@@ -85,6 +90,34 @@ fn result(item: &SelectItem) -> Option<&Expr> {
     if let SelectItem::UnnamedExpr(expr) | SelectItem::ExprWithAlias { expr, .. } = item { Some(expr) } else { None }
 }
 
+/// The `SELECT`s whose rows a query returns, from left to right.
+fn selects(body: &SetExpr) -> Vec<&ast::Select> {
+    let (mut pending, mut found) = (vec![body], Vec::new());
+    while let Some(body) = pending.pop() {
+        match body {
+            SetExpr::Select(select) => found.push(&**select),
+            SetExpr::Query(inner) => pending.push(&inner.body),
+            SetExpr::SetOperation { left, right, .. } => pending.extend([&**right, &**left]),
+            _ => {}
+        }
+    }
+    found
+}
+
+fn result_name(item: &SelectItem) -> Option<String> {
+    match item {
+        SelectItem::ExprWithAlias { alias: name, .. } | SelectItem::UnnamedExpr(Expr::Identifier(name)) => {
+            Some(name.value.to_lowercase())
+        }
+        SelectItem::UnnamedExpr(Expr::CompoundIdentifier(parts)) => Some(parts.last()?.value.to_lowercase()),
+        _ => None,
+    }
+}
+
+fn every_column() -> Vec<TextSource> {
+    vec![(EVERY_COLUMN.into(), ComparedAs::Inferred)]
+}
+
 /// Builds a [`Lineage`].
 #[derive(Default)]
 struct LineageVisitor {
@@ -103,16 +136,27 @@ impl LineageVisitor {
         names
     }
 
-    fn compare(&mut self, expr: &Expr) {
-        let sources = self.sources(expr);
-        self.lineage.compared.extend(sources);
+    fn compare<'a>(&mut self, exprs: impl IntoIterator<Item = &'a Expr>) {
+        let sources = exprs.into_iter().flat_map(|expr| self.sources(expr)).collect();
+        self.lineage.compared.push(sources);
+    }
+
+    /// A result of a `UNION` has its name from the first `SELECT`, and its values from all of them.
+    fn name_union_results(&mut self, selects: &[&ast::Select]) {
+        let [first, _, ..] = selects else { return };
+        for (nth, name) in first.projection.iter().enumerate().filter_map(|(nth, item)| Some((nth, result_name(item)?)))
+        {
+            let results = selects.iter().filter_map(|select| result(select.projection.get(nth)?));
+            let sources: Vec<_> = results.flat_map(|expr| self.sources(expr)).collect();
+            self.lineage.aliases.entry(name).or_default().extend(sources);
+        }
     }
 
     fn compare_results(&mut self, select: &ast::Select) {
         for item in &select.projection {
             match result(item) {
-                Some(expr) => self.compare(expr),
-                None => self.lineage.compared.push((EVERY_COLUMN.into(), ComparedAs::Inferred)),
+                Some(expr) => self.compare([expr]),
+                None => self.lineage.compared.push(every_column()),
             }
         }
     }
@@ -127,8 +171,7 @@ impl LineageVisitor {
                     found
                 };
                 if has_column(left) && has_column(right) {
-                    self.compare(left);
-                    self.compare(right);
+                    self.compare([&**left, &**right]);
                 }
             }
             ControlFlow::<()>::Continue(())
@@ -148,9 +191,11 @@ impl LineageVisitor {
                 JoinConstraint::On(condition) => self.compare_equalities(condition),
                 JoinConstraint::Using(names) => {
                     let names = names.iter().filter_map(|name| name.0.last()?.as_ident());
-                    self.lineage.compared.extend(names.map(|name| (name.value.to_lowercase(), ComparedAs::Inferred)));
+                    self.lineage
+                        .compared
+                        .extend(names.map(|name| vec![(name.value.to_lowercase(), ComparedAs::Inferred)]));
                 }
-                JoinConstraint::Natural => self.lineage.compared.push((EVERY_COLUMN.into(), ComparedAs::Inferred)),
+                JoinConstraint::Natural => self.lineage.compared.push(every_column()),
                 JoinConstraint::None => {}
             }
         }
@@ -165,6 +210,7 @@ impl Visitor for LineageVisitor {
 
     /// A `UNION` without `ALL` compares the results of all its `SELECT`s.
     fn pre_visit_query(&mut self, query: &ast::Query) -> ControlFlow<()> {
+        self.name_union_results(&selects(&query.body));
         let mut pending = vec![(&*query.body, false)];
         while let Some((body, is_distinct)) = pending.pop() {
             match body {
@@ -203,7 +249,7 @@ impl Visitor for LineageVisitor {
                 _ => None,
             };
             for key in keys {
-                self.compare(by_position(key).unwrap_or(key));
+                self.compare([by_position(key).unwrap_or(key)]);
             }
         }
         self.compare_join_keys(select);
@@ -212,7 +258,10 @@ impl Visitor for LineageVisitor {
 
     fn pre_visit_expr(&mut self, expr: &Expr) -> ControlFlow<()> {
         match expr {
-            Expr::Cast { expr, .. } => _ = self.as_text.insert(&**expr),
+            Expr::Cast { expr: inner, .. } => {
+                self.as_text.insert(&**inner);
+                collect_text_sources(expr, &mut |name, _| self.lineage.cast.push(name));
+            }
             Expr::Identifier(_) | Expr::CompoundIdentifier(_) if !self.as_text.contains(&std::ptr::from_ref(expr)) => {
                 collect_text_sources(expr, &mut |name, _| self.lineage.computed.push(name));
             }
@@ -221,7 +270,7 @@ impl Visitor for LineageVisitor {
                     && function.name.to_string().eq_ignore_ascii_case("count") =>
             {
                 for argument in arguments(function) {
-                    self.compare(argument);
+                    self.compare([argument]);
                 }
             }
             _ => {}
@@ -236,6 +285,12 @@ impl Lineage {
         let mut visitor = LineageVisitor::default();
         _ = query.visit(&mut visitor);
         let mut lineage = visitor.lineage;
+        for item in selects(&query.body).into_iter().flat_map(|select| &select.projection) {
+            match result(item) {
+                Some(expr) => collect_text_sources(expr, &mut |name, _| lineage.returned.push(name)),
+                None => lineage.returned.extend(every_column()),
+            }
+        }
         for (column, item) in
             columns.iter().zip(query.body.as_select().into_iter().flat_map(|select| &select.projection))
         {
@@ -248,31 +303,72 @@ impl Lineage {
     }
 
     pub fn texts_in(&self, result: &str) -> Vec<String> {
-        self.inputs_of(vec![(result.to_lowercase(), ComparedAs::Inferred)]).into_keys().collect()
+        let mut names: Vec<_> =
+            self.inputs_of([(result.to_lowercase(), ComparedAs::Inferred)]).into_iter().map(|(name, _)| name).collect();
+        names.dedup();
+        names
     }
 
-    pub fn compared_columns(&self) -> BTreeMap<String, ComparedAs> {
-        let (mut compared, computed) = (self.inputs_of(self.compared.clone()), self.inputs_of(self.computed.clone()));
-        for (name, how) in &mut compared {
-            if computed.contains_key(name) {
-                *how = ComparedAs::Inferred;
-            }
+    pub fn compared_columns(&self) -> BTreeMap<String, ComparedColumn> {
+        let computed: HashSet<_> = self.inputs_of(self.computed.clone()).into_iter().map(|(name, _)| name).collect();
+        let returned = self.inputs_of(self.returned.clone());
+        let is_returned_uncast = |name: &str| {
+            [name, EVERY_COLUMN].iter().any(|name| returned.contains(&((*name).into(), ComparedAs::Inferred)))
+        };
+        let only_cast = self.inputs_of(self.cast.clone());
+        let only_cast = only_cast.into_iter().filter(|(name, _)| !computed.contains(name) && !is_returned_uncast(name));
+        let (groups, mut columns) = (self.groups(), BTreeMap::new());
+        for (name, how) in self.inputs_of(self.compared.concat()).into_iter().chain(only_cast) {
+            let how = if computed.contains(&name) { ComparedAs::Inferred } else { how };
+            let group = groups.get(&*name).map_or(name.clone(), |group| (*group).into());
+            let column = columns.entry(name).or_insert(ComparedColumn { how, group });
+            column.how = column.how.max(how);
         }
-        compared
+        columns
     }
 
-    /// Follows aliases to the input columns. A column counts as text if any way to it has a cast to text.
-    fn inputs_of(&self, mut pending: Vec<TextSource>) -> BTreeMap<String, ComparedAs> {
-        let (mut visited, mut inputs) = (BTreeSet::new(), BTreeMap::new());
-        while let Some((name, how)) = pending.pop() {
-            let parts = self.aliases.get(&name);
-            if visited.insert((name.clone(), how)) {
-                pending.extend(parts.into_iter().flatten().map(|(part, own)| (part.clone(), how.max(*own))));
-                if parts.is_none_or(|parts| parts.iter().any(|(part, _)| *part == name)) {
-                    inputs.entry(name).and_modify(|own: &mut ComparedAs| *own = how.max(*own)).or_insert(how);
+    /// Gives the same label to all the names whose values can be compared with each other.
+    fn groups(&self) -> HashMap<&str, &str> {
+        let pairs = self.compared.iter().flat_map(|sources| sources.windows(2)).map(|pair| (&pair[0].0, &pair[1].0));
+        let of_aliases =
+            self.aliases.iter().flat_map(|(alias, parts)| parts.iter().map(move |(part, _)| (alias, part)));
+        let compared: HashSet<_> = self.reached(self.compared.concat()).into_iter().map(|(name, _)| name).collect();
+        let of_aliases = of_aliases.filter(|(alias, part)| compared.contains(*alias) && compared.contains(*part));
+        let mut neighbours = BTreeMap::<&str, Vec<&str>>::new();
+        for (a, b) in pairs.chain(of_aliases) {
+            neighbours.entry(a).or_default().push(b);
+            neighbours.entry(b).or_default().push(a);
+        }
+        let mut groups = HashMap::new();
+        for label in neighbours.keys() {
+            let mut pending = vec![*label];
+            while let Some(name) = pending.pop() {
+                if let Entry::Vacant(group) = groups.entry(name) {
+                    group.insert(*label);
+                    pending.extend(&neighbours[name]);
                 }
             }
         }
-        inputs
+        groups
+    }
+
+    /// Follows aliases, and returns every name on the way. One that is reached both with and without a cast comes twice.
+    fn reached(&self, from: impl IntoIterator<Item = TextSource>) -> BTreeSet<TextSource> {
+        let (mut pending, mut reached) = (Vec::from_iter(from), BTreeSet::new());
+        while let Some((name, how)) = pending.pop() {
+            let parts = self.aliases.get(&name).into_iter().flatten();
+            if reached.insert((name, how)) {
+                pending.extend(parts.map(|(part, own)| (part.clone(), how.max(*own))));
+            }
+        }
+        reached
+    }
+
+    /// Follows aliases to the input columns. An alias may have the name of a column that it contains.
+    fn inputs_of(&self, from: impl IntoIterator<Item = TextSource>) -> BTreeSet<TextSource> {
+        let is_input = |(name, how): &TextSource| {
+            self.aliases.get(name).is_none_or(|parts| parts.iter().any(|(part, own)| part == name && own <= how))
+        };
+        self.reached(from).into_iter().filter(is_input).collect()
     }
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
 use datafusion_sql::parser::Statement as Planned;
 use datafusion_sql::resolve::resolve_table_references;
-use differential_deltalake_connectors::{ComparedAs, PlannedQuery, Query};
+use differential_deltalake_connectors::{ComparedColumn, PlannedQuery, Query};
 use differential_deltalake_core::error::{Error, Result, bail, error};
 use differential_deltalake_core::row::schema::{self, ByName, position, same_name};
 use sqlparser::ast::{self, Expr, Ident, SelectItem, SetExpr, TableFactor, VisitMut, VisitorMut};
@@ -311,7 +311,7 @@ impl Query for Statement {
         self.lineage.texts_in(column)
     }
 
-    fn compared_columns(&self) -> BTreeMap<String, ComparedAs> {
+    fn compared_columns(&self) -> BTreeMap<String, ComparedColumn> {
         self.lineage.compared_columns()
     }
 

@@ -14,7 +14,6 @@ use differential_deltalake_formats::{
 use super::hive_folders;
 use super::plan::FilePlanner;
 use super::widening::ColumnRequirements;
-use crate::query::ComparedAs;
 use differential_deltalake_core::row::evolution::Evolution;
 
 /// The column types of the files that are planned together.
@@ -82,9 +81,8 @@ impl ColumnTypes {
                 observed.add_candidates(name, text.map(TypeCandidates::of).unwrap_or_default());
             }
         }
-        let as_text = planner.compared.iter().filter(|(_, how)| **how == ComparedAs::Text).map(|(name, _)| name);
-        for key in keys.iter().chain(as_text) {
-            observed.keep_texts_apart(key);
+        for name in keys.iter().chain(planner.compared.keys()).filter(|name| planner.keeps_texts_apart(name)) {
+            observed.keep_texts_apart(name);
         }
         if let Some(sequence) = planner.settings.packed_sequence() {
             known.insert(sequence.to_lowercase(), SEQUENCE_TYPE);
@@ -103,7 +101,7 @@ impl ColumnTypes {
             given: planner.given().and_then(|given| Some(given.field(position(given.fields(), name)?).data_type())),
             declared: of_events.or(self.of_parquet.get(&name.to_lowercase())),
             observed,
-            is_key: planner.is_key(name),
+            keeps_texts_apart: planner.keeps_texts_apart(name),
             rejects: options.rejects.is_some(),
         };
         (follows || options.widen.iter().any(|own| same_name(own, name)))
@@ -115,7 +113,7 @@ impl ColumnTypes {
         self.of_parquet.keys()
     }
 
-    fn field(&self, name: &str) -> FieldRef {
+    pub fn field(&self, name: &str) -> FieldRef {
         let known = self.known.get(&name.to_lowercase());
         let data_type = self.observed.get(name).map(|observed| observed.data_type(known)).or(known.cloned());
         Arc::new(Field::new(name, data_type.unwrap_or(DataType::Utf8), true))
@@ -156,7 +154,8 @@ impl ColumnTypes {
                 _ => {}
             }
         }
-        let own: Fields = all.iter().filter(|field| !planner.is_control(field.name())).cloned().collect();
+        let is_stored = |name| !planner.is_control(name) && !planner.is_delete_marker(name);
+        let own: Fields = all.iter().filter(|field| is_stored(field.name())).cloned().collect();
         let own = planner.given().map_or(Ok(own.clone()), |explicit| schema::overridden(&own, explicit))?;
         Ok(Some(schema::stored(&own)?.fields))
     }

@@ -12,8 +12,8 @@ use differential_deltalake_core::row::evolution::Evolution;
 use differential_deltalake_core::row::schema::{self, ByName, position, same_name};
 use differential_deltalake_delta::maintenance::progress::Progress;
 use differential_deltalake_formats::{
-    AddedColumn, Conventions, EventOptions, FileOptions, IncompleteFile, InferenceRequest, InferredColumns,
-    InferredFile, InputReader, NumberSpellings, TargetColumn, infer_schema,
+    AddedColumn, Conventions, DELETE_MARKER, EventOptions, FileOptions, IncompleteFile, InferenceRequest,
+    InferredColumns, InferredFile, InputReader, NumberSpellings, TargetColumn, infer_schema,
 };
 
 use super::column_types::ColumnTypes;
@@ -23,7 +23,7 @@ use super::input_file::{FileRange, InputFile};
 use super::left_out::SkipReason;
 use super::selection::FileSelector;
 use crate::job::Observer;
-use crate::query::{ComparedAs, EVERY_COLUMN};
+use crate::query::{ComparedAs, ComparedColumn, EVERY_COLUMN};
 use crate::settings::Settings;
 
 /// Up to this many bytes of downloaded files are kept between schema inference and reading.
@@ -55,7 +55,7 @@ pub struct FilePlanner {
     /// The input's columns that become merge keys as they are.
     pub keys: Vec<String>,
     /// The columns that a query compares, by lower-case name, and the numbers that they have had.
-    pub compared: BTreeMap<String, ComparedAs>,
+    pub compared: BTreeMap<String, ComparedColumn>,
     pub spellings: NumberSpellings,
     /// Whether the rows go straight to the table, and not through a query.
     pub is_direct: bool,
@@ -276,7 +276,9 @@ impl FilePlanner {
             let own = own.unwrap_or(first.clone());
             if let InferredColumns::Json(members) = &inferred.columns {
                 let own = ByName::new(&own);
-                let is_left_out = |name: &&String| own.position(name).is_none() && !self.is_control(name);
+                let is_left_out = |name: &&String| {
+                    own.position(name).is_none() && !self.is_control(name) && !self.is_delete_marker(name)
+                };
                 let notes: Vec<_> = members
                     .names()
                     .filter(is_left_out)
@@ -285,8 +287,11 @@ impl FilePlanner {
                 inferred.notes.extend(notes);
             }
             let columns = self.columns(&own, &expected, &types);
-            let reader =
-                self.build_reader(&mut inferred, columns, &folders).map_err(|error| error.at(&part.file.shown))?;
+            let marker = (inferred.has_column(DELETE_MARKER) && self.is_delete_marker(DELETE_MARKER))
+                .then(|| TargetColumn::plain(&types.field(DELETE_MARKER)));
+            let reader = self
+                .build_reader(&mut inferred, columns, marker, &folders)
+                .map_err(|error| error.at(&part.file.shown))?;
             self.noted += usize::from(!inferred.notes.is_empty());
             match self.noted {
                 ..=NOTED_FILES => {
@@ -317,6 +322,7 @@ impl FilePlanner {
         &mut self,
         inferred: &mut InferredFile,
         mut columns: Vec<TargetColumn>,
+        marker: Option<TargetColumn>,
         folders: &hive_folders::FolderValues,
     ) -> Result<InputReader> {
         let sequence = self.settings.packed_sequence();
@@ -327,19 +333,16 @@ impl FilePlanner {
         let mut added: Vec<_> = columns.extract_if(.., is_added).collect();
         // The sequence is added last, because it may be built from a folder's value.
         added.sort_by_key(|column| folder(column).is_none());
-        let mut reader = InputReader::new(inferred, columns, &self.settings.files, &self.events, &mut self.conventions);
+        let mut reader =
+            InputReader::new(inferred, columns, marker, &self.settings.files, &self.events, &mut self.conventions);
         for column in added {
             let values = match folder(&column) {
                 Some((_, value)) => {
                     let is_number = column.data_type.is_numeric();
                     let (text, mut parse_error) =
                         (value.as_deref().map(|own| if is_number { hive_folders::unpadded(own) } else { own }), None);
-                    let value = column.parse(
-                        [text.map(Into::into)].into_iter(),
-                        &column.data_type,
-                        &column.name,
-                        &mut |_, own| parse_error = Some(own),
-                    );
+                    let value =
+                        column.parse_column([text.map(Into::into)].into_iter(), &mut |_, own| parse_error = Some(own));
                     if let Some(parse_error) = parse_error {
                         bail!(
                             Data,
@@ -360,6 +363,26 @@ impl FilePlanner {
 
     pub fn is_key(&self, name: &str) -> bool {
         self.keys.iter().any(|key| same_name(key, name))
+    }
+
+    /// Whether the column's type must not turn two different texts into one number.
+    pub fn keeps_texts_apart(&self, name: &str) -> bool {
+        self.is_key(name) || self.compared.get(&name.to_lowercase()).is_some_and(|own| own.how == ComparedAs::Text)
+    }
+
+    fn spellings_of(&self, name: &str) -> Option<NumberSpellings> {
+        let name = name.to_lowercase();
+        let group = self.compared.get(&name).map(|own| &own.group);
+        Some(self.spellings.of_group(group.or(self.compared.contains_key(EVERY_COLUMN).then_some(&name))?))
+    }
+
+    /// Whether the column only marks flattened events as deletes. It is stored if the table has it already.
+    pub fn is_delete_marker(&self, name: &str) -> bool {
+        let mut stored = self.expected.iter().chain(self.given().map(|given| given.fields()));
+        self.is_direct
+            && self.events.is_upsert
+            && same_name(name, DELETE_MARKER)
+            && stored.all(|fields| position(fields, name).is_none())
     }
 
     pub fn is_control(&self, name: &str) -> bool {
@@ -383,11 +406,7 @@ impl FilePlanner {
             exact: types.known.contains_key(&name.to_lowercase())
                 && given.as_ref().is_none_or(|given| given.position(name).is_none()),
             is_key: self.is_key(name),
-            spellings: [&*name.to_lowercase(), EVERY_COLUMN]
-                .iter()
-                .any(|name| self.compared.contains_key(*name))
-                .then(|| self.spellings.clone())
-                .filter(|_| data_type.is_numeric() && !data_type.is_integer()),
+            spellings: self.spellings_of(name).filter(|_| data_type.is_numeric() && !data_type.is_integer()),
             is_inferred: self.is_inferred
                 && !self.conventions.declared.contains(&name.to_lowercase())
                 && !self.is_control(name),

@@ -64,14 +64,7 @@ impl InputReader {
                         .convert(&values, target, &column.name, report)
                         .map_err(unsuited)
                 }
-                _ => match &column.spellings {
-                    Some(spellings) => {
-                        let texts: Vec<_> = texts.collect();
-                        spellings.check(&texts, &column.name, report);
-                        Ok(column.parse(texts.into_iter(), target, &column.name, report))
-                    }
-                    None => Ok(column.parse(texts, target, &column.name, report)),
-                },
+                _ => Ok(column.parse_column(texts, report)),
             }
         });
         let rows =

@@ -49,7 +49,7 @@ pub struct InputReader {
     encoding: Option<&'static Encoding>,
     /// The schema of the file's own columns, all nullable.
     own: SchemaRef,
-    /// The schema of the batches: the file's own columns, and then the added ones.
+    /// The schema of the batches: the file's own columns without any marker, and then the added ones.
     schema: SchemaRef,
     columns: Vec<BoundColumn>,
     added: Vec<AddedColumn>,
@@ -60,17 +60,23 @@ pub struct InputReader {
 }
 
 impl InputReader {
-    /// `columns` must be exactly the file's own columns.
+    /// `columns` must be exactly the file's own columns, but for a `marker` of deletes, which the rows will not have.
     pub fn new(
         inferred: &mut InferredFile,
-        columns: Vec<TargetColumn>,
+        mut columns: Vec<TargetColumn>,
+        marker: Option<TargetColumn>,
         options: &FileOptions,
         events: &EventOptions,
         conventions: &mut Conventions,
     ) -> Self {
         let of_csv = inferred.csv_columns();
-        let fields = columns.iter().map(|column| Field::new(&column.name, column.data_type.clone(), true));
-        let schema = Arc::new(Schema::new(fields.collect::<Fields>()));
+        let schema_of = |columns: &[TargetColumn]| {
+            let fields = columns.iter().map(|column| Field::new(&column.name, column.data_type.clone(), true));
+            Arc::new(Schema::new(fields.collect::<Fields>()))
+        };
+        let schema = schema_of(&columns);
+        columns.extend(marker);
+        let own = schema_of(&columns);
         let places: HashMap<_, _> = of_csv.iter().enumerate().map(|(at, own)| (own.name.to_lowercase(), at)).collect();
         let has_na = |column: &TargetColumn| {
             !column.is_key && places.get(&column.name.to_lowercase()).is_some_and(|at| of_csv[*at].has_na)
@@ -103,7 +109,7 @@ impl InputReader {
         Self {
             format: inferred.format.clone(),
             encoding: inferred.encoding,
-            own: schema.clone(),
+            own,
             schema,
             columns,
             added: Vec::new(),
@@ -160,6 +166,10 @@ impl InputReader {
         let mut rows = FileRows::from(batch.map_err(damaged)?);
         if let Some(events) = &self.flattened {
             flattened::mark_deletes(&mut rows, events)?;
+        }
+        let kept = self.schema.fields().len() - self.added.len();
+        if kept < self.columns.len() {
+            rows.batch.remove_column(kept);
         }
         Ok(rows)
     }

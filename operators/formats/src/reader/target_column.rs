@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use arrow::array::ArrayRef;
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, Field};
 use differential_deltalake_core::options::{declaration, spell, spell_option, widening_remedy};
 use differential_deltalake_core::row::schema::type_name;
 use differential_deltalake_core::row::text::{self, ConversionError};
@@ -37,6 +37,33 @@ pub struct TargetColumn {
 }
 
 impl TargetColumn {
+    /// A column with no constraints.
+    pub fn plain(field: &Field) -> Self {
+        Self {
+            name: field.name().clone(),
+            data_type: field.data_type().clone(),
+            required: false,
+            has_default: false,
+            exact: false,
+            is_key: false,
+            spellings: None,
+            is_inferred: false,
+            truncate_timestamps: false,
+        }
+    }
+
+    /// Parses a flat column's texts from a format that does not tell numbers from text.
+    pub fn parse_column<'a>(
+        &self,
+        texts: impl Iterator<Item = Option<Cow<'a, str>>>,
+        report: ErrorReporter,
+    ) -> ArrayRef {
+        let Some(spellings) = &self.spellings else { return self.parse(texts, &self.data_type, &self.name, report) };
+        let texts: Vec<_> = texts.collect();
+        spellings.check(&texts, &self.name, report);
+        self.parse(texts.into_iter(), &self.data_type, &self.name, report)
+    }
+
     /// Parses texts for the column, or for its nested field at `path`. A bad value is reported, and becomes null.
     pub fn parse<'a>(
         &self,
