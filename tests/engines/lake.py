@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import signal
 import subprocess
 import time
@@ -67,6 +68,18 @@ def refusal(*arguments: str | Path) -> str:
     return ran.stderr
 
 
+def extreme_integers(count: int) -> pa.Table:
+    """Rows with integers over the whole range of 32 and of 64 bits, with both ends side by side, and a few nulls."""
+    rng = random.Random(0)
+
+    def column(bits: int) -> list[int | None]:
+        least, most = -(1 << (bits - 1)), (1 << (bits - 1)) - 1
+        edges = {1: least, 2: most, 3: least, 4: None}
+        return [edges.get(row % 1001, rng.randint(least, most)) for row in range(count)]
+
+    return pa.table({"id": range(count), "narrow": pa.array(column(32), pa.int32()), "wide": column(64)})
+
+
 class Table:
     """A table's folder, and beside it a folder of input files. In an f-string it is Spark's name for the table."""
 
@@ -115,6 +128,11 @@ class Table:
         """The data and deletion-vector files in the folder, live or not."""
         files = [*self.path.rglob("part-*.parquet"), *self.path.rglob("deletion_vector_*.bin")]
         return {file for file in files if "_change_data" not in file.parts}
+
+    def encodings(self) -> set[str]:
+        """The encodings of the last column in the data files."""
+        groups = (pq.read_metadata(file).row_group(0) for file in self.path.rglob("part-*.parquet"))
+        return {name for group in groups for name in group.column(group.num_columns - 1).encodings}
 
     def optimize(self) -> None:
         """Fails if there was nothing to rewrite, since the test would then show nothing."""

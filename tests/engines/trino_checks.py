@@ -6,8 +6,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
-from lake import COPY_ON_WRITE, UPSERT, Row, Table, assert_same, ddlake, from_json
+from lake import COPY_ON_WRITE, UPSERT, Row, Table, assert_same, ddlake, extreme_integers, from_json
 from stores import BUCKET, HOST, S3_KEYS, started
 from trino_server import Trino, TrinoError, serve
 
@@ -37,7 +38,7 @@ class SharedTable:
     def run(self, command: str, *flags: str) -> str:
         return ddlake(command, self.url, *self.storage, *flags).stdout
 
-    def load(self, rows: str, *options: str) -> None:
+    def load(self, rows: str | pa.Table, *options: str) -> None:
         self.local.put(rows)
         ddlake("load", self.local.inbox, "--table", self.url, *self.storage, *options)
         if not self.is_registered:
@@ -92,6 +93,13 @@ def test_trino_reads_a_large_deletion_vector(shared: SharedTable) -> None:
     shared.load("id,v " + " ".join(f"{key},a" for key in range(3000)), UPSERT)
     shared.load("id,v " + " ".join(f"{key},b" for key in range(0, 3000, 7)), UPSERT)
     shared.holds([(key, "a" if key % 7 else "b") for key in range(3000)])
+
+
+def test_trino_reads_packed_integers(shared: SharedTable) -> None:
+    rows = extreme_integers(30_000)
+    shared.load(rows, UPSERT)
+    shared.load(rows.slice(5, 600), UPSERT)
+    shared.holds([tuple(row.values()) for row in rows.to_pylist()])
 
 
 def test_trino_changes_no_table_that_has_deletion_vectors_on(trino: Trino, shared: SharedTable) -> None:

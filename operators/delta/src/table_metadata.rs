@@ -298,6 +298,7 @@ impl TableMetadata {
             stats_columns: usize::try_from(number("delta.dataSkippingNumIndexedCols").unwrap_or(32))
                 .unwrap_or(usize::MAX),
             change_feed: self.is_on(ENABLE_FEED),
+            deletion_vectors: self.has_vectors(),
             widening: self.is_on(ENABLE_WIDENING) && self.supports("typeWidening"),
             local_times: self.supports("timestampNtz"),
             others_columns: BTreeSet::new(),

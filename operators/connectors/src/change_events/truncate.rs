@@ -42,7 +42,7 @@ impl Truncater {
             }
             let layout = &Arc::new(Layout::new(snapshot.table_metadata().table_spec_for(options)?, options.clone())?);
             let files = live_files(store, &snapshot, layout)?;
-            let all: Vec<_> = files.iter().map(|(file, dead)| (file, RowSelector::Except(dead))).collect();
+            let all: Vec<_> = files.iter().map(|live| (&live.file, RowSelector::Except(&live.dead))).collect();
             let columns = &find_all(layout.table.fields(), "merge_keys", &options.merge_keys)?;
             DataFileReader { store, layout, columns }.read(&all, &mut |rows| {
                 let columns = rows.batch.columns().iter().zip(positions.iter().map(|at| schema.field(*at)));

@@ -19,6 +19,7 @@ pub struct Fingerprint(pub u64, pub u64);
 
 impl Fingerprint {
     /// The worker that owns the fingerprint. This uses other bits than the index and [`Self::share`] do.
+    #[inline]
     pub fn owner(self, workers: usize) -> usize {
         scaled(self.1 >> 32, workers)
     }
@@ -30,6 +31,7 @@ impl Fingerprint {
 }
 
 /// Maps 32 random bits to `0..range`.
+#[inline]
 pub fn scaled(bits: u64, range: usize) -> usize {
     ((bits * range as u64) >> 32) as usize
 }

@@ -21,5 +21,6 @@ pub mod table_layout;
 pub mod table_spec;
 pub mod text;
 pub mod text_lengths;
+pub mod thrift;
 pub mod tombstones;
 pub mod wire;

@@ -27,6 +27,8 @@ pub struct TableSpec {
     /// How many leaves get statistics in the log.
     pub stats_columns: usize,
     pub change_feed: bool,
+    /// Whether rows are deleted by vectors, which only readers from 2023 on support.
+    pub deletion_vectors: bool,
     /// Whether the protocol lets a column be widened.
     pub widening: bool,
     /// Whether the protocol has `timestamp_ntz`.

@@ -11,6 +11,7 @@ use differential_deltalake_core::row::column_mapping::relabel;
 use differential_deltalake_core::row::layout::{CHANGE_TYPE_COLUMN, Layout};
 use differential_deltalake_core::row::partition::NULL_FOLDER;
 use differential_deltalake_core::row::table_layout::TableLayout;
+use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_engine::message::{DataFile, FileGroup, FileId, ZORDER_CELL_SUFFIX};
 use differential_deltalake_engine::writer::row_placement::FilePlan;
 use percent_encoding::utf8_percent_encode;
@@ -55,8 +56,12 @@ impl<L: Deref<Target = Layout>> NewFile<L> {
         let change_type = is_change_file.then(|| Arc::new(Field::new(CHANGE_TYPE_COLUMN, DataType::Utf8, true)));
         let fields = layout.data.iter().map(|at| layout.physical[*at].clone()).chain(change_type);
         let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
-        let pages = if layout.table_spec.change_feed && !is_change_file { Pages::Small } else { Pages::Large };
-        let parquet = ParquetFile::new(schema.clone(), layout.options.compression, pages);
+        let TableSpec { change_feed, deletion_vectors, .. } = *layout.table_spec;
+        // Small pages compress less well, and whoever chooses a codec cares for the size.
+        let is_read_back = change_feed || (deletion_vectors && layout.options.compression.is_none());
+        let pages = if is_read_back && !is_change_file { Pages::Small } else { Pages::Large };
+        let parquet =
+            ParquetFile::new(schema.clone(), layout.options.compression, pages).with_packed_integers(deletion_vectors);
         Self { layout, group, schema, is_change_file, is_cell: false, parquet }
     }
 

@@ -4,5 +4,6 @@ pub mod encode;
 pub mod index_scan;
 pub(crate) mod open_file;
 pub(crate) mod parquet_file;
+mod point_read;
 pub mod read;
 pub(crate) mod statistics;

@@ -31,11 +31,13 @@ const PARTS_AT_ONCE: usize = 32;
 /// Reads the rows of a [`CheckedParquetFile`].
 pub type RowReader = ParquetRecordBatchStreamBuilder<CheckedParquetFile>;
 
+#[derive(Clone)]
 pub struct CheckedParquetFile {
     parts: CheckedRanges,
     pub footer: Arc<ParquetMetaData>,
 }
 
+#[derive(Clone)]
 struct CheckedRanges {
     store: Store,
     path: String,
@@ -174,6 +176,11 @@ impl CheckedParquetFile {
     pub async fn of_bytes(store: &Store, path: &str, bytes: Bytes) -> Result<Self> {
         let (size, checksums) = (bytes.len() as u64, Arc::default());
         CheckedRanges { store: store.clone(), path: path.into(), size, whole: Some(bytes), checksums }.open().await
+    }
+
+    /// Whether this library wrote it, in a format with checksums.
+    pub fn is_ours(&self) -> bool {
+        self.parts.checksums.parts().next().is_some()
     }
 
     /// Checks the parts that no read of rows fetches.

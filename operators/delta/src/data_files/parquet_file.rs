@@ -35,16 +35,13 @@ const GROUP_BYTES: usize = 64 << 20;
 pub enum Pages {
     /// For scans.
     Large,
-    /// For a table with a change feed, each of whose deleted rows is read back.
+    /// For a table whose deleted rows are read back, by its change feed or by a source that follows it.
     Small,
 }
 
 const LARGE_PAGE_ROWS: usize = 20_000;
 const SMALL_PAGE_ROWS: usize = 4096;
-const SMALL_PAGE_BYTES: usize = 1 << 10;
-
-/// The Parquet reader's time grows with the square of the pages that it fetches from one row group.
-const SMALL_PAGES_GROUP_ROWS: usize = 1 << 16;
+const SMALL_PAGE_BYTES: usize = 4 << 10;
 
 pub struct ParquetFile {
     schema: SchemaRef,
@@ -56,6 +53,9 @@ pub struct ParquetFile {
     sample_bytes: usize,
     open: Option<OpenParquetWriter>,
     pub rows: usize,
+    /// Whether integers that need no dictionary get the encoding DELTA_BINARY_PACKED. That is smaller than PLAIN with
+    /// Snappy, and faster to write and read, but some old readers lack it.
+    packs_integers: bool,
 }
 
 struct OpenParquetWriter {
@@ -64,14 +64,26 @@ struct OpenParquetWriter {
     /// The leaf column writers of the current row group, each with whether it has seen a NaN.
     leaves: Vec<(ArrowColumnWriter, bool)>,
     rows: usize,
-    group_rows: usize,
     /// The data pages in the finished row groups.
     data_pages: usize,
 }
 
 impl ParquetFile {
     pub fn new(schema: SchemaRef, compression: Option<Compression>, pages: Pages) -> Self {
-        Self { schema, compression, pages, sample: Vec::new(), sample_bytes: 0, open: None, rows: 0 }
+        Self {
+            schema,
+            compression,
+            pages,
+            sample: Vec::new(),
+            sample_bytes: 0,
+            open: None,
+            rows: 0,
+            packs_integers: false,
+        }
+    }
+
+    pub fn with_packed_integers(self, packs_integers: bool) -> Self {
+        Self { packs_integers, ..self }
     }
 
     /// The approximate size of the file if it were finished now.
@@ -113,7 +125,13 @@ impl ParquetFile {
             let column = sample.column(leaves.get_column_root_idx(at));
             if all_distinct(column) {
                 properties = properties.set_column_dictionary_enabled(leaf.path().clone(), false);
-                if self.compression.is_none() && is_incompressible(column) {
+                let is_integer = matches!(leaf.physical_type(), basic::Type::INT32 | basic::Type::INT64);
+                let is_packed = self.packs_integers && is_integer && self.compression.is_none();
+                if is_packed {
+                    properties =
+                        properties.set_column_encoding(leaf.path().clone(), basic::Encoding::DELTA_BINARY_PACKED);
+                }
+                if is_packed || (self.compression.is_none() && is_incompressible(column)) {
                     properties =
                         properties.set_column_compression(leaf.path().clone(), basic::Compression::UNCOMPRESSED);
                 }
@@ -123,8 +141,7 @@ impl ParquetFile {
         let writer =
             ArrowWriter::try_new_with_options(Vec::new(), self.schema.clone(), options.with_parquet_schema(leaves))?;
         let (file, factory) = writer.into_serialized_writer()?;
-        let group_rows = if matches!(self.pages, Pages::Small) { SMALL_PAGES_GROUP_ROWS } else { GROUP_ROWS };
-        let mut open = OpenParquetWriter { file, factory, leaves: Vec::new(), rows: 0, group_rows, data_pages: 0 };
+        let mut open = OpenParquetWriter { file, factory, leaves: Vec::new(), rows: 0, data_pages: 0 };
         open.write(&sample)?;
         Ok(open)
     }
@@ -166,7 +183,7 @@ impl OpenParquetWriter {
             mark_nan(column, &mut flags);
         }
         self.rows += batch.num_rows();
-        if self.rows >= self.group_rows || self.group_size() >= GROUP_BYTES { self.end_group() } else { Ok(()) }
+        if self.rows >= GROUP_ROWS || self.group_size() >= GROUP_BYTES { self.end_group() } else { Ok(()) }
     }
 
     fn end_group(&mut self) -> Result<()> {

@@ -1,5 +1,6 @@
 //! Reads the rows of data files in the table's current schema, whatever schema they were written with.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, new_null_array};
@@ -12,7 +13,7 @@ use differential_deltalake_core::row::parquet_decoding::Decoding;
 use differential_deltalake_core::row::schema::position;
 use differential_deltalake_core::row::table_layout::TableLayout;
 use differential_deltalake_core::row::{partition, text_lengths};
-use differential_deltalake_engine::message::{DataFile, all_positions};
+use differential_deltalake_engine::message::{DataFile, UNCOUNTED};
 use futures::TryStreamExt;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::RowSelection;
@@ -20,6 +21,7 @@ use parquet::arrow::async_reader::ParquetRecordBatchStream;
 use roaring::RoaringBitmap;
 
 use super::open_file::{CheckedParquetFile, RowReader, unreadable};
+use super::point_read::PointReader;
 use crate::store::{PARALLEL, Store};
 
 /// Which rows of a file to read.
@@ -48,21 +50,66 @@ pub struct DataFileReader<'a> {
 
 /// A file that is ready to be read.
 struct OpenedFile {
-    batches: ParquetRecordBatchStream<CheckedParquetFile>,
+    batches: FileBatches,
     decoding: Decoding,
-    /// The rows that `batches` yields. `None` means all of them.
-    picked: Option<RoaringBitmap>,
+    /// The positions of the rows that `batches` yields.
+    runs: Vec<Range<u32>>,
 }
 
-/// The row count of a file whose statistics in the log have none.
-pub const UNCOUNTED: u64 = u64::MAX;
+enum FileBatches {
+    Scan(ParquetRecordBatchStream<CheckedParquetFile>),
+    Points(PointReader),
+}
+
+impl FileBatches {
+    async fn next(&mut self) -> parquet::errors::Result<Option<RecordBatch>> {
+        match self {
+            Self::Scan(stream) => stream.try_next().await,
+            Self::Points(reader) => reader.next().await,
+        }
+    }
+}
+
+impl RowSelector<'_> {
+    /// Appends the runs of selected rows that lie in `group`.
+    fn push_runs(self, group: Range<u32>, runs: &mut Vec<Range<u32>>) {
+        let mut push = |run: Range<u32>| match runs.last_mut() {
+            _ if run.is_empty() => {}
+            Some(last) if last.end == run.start => last.end = run.end,
+            _ => runs.push(run),
+        };
+        match self {
+            Self::All => push(group),
+            Self::Only(picked) => picked.range(group).for_each(|row| push(row..row + 1)),
+            Self::Except(dead) => {
+                let mut first = group.start;
+                for row in dead.range(group.clone()).chain([group.end]) {
+                    push(std::mem::replace(&mut first, row + 1)..row);
+                }
+            }
+        }
+    }
+}
+
+/// Removes the next `count` positions from the `current` run and the later `runs`.
+fn take_positions(runs: &mut std::vec::IntoIter<Range<u32>>, current: &mut Range<u32>, count: usize) -> Vec<u32> {
+    let mut positions = Vec::with_capacity(count);
+    loop {
+        let end = current.start + current.len().min(count - positions.len()) as u32;
+        positions.extend(std::mem::replace(&mut current.start, end)..end);
+        match (positions.len() < count).then(|| runs.next()).flatten() {
+            Some(next) => *current = next,
+            None => return positions,
+        }
+    }
+}
 
 /// Options that only some reads need.
 #[derive(Default)]
 pub struct ReadExtras<'a> {
     /// Whether the files are change files. The change type is then read as the last column.
     pub change_type: bool,
-    /// Returns the rows of a file that can be skipped.
+    /// Says of each of a file's row groups whether it can be skipped.
     pub skip: Option<Skip<'a>>,
     /// Whether the rows will be written again, in which case no value may depend on the reader's time zone.
     pub exact: bool,
@@ -72,7 +119,7 @@ pub struct ReadExtras<'a> {
     pub checks_all: bool,
 }
 
-type Skip<'a> = &'a dyn Fn(&RowReader, &Decoding) -> RoaringBitmap;
+type Skip<'a> = &'a dyn Fn(&RowReader, &Decoding) -> Vec<bool>;
 
 impl DataFileReader<'_> {
     /// Delivers the selected rows of `files` in order, until `deliver` fails.
@@ -96,14 +143,11 @@ impl DataFileReader<'_> {
         for (files, first) in files.chunks(PARALLEL).zip((0..).step_by(PARALLEL)) {
             let opened = files.iter().map(|(file, pick)| self.open(file, *pick, extras));
             let opened = self.store.block(futures::future::try_join_all(opened))?;
-            for ((OpenedFile { mut batches, decoding, picked }, (file, _)), nth) in
+            for ((OpenedFile { mut batches, decoding, runs }, (file, _)), nth) in
                 opened.into_iter().zip(files).zip(first..)
             {
-                let mut positions: Box<dyn Iterator<Item = u32>> = match picked {
-                    Some(rows) => Box::new(rows.into_iter()),
-                    None => Box::new(0..u32::MAX),
-                };
-                while let Some(batch) = self.store.block(batches.try_next()).map_err(|e| unreadable(&file.path, e))? {
+                let (mut runs, mut run) = (runs.into_iter(), 0..0);
+                while let Some(batch) = self.store.block(batches.next()).map_err(|e| unreadable(&file.path, e))? {
                     let batches = decoding.finish(batch, extras.exact).map_err(|cause| {
                         error!(
                             Table(cause),
@@ -111,7 +155,7 @@ impl DataFileReader<'_> {
                         )
                     })?;
                     for batch in batches {
-                        let positions = positions.by_ref().take(batch.num_rows()).collect();
+                        let positions = take_positions(&mut runs, &mut run, batch.num_rows());
                         let batch = self.conform(file, &batch, &schema, extras).map_err(|cause| {
                             error!(Table(cause), "the data file {} does not suit the table: {cause}", file.path)
                         })?;
@@ -132,7 +176,7 @@ impl DataFileReader<'_> {
         if extras.checks_all || extras.exact {
             opened.check_unread_parts().await?;
         }
-        let (mut reader, decoding) = opened.rows()?;
+        let (mut reader, decoding) = opened.clone().rows()?;
         let rows = reader.metadata().file_metadata().num_rows() as u64;
         let named = if let RowSelector::Except(named) | RowSelector::Only(named) = pick { named.max() } else { None };
         if ![rows, UNCOUNTED].contains(&file.rows)
@@ -146,20 +190,26 @@ impl DataFileReader<'_> {
         let roots: Vec<_> = in_file.filter_map(|at| find(&layout.physical[*at])).collect();
         drop(find);
         let change_type = position(reader.schema().fields(), CHANGE_TYPE_COLUMN).filter(|_| extras.change_type);
-        let mask = ProjectionMask::roots(reader.parquet_schema(), roots.into_iter().chain(change_type));
-        let skipped = extras.skip.map(|skip| skip(&reader, &decoding)).unwrap_or_default();
-        let picked = match pick {
-            RowSelector::Only(picked) => Some(picked - skipped),
-            RowSelector::Except(dead) if !dead.is_empty() => Some(all_positions(rows) - dead - skipped),
-            _ => (!skipped.is_empty()).then(|| all_positions(rows) - skipped),
-        };
-        if let Some(mut picked) = picked.as_ref().map(RoaringBitmap::iter) {
-            let runs =
-                std::iter::from_fn(|| picked.next_range()).map(|run| *run.start() as usize..*run.end() as usize + 1);
-            reader = reader.with_row_selection(RowSelection::from_consecutive_ranges(runs, rows as usize));
+        let roots: Vec<_> = roots.into_iter().chain(change_type).collect();
+        let (skipped, mut runs, mut end) =
+            (extras.skip.map(|skip| skip(&reader, &decoding)).unwrap_or_default(), Vec::new(), 0u32);
+        for (nth, group) in reader.metadata().row_groups().iter().enumerate() {
+            let first = end;
+            end = end.saturating_add(group.num_rows() as u32).min(rows as u32);
+            if skipped.get(nth) != Some(&true) {
+                pick.push_runs(first..end, &mut runs);
+            }
         }
+        if let Some(points) = PointReader::new(&opened, reader.schema(), &roots, &runs) {
+            return Ok(OpenedFile { batches: FileBatches::Points(points), decoding, runs });
+        }
+        if runs.first() != Some(&(0..rows as u32)) {
+            let selected = runs.iter().map(|run| run.start as usize..run.end as usize);
+            reader = reader.with_row_selection(RowSelection::from_consecutive_ranges(selected, rows as usize));
+        }
+        let mask = ProjectionMask::roots(reader.parquet_schema(), roots);
         let batches = reader.with_projection(mask).build().map_err(|cause| unreadable(&file.path, cause))?;
-        Ok(OpenedFile { batches, decoding, picked })
+        Ok(OpenedFile { batches: FileBatches::Scan(batches), decoding, runs })
     }
 
     fn conform(

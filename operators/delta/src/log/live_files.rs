@@ -8,12 +8,12 @@ use differential_deltalake_core::options::SinkConfig;
 use differential_deltalake_core::row::partition;
 use differential_deltalake_core::row::schema::same_name;
 use differential_deltalake_core::row::table_layout::TableLayout;
-use differential_deltalake_engine::message::{DataFile, FileGroup, FileId, LiveFile};
+use differential_deltalake_engine::message::{DataFile, FileGroup, FileId, LiveFile, UNCOUNTED};
 use futures::{StreamExt, TryStreamExt};
 
 use super::actions::{Add, StringMap, VectorDescriptor, decode_path, is_absolute};
 use crate::data_files::open_file::CheckedParquetFile;
-use crate::data_files::{encode, read, statistics};
+use crate::data_files::{encode, statistics};
 use crate::deletion_vectors;
 use crate::store::{PARALLEL, Store};
 
@@ -103,7 +103,7 @@ impl FileDescriber {
         let path = decode_path(uri);
         let in_range = |bucket: &u32| layout.table_spec.buckets.as_ref().is_some_and(|buckets| *bucket < buckets.count);
         let group = FileGroup { bucket: encode::parse_name(&path).flatten().filter(in_range), ..group };
-        Ok(DataFile { id: FileId::Found(0), path, size: size as u64, rows: read::UNCOUNTED, group, stats: None })
+        Ok(DataFile { id: FileId::Found(0), path, size: size as u64, rows: UNCOUNTED, group, stats: None })
     }
 }
 

@@ -15,7 +15,7 @@ use differential_deltalake_core::row::parquet_decoding::Decoding;
 use differential_deltalake_core::row::schema::ByName;
 use differential_deltalake_core::row::table_layout::TableLayout;
 use differential_deltalake_core::row::table_spec::TableSpec;
-use differential_deltalake_engine::message::DataFile;
+use differential_deltalake_engine::message::{DataFile, FileId, LiveFile, UNCOUNTED};
 use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 use roaring::RoaringBitmap;
 
@@ -23,7 +23,7 @@ use super::data_skipping::ColumnBounds;
 use super::filter::Filter;
 use super::read_plan::{FileChange, ReadRequest, ReadTask, SourceSummary, WireVector};
 use crate::data_files::open_file::RowReader;
-use crate::data_files::read::{DataFileReader, ReadExtras, ReadRows, RowSelector, UNCOUNTED};
+use crate::data_files::read::{DataFileReader, ReadExtras, ReadRows, RowSelector};
 use crate::deletion_vectors;
 use crate::store::{PARALLEL, Store};
 
@@ -52,7 +52,6 @@ pub fn fetch(store: &Store, request: &ReadRequest, tasks: &[ReadTask], deliver: 
             files_read: tasks.iter().flatten().filter(|(_, change)| change.part().0 == 0).count() as u64,
             ..SourceSummary::default()
         }),
-        part: Cell::new((0, 1)),
         store,
         request,
         schema,
@@ -73,28 +72,28 @@ pub fn fetch(store: &Store, request: &ReadRequest, tasks: &[ReadTask], deliver: 
             fetcher.emit_net_changes(&netted, deliver)?;
         }
         for (part, alone) in &alone {
-            fetcher.part.set(*part);
             for (kind, files) in alone.by_kind() {
-                fetcher.read(kind, &files, true, &mut |rows| fetcher.emit(rows, deliver))?;
+                fetcher
+                    .read(kind, &files, Pass { part: *part, counts: true }, &mut |rows| fetcher.emit(rows, deliver))?;
             }
         }
-        fetcher.part.set((0, 1));
     }
     Ok(fetcher.counts.get())
 }
 
-/// A version's data files, each with its deleted rows.
+/// A version's data files, each with its deleted rows. Their ids count from zero.
 pub fn live_files(
     store: &Store,
     snapshot: &crate::log::snapshot::Snapshot,
     layout: &TableLayout,
-) -> Result<Vec<(DataFile, RoaringBitmap)>> {
+) -> Result<Vec<LiveFile>> {
     let (adds, mut describer) = (snapshot.files()?, crate::log::live_files::FileDescriber::default());
     let described: Vec<_> = adds.iter().filter_map(|add| add.deletion_vector.as_ref()).collect();
     let mut bitmaps = store.block(deletion_vectors::read(store, &described))?.into_iter();
-    let files = adds.iter().map(|add| {
+    let files = adds.iter().zip(0..).map(|(add, nth)| {
         let dead = add.deletion_vector.as_ref().and_then(|_| bitmaps.next()).unwrap_or_default();
-        Ok((describer.describe(layout, &add.path, &add.partition_values, add.size)?, dead))
+        let file = describer.describe(layout, &add.path, &add.partition_values, add.size)?;
+        Ok(LiveFile { file: DataFile { id: FileId::Found(nth), ..file }, dead: dead.into() })
     });
     files.collect()
 }
@@ -151,8 +150,15 @@ struct Fetcher<'a> {
     before: Option<TableLayout>,
     after: TableLayout,
     counts: Cell<SourceSummary>,
-    /// Which of how many ranges of each file's row groups is being read.
-    part: Cell<(usize, usize)>,
+}
+
+/// One read of some files.
+#[derive(Clone, Copy)]
+struct Pass {
+    /// Which of how many ranges of each file's row groups it reads.
+    part: (usize, usize),
+    /// Whether the summary counts its row groups, as it does in the first read of a file.
+    counts: bool,
 }
 
 fn failed(cause: arrow::error::ArrowError) -> Error {
@@ -172,7 +178,7 @@ impl Fetcher<'_> {
         &self,
         kind: ChangeKind,
         files: &[(&DataFile, RowSelector)],
-        counts: bool,
+        pass: Pass,
         deliver: &mut dyn FnMut(RecordBatch) -> Result<()>,
     ) -> Result<()> {
         let layout = self.before.as_ref().filter(|_| kind == ChangeKind::Removed).unwrap_or(&self.after);
@@ -182,7 +188,7 @@ impl Fetcher<'_> {
         let fields =
             self.schema.fields()[..kept].iter().cloned().chain([Field::new("", DataType::Int64, false).into()]);
         let with_diffs = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
-        let skip = |file: &RowReader, decoding: &Decoding| self.skipped_rows(layout, file, decoding, counts);
+        let skip = |file: &RowReader, decoding: &Decoding| self.skipped_groups(layout, file, decoding, pass);
         let extras = ReadExtras {
             change_type: kind == ChangeKind::ChangeFile,
             skip: Some(&skip),
@@ -212,19 +218,19 @@ impl Fetcher<'_> {
         )
     }
 
-    /// The rows of the row groups that the filter rules out, or that are in another part.
-    fn skipped_rows(&self, layout: &TableLayout, file: &RowReader, decoding: &Decoding, counts: bool) -> RoaringBitmap {
+    /// For each row group, whether the filter rules it out, or it is in another part.
+    fn skipped_groups(
+        &self,
+        layout: &TableLayout,
+        file: &RowReader,
+        decoding: &Decoding,
+        Pass { part: (part, parts), counts }: Pass,
+    ) -> Vec<bool> {
         let (table, find) =
             (ByName::new(layout.table.fields()), layout.table_spec.mapping.finder(file.schema().fields()));
-        let (mut skipped, mut first) = (RoaringBitmap::new(), 0u32);
-        let ((part, parts), groups) = (self.part.get(), file.metadata().row_groups());
-        for (nth, group) in groups.iter().enumerate() {
-            let rows = first..first.saturating_add(group.num_rows() as u32);
-            first = rows.end;
-            if nth * parts / groups.len() != part {
-                skipped.insert_range(rows);
-                continue;
-            }
+        let groups = file.metadata().row_groups();
+        let mut skipped = vec![true; groups.len()];
+        for (nth, group) in groups.iter().enumerate().filter(|(nth, _)| nth * parts / groups.len() == part) {
             let bounds = |at: usize| {
                 let (field, column) = (self.schema.field(at), table.position(self.schema.field(at).name())?);
                 let in_file = find(&layout.physical[column]).filter(|_| !layout.is_char(column));
@@ -260,9 +266,7 @@ impl Fetcher<'_> {
             self.count(|all| {
                 *(if is_read { &mut all.row_groups_read } else { &mut all.row_groups_skipped }) += u64::from(counts)
             });
-            if !is_read {
-                skipped.insert_range(rows);
-            }
+            skipped[nth] = !is_read;
         }
         skipped
     }
@@ -281,10 +285,11 @@ impl Fetcher<'_> {
             let zeros = std::iter::repeat_n(Zeros::Signed, rows.num_columns() - 1);
             Fingerprinter::whole(rows, seed, zeros).all(rows.num_rows())
         };
+        let whole = |counts| Pass { part: (0, 1), counts };
         for round in 0..rounds {
             let (mut left, is_due) =
                 (HashMap::<Fingerprint, u64>::new(), |row: &Fingerprint| row.share(rounds) == round);
-            self.read(ChangeKind::Removed, &removed, round == 0, &mut |rows| {
+            self.read(ChangeKind::Removed, &removed, whole(round == 0), &mut |rows| {
                 for row in fingerprints(&rows).into_iter().filter(is_due) {
                     *left.entry(row).or_default() += 1;
                 }
@@ -298,7 +303,7 @@ impl Fetcher<'_> {
                     }
                     _ => false,
                 };
-                self.read(kind, files, round == 0 && kind == ChangeKind::Added, &mut |rows| {
+                self.read(kind, files, whole(round == 0 && kind == ChangeKind::Added), &mut |rows| {
                     let kept: BooleanArray = fingerprints(&rows)
                         .iter()
                         .map(|row| is_due(row) && take(row) == (kind == ChangeKind::Removed))

@@ -6,11 +6,13 @@
 use std::collections::{BTreeSet, HashSet};
 use std::fmt;
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
 use std::path::{Path as FsPath, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use object_store::local::LocalFileSystem;
@@ -24,6 +26,9 @@ pub const NAME: &str = "local";
 
 /// A large file is synced each time it has grown by this many bytes. One long sync would stall the syncs of commits.
 const SYNC_STEP: usize = 4 << 20;
+
+/// Copying this many bytes takes about as long as a system call.
+const MAX_GAP: u64 = 4 << 10;
 
 /// Marks a put to a name that nothing references yet, so the file need not appear atomically.
 #[derive(Clone, Copy)]
@@ -86,6 +91,34 @@ impl LocalStore {
         };
         Ok(())
     }
+}
+
+/// Reads ranges that lie close together as one. A range may end past the file's end.
+fn read_ranges(path: &FsPath, ranges: &[Range<u64>]) -> io::Result<Vec<Bytes>> {
+    let mut file = File::open(path)?;
+    let size = file.metadata()?.len();
+    if ranges.iter().any(|range| range.start >= size || range.start > range.end) {
+        return Err(io::Error::new(
+            io::ErrorKind::UnexpectedEof,
+            "the file is shorter than the log or its footer says",
+        ));
+    }
+    let groups = || ranges.chunk_by(|a, b| a.end <= b.start && b.start - a.end <= MAX_GAP);
+    let span = |group: &[Range<u64>]| group[0].start..group[group.len() - 1].end.min(size);
+    let mut bytes = Vec::with_capacity(groups().map(span).map(|span| (span.end - span.start) as usize).sum());
+    let mut places = Vec::with_capacity(ranges.len());
+    for group in groups() {
+        let (span, at) = (span(group), bytes.len());
+        let place = |offset: u64| at + (offset.min(size) - span.start) as usize;
+        places.extend(group.iter().map(|range| place(range.start)..place(range.end)));
+        // Unlike a read at an offset, this needs no zeroed buffer.
+        file.seek(SeekFrom::Start(span.start))?;
+        if ((&file).take(span.end - span.start).read_to_end(&mut bytes)? as u64) < span.end - span.start {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+    }
+    let bytes = Bytes::from(bytes);
+    Ok(places.into_iter().map(|place| bytes.slice(place)).collect())
 }
 
 /// Hadoop keeps a checksum beside each local file that it writes, and refuses the file once that no longer matches.
@@ -154,8 +187,15 @@ impl ObjectStore for LocalStore {
         self.files.get_opts(location, options).await
     }
 
-    async fn get_ranges(&self, location: &Path, ranges: &[std::ops::Range<u64>]) -> Result<Vec<bytes::Bytes>> {
-        self.files.get_ranges(location, ranges).await
+    async fn get_ranges(&self, location: &Path, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        let (path, ranges) = (self.files.path_to_filesystem(location)?, ranges.to_vec());
+        tokio::task::spawn_blocking(move || {
+            read_ranges(&path, &ranges).map_err(|cause| match cause.kind() {
+                io::ErrorKind::NotFound => Error::NotFound { path: path.display().to_string(), source: cause.into() },
+                _ => Error::Generic { store: NAME, source: cause.into() },
+            })
+        })
+        .await?
     }
 
     fn delete_stream(&self, locations: BoxStream<'static, Result<Path>>) -> BoxStream<'static, Result<Path>> {
@@ -183,8 +223,6 @@ impl ObjectStore for LocalStore {
 
 #[cfg(test)]
 mod tests {
-    use bytes::Bytes;
-
     use super::*;
 
     #[test]

@@ -111,3 +111,6 @@ pub struct FragmentSize {
     /// Its estimated size once it is encoded.
     pub stored: u64,
 }
+
+/// The row count of a file whose statistics in the log have none.
+pub const UNCOUNTED: u64 = u64::MAX;

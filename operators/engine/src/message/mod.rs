@@ -15,9 +15,12 @@ pub use changeset::{Changeset, Offset};
 pub use coalescing::{CoalesceRequest, Coalescing};
 pub use commit::{Commit, Stages};
 pub use data_file::{
-    DataFile, FileGroup, FileId, FragmentSize, LiveFile, PlannedDataFile, Positions, ZORDER_CELL_SUFFIX, all_positions,
+    DataFile, FileGroup, FileId, FragmentSize, LiveFile, PlannedDataFile, Positions, UNCOUNTED, ZORDER_CELL_SUFFIX,
+    all_positions,
 };
-pub use index_run::{FoundRow, IndexRun, IndexUpdate, Lookup, LookupResult, RunFile, RunId, RunShape};
+pub use index_run::{
+    FoundRow, IndexRun, IndexUpdate, Lookup, LookupResult, RunFile, RunId, RunShape, match_live_files,
+};
 pub use reshuffle::Reshuffle;
 pub use scan::{Purpose, RemovedRows, RemovedRowsByFile, Scan, Scanned, ScannedRows};
 use serde::{Deserialize, Serialize};
