@@ -30,14 +30,16 @@ pub fn hundred_million(report: &mut Report) -> Result<(), Failure> {
     let (folder, table) = scratch()?;
     let small = Stream::new(folder.path().join("small"), Workload::new(1_000_000, EPOCHS, UPDATES)).run()?;
     let stream = Stream::new(table, Workload::new(LARGE, EPOCHS, UPDATES));
-    let (large, restart) = (Task::Stream(stream.clone()).run()?, restart(&stream)?);
+    let (large, restart) = (Task::Stream(stream.clone()).run()?, restart(&stream, EPOCHS)?);
     println!("{HEAD}");
     print("upsert into 1M rows", &small);
-    print("upsert into 100M rows", &large);
+    print("upsert into 100M rows, while their index is stored", &large);
+    print("upsert into 100M rows, after a restart", &restart);
     println!();
-    [&small, &large].into_iter().for_each(Measured::print_stages);
+    [&small, &large, &restart].into_iter().for_each(Measured::print_stages);
     println!("A restart takes {:.2} s, and peaks at {:.0} MB.", restart.first_commit, restart.peak_memory / 1e6);
     report.target("An epoch into 100M rows, over one into 1M", large.median() / small.median(), AtMost(2.0));
+    report.target("The same after a restart", restart.median() / small.median(), AtMost(2.0));
     report.target("Peak bytes a row of a restart with 100M", restart.peak_memory / LARGE as f64, AtMost(40.0));
     Ok(())
 }

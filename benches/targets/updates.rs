@@ -46,10 +46,10 @@ fn merge_costs(report: &mut Report) -> Result<(f64, f64), Failure> {
     Ok(*report.merge.insert((run.mean(), run.bytes / MERGE_EPOCHS as f64)))
 }
 
-/// Starts again on the table that `stream` left, with one more epoch.
-pub fn restart(stream: &Stream) -> Result<Measured, Failure> {
+/// Starts again on the table that `stream` left, with some more epochs.
+pub fn restart(stream: &Stream, epochs: usize) -> Result<Measured, Failure> {
     let (mut workload, from) = (stream.workload.clone(), stream.workload.epochs().count() as u64 + 1);
-    workload.runs.push((1, UPDATES));
+    workload.runs.push((epochs, UPDATES));
     Stream { workload, from, ..stream.clone() }.run()
 }
 
@@ -67,7 +67,7 @@ pub fn beside_merge(report: &mut Report) -> Result<(), Failure> {
     run("upsert, Arrow", WriteMode::Upsert, true)?;
     let mirror = run("mirror, serde rows", WriteMode::Mirror, false)?;
     run("mirror, Arrow", WriteMode::Mirror, true)?;
-    let (floor, restart) = (floor::epochs(&upsert.workload, ours.bytes)?, restart(&upsert)?.first_commit);
+    let (floor, restart) = (floor::epochs(&upsert.workload, ours.bytes)?, restart(&upsert, 1)?.first_commit);
     println!("\nThe floor is {:.1} ms an epoch. A restart takes {restart:.2} s.", floor * 1e3);
     ours.print_stages();
     report.target("MERGE over `upsert`, at 10M rows", merge / ours.median(), AtLeast(200.0));

@@ -1,6 +1,6 @@
 //! Looks a batch of keys up in runs. A run that cannot be read is replaced by a scan of its data files.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -8,7 +8,9 @@ use std::sync::Arc;
 
 use differential_deltalake_core::error::{Result, error};
 use differential_deltalake_core::row::fingerprint::Fingerprint;
-use differential_deltalake_engine::message::{FoundRow, IndexRun, LiveFile, Lookup, LookupResult, RunId, Scan};
+use differential_deltalake_engine::message::{
+    FoundRow, IndexRun, LiveFile, Lookup, LookupResult, RunId, Scan, match_live_files,
+};
 use futures::StreamExt;
 
 use super::IndexFolder;
@@ -138,7 +140,8 @@ impl RunReader {
                     );
                     // The sink may end before it has replaced the run, and the next start must not trust it.
                     folder.delete_files(vec![folder.manifest_path(run.id)]).unwrap_or_default();
-                    result.rows.extend(scan(folder, seed, run, &keys)?);
+                    let files = run.files.iter().map(|own| LiveFile { file: own.file.clone(), dead: Arc::default() });
+                    result.rows.extend(scan(folder, seed, files.collect(), &keys)?);
                     result.lost_runs.push(run.id);
                 }
             }
@@ -169,9 +172,31 @@ impl RunReader {
     }
 }
 
-/// Finds the rows of the sorted `keys` in the data files that a run covers.
-fn scan(folder: IndexFolder, seed: u64, run: &IndexRun, keys: &[Fingerprint]) -> Result<Vec<FoundRow>> {
-    let files = run.files.iter().map(|own| LiveFile { file: own.file.clone(), dead: Arc::default() }).collect();
+impl IndexFolder<'_> {
+    /// The live rows of `keys` in `files`. It reads the keys of only those files that none
+    /// of `runs` covers.
+    pub fn find(
+        &self,
+        files: &[LiveFile],
+        (mut runs, seed): (Vec<IndexRun>, u64),
+        mut keys: Vec<Fingerprint>,
+    ) -> Result<Vec<FoundRow>> {
+        match_live_files(&mut runs, files.iter());
+        runs.retain(|run| !run.files.is_empty());
+        let covered: HashSet<_> = runs.iter().flat_map(|run| &run.files).map(|own| own.file.id).collect();
+        let uncovered = files.iter().filter(|live| !covered.contains(&live.file.id)).cloned().collect();
+        keys.sort_unstable_by_key(|key| sort_key(*key));
+        let mut rows = scan(*self, seed, uncovered, &keys)?;
+        let lookup = Lookup { keys, runs: runs.into_iter().map(Arc::new).collect() };
+        rows.extend(RunReader::default().look_up(*self, seed, lookup)?.rows);
+        let dead: HashMap<_, _> = files.iter().map(|live| (live.file.id, &live.dead)).collect();
+        rows.retain(|row| !dead[&row.file].contains(row.position));
+        Ok(rows)
+    }
+}
+
+/// Finds the rows of the sorted `keys` by reading data files.
+fn scan(folder: IndexFolder, seed: u64, files: Vec<LiveFile>, keys: &[Fingerprint]) -> Result<Vec<FoundRow>> {
     let (scanner, mut rows) = (IndexScanner { store: folder.store, layout: folder.layout, seed }, Vec::new());
     let missing = scanner.scan(Scan { files, ..Scan::default() }, &mut |found| {
         for (row, (&key, &position)) in found.keys.iter().zip(&found.positions).enumerate() {
@@ -183,10 +208,9 @@ fn scan(folder: IndexFolder, seed: u64, run: &IndexRun, keys: &[Fingerprint]) ->
         Ok(())
     })?;
     match missing.into_iter().next() {
-        Some((_, cause)) => Err(error!(
-            Conflict(cause),
-            "a run of the index is lost, and a data file that it covered is gone; start again"
-        )),
+        Some((_, cause)) => {
+            Err(error!(Conflict(cause), "a data file is gone whose keys the stored index does not have; start again"))
+        }
         None => Ok(rows),
     }
 }

@@ -15,7 +15,7 @@ use super::IndexFolder;
 use super::segment::{self, BLOCK_BYTES};
 use crate::checksum;
 use crate::log::actions::FORMAT;
-use crate::store::PARALLEL;
+use crate::store::{ListedFile, PARALLEL};
 
 #[derive(Serialize, Deserialize)]
 struct Manifest {
@@ -93,11 +93,12 @@ impl IndexFolder<'_> {
     }
 
     /// The runs that a sink can use, and their seed. That is `seed` if one is given, and else that of the largest run.
-    ///
-    /// Every other file in the folder is deleted. Call it after the claim, which fences any sink that still uses those.
-    pub fn open(&self, seed: Option<u64>) -> Result<(Vec<IndexRun>, Option<u64>)> {
+    pub fn runs(&self, seed: Option<u64>) -> Result<(Vec<IndexRun>, Option<u64>)> {
+        self.runs_among(&self.store.block(self.store.list_files(&self.path()))?, seed)
+    }
+
+    fn runs_among(&self, listed: &[ListedFile], seed: Option<u64>) -> Result<(Vec<IndexRun>, Option<u64>)> {
         let store = self.store;
-        let listed = store.block(store.list_files(&self.path()))?;
         let sizes: HashMap<_, _> = listed.iter().map(|file| (&file.path, file.size)).collect();
         let manifests = listed.iter().filter(|file| file.path.ends_with(".run"));
         let manifests = futures::stream::iter(manifests).map(|file| store.get(&file.path)).buffered(PARALLEL);
@@ -114,7 +115,15 @@ impl IndexFolder<'_> {
         let runs = manifests.iter().flatten().filter_map(|bytes| self.decode(bytes));
         let runs: Vec<_> = runs.filter(|(run, _)| is_whole(run) && ids.insert(run.id)).collect();
         let seed = seed.or(runs.iter().max_by_key(|(run, _)| run.entries).map(|(_, seed)| *seed));
-        let runs: Vec<_> = runs.into_iter().filter(|(_, own)| Some(*own) == seed).map(|(run, _)| run).collect();
+        Ok((runs.into_iter().filter(|(_, own)| Some(*own) == seed).map(|(run, _)| run).collect(), seed))
+    }
+
+    /// As [`Self::runs`], and deletes every other file in the folder. Call it after the claim, which fences any sink that
+    /// still uses those.
+    pub fn open(&self, seed: Option<u64>) -> Result<(Vec<IndexRun>, Option<u64>)> {
+        let store = self.store;
+        let listed = store.block(store.list_files(&self.path()))?;
+        let (runs, seed) = self.runs_among(&listed, seed)?;
         let used: HashSet<_> = runs.iter().flat_map(|run| self.paths(run)).collect();
         let unused = listed.into_iter().map(|file| file.path).filter(|path| !used.contains(path) && store.holds(path));
         // A sink may lack the permission to delete, and what is left only takes room.

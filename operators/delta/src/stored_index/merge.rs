@@ -1,16 +1,12 @@
 //! Merges runs into one, and leaves out the entries of dead rows.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
-use std::collections::binary_heap::PeekMut;
-
 use differential_deltalake_core::error::Result;
 use differential_deltalake_engine::compaction::job::JobResult;
 use differential_deltalake_engine::message::{IndexRun, LiveFile, RunId};
 
-use super::IndexFolder;
 use super::build::RunWriter;
 use super::segment::{BLOCK_BYTES, Block, BlockAddress, Entry};
+use super::{IndexFolder, sort};
 
 /// How many blocks of an input are fetched at a time.
 const BLOCKS_AT_ONCE: u32 = 2048;
@@ -88,18 +84,7 @@ impl IndexFolder<'_> {
                 (firsts.by_ref().take(files.len()).collect(), BlockAddress { run: *id, segment: 0, block: 0 });
             cursors.push(Cursor { run, firsts, next, entries: Vec::new().into_iter() });
         }
-        let mut heads = BinaryHeap::new();
-        for (nth, cursor) in cursors.iter_mut().enumerate() {
-            heads.extend(cursor.next(self)?.map(|entry| Reverse((entry, nth))));
-        }
-        while let Some(mut head) = heads.peek_mut() {
-            let Reverse((entry, nth)) = *head;
-            go_on().and_then(|()| writer.push(entry)).map_err(MergeFailure::Other)?;
-            match cursors[nth].next(self)? {
-                Some(next) => *head = Reverse((next, nth)),
-                None => _ = PeekMut::pop(head),
-            }
-        }
-        Ok(())
+        let deliver = |entry| go_on().and_then(|()| writer.push(entry)).map_err(MergeFailure::Other);
+        sort::merge(&mut cursors, |cursor| cursor.next(self), deliver)
     }
 }

@@ -9,6 +9,7 @@ mod lookup;
 mod manifest;
 mod merge;
 mod segment;
+mod sort;
 
 use differential_deltalake_core::error::Result;
 use differential_deltalake_core::row::layout::Layout;

@@ -3,7 +3,6 @@
 //! These are the states `Indexing`, `Scanning` and `CheckingMissingFiles`. A repair ends in a rollback if another program has
 //! edited keys whose updates wait to be committed.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +11,9 @@ use differential_deltalake_core::error::{Error, Result, error};
 use differential_deltalake_core::row::wire::WireBatch;
 
 use super::Committer;
+use super::shares::shares;
 use super::state::CommitterState;
+use super::stored_index::SinkPhase;
 use crate::message::*;
 
 /// The net effect on the table's files of the foreign commits that the index does not reflect yet.
@@ -104,7 +105,7 @@ impl Committer {
             self.begin_repair(changes)?;
         }
         if matches!(self.state, CommitterState::Indexing(_)) {
-            self.maintain_index(false, now);
+            self.maintain_index(SinkPhase::Indexing, now);
             self.send_scan();
         }
         let is_scanning = matches!(self.state, CommitterState::Indexing(_) | CommitterState::Scanning(_));
@@ -143,6 +144,7 @@ impl Committer {
         }
         for interval in &mut self.batcher.queue {
             interval.changeset.dead.retain(|id, _| !removed.contains(id));
+            interval.changeset.retracted.clear();
         }
         self.begin_scan(files, Vec::new(), Purpose::Rewrite(removed.into_iter().collect()));
         Ok(())
@@ -173,22 +175,10 @@ impl Committer {
         let rows = files.iter().map(LiveFile::live_rows).fold(0, u64::saturating_add);
         let replaced = if let Purpose::Rewrite(replaced) = &purpose { Some(replaced.clone()) } else { None };
         let whole_rows = self.progress.reconcile_pending;
-        let mut scans =
-            vec![
-                (0, Scan { rows, whole_rows, has_stored_rows: self.index.is_used, purpose, ..Scan::default() });
-                workers
-            ];
-        files.sort_by_key(|live| Reverse(live.file.size));
-        for live in files {
-            let (bytes, scan) = scans.iter_mut().min_by_key(|(bytes, _)| *bytes).expect("there is a worker");
-            *bytes += live.file.size;
-            scan.files.push(live);
-        }
-        for (nth, batch) in tombstones.into_iter().enumerate() {
-            scans[nth % workers].1.tombstones.push(batch);
-        }
-        for (worker, (_, scan)) in scans.into_iter().enumerate() {
-            self.outbox.send(worker, ToWriter::Scan(scan));
+        let scan = Scan { rows, whole_rows, has_stored_rows: self.index.is_used, purpose, ..Scan::default() };
+        for (worker, files) in shares(files, workers, |live| live.file.size).into_iter().enumerate() {
+            let tombstones = tombstones.iter().skip(worker).step_by(workers).cloned().collect();
+            self.outbox.send(worker, ToWriter::Scan(Scan { files, tombstones, ..scan.clone() }));
         }
         self.state = CommitterState::Scanning(IndexScan { waiting: workers, replaced, ..IndexScan::default() });
     }

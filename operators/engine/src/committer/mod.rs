@@ -30,6 +30,7 @@ mod progress;
 mod remaps;
 mod retries;
 mod schema_changes;
+mod shares;
 mod staging;
 mod state;
 mod status;
@@ -60,7 +61,7 @@ use retries::ConflictRetries;
 pub use schema_changes::Announcement;
 use state::CommitterState;
 pub use status::{Activity, Counters};
-use stored_index::{IndexPolicy, StoredIndex};
+use stored_index::{IndexPolicy, SinkPhase, StoredIndex};
 use table_state::KnownTable;
 use vector_owners::VectorOwners;
 use write_coalescer::WriteCoalescer;
@@ -102,6 +103,7 @@ pub struct Committer {
     pub(super) index: StoredIndex,
     /// Whether the next start will probably look keys up, rather than compare or replace the whole table as this one did.
     indexes_at_exit: bool,
+    phase: SinkPhase,
     remaps: RemapTracker,
     pub(super) vector_owners: VectorOwners,
     repair: IndexRepair,
@@ -133,6 +135,7 @@ impl Committer {
             outbox: CommitterOutbox::new(claimed.seed, workers),
             index: StoredIndex::new(IndexPolicy::new(&options, workers), workers, claimed.runs, &table.live),
             indexes_at_exit: !(claimed.beginning.reconcile || claimed.beginning.replace),
+            phase: SinkPhase::Committing,
             table,
             options,
         };
@@ -224,7 +227,7 @@ impl Committer {
         if let Some(fault) = self.batcher.final_fault() {
             return if self.batcher.queue.is_empty() { Err(fault.error.clone()) } else { Ok(put_due) };
         }
-        self.maintain_index(false, now);
+        self.maintain_index(self.phase, now);
         let barrier_due = self.send_barrier(now);
         let drained = self.batcher.trigger.ended() && self.batcher.is_empty();
         // A run gets one last round of compactions, so that it leaves few files and still ends promptly.
@@ -232,7 +235,8 @@ impl Committer {
             self.plan_compactions(now);
         }
         if drained && self.compactor.is_idle() && self.indexes_at_exit {
-            self.maintain_index(true, now);
+            self.phase = SinkPhase::Ending;
+            self.maintain_index(self.phase, now);
         }
         let is_quiet = self.state.is_idle() && self.compactor.is_idle() && !self.poller.is_reading();
         if drained && is_quiet && self.index.is_idle() && self.progress.is_all_stored() {
@@ -294,14 +298,13 @@ impl Committer {
     }
 
     /// Puts new runs of the stored index to use, and starts the jobs that are due.
-    fn maintain_index(&mut self, is_ending: bool, now: Duration) {
+    fn maintain_index(&mut self, phase: SinkPhase, now: Duration) {
         // A reconciliation needs every row in memory, and rows that the first commit replaces are never looked up.
         if !self.is_indexed() || self.progress.must_commit() {
             return;
         }
-        self.index.publish(&mut self.table.live, &mut self.outbox);
-        let most_rows = if is_ending { self.index.policy.rows_at_exit } else { self.index.policy.rows_in_memory };
-        while let Some(work) = self.index.plan(self.outbox.next_job_id(), &self.table.live, most_rows, now) {
+        self.index.publish(&mut self.table.live, phase, &mut self.outbox);
+        while let Some(work) = self.index.plan(self.outbox.next_job_id(), &self.table.live, phase, now) {
             self.outbox.start_job(&self.batcher.schemas.layout, Some(self.owners), work);
         }
     }

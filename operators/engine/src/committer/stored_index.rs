@@ -4,8 +4,7 @@
 //! hold too many rows, jobs build runs for them. A lookup costs one read in each run, so runs of similar size are
 //! merged. No commit names a run, and a run that is lost is built again.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,13 +13,16 @@ use differential_deltalake_core::options::SinkConfig;
 use super::outbox::CommitterOutbox;
 use super::tracked_files::TrackedFiles;
 use crate::compaction::job::{JobResult, JobWork};
-use crate::message::{FileId, IndexRun, IndexUpdate, LiveFile, RunFile, RunId, ToWriter};
+use crate::message::{FileId, IndexRun, IndexUpdate, LiveFile, RunFile, RunId, ToWriter, match_live_files};
 
 /// How long no run is built or merged, after a job has failed.
 const FAILURE_BACKOFF: Duration = Duration::from_secs(60);
 
 /// The most runs that one job merges.
 const MAX_MERGED_RUNS: usize = 64;
+
+/// A job that builds a run sorts at most this many times `rows_at_once`, which bounds its temporary files.
+const MAX_SORTED_PARTS: u64 = 64;
 
 #[derive(Clone, Copy)]
 pub struct IndexPolicy {
@@ -29,7 +31,7 @@ pub struct IndexPolicy {
     /// The same for the end of a sink's run. The next start scans this many rows at most.
     pub rows_at_exit: u64,
     /// How many rows a job sorts at once.
-    pub rows_per_job: u64,
+    pub rows_at_once: u64,
     /// The fewest runs that are merged.
     pub fan_in: usize,
 }
@@ -42,14 +44,27 @@ impl IndexPolicy {
         Self {
             rows_in_memory,
             rows_at_exit: (rows_in_memory / 16).min(1 << 20),
-            rows_per_job: (share / 64).max(1),
+            rows_at_once: (share / 64).max(1),
             fan_in: 4,
         }
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum SinkPhase {
+    /// A scan waits for the runs that are being built.
+    Indexing,
+    Committing,
+    /// Everything is committed.
+    Ending,
+}
+
 enum IndexJob {
-    Build(Vec<FileId>),
+    /// `uncovered_rows` are those of its rows that no run covered when it began.
+    Build {
+        files: Vec<FileId>,
+        uncovered_rows: u64,
+    },
     Merge,
     Delete,
 }
@@ -78,22 +93,7 @@ pub struct StoredIndex {
 impl StoredIndex {
     /// `found` are the runs in the store. They name their files by path, and those files have no ids yet.
     pub fn new(policy: IndexPolicy, workers: usize, mut found: Vec<IndexRun>, live: &TrackedFiles) -> Self {
-        let mut by_path: HashMap<_, _> =
-            live.all().filter(|_| !found.is_empty()).map(|live| (&live.file.path, live)).collect();
-        found.sort_by_key(|run| Reverse(run.entries));
-        for run in &mut found {
-            run.files.retain_mut(|RunFile { file, omitted, .. }| {
-                // A restore may have brought back a row for which the run has no entry.
-                let is_covered = |live: &&LiveFile| {
-                    (live.file.size, live.file.rows, &live.file.group) == (file.size, file.rows, &file.group)
-                        && omitted.is_subset(&live.dead)
-                };
-                let Some(live) = by_path.get(&file.path).copied().filter(is_covered) else { return false };
-                by_path.remove(&live.file.path);
-                file.id = live.file.id;
-                true
-            });
-        }
+        match_live_files(&mut found, live.all());
         Self {
             policy,
             runs: BTreeMap::new(),
@@ -121,13 +121,17 @@ impl StoredIndex {
         self.builds().next().is_some()
     }
 
-    /// Whether barriers must wait for the runs that are being built.
+    /// Whether barriers must wait for the runs that are being built. They do if memory would still be full after those.
     pub fn is_behind(&self, live: &TrackedFiles) -> bool {
-        live.uncovered_rows / 2 > self.policy.rows_in_memory && self.is_building()
+        let building: u64 = self.builds().map(|(_, uncovered_rows)| uncovered_rows).sum();
+        self.is_building() && live.uncovered_rows.saturating_sub(building) > self.policy.rows_in_memory
     }
 
-    fn builds(&self) -> impl Iterator<Item = &Vec<FileId>> {
-        self.running.values().filter_map(|job| if let IndexJob::Build(files) = job { Some(files) } else { None })
+    fn builds(&self) -> impl Iterator<Item = (&Vec<FileId>, u64)> {
+        self.running.values().filter_map(|job| match job {
+            IndexJob::Build { files, uncovered_rows } => Some((files, *uncovered_rows)),
+            _ => None,
+        })
     }
 
     pub fn on_lost(&mut self, run: RunId) {
@@ -156,7 +160,7 @@ impl StoredIndex {
     }
 
     /// Tells the writers of the new runs, and of the covered files that have left the table.
-    pub fn publish(&mut self, live: &mut TrackedFiles, outbox: &mut CommitterOutbox) {
+    pub fn publish(&mut self, live: &mut TrackedFiles, phase: SinkPhase, outbox: &mut CommitterOutbox) {
         if self.ready.is_empty() && live.removed_covered.is_empty() {
             return;
         }
@@ -177,19 +181,23 @@ impl StoredIndex {
         outbox.broadcast(ToWriter::IndexUpdate(IndexUpdate {
             added,
             removed: std::mem::take(&mut live.removed_covered),
+            is_ending: phase == SinkPhase::Ending,
         }));
     }
 
-    /// Plans a job with this `id` and counts it as running, if one is due. Runs are built if more than `most_rows` are
-    /// not covered.
-    pub fn plan(&mut self, id: u64, live: &TrackedFiles, most_rows: u64, now: Duration) -> Option<JobWork> {
+    /// Plans a job with this `id` and counts it as running, if one is due.
+    pub fn plan(&mut self, id: u64, live: &TrackedFiles, phase: SinkPhase, now: Duration) -> Option<JobWork> {
         let (job, work) = match self.take_obsolete() {
             runs if !runs.is_empty() => (IndexJob::Delete, JobWork::DeleteRuns(runs)),
             _ if now < self.resume_at => return None,
-            _ => match self.pick_files(live, most_rows) {
+            _ => match self.pick_files(live, phase) {
                 Some(files) => {
-                    let job = IndexJob::Build(files.iter().map(|live| live.file.id).collect());
-                    (job, JobWork::BuildRun { files, rows_at_once: self.policy.rows_per_job })
+                    let uncovered = files.iter().filter(|own| live.run_of(own.file.id).is_none());
+                    let job = IndexJob::Build {
+                        files: files.iter().map(|live| live.file.id).collect(),
+                        uncovered_rows: uncovered.map(LiveFile::live_rows).sum(),
+                    };
+                    (job, JobWork::BuildRun { files, rows_at_once: self.policy.rows_at_once })
                 }
                 None => (IndexJob::Merge, JobWork::MergeRuns(self.pick_runs(live)?)),
             },
@@ -207,13 +215,19 @@ impl StoredIndex {
         self.obsolete.drain(..count).flatten().collect()
     }
 
-    /// The files for the next run to build: those of lost runs, and then the largest of those that none covers.
-    fn pick_files(&mut self, live: &TrackedFiles, most_rows: u64) -> Option<Vec<LiveFile>> {
+    /// The files for the next run to build: those of lost runs, and then those that none covers. The workers that are not
+    /// building take equal shares of them, so that there are few runs.
+    fn pick_files(&mut self, live: &TrackedFiles, phase: SinkPhase) -> Option<Vec<LiveFile>> {
+        let most_rows = if phase == SinkPhase::Ending { self.policy.rows_at_exit } else { self.policy.rows_in_memory };
         self.is_filling |= live.uncovered_rows > most_rows;
-        if (!self.is_filling && self.lost.is_empty()) || self.builds().count() >= self.applied.len() {
+        let free_workers = self.applied.len().saturating_sub(self.builds().count()) as u64;
+        // While commits go on, half of the cores are left to them.
+        let is_waited_for = phase != SinkPhase::Committing || self.is_behind(live);
+        let spared_workers = if is_waited_for { 0 } else { self.applied.len() as u64 / 2 };
+        if (!self.is_filling && self.lost.is_empty()) || free_workers <= spared_workers {
             return None;
         }
-        let busy: BTreeSet<_> = self.builds().flatten().collect();
+        let busy: BTreeSet<_> = self.builds().flat_map(|(files, _)| files).collect();
         let is_free = |live: &&LiveFile| !busy.contains(&live.file.id);
         let mut files: Vec<_> = self.lost.iter().flat_map(|run| live.covered_by(*run)).filter(is_free).collect();
         if self.is_filling {
@@ -227,12 +241,15 @@ impl StoredIndex {
                 rows <= self.policy.rows_at_exit / 4
             });
             let left = left.count();
-            files.extend(uncovered.drain(left..).rev());
+            // This keeps a writer's files together. They hold only its keys, so no other writer reads their run.
+            uncovered[left..].sort_by_key(|live| live.file.id);
+            files.extend(uncovered.drain(left..));
         }
-        let mut rows = 0;
+        let (mut rows, all) = (0, files.iter().map(|live| live.live_rows()).sum::<u64>());
+        let share = (all / free_workers).clamp(self.policy.rows_at_once, MAX_SORTED_PARTS * self.policy.rows_at_once);
         let fitting = files.iter().take_while(|live| {
             rows += live.live_rows();
-            rows <= self.policy.rows_per_job
+            rows - live.live_rows() / 2 <= share
         });
         let count = fitting.count().max(1);
         self.is_filling &= count < files.len();

@@ -1,12 +1,14 @@
 //! The runs of the stored index, and the messages about them.
 
+use std::cmp::Reverse;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use differential_deltalake_core::row::fingerprint::Fingerprint;
 use roaring::RoaringBitmap;
 use serde::{Deserialize, Serialize};
 
-use super::{DataFile, FileId};
+use super::{DataFile, FileId, LiveFile, UNCOUNTED};
 
 /// Names a run. It is random.
 pub type RunId = u64;
@@ -46,6 +48,27 @@ pub struct RunFile {
     pub omitted: Arc<RoaringBitmap>,
 }
 
+/// Leaves each of the runs from a store with the `live` files that it can cover, under their ids. A file goes to the
+/// largest such run.
+pub fn match_live_files<'a>(runs: &mut [IndexRun], live: impl Iterator<Item = &'a LiveFile>) {
+    let mut by_path: HashMap<_, _> = live.filter(|_| !runs.is_empty()).map(|live| (&live.file.path, live)).collect();
+    runs.sort_by_key(|run| Reverse(run.entries));
+    for run in runs {
+        run.files.retain_mut(|RunFile { file, omitted, .. }| {
+            // A restore may have brought back a row for which the run has no entry.
+            let is_covered = |live: &&LiveFile| {
+                (live.file.size, &live.file.group) == (file.size, &file.group)
+                    && [file.rows, UNCOUNTED].contains(&live.file.rows)
+                    && omitted.is_subset(&live.dead)
+            };
+            let Some(live) = by_path.get(&file.path).copied().filter(is_covered) else { return false };
+            by_path.remove(&live.file.path);
+            file.id = live.file.id;
+            true
+        });
+    }
+}
+
 impl IndexRun {
     /// The index in `files`, and the position, of the row with this number.
     pub fn locate(&self, number: u64) -> Option<(usize, u32)> {
@@ -62,6 +85,8 @@ pub struct IndexUpdate {
     pub added: Vec<IndexRun>,
     /// The covered files that have left the table.
     pub removed: Vec<FileId>,
+    /// Whether the sink is ending, so that it is not worth the time to drop the runs' rows from memory.
+    pub is_ending: bool,
 }
 
 /// Asks for all the entries that some runs have for some keys.

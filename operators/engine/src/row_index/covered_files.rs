@@ -47,7 +47,7 @@ impl CoveredFiles {
         }
     }
 
-    pub fn update(&mut self, IndexUpdate { added, removed }: IndexUpdate) {
+    pub fn update(&mut self, IndexUpdate { added, removed, .. }: IndexUpdate) {
         // For each file that changes, its new run.
         let mut moved: BTreeMap<_, _> = removed.iter().map(|file| (*file, None)).collect();
         for file in &removed {

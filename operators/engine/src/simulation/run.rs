@@ -181,9 +181,9 @@ impl SimulatedRun {
         run.committer.compactor.policy = CompactionPolicy { fan_in: world.rng.random_range(2..=4), min_dead: 1 };
         run.committer.vector_owners.min_share_bytes = *[0, 10, 1000].choose(&mut world.rng).unwrap();
         if world.rng.random_bool(0.6) {
-            let (rows_in_memory, rows_per_job) = (world.rng.random_range(0..8), world.rng.random_range(1..12));
+            let (rows_in_memory, rows_at_once) = (world.rng.random_range(0..8), world.rng.random_range(1..12));
             run.committer.index.policy =
-                IndexPolicy { rows_in_memory, rows_at_exit: rows_in_memory / 2, rows_per_job, fan_in: 2 };
+                IndexPolicy { rows_in_memory, rows_at_exit: rows_in_memory / 2, rows_at_once, fan_in: 2 };
             for writer in &mut run.writers {
                 writer.rows.most_loaded_rows = rows_in_memory;
             }

@@ -48,14 +48,16 @@ impl RowLocations {
     }
 
     pub(super) fn update_covered(&mut self, update: IndexUpdate) -> Result<()> {
-        let has_new_runs = !update.added.is_empty();
+        let (has_new_runs, is_ending) = (!update.added.is_empty(), update.is_ending);
         self.covered.update(update);
         if has_new_runs {
             self.pending_deletes.load()?;
             for delete in self.pending_deletes.in_memory.values().flatten() {
                 self.covered.exclude((delete.file, delete.position));
             }
-            self.evict();
+            if !is_ending {
+                self.evict();
+            }
         }
         Ok(())
     }
