@@ -85,3 +85,25 @@ fn an_old_row_costs_the_pages_that_hold_it() {
     .remove(0)
     .unwrap();
 }
+
+#[test]
+fn a_retraction_of_a_whole_row_reads_no_old_file() {
+    let store = Spy::new();
+    let options = store.options().column_names(["k", "v"]).change_data_feed(true);
+    let spy = store.clone();
+    on_workers(1, move |worker| {
+        let (mut input, sink) = build(worker, &options);
+        (0..1000).for_each(|key| input.insert(pair(key, "old")));
+        commit(worker, &mut input, &sink, 0).unwrap();
+        spy.take_requests();
+        [5, 150].into_iter().for_each(|key| input.remove(pair(key, "old")));
+        commit(worker, &mut input, &sink, 1).unwrap();
+        let requests = spy.take_requests();
+        assert!(requests.iter().any(|request| request.contains("cdc-")), "{requests:?}");
+        assert!(!requests.iter().any(|request| request.contains("part-")), "{requests:?}");
+        drop(input);
+        sink.finish(worker).unwrap();
+    })
+    .remove(0)
+    .unwrap();
+}

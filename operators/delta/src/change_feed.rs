@@ -1,16 +1,17 @@
 //! Writes a commit's files of the change data feed.
 //!
 //! Deleted rows are read back from the data pages that hold them, so they are exact whatever values the input's
-//! retractions had. If a key both loses and gains a row, the two are recorded as an update.
+//! retractions had. Without merge keys a retraction equals its row, which then need not be read. If a key both loses and
+//! gains a row, the two are recorded as an update.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, StringArray};
+use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use differential_deltalake_core::error::Result;
 use differential_deltalake_core::row::fingerprint::Fingerprint;
 use differential_deltalake_engine::compaction::job::ChangedRows;
-use differential_deltalake_engine::message::DataFile;
+use differential_deltalake_engine::message::{DataFile, FileGroup};
 
 use crate::compaction::rewrite::Rewriter;
 use crate::data_files::encode::NewFile;
@@ -22,7 +23,7 @@ impl Rewriter<'_> {
         let Self { store, layout, on_rows, .. } = *self;
         let seed = self.seed();
         let deleted = changes.deleted.iter().map(|(file, rows)| (file, RowSelector::Only(rows)));
-        let mut files: Vec<_> = deleted.chain(changes.inserted.iter().map(|file| (file, RowSelector::All))).collect();
+        let files: Vec<_> = deleted.chain(changes.inserted.iter().map(|file| (file, RowSelector::All))).collect();
         let (deleted, inserted) = files.split_at(changes.deleted.len());
 
         let (mut new_keys, mut updated) = (HashSet::<Fingerprint>::new(), HashSet::new());
@@ -44,29 +45,36 @@ impl Rewriter<'_> {
         }
         drop(new_keys);
 
-        files.sort_by(|a, b| a.0.group.logged_partition().cmp(b.0.group.logged_partition()));
+        let mut partitions = BTreeMap::<_, (&FileGroup, Vec<_>, Vec<_>)>::new();
+        for (group, batch) in &changes.retracted {
+            partitions.entry(group.logged_partition()).or_insert((group, Vec::new(), Vec::new())).1.push(batch);
+        }
+        for own @ (DataFile { group, .. }, _) in files {
+            partitions.entry(group.logged_partition()).or_insert((group, Vec::new(), Vec::new())).2.push(own);
+        }
         let mut stored = Vec::new();
-        for files in files.chunk_by(|a, b| a.0.group.logged_partition() == b.0.group.logged_partition()) {
+        for (group, retracted, files) in partitions.into_values() {
             let mut open: Option<NewFile<_>> = None;
-            DataFileReader { store, layout, columns: &layout.all() }.read(
-                files,
-                &mut |ReadRows { nth, batch, .. }| {
-                    let (alone, paired) = match files[nth].1 {
-                        RowSelector::Only(_) => ("delete", "update_preimage"),
-                        _ => ("insert", "update_postimage"),
-                    };
-                    let mut keys = layout.identities(&batch, seed);
-                    let kind =
-                        |row| if !updated.is_empty() && updated.contains(&keys.row(row)) { paired } else { alone };
-                    let kinds: ArrayRef = Arc::new(StringArray::from_iter_values((0..batch.num_rows()).map(kind)));
-                    let file = open.get_or_insert_with(|| NewFile::changes(layout, files[0].0.group.clone()));
-                    file.write(&[batch.columns(), &[kinds]].concat())?;
-                    if let Some(full) = open.take_if(|file| file.size() >= layout.options.target_file_size) {
-                        stored.push(full.store(store, (self.new_id)())?);
-                    }
-                    on_rows(batch.num_rows() as u64)
-                },
-            )?;
+            let mut write = |batch: RecordBatch, is_deleted: bool| {
+                let (alone, paired) =
+                    if is_deleted { ("delete", "update_preimage") } else { ("insert", "update_postimage") };
+                let mut keys = layout.identities(&batch, seed);
+                let kind = |row| if !updated.is_empty() && updated.contains(&keys.row(row)) { paired } else { alone };
+                let kinds: ArrayRef = Arc::new(StringArray::from_iter_values((0..batch.num_rows()).map(kind)));
+                let file = open.get_or_insert_with(|| NewFile::changes(layout, group.clone()));
+                file.write(&[batch.columns(), &[kinds]].concat())?;
+                if let Some(full) = open.take_if(|file| file.size() >= layout.options.target_file_size) {
+                    stored.push(full.store(store, (self.new_id)())?);
+                }
+                on_rows(batch.num_rows() as u64)
+            };
+            for batch in retracted {
+                write(layout.recast(batch)?, true)?;
+            }
+            DataFileReader { store, layout, columns: &layout.all() }
+                .read(&files, &mut |ReadRows { nth, batch, .. }| {
+                    write(batch, matches!(files[nth].1, RowSelector::Only(_)))
+                })?;
             if let Some(file) = open {
                 stored.push(file.store(store, (self.new_id)())?);
             }

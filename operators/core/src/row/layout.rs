@@ -103,6 +103,12 @@ impl Layout {
         self.options.write_mode == WriteMode::Upsert && !self.table_spec.others_columns.is_empty()
     }
 
+    /// Whether a retraction deletes only a row with exactly its values, so that it can stand for that row.
+    pub fn retracts_whole_rows(&self) -> bool {
+        let has_floats = || self.table.flattened_fields().iter().any(|field| field.data_type().is_floating());
+        !self.keyed && self.lengths.is_empty() && (self.zeros == Zeros::Signed || !has_floats())
+    }
+
     /// Describes all that decides a row's fingerprint and sequence. A stored index is valid while this stays the same.
     pub fn index_columns(&self) -> Vec<String> {
         let describe = |role: &str, at: usize| {

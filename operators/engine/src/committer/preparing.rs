@@ -1,18 +1,20 @@
 //! The state `Preparing`, in which the workers write what an interval needs before it can delete rows: copy-on-write
 //! files, change files, and new files with the values of other programs' columns.
 
-use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use differential_deltalake_core::error::Result;
+use differential_deltalake_core::row::wire::WireBatch;
+use roaring::RoaringBitmap;
 
 use super::Committer;
 use super::interval::{Interval, JobOutcome};
+use super::shares::shares;
 use super::state::CommitterState;
 use crate::compaction::copy_on_write;
 use crate::compaction::job::{ChangedRows, JobResult, JobWork, RewriteTask};
-use crate::message::{FileId, LiveFile};
+use crate::message::{FileGroup, FileId, LiveFile};
 
 /// A job writes change files of its own, so each gets at least this many changed rows.
 const MIN_CHANGED_ROWS: u64 = 1000;
@@ -26,20 +28,6 @@ pub struct Preparation {
     result: Result<JobResult>,
     /// The files that are rewritten only to keep the limit on deletion vectors.
     purged: Vec<FileId>,
-}
-
-/// Divides `items` into `count` shares of about equal weight.
-fn shares<T>(mut items: Vec<T>, count: usize, weight: impl Fn(&T) -> u64) -> Vec<Vec<T>> {
-    let mut shares: Vec<_> = (0..count).map(|_| (0, Vec::new())).collect();
-    if count > 1 {
-        items.sort_by_key(|item| Reverse(weight(item)));
-    }
-    for item in items {
-        let (sum, share) = shares.iter_mut().min_by_key(|(sum, _)| *sum).expect("there is a share");
-        *sum += weight(&item);
-        share.push(item);
-    }
-    shares.into_iter().map(|(_, share)| share).collect()
 }
 
 impl Committer {
@@ -64,24 +52,32 @@ impl Committer {
     fn changed_rows(&self) -> Vec<ChangedRows> {
         let Interval { changeset, layout, reconciles, .. } = &self.batcher.queue[0];
         let file = |id: &FileId| self.table.live.get(*id).expect("rows die only in live files").file.clone();
-        let deleted: Vec<_> = changeset.dead.iter().map(|(id, positions)| (file(id), positions.clone())).collect();
+        let rows = |(_, batch): &(FileGroup, WireBatch)| batch.num_rows() as u64;
+        let dead: u64 = changeset.dead.values().map(RoaringBitmap::len).sum();
+        let (deleted, retracted): (Vec<_>, _) =
+            if changeset.retracted.iter().map(rows).sum::<u64>() == dead && !reconciles {
+                (Vec::new(), changeset.retracted.clone())
+            } else {
+                (changeset.dead.iter().map(|(id, positions)| (file(id), positions.clone())).collect(), Vec::new())
+            };
         let inserted: Vec<_> = self.table.stored_files(changeset).into_iter().flatten().cloned().collect();
         // A reconciliation deletes rows without knowing their keys.
         let is_listed = !layout.keyed || (layout.table_spec.change_feed && !reconciles);
         let updated = is_listed.then(|| Arc::new(changeset.updated.clone()));
-        let most = (deleted.iter().map(|(_, rows)| rows.len()).sum::<u64>() / MIN_CHANGED_ROWS) as usize;
-        let most = if is_listed && !layout.keeps_others_values() { most.min(deleted.len()) } else { 1 };
+        let most = ((dead / MIN_CHANGED_ROWS) as usize).min(deleted.len() + retracted.len());
+        let most = if is_listed && !layout.keeps_others_values() { most } else { 1 };
         let count = most.clamp(1, self.owners.workers.min(MAX_CHANGE_JOBS));
-        let deleted = shares(deleted, count, |(_, rows)| rows.len());
+        let deleted = shares(deleted, count, |(_, rows)| rows.len()).into_iter().zip(shares(retracted, count, rows));
         let inserted = shares(inserted, count, |file| file.rows).into_iter().rev();
-        let share = |(deleted, inserted)| ChangedRows {
+        let share = |((deleted, retracted), inserted)| ChangedRows {
             deleted,
+            retracted,
             inserted,
             updated: updated.clone(),
             reinserted: if layout.keeps_others_values() { changeset.reinserted.clone() } else { Vec::new() },
             needs_change_files: self.table.deleting.change_feed,
         };
-        deleted.into_iter().zip(inserted).map(share).collect()
+        deleted.zip(inserted).map(share).collect()
     }
 
     pub(super) fn is_preparing(&self, job: u64) -> bool {

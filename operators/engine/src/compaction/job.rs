@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use differential_deltalake_core::row::fingerprint::Fingerprint;
 use differential_deltalake_core::row::table_spec::TableSpec;
+use differential_deltalake_core::row::wire::WireBatch;
 use roaring::RoaringBitmap;
 use serde::{Deserialize, Serialize};
 
 use super::row_remap::RowRemap;
-use crate::message::{DataFile, FileId, IndexRun, LiveFile, Positions, RunId, StoredVector, all_positions};
+use crate::message::{DataFile, FileGroup, FileId, IndexRun, LiveFile, Positions, RunId, StoredVector, all_positions};
 
 /// Files of one group, whose live rows are to be rewritten. Together they hold fewer than 2^32 rows.
 pub type RewriteTask = Vec<LiveFile>;
@@ -27,6 +28,8 @@ pub struct Owners {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct ChangedRows {
     pub deleted: Vec<(DataFile, RoaringBitmap)>,
+    /// Deleted rows that need not be read.
+    pub retracted: Vec<(FileGroup, WireBatch)>,
     pub inserted: Vec<DataFile>,
     /// The keys that both lose and gain a row. If the writers did not list them, the job has all of the commit's rows,
     /// and finds them by itself.

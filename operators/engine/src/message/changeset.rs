@@ -4,7 +4,7 @@ use differential_deltalake_core::row::fingerprint::Fingerprint;
 use differential_deltalake_core::row::wire::WireBatch;
 use serde::{Deserialize, Serialize};
 
-use super::{PlannedDataFile, Positions};
+use super::{FileGroup, PlannedDataFile, Positions};
 
 /// A source's position once an epoch is done.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -21,6 +21,8 @@ pub struct Changeset {
     pub changed: Option<(i64, i64)>,
     pub added: Vec<PlannedDataFile>,
     pub dead: Positions,
+    /// For a change feed, the values of the rows in `dead`, if the retractions had them. It may have only some.
+    pub retracted: Vec<(FileGroup, WireBatch)>,
     /// The keys that lose a stored row and gain a new one. They are listed only for a change feed.
     pub updated: Vec<Fingerprint>,
     /// The keys that lose a stored row and gain a new one, and were deleted in between.
@@ -55,6 +57,7 @@ impl Changeset {
         self.has_updates |= other.has_updates;
         self.stale_updates += other.stale_updates;
         self.added.extend(other.added);
+        self.retracted.extend(other.retracted);
         self.updated.extend(other.updated);
         self.reinserted.extend(other.reinserted);
         self.tombstones.extend(other.tombstones);

@@ -12,11 +12,14 @@ use super::hot_keys::reduce;
 use super::pass::Pass;
 use super::passes::{PassStep, Passes};
 use super::reshuffle::ReshuffleProgress;
-use super::row_placement::RowPlacer;
+use super::row_placement::{RowPlacer, by_group};
 use super::{Writer, WriterConfig, WriterEffect, WriterState};
 use crate::chunk::{ChunkSlice, keys, sources};
 use crate::message::{Barrier, BarrierReport, Changeset, Fault, Grouping, LookupResult, ToCommitter};
 use crate::write_modes::WriteRules;
+
+/// The most that a writer reports of a changeset's retracted rows.
+const MAX_RETRACTED_BYTES: f64 = 8e6;
 
 /// A barrier that is being applied.
 pub struct ActiveBarrier {
@@ -126,7 +129,7 @@ impl Writer {
                 Fault { epoch, by_rule: false, error }.keep_earliest(&mut report.fault);
             }
         }
-        self.rows.tombstones.sweep(self.tombstone_expiry(barrier.now));
+        self.rows.tombstones.sweep(self.config.layout.options.tombstone_expiry(barrier.now));
         Ok(ActiveBarrier { barrier, report, current: None })
     }
 
@@ -259,10 +262,14 @@ impl Writer {
             return Ok(());
         };
         let row_bytes = (bytes_of(&sample.batch) as f64 / sample.len() as f64).max(1.0);
-        let (rows_per_file, expiry) = (self.output.rows_per_file(row_bytes), self.tombstone_expiry(now));
+        let (rows_per_file, expiry) =
+            (self.output.rows_per_file(row_bytes), self.config.layout.options.tombstone_expiry(now));
         let mut new_id = || self.output.new_file_id();
         let WriterConfig { layout, seed, .. } = &self.config;
         let open_file = continuation.open_file.clone();
+        // The rows pass through the committer, so those of a changeset with several passes are read back instead.
+        let is_only_pass = !continuation.has_next_pass && changeset.dead.is_empty();
+        let lists_retractions = layout.table_spec.change_feed && is_only_pass && layout.retracts_whole_rows();
         let mut pass = Pass {
             layout,
             rules: WriteRules::new(layout),
@@ -274,11 +281,15 @@ impl Writer {
             placer: RowPlacer::new(layout, sources(slices), open_file, *seed, rows_per_file, &mut new_id),
             changeset,
             fault,
+            retracted: lists_retractions.then(Vec::new),
             extra_copies: 0,
             inserts_only,
         };
         pass.run(slices)?;
-        let files = pass.placer.finish();
+        let (files, retracted) = (pass.placer.finish(), pass.retracted);
+        if let Some(rows) = retracted.filter(|rows| rows.len() as f64 * row_bytes <= MAX_RETRACTED_BYTES) {
+            changeset.retracted = by_group(layout, sources(slices), rows, *seed)?;
+        }
         // This changeset will never be committed, so its files are not written.
         if fault.as_ref().is_some_and(|fault| grouping != Grouping::ByEpoch || fault.by_rule) {
             return Ok(());
@@ -286,10 +297,5 @@ impl Writer {
         let output = PassOutput { files, row_bytes, held: slices.iter().map(|slice| slice.bytes).sum() };
         self.effects.extend(self.output.add_pass(output, layout, changeset, continuation, &mut self.buffer)?);
         Ok(())
-    }
-
-    /// The time before which tombstones have expired.
-    fn tombstone_expiry(&self, now: i64) -> i64 {
-        now.saturating_sub(self.config.layout.options.tombstone_millis())
     }
 }

@@ -62,6 +62,8 @@ pub struct Pass<'a> {
     pub placer: RowPlacer<'a>,
     pub changeset: &'a mut Changeset,
     pub fault: &'a mut Option<Fault>,
+    /// For a change feed, a retraction for each deleted row, if it can stand for that row.
+    pub retracted: Option<Vec<RowRef>>,
     /// How many copies of rows the pass has added, beyond the first of each.
     pub extra_copies: i128,
     /// Whether the pass ends with a fault at anything but the only insert of a new key.
@@ -116,6 +118,9 @@ impl Pass<'_> {
                     Ok(outcome) => {
                         let changed = self.apply(key, before, outcome, &mut values)?;
                         tombstones.extend(outcome.leaves_tombstone.then_some((key, outcome.sequence)));
+                        if let Some(retracted) = &mut self.retracted {
+                            retracted.extend((0..outcome.delete).map(|_| updates[0].row));
+                        }
                         if lists_updates && outcome.delete > 0 && outcome.add.is_some() {
                             self.changeset.updated.push(key);
                         }

@@ -9,6 +9,7 @@ use differential_deltalake_core::row::fingerprint::{Fingerprint, Fingerprinter};
 use differential_deltalake_core::row::gather::{RowRef, RowSelection};
 use differential_deltalake_core::row::layout::Layout;
 use differential_deltalake_core::row::partition;
+use differential_deltalake_core::row::wire::WireBatch;
 
 use crate::message::{FileGroup, FileId};
 
@@ -91,6 +92,24 @@ impl FilePlan {
         });
         with_diffs.collect()
     }
+}
+
+/// Copies rows into batches, each of one file group.
+pub(super) fn by_group(
+    layout: &Layout,
+    sources: Arc<[RecordBatch]>,
+    rows: Vec<RowRef>,
+    seed: u64,
+) -> Result<Vec<(FileGroup, WireBatch)>> {
+    let no_id = &mut || FileId::Found(0);
+    let (mut placer, mut batches) = (RowPlacer::new(layout, sources, None, seed, usize::MAX, no_id), Vec::new());
+    for row in rows {
+        placer.place(row, 1)?;
+    }
+    for plan in placer.finish() {
+        batches.extend(plan.rows.batches()?.into_iter().map(|batch| (plan.group.clone(), batch.into())));
+    }
+    Ok(batches)
 }
 
 /// Identifies a file group: the fingerprint of its partition, and its bucket.
