@@ -213,3 +213,32 @@ found = [duck().execute(rows, [table]).fetchone() for table in sys.argv[1:3]]
 assert found[0] == found[1] and found[0][:2] == (2000000, 2000000), found";
     python(code, &[table.name(), copy.name(), &version.to_string()]);
 }
+
+#[test]
+fn an_unchanged_value_is_found_without_reading_the_tables_keys() {
+    let (table, flags) =
+        (Table::new(), format!("--set merge_keys=k --set memory_limit={LIMIT} --set auto_compact=false"));
+    let event =
+        |op, k: i64, n, v: &str| format!(r#"{{"op": "{op}", "after": {{"k": {k}, "n": {n}, "v": "{v}"}}}}"#) + "\n";
+    let first: String = (0..ROWS).map(|key| event("c", key, 0, &format!("v{key}"))).collect();
+    table.load(&[&table.file("1.json", first)], &flags).ok();
+    // A file begins with its first keys. The smallest files are not in the stored index.
+    let largest = table.live_files().into_iter().max_by_key(|file| file["size"].as_u64()).unwrap();
+    let flip_a_key = || {
+        let path = table.path.join(largest["path"].as_str().unwrap());
+        let mut bytes = std::fs::read(&path).unwrap();
+        bytes[40] ^= 1;
+        std::fs::write(path, bytes).unwrap();
+    };
+    table.python(&format!("import pyarrow.parquet as pq; assert pq.read_metadata(table + '/' + {}).row_group(0).column(0).total_compressed_size > 40", largest["path"]));
+    flip_a_key();
+    for (nth, keys) in [(2, [7, 19_000]), (3, [7, 8])] {
+        let events = keys.map(|key| event("u", key, nth, "__debezium_unavailable_value")).concat();
+        table.load(&[&table.file(&format!("{nth}.json"), events)], &flags).ok();
+    }
+    table.ddlake("read", "").refused(&["checksum"]);
+    flip_a_key();
+    table.python(&format!(
+        "assert_reads(table, \"SELECT range AS k, (CASE WHEN range IN (7, 8) THEN 3 WHEN range = 19000 THEN 2 ELSE 0 END)::BIGINT AS n, 'v' || range AS v FROM range({ROWS})\")"
+    ));
+}

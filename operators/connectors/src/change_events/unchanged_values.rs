@@ -1,7 +1,7 @@
 //! Fills in the values that change events leave out because they did not change.
 //!
 //! The sink writes whole rows, so the old value is fetched here: from an earlier event of the file, or else from the
-//! table. Only the keys that need it are remembered, and only the pages that hold their rows are read.
+//! table. Only the keys that need it are remembered. The stored index finds their rows, and only those pages are read.
 //!
 //! A key change may arrive as a delete and a create with one position in the database's log, in either order. The
 //! create then takes the values of the deleted row. If the delete came in the previous file, that file is replayed on
@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, RecordBatch, UInt32Array};
 use arrow::compute::{interleave, take};
+use arrow::datatypes::Schema;
 use differential_deltalake_core::diff_batch::SNAPSHOT_DIFF;
 use differential_deltalake_core::error::{Result, error};
 use differential_deltalake_core::options::SinkConfig;
@@ -27,8 +28,10 @@ use differential_deltalake_delta::log::snapshot::Snapshot;
 use differential_deltalake_delta::runtime;
 use differential_deltalake_delta::source::fetch::live_files;
 use differential_deltalake_delta::store::Store;
+use differential_deltalake_delta::stored_index::IndexFolder;
 use differential_deltalake_delta::stream::progress::StreamCounter;
-use differential_deltalake_delta::stream::side_files::StateManifest;
+use differential_deltalake_delta::stream::side_files::{StateManifest, random_seed};
+use differential_deltalake_engine::message::{FoundRow, IndexRun};
 use differential_deltalake_formats::{FileRows, InputReader, ParseError};
 use roaring::RoaringBitmap;
 
@@ -54,6 +57,7 @@ pub struct UnchangedValueFiller {
     sequence: Option<usize>,
     columns: Vec<usize>,
     seed: u64,
+    runs: Vec<IndexRun>,
     last: HashMap<Fingerprint, KeyState>,
     /// By log position: the key that a create replaces and, once that key is deleted, the values that it had.
     replaced: HashMap<u64, (Fingerprint, Option<Vec<ArrayRef>>)>,
@@ -87,20 +91,22 @@ impl UnchangedValueFiller {
             sequence: find_all(schema.fields(), "sequence_column", options.sequence_column.as_slice())?.pop(),
             columns: planned.unchanged.iter().filter_map(|name| position(schema.fields(), name)).collect(),
             seed: 0,
+            runs: Vec::new(),
             last: HashMap::new(),
             replaced: HashMap::new(),
         };
-        // Keys get the fingerprints that their tombstones have.
+        // Keys get the fingerprints that they have in the tombstones and in the stored index.
         let manifest = runtime::on_own_thread(|| filler.manifest(&store, &snapshot))?;
-        filler.seed =
-            manifest.and_then(|manifest| manifest.seed).unwrap_or_else(|| uuid::Uuid::new_v4().as_u64_pair().1);
+        let seed = manifest.as_ref().and_then(|manifest| manifest.seed);
+        let (runs, seed) = runtime::on_own_thread(|| filler.index(&store, &snapshot).runs(seed))?;
+        (filler.runs, filler.seed) = (runs, seed.unwrap_or_else(random_seed));
         let mut unlinked = HashSet::new();
         filler.find_keys(&reader, &planned.part, &mut unlinked)?;
         if let Some((part, epoch)) = previous.filter(|_| !unlinked.is_empty()) {
             reader.rejects = true;
             filler.replay(&reader, part, *epoch, unlinked, &store)?;
         }
-        runtime::on_own_thread(|| filler.read_from_table(&store, &snapshot, schema))?;
+        runtime::on_own_thread(|| filler.read_from_table(&store, &snapshot, manifest, schema))?;
         Ok(filler)
     }
 
@@ -122,7 +128,10 @@ impl UnchangedValueFiller {
         }
         let history = runtime::on_own_thread(|| History::read_from(store))?.app_id(&self.layout.options.app_id);
         if let EpochVersion::Exact(version) = history.version_at(epoch as i64 - 1) {
-            runtime::on_own_thread(|| earlier.read_from_table(store, &Snapshot::at(store, version)?, reader.schema()))?;
+            runtime::on_own_thread(|| {
+                let snapshot = Snapshot::at(store, version)?;
+                earlier.read_from_table(store, &snapshot, earlier.manifest(store, &snapshot)?, reader.schema())
+            })?;
             reader.read(part.file.open()?, &part.extent, &mut |rows, _| {
                 earlier.fill(rows)?;
                 Ok(())
@@ -160,6 +169,10 @@ impl UnchangedValueFiller {
         self.layout.keys(self.keys.iter().map(|at| batch.column(*at)), self.seed)
     }
 
+    fn index<'a>(&'a self, store: &'a Store, snapshot: &'a Snapshot) -> IndexFolder<'a> {
+        IndexFolder { store, layout: &self.layout, table_id: snapshot.table_id() }
+    }
+
     /// The stream's state at a version, if it may have tombstones.
     fn manifest(&self, store: &Store, snapshot: &Snapshot) -> Result<Option<StateManifest>> {
         let app_id = &self.layout.options.app_id;
@@ -168,11 +181,17 @@ impl UnchangedValueFiller {
     }
 
     /// Reads the sequences and old values of the collected keys from the table and its tombstones.
-    fn read_from_table(&mut self, store: &Store, snapshot: &Snapshot, schema: &arrow::datatypes::Schema) -> Result<()> {
+    fn read_from_table(
+        &mut self,
+        store: &Store,
+        snapshot: &Snapshot,
+        manifest: Option<StateManifest>,
+        schema: &Schema,
+    ) -> Result<()> {
         let layout = &*self.layout.clone();
-        if let Some(mut manifest) = self.manifest(store, snapshot)? {
+        if let Some(mut manifest) = manifest {
             manifest.seed.get_or_insert(self.seed);
-            let horizon = runtime::now().saturating_sub(layout.options.tombstone_millis());
+            let horizon = layout.options.tombstone_expiry(runtime::now());
             store.block(manifest.read_tombstones(store, layout, horizon))?;
             for (key, sequence, _) in manifest.tombstones().flat_map(tombstones::decode) {
                 if let Some(last) = self.last.get_mut(&key) {
@@ -180,36 +199,23 @@ impl UnchangedValueFiller {
                 }
             }
         }
-        let (known_by, width) = (layout.index_positions(), layout.identity.len());
-        let mut note = |batch: &RecordBatch, found: &mut dyn FnMut(usize, Fingerprint)| {
-            let keys = layout.keys(batch.columns(), self.seed).all(batch.num_rows());
-            for (row, key) in keys.into_iter().enumerate() {
-                if let Some(last) = self.last.get_mut(&key) {
-                    last.sequence =
-                        layout.sequence.and_then(|_| sequence_at(batch.column(width), row)).max(last.sequence);
-                    found(row, key);
-                }
-            }
-        };
         let files = live_files(store, snapshot, layout)?;
-        let (mut wanted, mut keys) = (vec![RoaringBitmap::new(); files.len()], HashMap::new());
-        let all: Vec<_> = files.iter().map(|(file, dead)| (file, RowSelector::Except(dead))).collect();
-        DataFileReader { store, layout, columns: &known_by }.read(&all, &mut |rows| {
-            note(&rows.batch, &mut |row, key| {
-                wanted[rows.nth].insert(rows.positions[row]);
-                keys.insert((&files[rows.nth].0.path, rows.positions[row]), key);
-            });
-            Ok(())
-        })?;
+        let keys = self.last.keys().copied().collect();
+        let found = self.index(store, snapshot).find(&files, (self.runs.clone(), self.seed), keys)?;
+        let (mut wanted, mut keys) = (HashMap::<_, RoaringBitmap>::new(), HashMap::new());
+        for FoundRow { key, file, position, sequence } in found {
+            // The index has the lowest number of its type for a missing sequence.
+            let is_present = layout.sequence.is_some() && ![i64::MIN.into(), i128::MIN].contains(&sequence);
+            let last = self.last.entry(key).or_default();
+            last.sequence = last.sequence.max(is_present.then_some(sequence));
+            wanted.entry(file).or_default().insert(position);
+            keys.insert((file, position), key);
+        }
         let in_table: Vec<_> =
             self.columns.iter().map(|at| position(layout.table.fields(), schema.field(*at).name())).collect();
         let columns: Vec<_> = in_table.iter().flatten().copied().collect();
-        let picked: Vec<_> = files
-            .iter()
-            .zip(&wanted)
-            .filter(|(_, rows)| !rows.is_empty())
-            .map(|((file, _), rows)| (file, RowSelector::Only(rows)))
-            .collect();
+        let picked = files.iter().filter_map(|live| Some((&live.file, RowSelector::Only(wanted.get(&live.file.id)?))));
+        let picked: Vec<_> = picked.collect();
         DataFileReader { store, layout, columns: &columns }.read(&picked, &mut |rows| {
             let mut read = rows.batch.columns().iter();
             let arrays = self.columns.iter().zip(&in_table).map(|(at, stored)| {
@@ -223,7 +229,7 @@ impl UnchangedValueFiller {
             let arrays = arrays.collect::<Result<Vec<_>>>()?;
             for (row, place) in rows.positions.iter().enumerate() {
                 let values = arrays.iter().map(|array| copy(array, row)).collect::<Result<_>>()?;
-                self.last.entry(keys[&(&picked[rows.nth].0.path, *place)]).or_default().values = Some(values);
+                self.last.entry(keys[&(picked[rows.nth].0.id, *place)]).or_default().values = Some(values);
             }
             Ok(())
         })

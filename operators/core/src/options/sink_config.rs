@@ -166,10 +166,10 @@ impl SinkConfig {
         usize::try_from(share).unwrap_or(usize::MAX)
     }
 
-    /// How long tombstones last, in milliseconds.
-    pub fn tombstone_millis(&self) -> i64 {
+    /// The time before which tombstones have expired. Both times are in milliseconds since 1970.
+    pub fn tombstone_expiry(&self, now: i64) -> i64 {
         let retention = self.tombstone_retention.unwrap_or(Duration::from_secs(7 * 24 * 3600));
-        i64::try_from(retention.as_millis()).unwrap_or(i64::MAX)
+        now.saturating_sub(i64::try_from(retention.as_millis()).unwrap_or(i64::MAX))
     }
 
     /// Whether the sink ever removes rows from the table.

@@ -140,6 +140,10 @@ impl Snapshot {
         self.inner.log_segment().checkpoint_version
     }
 
+    pub fn table_id(&self) -> &str {
+        self.inner.table_configuration().metadata().id()
+    }
+
     pub fn table_metadata(&self) -> TableMetadata {
         let table = self.inner.table_configuration();
         TableMetadata { protocol: table.protocol().clone(), metadata: table.metadata().clone() }

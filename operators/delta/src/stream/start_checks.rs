@@ -122,7 +122,7 @@ pub fn validate_table(
     if options.anew {
         manifest.overwrite = Some(uuid::Uuid::new_v4().simple().to_string());
     }
-    let horizon = now.saturating_sub(options.tombstone_millis());
+    let horizon = options.tombstone_expiry(now);
     store.block(manifest.read_tombstones(store, &layout, horizon))?;
     let mut files = snapshot.as_ref().map(Snapshot::files).transpose()?.unwrap_or_default();
     let table_statistics = TableStatistics::of(&files, options.target_file_size);
