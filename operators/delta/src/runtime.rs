@@ -32,9 +32,18 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHan
 
 /// Runs work that blocks on the runtime in a new thread, because the calling thread may belong to another runtime.
 pub fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    on_own_threads([work]).map(|mut results| results.remove(0))
+}
+
+/// As [`on_own_thread`], for several pieces of work at once.
+pub fn on_own_threads<T: Send>(all: impl IntoIterator<Item = impl FnOnce() -> Result<T> + Send>) -> Result<Vec<T>> {
     std::thread::scope(|scope| {
-        let thread = Builder::new().spawn_scoped(scope, || catch_panic(ErrorKind::Table, work));
-        thread.map_err(|cause| no_thread(&cause))?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        let spawn = |work| Builder::new().spawn_scoped(scope, || catch_panic(ErrorKind::Table, work));
+        let threads: Vec<_> = all.into_iter().map(spawn).collect();
+        let results = threads.into_iter().map(|thread| {
+            thread.map_err(|cause| no_thread(&cause))?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        });
+        results.collect()
     })
 }
 

@@ -16,13 +16,14 @@ use differential_deltalake_engine::message::{FileId, StoredVector};
 use futures::future::{try_join_all, try_join4};
 
 use crate::data_files::encode;
-use crate::log::actions::{self, Action, Add, Cdc, CommitInfo, Provenance, encode_path};
+use crate::log::actions::{self, Action, Add, Cdc, CommitInfo, Provenance, decode_path, encode_path};
 use crate::log::checkpoint::Checkpointer;
 use crate::log::continuity::LogAnchor;
 use crate::log::live_files::LiveFiles;
 use crate::log::{commit_turns, start_of, token_text};
 use crate::log_context::log;
 use crate::store::Store;
+use crate::store::page_cache::RemovedFiles;
 use crate::stream::progress::{NOTE_OFFSET_PREFIX, StreamCounter, StreamProgress};
 use crate::stream::side_files;
 use crate::stream::state_manifest::{PendingIncrement, StateManifest};
@@ -94,6 +95,7 @@ pub struct CommitLog {
     /// The last version in which the stream's state changed. A restore to an earlier version undoes some of its input.
     settled: Option<u64>,
     turn_requests: commit_turns::TurnRequests,
+    removed_files: RemovedFiles,
     /// Whether the log may hold inline deletion vectors, which format 1 wrote.
     pub may_have_inline_vectors: bool,
 }
@@ -117,6 +119,7 @@ impl CommitLog {
             staged: None,
             followed: None,
             turn_requests: commit_turns::TurnRequests::new(),
+            removed_files: RemovedFiles::default(),
             store,
             options,
             table_metadata,
@@ -174,7 +177,7 @@ impl CommitLog {
                 .collect();
             let tombstones: Vec<_> = tombstones.iter().map(|batch| RecordBatch::clone(batch)).collect();
 
-            let horizon = now.saturating_sub(self.options.tombstone_millis());
+            let horizon = self.options.tombstone_expiry(now);
             let increment = staged.increment.insert(self.manifest.next_increment(offsets, &tombstones, horizon)?);
             let backups = side_files::is_writable_by_trino(&self.store, &self.table_metadata);
             files.extend(side_files::with_backups(std::mem::take(&mut increment.files), backups));
@@ -282,6 +285,18 @@ impl CommitLog {
         Ok(LogReply::Put(outcome, size))
     }
 
+    /// For each file, how many of its bytes a commit leaves unused that removes some files and gives others new vectors.
+    fn unused_bytes<'a>(&self, removed: &'a [FileId], kept: impl Iterator<Item = &'a FileId>) -> BTreeMap<String, u64> {
+        let adds = removed.iter().map(|id| self.files.add(*id));
+        let mut unused: BTreeMap<_, _> = adds.map(|add| (decode_path(&add.path), add.size as u64)).collect();
+        for vector in removed.iter().chain(kept).filter_map(|id| self.files.add(*id).deletion_vector.as_ref()) {
+            if let Ok(Some(path)) = deletion_vectors::path(vector) {
+                *unused.entry(path).or_default() += vector.size_in_bytes as u64;
+            }
+        }
+        unused
+    }
+
     /// Applies the last put to the in-memory state, once the committer knows that it succeeded.
     fn confirm(&mut self) -> Result<()> {
         let staged = self.staged.take().expect("only what was staged is confirmed");
@@ -289,6 +304,10 @@ impl CommitLog {
             staged.proposed.expect("only what was put is confirmed");
         if let Some(increment) = staged.increment {
             self.manifest.extend(increment);
+        }
+        if self.store.is_local {
+            let unused = self.unused_bytes(&proposal.removed, kept.iter().map(|(id, _)| id));
+            self.removed_files.on_commit(&self.store, unused);
         }
         for id in &proposal.removed {
             self.files.remove(*id);

@@ -1,15 +1,35 @@
 //! Runs the committer's background jobs: file rewrites, other programs' values, change files, deletion vectors and
 //! the stored index.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use differential_deltalake_core::error::{Result, bail};
-use differential_deltalake_engine::compaction::job::{BackgroundJob, JobResult, JobWork};
+use differential_deltalake_engine::compaction::job::{BackgroundJob, JobResult, JobWork, RewriteTask, Rewritten};
 use differential_deltalake_engine::message::FileId;
 
 use super::rewrite::Rewriter;
-use crate::deletion_vectors;
 use crate::stored_index::IndexFolder;
+use crate::{deletion_vectors, runtime};
+
+/// A task with fewer bytes than this spends its time waiting for the store.
+const SMALL_TASK_BYTES: u64 = 1 << 20;
+
+/// How many small tasks of a job run at once.
+const SMALL_TASK_THREADS: usize = 8;
+
+/// Rewrites tasks one after the other, or several at once if they are all small.
+fn in_parallel(
+    tasks: &[RewriteTask],
+    rewrite: impl Fn(&RewriteTask) -> Result<Rewritten> + Sync,
+) -> Result<Vec<Rewritten>> {
+    let in_turn = |tasks: &[RewriteTask]| tasks.iter().map(&rewrite).collect::<Result<Vec<_>>>();
+    let is_small = |task: &RewriteTask| task.iter().map(|live| live.file.size).sum::<u64>() < SMALL_TASK_BYTES;
+    if tasks.len() < 2 || !tasks.iter().all(is_small) {
+        return in_turn(tasks);
+    }
+    let shares = tasks.chunks(tasks.len().div_ceil(SMALL_TASK_THREADS)).map(|share| || in_turn(share));
+    Ok(runtime::on_own_threads(shares)?.into_iter().flatten().collect())
+}
 
 /// Writes and stores a job's files, in the store and with the layout of `index`. It aborts once `stopped` is set.
 pub fn run(
@@ -18,18 +38,18 @@ pub fn run(
     stopped: &AtomicBool,
 ) -> Result<JobResult> {
     let go_on = || if stopped.load(Ordering::Relaxed) { bail!(Aborted, "the sink has stopped") } else { Ok(()) };
-    let (IndexFolder { store, layout, .. }, mut number, mut result) = (index, 0, JobResult::default());
-    let new_id = &mut || {
-        number += 1;
-        FileId::Rewritten { job: id, number }
+    let (IndexFolder { store, layout, .. }, files, mut result) = (index, AtomicU32::new(1), JobResult::default());
+    let new_id = || FileId::Rewritten { job: id, number: files.fetch_add(1, Ordering::Relaxed) };
+    let rewrite_all = |tasks: &[RewriteTask], arrange| {
+        in_parallel(tasks, |task| {
+            Rewriter { store, layout, owners, new_id: &mut { new_id }, on_rows: &|_| go_on() }.rewrite(task, arrange)
+        })
     };
-    let mut rewriter = Rewriter { store, layout, owners, new_id, on_rows: &|_| go_on() };
+    let mut rewriter = Rewriter { store, layout, owners, new_id: &mut { new_id }, on_rows: &|_| go_on() };
     match work {
-        JobWork::Compact(tasks) => {
-            result.tasks = tasks.iter().map(|task| rewriter.rewrite(task, true)).collect::<Result<_>>()?;
-        }
+        JobWork::Compact(tasks) => result.tasks = rewrite_all(&tasks, true)?,
         JobWork::Prepare { tasks, changes } => {
-            result.tasks = tasks.iter().map(|task| rewriter.rewrite(task, false)).collect::<Result<_>>()?;
+            result.tasks = rewrite_all(&tasks, false)?;
             let Some(mut changes) = changes else { return Ok(result) };
             if layout.keeps_others_values() {
                 result.completed = rewriter.keep_others_values(&mut changes)?;

@@ -4,6 +4,7 @@ mod cloud;
 mod errors;
 mod external_files;
 mod local;
+pub(crate) mod page_cache;
 mod requests;
 mod secrets;
 
