@@ -26,6 +26,7 @@ mod load_csv;
 mod load_identity;
 mod load_inputs;
 mod load_json;
+mod load_splits;
 mod metrics;
 mod modes;
 mod monitor;

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arrow::datatypes::SchemaRef;
-use differential_deltalake_core::diff_batch::DiffBatch;
 use differential_deltalake_core::error::{Error, Result, bail};
 use differential_deltalake_core::options::SinkConfig;
 use differential_deltalake_dataflow::cluster::Cluster;
@@ -21,11 +20,13 @@ use differential_deltalake_dataflow::source::operators::SourceDelta;
 use differential_deltalake_delta::maintenance::progress::Progress;
 use serde::{Deserialize, Serialize};
 use timely::dataflow::InputHandleVec;
+use timely::dataflow::operators::Inspect;
 use timely::dataflow::operators::vec::{Broadcast, Input as _};
-use timely::dataflow::operators::{Exchange, Inspect};
 use timely::worker::Worker;
 
 use crate::files::feeder::{DataflowInputs, Feeder};
+use crate::files::split_assigner::{SplitAssigner, SplitOutcomes};
+use crate::files::split_reader::read_splits;
 use crate::input_writer::JobContext;
 use crate::job::{Job, Loaded, Observer};
 use crate::prepare::{JobPlan, JobPreparation, JobSetup, Readiness};
@@ -56,6 +57,7 @@ struct Driver<'a> {
     follow: bool,
     observer: &'a dyn Observer,
     worker: &'a mut Worker,
+    workers_per_process: usize,
     commands: InputHandleVec<u64, DriverCommand>,
     received: Rc<RefCell<VecDeque<DriverCommand>>>,
     running: Vec<Option<RunningJob>>,
@@ -73,6 +75,7 @@ pub fn run(jobs: Vec<Job>, follow: bool, cluster: Cluster, observer: Arc<dyn Obs
         })
     };
     let loaded = jobs.iter().map(table).collect::<Result<Vec<_>>>()?;
+    let workers_per_process = cluster.workers_per_process();
     let all = cluster.run(move |worker| {
         let received = Rc::<RefCell<VecDeque<DriverCommand>>>::default();
         let queue = received.clone();
@@ -83,7 +86,19 @@ pub fn run(jobs: Vec<Job>, follow: bool, cluster: Cluster, observer: Arc<dyn Obs
         });
         let (running, loaded) = (jobs.iter().map(|_| None).collect(), loaded.clone());
         let (observer, standing_by) = (&*observer, HashMap::new());
-        Driver { jobs: &jobs, follow, observer, worker, commands, received, running, standing_by, loaded }.run()
+        Driver {
+            jobs: &jobs,
+            follow,
+            observer,
+            worker,
+            workers_per_process,
+            commands,
+            received,
+            running,
+            standing_by,
+            loaded,
+        }
+        .run()
     })?;
     Ok(all.into_iter().next().unwrap_or_default())
 }
@@ -176,6 +191,7 @@ impl Driver<'_> {
         let JobPlan { settings, schema, query, sources } = setup.build(self.jobs, nth, self.follow)?;
         let shares_epochs = sources.iter().any(Option::is_some)
             && (self.jobs[nth].holds_state() || sources.iter().any(Option::is_none));
+        let outcomes = SplitOutcomes::default();
         let (running, (inputs, start), clock) = self.worker.dataflow::<u64, _, _>(|scope| {
             let context = DataflowContext::of(scope);
             context.has_feeder.set(shares_epochs);
@@ -183,13 +199,15 @@ impl Driver<'_> {
             for options in &sources {
                 let (handle, of_files) = scope.new_input();
                 handles.push(handle);
-                let spread = |updates: &DiffBatch| xxhash_rust::xxh3::xxh3_64(&updates.first_line().to_le_bytes());
-                let of_files = if query.is_some() { of_files.exchange(spread) } else { of_files };
-                streams.push(options.as_ref().map_or(of_files, |options| {
+                streams.push(if let Some(options) = options {
                     let (batches, source) = scope.source_delta_arrow(&options.clone().into());
                     read.push((options.location.to_string(), source));
                     batches
-                }));
+                } else {
+                    let outcomes = outcomes.clone();
+                    let report = move |(split, outcome)| _ = outcomes.borrow_mut().insert(split, outcome);
+                    read_splits(of_files, settings.clone(), query.is_some(), report)
+                });
             }
             let (start, started) = scope.new_input();
             let batches = match query {
@@ -204,7 +222,8 @@ impl Driver<'_> {
             (running, (handles, start), shares_epochs.then_some(context))
         });
         self.running[nth] = Some(running);
-        Ok(DataflowInputs { settings, holds_state: self.jobs[nth].holds_state(), inputs, start, clock })
+        let assigner = SplitAssigner::new(self.worker.peers(), self.workers_per_process, outcomes);
+        Ok(DataflowInputs { settings, holds_state: self.jobs[nth].holds_state(), inputs, start, assigner, clock })
     }
 
     fn finish(&mut self, nth: usize) -> Result<()> {

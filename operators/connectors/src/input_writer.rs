@@ -7,12 +7,22 @@ use differential_deltalake_core::error::{Result, bail};
 use differential_deltalake_dataflow::context::DataflowContext;
 use differential_deltalake_dataflow::sink::handle::DeltaSink;
 use differential_deltalake_delta::maintenance::progress::Progress;
+use serde::{Deserialize, Serialize};
 use timely::dataflow::InputHandleVec;
 use timely::worker::Worker;
 
+use crate::files::split_reader::FileSplit;
 use crate::job::Observer;
 
-pub type BatchInput = InputHandleVec<u64, DiffBatch>;
+/// What worker 0 sends into one of a job's inputs.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum InputItem {
+    Updates(DiffBatch),
+    /// A worker replaces it by its updates, which may be of a later epoch.
+    Split(Box<FileSplit>),
+}
+
+pub type InputHandle = InputHandleVec<u64, InputItem>;
 
 /// The worker, sink and observer of the job that is being fed.
 pub struct JobContext<'a> {
@@ -24,7 +34,7 @@ pub struct JobContext<'a> {
 /// Sends batches to a job's dataflow, in epochs.
 pub struct InputWriter {
     /// One for each of the job's inputs, though that of a Delta table is unused. All are at `epoch`.
-    inputs: Vec<BatchInput>,
+    inputs: Vec<InputHandle>,
     epoch: u64,
     /// Allocates the epochs, if the job shares them with Delta sources.
     clock: Option<Rc<DataflowContext>>,
@@ -33,7 +43,12 @@ pub struct InputWriter {
 }
 
 impl InputWriter {
-    pub fn new(inputs: Vec<BatchInput>, epoch: u64, clock: Option<Rc<DataflowContext>>, is_full_refresh: bool) -> Self {
+    pub fn new(
+        inputs: Vec<InputHandle>,
+        epoch: u64,
+        clock: Option<Rc<DataflowContext>>,
+        is_full_refresh: bool,
+    ) -> Self {
         if let Some(clock) = &clock {
             clock.reserve_snapshot_epoch(epoch as i64);
         }
@@ -70,7 +85,20 @@ impl InputWriter {
 
     /// Sends updates of the job's `nth` input in the open epoch.
     pub fn send(&mut self, nth: usize, updates: DiffBatch) {
-        self.inputs[nth].send(updates);
+        self.inputs[nth].send(InputItem::Updates(updates));
+    }
+
+    /// Has other workers read splits of the job's `nth` input.
+    pub fn send_splits(&mut self, nth: usize, splits: Vec<FileSplit>) {
+        for split in splits {
+            self.inputs[nth].send(InputItem::Split(split.into()));
+        }
+        self.inputs[nth].flush();
+    }
+
+    /// Whether Delta sources take epochs too, so that the epochs after the open one are not known yet.
+    pub fn shares_epochs(&self) -> bool {
+        self.clock.is_some()
     }
 
     /// Records how far `source` has been read. The offset is committed with the open epoch.

@@ -9,6 +9,8 @@ use arrow::util::display::array_value_to_string;
 use differential_deltalake_core::error::{Result, error};
 use differential_deltalake_core::row::layout::sequence_at;
 use differential_deltalake_core::row::schema::position;
+use differential_deltalake_core::row::wire::WireBatch;
+use serde::{Deserialize, Serialize};
 
 use crate::parse_error::damaged;
 
@@ -16,18 +18,24 @@ use crate::parse_error::damaged;
 pub const SEQUENCE_TYPE: DataType = DataType::Decimal128(38, 0);
 
 /// A column that the file itself does not hold.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub enum AddedColumn {
-    /// One value for all rows.
-    Constant(ArrayRef),
+    /// One value for all rows, as a batch of one row and column.
+    Constant(WireBatch),
     /// A number that sorts as these two or three columns do together.
     Sequence(Vec<String>),
 }
 
 impl AddedColumn {
+    pub fn constant(value: ArrayRef) -> Result<Self> {
+        RecordBatch::try_from_iter([("", value)]).map(|batch| Self::Constant(batch.into())).map_err(damaged)
+    }
+
     pub fn values(&self, batch: &RecordBatch) -> Result<ArrayRef> {
         match self {
-            Self::Constant(value) => take(value, &UInt32Array::from_value(0, batch.num_rows()), None).map_err(damaged),
+            Self::Constant(value) => {
+                take(value.column(0), &UInt32Array::from_value(0, batch.num_rows()), None).map_err(damaged)
+            }
             Self::Sequence(names) => {
                 // 38 decimal digits hold 126 bits. With three parts, the first is wide enough for microseconds since
                 // 1970.

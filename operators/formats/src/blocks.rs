@@ -12,6 +12,7 @@ use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
 use rayon::{ThreadPool, ThreadPoolBuilder};
+use serde::{Deserialize, Serialize};
 
 use crate::MAX_RECORD_BYTES;
 use crate::csv::Dialect;
@@ -30,7 +31,7 @@ pub enum FileContent {
 }
 
 /// The byte range of a file to read. If it does not start at 0, the earlier bytes were loaded before the file grew.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Extent {
     pub start: u64,
     pub end: u64,

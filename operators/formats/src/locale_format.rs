@@ -150,7 +150,7 @@ fn time_of_day(text: &str) -> Option<String> {
 }
 
 /// How a column's values are written.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct LocaleFormat {
     pub variant: usize,
     pub order: Option<DateOrder>,

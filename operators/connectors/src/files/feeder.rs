@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
+use std::time::Duration;
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
 use differential_deltalake_core::diff_batch::DiffBatch;
@@ -13,33 +14,41 @@ use differential_deltalake_dataflow::context::DataflowContext;
 use differential_deltalake_delta::maintenance::progress::Progress;
 use differential_deltalake_delta::runtime;
 use differential_deltalake_formats::FileRows;
+use timely::dataflow::InputHandleVec;
 
 use super::file_log::LoadedFile;
 use super::input_file::FileRange;
 use super::plan::PlannedFile;
 use super::rejects::Rejects;
+use super::split_assigner::{FileProgress, SplitAssigner};
+use super::split_reader::updates;
 use crate::change_events::truncate::Truncater;
 use crate::change_events::unchanged_values::UnchangedValueFiller;
-use crate::input_writer::{BatchInput, InputWriter, JobContext};
+use crate::input_writer::{InputHandle, InputWriter, JobContext};
 use crate::prepare::{FileInput, JobPreparation};
 use crate::settings::Settings;
 
 /// One batch of a file may hold very many epochs, so backpressure is also checked after this many.
 const EPOCHS_AT_ONCE: usize = 256;
 
+/// While the workers read, worker 0 looks for an interrupt at least this often.
+const SPLIT_POLL: Duration = Duration::from_millis(20);
+
 /// The input handles of a dataflow that was just built.
 pub struct DataflowInputs {
     pub settings: Settings,
     pub holds_state: bool,
-    pub inputs: Vec<BatchInput>,
-    pub start: BatchInput,
+    pub inputs: Vec<InputHandle>,
+    pub start: InputHandleVec<u64, DiffBatch>,
+    pub assigner: SplitAssigner,
     pub clock: Option<Rc<DataflowContext>>,
 }
 
-/// Reads one job's files on worker 0, and sends their rows to its dataflow.
+/// Feeds one job's files to its dataflow, from worker 0. It reads a file itself, or assigns it to the workers.
 pub struct Feeder {
     settings: Settings,
     pub writer: InputWriter,
+    assigner: SplitAssigner,
     /// For a stateful query over change events, the multiplicity of each row of each input.
     counts: Option<HashMap<(usize, Fingerprint), i64>>,
     holds_state: bool,
@@ -59,7 +68,7 @@ impl Feeder {
         preparation: &mut JobPreparation,
         JobContext { worker, sink, observer }: &mut JobContext,
     ) -> Result<Self> {
-        let DataflowInputs { settings, holds_state, inputs, mut start, clock } = handles;
+        let DataflowInputs { settings, holds_state, inputs, mut start, assigner, clock } = handles;
         let resumed = sink.resume_point(worker)?;
         preparation.replan(&resumed.offsets, *observer)?;
         let is_full_refresh = settings.is_full_refresh();
@@ -80,6 +89,7 @@ impl Feeder {
         Ok(Self {
             settings,
             writer,
+            assigner,
             counts: None,
             holds_state,
             latest: preparation.files.iter_mut().flatten().find_map(|files| files.planner.selector.latest.take()),
@@ -126,9 +136,17 @@ impl Feeder {
             preparation.files.iter_mut().enumerate().filter_map(|(nth, files)| Some((nth, files.as_mut()?)));
         let fed: Result<()> = inputs.try_for_each(|(nth, FileInput { planner, planned, .. })| {
             planner.selector.has_begun = true;
-            for planned in planned.drain(..) {
-                self.feed_file(nth, &planned, start, context)?;
-                planned.part.file.release();
+            let mut left = VecDeque::from(std::mem::take(planned));
+            while let Some(planned) = left.front() {
+                self.writer.reserve_epoch();
+                self.assign_splits(nth, &left);
+                if self.assigner.files_in_flight() > 0 {
+                    self.wait_for_splits(nth, &planned.part.file.shown, context)?;
+                } else {
+                    self.read_file(nth, planned, start, context)?;
+                }
+                self.end_file(planned, context)?;
+                left.pop_front();
             }
             Ok(())
         });
@@ -145,10 +163,53 @@ impl Feeder {
         self.settings.files.epoch_column.is_some() && !self.settings.is_full_refresh()
     }
 
-    fn feed_file(&mut self, nth: usize, planned: &PlannedFile, start: u64, context: &mut JobContext) -> Result<()> {
+    /// Whether each file is an epoch.
+    fn by_file(&self) -> bool {
+        !self.by_column() && !self.writer.is_full_refresh && !self.settings.replaces_partitions()
+    }
+
+    /// Assigns the first of the files that are `left` to the workers, as far as worker 0 need not see their rows.
+    fn assign_splits(&mut self, nth: usize, left: &VecDeque<PlannedFile>) {
+        for (ahead, planned) in left.iter().enumerate().skip(self.assigner.files_in_flight()) {
+            let PlannedFile { reader, has_truncate, unchanged, is_of_events, .. } = planned;
+            let needs_worker_0 = self.settings.files.epoch_column.is_some()
+                || reader.rejects
+                || !reader.is_self_contained()
+                || *has_truncate
+                || !unchanged.is_empty()
+                || (self.holds_state && (*is_of_events || self.counts.is_some()));
+            if needs_worker_0 || self.assigner.is_full() || (ahead > 0 && self.writer.shares_epochs()) {
+                return;
+            }
+            let epoch = self.writer.epoch() + if self.by_file() { ahead as u64 } else { 0 };
+            let Some(splits) = self.assigner.assign(planned, epoch) else { return };
+            self.writer.send_splits(nth, splits);
+        }
+    }
+
+    /// Waits until the workers have read the oldest file that they were assigned.
+    fn wait_for_splits(&mut self, nth: usize, shown: &str, context: &mut JobContext) -> Result<()> {
+        loop {
+            self.writer.wait_for_backpressure(nth, Progress::new("loading", self.bytes.0, self.bytes.1), context)?;
+            let FileProgress { rows, reassigned, missing, is_done } = self.assigner.poll()?;
+            self.rows += rows;
+            self.writer.send_splits(nth, reassigned);
+            for process in missing {
+                context.observer.note(&format!(
+                    "process {process} reads no more files, since it does not have {shown} as process 0 has it"
+                ));
+            }
+            if is_done {
+                return Ok(());
+            }
+            context.sink.check()?;
+            context.worker.step_or_park(Some(SPLIT_POLL));
+        }
+    }
+
+    fn read_file(&mut self, nth: usize, planned: &PlannedFile, start: u64, context: &mut JobContext) -> Result<()> {
         let (file, extent, reader) = (&planned.part.file, planned.part.extent, planned.reader.clone());
         let at = |error: Error| error.at(&file.shown);
-        self.writer.reserve_epoch();
         if planned.has_truncate || !planned.unchanged.is_empty() {
             if self.by_column() {
                 bail!(
@@ -173,7 +234,7 @@ impl Feeder {
             // The send fails only if the feeder has stopped with an error of its own.
             _ = sender.send(read.map(|()| None));
         })?;
-        let mut begun = None;
+        let (mut begun, mut line) = (None, self.assigner.take_lines());
         let next = || batches.recv().unwrap_or_else(|_| Err(error!(Aborted, "its reader stopped; load it again")));
         let mut waiting = VecDeque::new();
         let mut next = || {
@@ -209,15 +270,22 @@ impl Feeder {
                     self.record(planned, Some(epoch), context)?;
                 }
                 let rows = updates.diffs().len() as u64;
-                self.writer.send(nth, updates.at_line(self.rows));
-                self.rows += rows;
+                self.writer.send(nth, updates.at_line(line));
+                (self.rows, line) = (self.rows + rows, line + rows);
                 if count % EPOCHS_AT_ONCE == 0 {
                     self.writer.wait_for_backpressure(nth, progress, context)?;
                 }
             }
             self.writer.wait_for_backpressure(nth, progress, context)?;
         }
+        Ok(())
+    }
+
+    /// Records a file whose rows have all been sent, and closes its epoch if it has its own.
+    fn end_file(&mut self, planned: &PlannedFile, context: &JobContext) -> Result<()> {
+        let file = &planned.part.file;
         file.check_unchanged()?;
+        file.release();
         // A file with no rows must not use up an epoch of the epoch column.
         if planned.epochs.is_some() || !self.by_column() {
             self.record(planned, None, context)?;
@@ -225,7 +293,7 @@ impl Feeder {
         if planned.has_rows || planned.has_truncate {
             self.latest = Some((planned.part.clone(), self.writer.epoch()));
         }
-        if !self.by_column() && !self.writer.is_full_refresh && !self.settings.replaces_partitions() {
+        if self.by_file() {
             self.writer.advance_to(self.writer.epoch() + 1);
         }
         (self.files, self.bytes.0) = (self.files + 1, self.bytes.0 + file.signature.size);
@@ -270,13 +338,9 @@ impl Feeder {
         let mut end = 0;
         let updates = runs.into_iter().map(|(epoch, count)| {
             end += count;
-            let rows = batch.slice(end - count, count);
-            let updates = match (&options.diff_column, &diffs) {
-                (Some(column), _) => DiffBatch::from_column(rows, column)?,
-                (_, Some(diffs)) => DiffBatch::new(rows, &diffs[end - count..end])?,
-                _ => DiffBatch::inserts(rows),
-            };
-            Ok((epoch, updates))
+            let diffs = diffs.as_ref().map(|diffs| diffs[end - count..end].to_vec());
+            let rows = FileRows { diffs, ..batch.slice(end - count, count).into() };
+            Ok((epoch, updates(rows, options.diff_column.as_ref())?))
         });
         updates.collect()
     }

@@ -18,7 +18,7 @@ fn parse(folder: &str) -> Option<(String, Option<String>)> {
 pub fn of(file: &InputFile) -> FolderValues {
     match &file.origin {
         FileOrigin::Local(path) => values(&path_text(&std::path::absolute(path).unwrap_or(path.clone())), file.depth),
-        FileOrigin::Remote(..) => values(&file.shown, file.depth),
+        FileOrigin::Remote { .. } => values(&file.shown, file.depth),
         FileOrigin::Pipe(_) => FolderValues::new(),
     }
 }

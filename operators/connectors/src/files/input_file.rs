@@ -11,17 +11,19 @@ use std::time::{Duration, Instant, SystemTime};
 use differential_deltalake_core::error::{Error, Result, error};
 use differential_deltalake_delta::store::Store;
 use differential_deltalake_formats::{self as formats, Extent, FileOptions};
+use serde::{Deserialize, Serialize};
 use tempfile::{NamedTempFile, TempPath};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::lease::{self, OpenWriter};
 use super::remote;
+use crate::settings::Settings;
 
 /// How many of a file's first bytes are hashed to recognize it after a move.
 const HEAD_BYTES: u64 = 4096;
 
 /// The metadata that shows whether a file has changed, without reading it.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FileSignature {
     pub size: u64,
     /// Nanoseconds since 1970.
@@ -57,8 +59,12 @@ pub enum FileOrigin {
     Local(PathBuf),
     /// A named pipe, or standard input if there is no path.
     Pipe(Option<PathBuf>),
-    /// The store, and the file's path in it.
-    Remote(Store, String),
+    /// The store of the folder with this URL, and the file's path in it.
+    Remote {
+        store: Store,
+        folder: String,
+        path: String,
+    },
 }
 
 pub struct InputFile {
@@ -93,7 +99,7 @@ impl InputFile {
         let name = || match &self.origin {
             FileOrigin::Local(path) => Some(path_text(path.canonicalize().as_ref().unwrap_or(path))),
             FileOrigin::Pipe(_) => None,
-            FileOrigin::Remote(..) => Some(self.shown.clone()),
+            FileOrigin::Remote { .. } => Some(self.shown.clone()),
         };
         self.name.get_or_init(name).as_deref()
     }
@@ -110,7 +116,7 @@ impl InputFile {
         }
         let mut copy = NamedTempFile::new().map_err(no_room)?;
         match &self.origin {
-            FileOrigin::Remote(store, path) => remote::download(store, path, self, copy.as_file_mut())?,
+            FileOrigin::Remote { store, path, .. } => remote::download(store, path, self, copy.as_file_mut())?,
             FileOrigin::Pipe(Some(path)) => {
                 _ = io::copy(&mut File::open(path).map_err(unreadable)?, &mut copy).map_err(no_room)?
             }
@@ -121,7 +127,7 @@ impl InputFile {
 
     /// Frees the copy of a remote file.
     pub fn release(&self) {
-        if let FileOrigin::Remote(..) = self.origin {
+        if let FileOrigin::Remote { .. } = self.origin {
             self.copy.take();
         }
     }
@@ -192,6 +198,52 @@ impl InputFile {
 
     pub fn changed(&self) -> Error {
         error!(Data, "{} changed while it was being loaded; load it once it is complete", self.shown)
+    }
+}
+
+/// What another worker needs to find a file, and to know that it has the same bytes.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SharedFile {
+    /// For a remote file, the URL of the folder that `path` starts from.
+    folder: Option<String>,
+    path: String,
+    shown: String,
+    signature: FileSignature,
+    length: u64,
+    hash: String,
+}
+
+impl SharedFile {
+    /// `None` for a pipe.
+    pub fn of(file: &InputFile) -> Option<Self> {
+        let (folder, path) = match &file.origin {
+            FileOrigin::Remote { folder, path, .. } => (Some(folder.clone()), path.clone()),
+            FileOrigin::Local(path) => (None, path.canonicalize().ok()?.to_str()?.into()),
+            FileOrigin::Pipe(_) => return None,
+        };
+        let InputFile { shown, signature, length, hash, .. } = file;
+        Some(Self {
+            folder,
+            path,
+            shown: shown.clone(),
+            signature: signature.clone(),
+            length: *length,
+            hash: hash.get()?.clone(),
+        })
+    }
+
+    /// Fails if this process does not have the file, or has other bytes at its path.
+    pub fn find(self, settings: &Settings) -> Result<InputFile> {
+        let Self { folder, path, shown, signature, length, hash } = self;
+        let origin = match folder {
+            Some(folder) => FileOrigin::Remote { store: Store::open(&settings.location(&folder))?, folder, path },
+            None => FileOrigin::Local(path.into()),
+        };
+        let file = InputFile { length, hash: hash.into(), ..InputFile::new(origin, shown, signature) };
+        file.check_unchanged().map_err(|_| {
+            error!(Data, "{} is missing, or has changed since it was checked; load it once it is complete", file.shown)
+        })?;
+        Ok(file)
     }
 }
 

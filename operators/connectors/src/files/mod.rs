@@ -15,5 +15,7 @@ pub(crate) mod plan;
 mod rejects;
 mod remote;
 pub(crate) mod selection;
+pub(crate) mod split_assigner;
+pub(crate) mod split_reader;
 pub(crate) mod watcher;
 mod widening;

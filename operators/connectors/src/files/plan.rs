@@ -352,7 +352,7 @@ impl FilePlanner {
                             parse_error.cause
                         );
                     }
-                    AddedColumn::Constant(value)
+                    AddedColumn::constant(value)?
                 }
                 None => AddedColumn::Sequence(self.settings.sequence.clone()),
             };

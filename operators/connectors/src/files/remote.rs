@@ -103,7 +103,7 @@ fn file(store: &Store, folder: &str, meta: ObjectMeta) -> InputFile {
     // A listing and a HEAD request differ in the time's precision, and in some stores in the ETag's quotes.
     let (modified, etag) = (meta.last_modified.timestamp().max(0) as u64 * 1_000_000_000, meta.e_tag);
     // Decode the folder, so that a file has the same name through whichever folder it is reached.
-    let folder = percent_encoding::percent_decode_str(folder).decode_utf8_lossy();
+    let decoded = percent_encoding::percent_decode_str(folder).decode_utf8_lossy();
     let signature = FileSignature {
         size: meta.size,
         modified,
@@ -111,8 +111,8 @@ fn file(store: &Store, folder: &str, meta: ObjectMeta) -> InputFile {
         ..FileSignature::default()
     };
     InputFile::new(
-        FileOrigin::Remote(store.clone(), meta.location.to_string()),
-        format!("{folder}/{}", meta.location),
+        FileOrigin::Remote { store: store.clone(), folder: folder.into(), path: meta.location.to_string() },
+        format!("{decoded}/{}", meta.location),
         signature,
     )
 }

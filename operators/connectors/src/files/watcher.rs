@@ -54,7 +54,7 @@ impl FileWatcher {
                 None => new,
             };
             // An object in a store appears atomically, so it need not settle.
-            file.has_settled = matches!(file.origin, FileOrigin::Remote(..)) || now - own.since >= settle;
+            file.has_settled = matches!(file.origin, FileOrigin::Remote { .. }) || now - own.since >= settle;
             let is_due = |waiting| {
                 file.signature.size > 0
                     && (file.has_settled || now - waiting >= settle.saturating_mul(MAX_SETTLE_PERIODS))

@@ -67,3 +67,38 @@ pub fn bytes_of(batch: &RecordBatch) -> usize {
     let columns = batch.columns().iter();
     columns.map(|column| column.to_data().get_slice_memory_size().unwrap_or(column.get_array_memory_size())).sum()
 }
+
+/// Serializes a schema as an empty batch. It is for `#[serde(with = "…")]`.
+pub mod schema {
+    use arrow::datatypes::SchemaRef;
+
+    use super::*;
+
+    pub fn serialize<S: Serializer>(schema: &SchemaRef, serializer: S) -> Result<S::Ok, S::Error> {
+        WireBatch::from(RecordBatch::new_empty(schema.clone())).serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SchemaRef, D::Error> {
+        WireBatch::deserialize(deserializer).map(|batch| batch.schema())
+    }
+}
+
+/// As [`schema`], for a type.
+pub mod data_type {
+    use arrow::datatypes::{DataType, Field, Schema};
+
+    use super::*;
+
+    pub fn serialize<S: Serializer>(data_type: &DataType, serializer: S) -> Result<S::Ok, S::Error> {
+        schema::serialize(&Schema::new(vec![Field::new("", data_type.clone(), true)]).into(), serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<DataType, D::Error> {
+        let schema = schema::deserialize(deserializer)?;
+        schema
+            .fields()
+            .first()
+            .map(|field| field.data_type().clone())
+            .ok_or_else(|| serde::de::Error::custom("no type"))
+    }
+}

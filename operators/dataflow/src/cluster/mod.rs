@@ -107,6 +107,11 @@ impl Cluster {
         self
     }
 
+    #[doc(hidden)]
+    pub fn workers_per_process(&self) -> usize {
+        self.workers
+    }
+
     /// How long a process may take to join, or be silent, before the others stop. Default: 60 seconds.
     ///
     /// A busy worker is not silent: heartbeats have their own thread.

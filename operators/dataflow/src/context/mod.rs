@@ -83,8 +83,13 @@ impl DataflowContext {
     }
 
     /// Returns the error of any source or sink of the dataflow.
-    pub(crate) fn check(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         self.failure.error().cloned().or_else(|| self.sinks.first_error()).map_or(Ok(()), Err)
+    }
+
+    /// Whether no sink applies backpressure.
+    pub fn accepts_input(&self) -> bool {
+        self.sinks.accept_input()
     }
 
     /// Fails the dataflow's sinks, importers and sources. Only the first call has an effect.

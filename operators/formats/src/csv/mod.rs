@@ -30,7 +30,7 @@ pub enum Escape {
     Backslash,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Dialect {
     pub separator: u8,
     /// LF, with or without a CR before it, or else CR.

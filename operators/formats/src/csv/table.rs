@@ -3,6 +3,7 @@
 use differential_deltalake_core::error::{Result, error};
 use differential_deltalake_core::options::spell;
 use memchr::memchr;
+use serde::{Deserialize, Serialize};
 
 use super::{CsvField, CsvRecord, CsvRecords, Dialect, Escape, Quoting};
 use crate::blocks::Block;
@@ -12,7 +13,7 @@ const OTHER_QUOTING: &str = "double the quotes in values, or give `file.quote = 
     characters, or `file.escape = spark` if a backslash escapes them";
 
 /// A file's header.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CsvHeader {
     pub dialect: Dialect,
     /// If the file has no header, the line before its first row.

@@ -12,6 +12,7 @@ use connect_schema::ConnectSchema;
 use differential_deltalake_core::diff_batch::{DOUBTFUL_DELETE_DIFF, SNAPSHOT_DIFF};
 use differential_deltalake_core::row::schema::same_name;
 use flattened::{DELETED, OPERATION};
+use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::json::{self, JsonObject, JsonRow, member};
@@ -45,7 +46,7 @@ fn is_placeholder(raw: &str) -> bool {
 }
 
 /// The sink's options that decide how change events are read.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct EventOptions {
     /// Whether the sink keeps a row for each key, so that a flattened event's `__deleted` can be applied.
     pub is_upsert: bool,

@@ -16,6 +16,7 @@ use differential_deltalake_core::error::{Result, bail};
 use differential_deltalake_core::options::spell;
 use differential_deltalake_core::row::schema::{map_fields, position, same_name};
 use encoding_rs::{Encoding, UTF_8};
+use serde::{Deserialize, Serialize};
 use value_types::{ObservedFields, too_deep};
 
 use crate::MAX_DEPTH;
@@ -30,7 +31,7 @@ use crate::options::FileOptions;
 use crate::parse_error::{BadRecord, ParseError};
 
 /// A file's format, with what is needed to find its records.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub enum FileFormat {
     #[default]
     Parquet,

@@ -6,7 +6,8 @@ use std::borrow::Cow;
 use std::io::{self, Read};
 
 use differential_deltalake_core::error::error;
-use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
+use serde::de::{Deserializer, MapAccess, Visitor};
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::blocks::{Block, ByteStream, Framing, TextStream};
@@ -17,7 +18,7 @@ use crate::parse_error::ParseError;
 const RECORD_SEPARATOR: u8 = 0x1e;
 
 /// How the records of a file are delimited.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum JsonLayout {
     Lines,
     /// Arrays of records, or records over several lines.

@@ -13,7 +13,9 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
 use differential_deltalake_core::error::{Result, bail, error};
+use differential_deltalake_core::row::wire;
 use encoding_rs::Encoding;
+use serde::{Deserialize, Serialize};
 
 use crate::added_columns::AddedColumn;
 use crate::blocks::{self, Extent, FileContent, Framing};
@@ -33,7 +35,7 @@ pub use target_column::{ErrorReporter, TargetColumn};
 const BATCH_VALUES: usize = 2 << 20;
 
 /// A target column, with its position and format in a CSV file.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 struct BoundColumn {
     column: TargetColumn,
     at: usize,
@@ -43,13 +45,16 @@ struct BoundColumn {
 }
 
 /// Reads one file's rows with the planned columns.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct InputReader {
     format: FileFormat,
-    encoding: Option<&'static Encoding>,
+    /// The name of the text's encoding, unless it is plain UTF-8.
+    encoding: Option<String>,
     /// The schema of the file's own columns, all nullable.
+    #[serde(with = "wire::schema")]
     own: SchemaRef,
     /// The schema of the batches: the file's own columns without any marker, and then the added ones.
+    #[serde(with = "wire::schema")]
     schema: SchemaRef,
     columns: Vec<BoundColumn>,
     added: Vec<AddedColumn>,
@@ -57,6 +62,8 @@ pub struct InputReader {
     flattened: Option<EventOptions>,
     /// Whether bad records are returned with the rows, instead of failing the read.
     pub rejects: bool,
+    /// Which of how many ranges of a Parquet file's row groups is read.
+    part: (usize, usize),
 }
 
 impl InputReader {
@@ -108,13 +115,14 @@ impl InputReader {
         let is_flattened = inferred.is_of_events && !matches!(inferred.format, FileFormat::Json(_, Some(_)));
         Self {
             format: inferred.format.clone(),
-            encoding: inferred.encoding,
+            encoding: inferred.encoding.map(|encoding| encoding.name().into()),
             own,
             schema,
             columns,
             added: Vec::new(),
             flattened: is_flattened.then(|| events.clone()),
             rejects: options.rejects.is_some(),
+            part: (0, 1),
         }
     }
 
@@ -129,6 +137,20 @@ impl InputReader {
         &self.schema
     }
 
+    pub fn is_of_parquet(&self) -> bool {
+        matches!(self.format, FileFormat::Parquet)
+    }
+
+    /// Whether a copy in another process reads the same. It does not if values are compared with those of other files.
+    pub fn is_self_contained(&self) -> bool {
+        self.columns.iter().all(|own| own.column.spellings.is_none())
+    }
+
+    /// A reader of the `nth` of `count` ranges of a Parquet file's row groups.
+    pub fn part(&self, nth: usize, count: usize) -> Self {
+        Self { part: (nth, count), ..self.clone() }
+    }
+
     /// Passes batches of rows to `deliver`, each with the number of bytes read so far. Stops if `deliver` fails.
     pub fn read(
         &self,
@@ -137,7 +159,8 @@ impl InputReader {
         deliver: &mut dyn FnMut(FileRows, u64) -> Result<()>,
     ) -> Result<()> {
         let deliver = &mut |rows, read| deliver(self.with_added(rows)?, read);
-        match (blocks::open(&Arc::new(file), extent, self.encoding)?, &self.format) {
+        let encoding = self.encoding.as_ref().and_then(|name| Encoding::for_label(name.as_bytes()));
+        match (blocks::open(&Arc::new(file), extent, encoding)?, &self.format) {
             (FileContent::Parquet(file), FileFormat::Parquet) => self.parquet(file, deliver),
             (FileContent::Text(text), FileFormat::Csv(header)) => {
                 text.each_block(Framing::Csv(header.dialect), |block| self.csv(header, &block), deliver)

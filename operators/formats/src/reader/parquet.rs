@@ -21,8 +21,12 @@ impl InputReader {
             in_file.position(&column.name).ok_or_else(missing)
         };
         let order = self.columns.iter().map(find).collect::<Result<Vec<_>>>()?;
-        let (all, mut done) = (reader.metadata().file_metadata().num_rows().max(1) as f64, 0);
-        for batch in reader.build().map_err(damaged)? {
+        let (all, groups) =
+            (reader.metadata().file_metadata().num_rows().max(1) as f64, reader.metadata().row_groups());
+        let (nth, count) = self.part;
+        let own = nth * groups.len() / count..(nth + 1) * groups.len() / count;
+        let mut done: usize = groups[..own.start].iter().map(|group| group.num_rows() as usize).sum();
+        for batch in reader.with_row_groups(own.collect()).build().map_err(damaged)? {
             for batch in batch.and_then(|batch| decoding.finish(batch, false)).map_err(damaged)? {
                 let columns = self.columns.iter().zip(&order).map(|(BoundColumn { column, .. }, at)| {
                     Conformer { column: &column.name, truncate: column.truncate_timestamps }

@@ -7,6 +7,8 @@ use arrow::datatypes::{DataType, Field};
 use differential_deltalake_core::options::{declaration, spell, spell_option, widening_remedy};
 use differential_deltalake_core::row::schema::type_name;
 use differential_deltalake_core::row::text::{self, ConversionError};
+use differential_deltalake_core::row::wire;
+use serde::{Deserialize, Serialize};
 
 use super::NumberSpellings;
 use crate::NA;
@@ -17,9 +19,10 @@ use crate::parse_error::{ParseError, type_with_article};
 pub type ErrorReporter<'a> = &'a mut dyn FnMut(usize, ParseError);
 
 /// The type and constraints that a column's values must meet.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TargetColumn {
     pub name: String,
+    #[serde(with = "wire::data_type")]
     pub data_type: DataType,
     /// Whether an inserted row must have a value.
     pub required: bool,
@@ -29,6 +32,7 @@ pub struct TargetColumn {
     pub exact: bool,
     pub is_key: bool,
     /// Set if a query tells rows apart by this column, and its type is a number with decimals.
+    #[serde(skip)]
     pub spellings: Option<NumberSpellings>,
     /// Whether the type was inferred from earlier input. A number that does not fit then calls for widening, and is not
     /// a bad record.
