@@ -95,7 +95,7 @@ struct ClusterFlags {
     /// Worker threads in each process [default: one for each core, up to 4; with several processes, 1]
     #[arg(long, short, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     workers: Option<u16>,
-    /// Processes in all. Start each with the same arguments; process 0 reads the files
+    /// Processes in all. Start each with the same arguments; process 0 needs the files
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=4096))]
     processes: u16,
     /// This process's number, from 0
