@@ -309,6 +309,18 @@ fn flattened_events_delete_their_rows_in_an_upsert_and_stay_rows_elsewhere() {
         assert_eq!(table.rows(), ["2|false", "3|false"]);
         assert_eq!(loaded(&[text], "").1, "1|false 1|true 2|false");
     }
+    for text in [
+        "k,__deleted\n1,1\n2,0\n",
+        "k,__deleted\n1,t\n2,f\n",
+        "{\"k\":1,\"__deleted\":1}\n{\"k\":2,\"__deleted\":null}",
+    ] {
+        assert_eq!(loaded(&["k\n1\n", text], KEYED).1, "2");
+    }
+    for text in ["k,__deleted\n1,2024-01-02\n", r#"{"k":1,"__deleted":"maybe"}"#] {
+        let table = Table::new();
+        table.load(&[&table.file("a", text)], KEYED).refused(&["neither true nor false"]);
+    }
+    assert_eq!(loaded(&[r#"{"op":"c","after":{"k":1,"__deleted":true}}"#], KEYED).1, "1|true");
     for text in ["{\"k\":1}\n{\"k\":1,\"__deleted\":true}", "k,__op\n1,c\n1,d\n"] {
         assert_eq!(loaded(&[text], KEYED).1, "");
     }

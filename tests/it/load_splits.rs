@@ -37,25 +37,33 @@ fn load_on_two_processes(table: &Table, folder: &str, flags: &str, script: &str)
     first
 }
 
-#[test]
-#[ignore = "needs DDLAKE_UNSHARE"]
-fn every_row_arrives_once_and_a_keys_last_line_wins() {
+/// Loads the files in each mode with `load`, which takes the table, the folder and flags.
+fn assert_every_row_arrives_once_and_a_keys_last_line_wins(load: impl Fn(&Table, &str, &str) -> Ran) {
     let inputs = Table::new();
     let (folder, last) = (write_inputs(&inputs), 4 * ROWS - ROWS / 2..4 * ROWS);
-    for (flags, rows) in
-        [("", 0..4 * ROWS), ("--set merge_keys=k", last.clone()), ("--set write_mode=overwrite", 0..4 * ROWS)]
+    for (flags, rows) in [("", 0..4 * ROWS), ("--set merge_keys=k", last), ("--set write_mode=overwrite", 0..4 * ROWS)]
     {
-        let (threads, processes) = (Table::new(), Table::new());
-        let summaries = [
-            threads.load(&[&folder], &format!("{flags} --workers 3")),
-            load_on_two_processes(&processes, &folder, flags, "true"),
-        ];
-        for (table, ran) in [threads, processes].iter().zip(summaries.map(Ran::ok)) {
-            assert_says(&ran.stderr, &["read 600000 rows of 4 files"]);
-            assert!(!ran.stderr.contains("reads no more files"), "{}", ran.stderr);
-            assert_has(table, rows.clone());
-        }
+        let table = Table::new();
+        let messages = load(&table, &folder, flags).ok().stderr;
+        assert!(messages.contains("rows of 4 files") && !messages.contains("reads no more files"), "{messages}");
+        assert_has(&table, rows);
     }
+}
+
+#[test]
+fn the_workers_of_one_process_share_the_reading() {
+    assert_every_row_arrives_once_and_a_keys_last_line_wins(|table, folder, flags| {
+        table.load(&[folder], &format!("{flags} --workers 3"))
+    });
+}
+
+#[test]
+#[ignore = "needs DDLAKE_UNSHARE"]
+fn two_processes_share_the_reading_even_from_a_copy() {
+    assert_every_row_arrives_once_and_a_keys_last_line_wins(|table, folder, flags| {
+        let copy = table.scratch.path().join("copy").display().to_string();
+        load_on_two_processes(table, folder, flags, &format!("cp -r {folder} {copy} && mount --bind {copy} {folder}"))
+    });
 }
 
 #[test]

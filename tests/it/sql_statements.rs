@@ -214,15 +214,22 @@ fn two_texts_of_one_number_do_not_meet_across_columns_inputs_or_folders() {
         "SELECT x, y FROM s JOIN other ON k = r",
         "SELECT x, y FROM s JOIN (SELECT r AS k, y FROM other) o USING (k)",
         "SELECT k FROM s UNION SELECT r FROM other",
+        "SELECT * FROM s UNION SELECT * FROM other",
+        "WITH o(a, b) AS (SELECT * FROM other) SELECT x, b FROM s, o WHERE k = a",
         "SELECT k, count(*) AS n FROM (SELECT k FROM s UNION ALL SELECT r FROM other) GROUP BY k",
     ] {
         run(numbers, query).0.refused(&["same number", "AS string)", "AS double)"]);
     }
-    run(texts, "SELECT x, y FROM s JOIN other ON k = r").0.refused(&["1.10", "AS string)", "AS double)"]);
+    for query in ["SELECT x, y FROM s JOIN other ON k = r", "SELECT k FROM s UNION ALL SELECT r FROM other"] {
+        run(texts, query).0.refused(&["1.10", "AS string)", "AS double)"]);
+    }
     for (other, query, rows) in [
         (numbers, "SELECT x, y FROM s JOIN other ON CAST(k AS string) = CAST(r AS string)", &["2|4"][..]),
         (texts, "SELECT x, y FROM s JOIN other ON CAST(k AS string) = CAST(r AS string)", &["2|4"]),
         (numbers, "SELECT x, y FROM s JOIN other ON CAST(k AS double) = CAST(r AS double)", &["1|3", "2|4"]),
+        (texts, "SELECT CAST(k AS string) AS k FROM s UNION SELECT r FROM other", &["1.1", "1.10", "1.2", "beta"]),
+        ("r,y\n1.2,4\n", "SELECT CAST(k AS string) AS label, y FROM s JOIN other ON k = r", &["1.2|4"]),
+        ("k,x\n1.10,1\n", "SELECT s.k, max(o.k) AS n FROM s JOIN other o USING (x) GROUP BY s.k", &["1.1|1.1"]),
         (numbers, "SELECT k, r FROM s JOIN other ON x + 2 = y GROUP BY k, r", &["1.1|1.1", "1.2|1.2"]),
         (numbers, "SELECT x, CAST(r AS string) AS r FROM s JOIN other ON x + 2 = y", &["1|1.10", "2|1.2"]),
         (numbers, "SELECT r, CAST(r AS string) AS label FROM s JOIN other ON x + 2 = y", &["1.1|1.1", "1.2|1.2"]),

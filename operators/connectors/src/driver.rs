@@ -191,7 +191,8 @@ impl Driver<'_> {
         let JobPlan { settings, schema, query, sources } = setup.build(self.jobs, nth, self.follow)?;
         let shares_epochs = sources.iter().any(Option::is_some)
             && (self.jobs[nth].holds_state() || sources.iter().any(Option::is_none));
-        let outcomes = SplitOutcomes::default();
+        let (outcomes, compared) =
+            (SplitOutcomes::default(), query.iter().flat_map(|query| query.compared_columns()).collect());
         let (running, (inputs, start), clock) = self.worker.dataflow::<u64, _, _>(|scope| {
             let context = DataflowContext::of(scope);
             context.has_feeder.set(shares_epochs);
@@ -223,7 +224,15 @@ impl Driver<'_> {
         });
         self.running[nth] = Some(running);
         let assigner = SplitAssigner::new(self.worker.peers(), self.workers_per_process, outcomes);
-        Ok(DataflowInputs { settings, holds_state: self.jobs[nth].holds_state(), inputs, start, assigner, clock })
+        Ok(DataflowInputs {
+            settings,
+            holds_state: self.jobs[nth].holds_state(),
+            inputs,
+            start,
+            assigner,
+            compared,
+            clock,
+        })
     }
 
     fn finish(&mut self, nth: usize) -> Result<()> {

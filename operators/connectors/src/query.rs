@@ -1,34 +1,15 @@
 //! The interface through which a query, such as a SQL statement, transforms a job's inputs.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow::datatypes::{Fields, SchemaRef};
 use differential_deltalake_core::diff_batch::DiffBatch;
 use differential_deltalake_core::error::Result;
+pub use differential_deltalake_formats::InputColumn;
 use timely::dataflow::StreamVec;
 
 pub type Batches<'scope> = StreamVec<'scope, u64, DiffBatch>;
-
-/// Stands for all columns among the names that a query compares, as in `SELECT DISTINCT *`.
-pub const EVERY_COLUMN: &str = "*";
-
-/// How a query compares a column's values with each other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum ComparedAs {
-    /// In whatever type the column has.
-    Inferred,
-    /// After a cast to text, and the query computes nothing from its numbers without another cast.
-    Text,
-}
-
-/// An input column whose texts a query may have to keep apart.
-#[derive(Clone, Debug)]
-pub struct ComparedColumn {
-    pub how: ComparedAs,
-    /// The same for all columns whose values meet, such as the two sides of a join.
-    pub group: String,
-}
 
 /// A transformation between a job's inputs and its table. These methods work before the inputs' columns are known.
 pub trait Query: Send + Sync + std::fmt::Display {
@@ -42,9 +23,8 @@ pub trait Query: Send + Sync + std::fmt::Display {
     /// The input columns whose text becomes part of the table's `column`.
     fn texts_in(&self, column: &str) -> Vec<String>;
 
-    /// The input columns by whose values the query groups, joins or removes duplicates, and those that it only uses
-    /// through casts, one of which is to text. The names are in lower case.
-    fn compared_columns(&self) -> BTreeMap<String, ComparedColumn>;
+    /// The lower-case names of the input columns that the query wants as text, even if they look like numbers.
+    fn text_columns(&self) -> BTreeSet<String>;
 
     /// The name by which the query refers to an input.
     fn input_name(&self, nth: usize) -> &str;
@@ -56,6 +36,9 @@ pub trait Query: Send + Sync + std::fmt::Display {
 /// A query that has been planned.
 pub trait PlannedQuery {
     fn schema(&self) -> SchemaRef;
+
+    /// Each set of input columns whose values meet where the query groups, joins or removes duplicates.
+    fn compared_columns(&self) -> Vec<Vec<InputColumn>>;
 
     /// The columns that the query needs from an input, or `None` for all.
     fn columns(&self, nth: usize) -> Option<Vec<String>>;

@@ -10,6 +10,7 @@ use datafusion_expr::expr::AggregateFunction;
 use datafusion_expr::planner::{ContextProvider, ExprPlanner, TypePlanner};
 use datafusion_expr::type_coercion::functions::fields_with_udf;
 use datafusion_expr::{AggregateUDF, Expr, HigherOrderUDF, JoinType, LogicalPlan, ScalarUDF, TableSource, WindowUDF};
+use differential_deltalake_connectors::InputColumn;
 use differential_deltalake_core::error::{Error, Result, bail, error};
 use sqlparser::ast::{self, VisitMut};
 
@@ -17,6 +18,7 @@ use crate::aggregate::{Aggregate, AggregateCall, SUM_OF_SECONDS};
 use crate::audit::AGGREGATES;
 use crate::bind::{bind, condition};
 use crate::casts::cast;
+use crate::compared_columns::compared_columns;
 use crate::comparison::comparable;
 use crate::expression::Expression;
 use crate::functions::{self, FUNCTIONS};
@@ -153,7 +155,12 @@ fn planning_error(cause: DataFusionError) -> Error {
     )
 }
 
-pub fn logical_plan(mut query: Box<ast::Query>, names: &[&str], inputs: &[SchemaRef]) -> Result<LogicalPlan> {
+/// Also returns the sets of input columns whose values the query compares.
+pub fn logical_plan(
+    mut query: Box<ast::Query>,
+    names: &[&str],
+    inputs: &[SchemaRef],
+) -> Result<(LogicalPlan, Vec<Vec<InputColumn>>)> {
     _ = VisitMut::visit(&mut query, &mut SyntaxRewriter);
     let mut options = ConfigOptions::default();
     let parser = &mut options.sql_parser;
@@ -164,7 +171,9 @@ pub fn logical_plan(mut query: Box<ast::Query>, names: &[&str], inputs: &[Schema
         Arc::new(datafusion_functions_aggregate::planner::AggregateFunctionPlanner),
     ];
     let catalog = Catalog { names, inputs, options, planners };
-    plan_query(&catalog, *query).and_then(rewrite).map_err(planning_error)
+    let plan = plan_query(&catalog, *query).map_err(planning_error)?;
+    let compared = compared_columns(&plan, names).map_err(planning_error)?;
+    Ok((rewrite(plan).map_err(planning_error)?, compared))
 }
 
 /// The Arrow schema of a plan. Every column is nullable, because nullability matters only to the planner.
@@ -269,16 +278,8 @@ pub fn compile(plan: &LogicalPlan, names: &[&str]) -> Result<PlanNode> {
             let mut keys = [Vec::new(), Vec::new()];
             for (left, right) in &join.on {
                 let pair = [bind(left, join.left.schema()), bind(right, join.right.schema())];
-                let pair: Vec<_> = pair.into_iter().collect::<Result<_, _>>().map_err(planning_error)?;
-                let has = |test: fn(&DataType) -> bool| pair.iter().any(|key| test(key.data_type()));
-                if has(DataType::is_string) && has(|own| own.is_numeric() && !own.is_integer()) {
-                    bail!(
-                        Options,
-                        "the join compares text with a fractional number in `{left} = {right}`, so 1.1 would match '1.10'; \
-                         write `CAST(… AS string)` on both sides to keep the two apart, or `CAST(… AS double)` to make them one"
-                    );
-                }
-                for (keys, key) in keys.iter_mut().zip(comparable(pair).map_err(planning_error)?) {
+                let pair = pair.into_iter().collect::<Result<_, _>>().and_then(comparable).map_err(planning_error)?;
+                for (keys, key) in keys.iter_mut().zip(pair) {
                     keys.push(key);
                 }
             }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::{Fields, Schema, SchemaRef};
 use differential_dataflow::AsCollection;
-use differential_deltalake_connectors::{Batches, PlannedQuery};
+use differential_deltalake_connectors::{Batches, InputColumn, PlannedQuery};
 use differential_deltalake_core::diff_batch::DiffBatch;
 use differential_deltalake_core::error::{Result, bail, error};
 use differential_deltalake_core::row::layout::recast;
@@ -23,6 +23,7 @@ pub struct Plan {
     pub inputs: Vec<SchemaRef>,
     pub root: PlanNode,
     pub schema: SchemaRef,
+    pub compared: Vec<Vec<InputColumn>>,
 }
 
 impl PlanNode {
@@ -70,6 +71,10 @@ fn scan(updates: &DiffBatch, columns: &SchemaRef) -> Result<DiffBatch> {
 impl PlannedQuery for Plan {
     fn schema(&self) -> SchemaRef {
         self.schema.clone()
+    }
+
+    fn compared_columns(&self) -> Vec<Vec<InputColumn>> {
+        self.compared.clone()
     }
 
     fn columns(&self, nth: usize) -> Option<Vec<String>> {

@@ -13,6 +13,7 @@ mod audit;
 mod bind;
 mod calendar;
 mod casts;
+mod compared_columns;
 mod comparison;
 mod compile;
 mod dataflow;

@@ -1,21 +1,19 @@
 //! Column lineage for text: the input columns whose text ends up in a result.
 //!
 //! As numbers, `1.1` and `1.10` would become one merge key or one group. So the readers of files must know the columns
-//! behind those.
-//! The analysis matches names alone, across all the `SELECT`s of a query.
+//! behind those. That decides the inputs' types, so the analysis comes before planning. It matches names alone, across
+//! all the `SELECT`s of a query.
 
-use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::ControlFlow;
 
-use differential_deltalake_connectors::{ComparedAs, ComparedColumn, EVERY_COLUMN};
 use sqlparser::ast::{
     self, BinaryOperator, DuplicateTreatment, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, GroupByExpr,
     JoinConstraint, JoinOperator, SelectItem, SetExpr, SetQuantifier, Visit, Visitor, visit_expressions,
 };
 
 /// The functions that pass text through, each with the number of leading arguments whose text reaches the result.
-const TEXT_FUNCTIONS: [(&str, usize); 11] = [
+pub const TEXT_FUNCTIONS: [(&str, usize); 11] = [
     ("btrim", 1),
     ("coalesce", usize::MAX),
     ("concat", usize::MAX),
@@ -29,6 +27,17 @@ const TEXT_FUNCTIONS: [(&str, usize); 11] = [
     ("upper", 1),
 ];
 
+/// Stands for all columns, as in `SELECT *`.
+const EVERY_COLUMN: &str = "*";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum ComparedAs {
+    /// In whatever type the column has.
+    Inferred,
+    /// After a cast to text.
+    Text,
+}
+
 /// A column or an alias in lower case, and whether it is cast to text on its way into an expression.
 type TextSource = (String, ComparedAs);
 
@@ -36,8 +45,8 @@ type TextSource = (String, ComparedAs);
 pub struct Lineage {
     /// For each alias, the columns and aliases whose text it contains.
     aliases: HashMap<String, Vec<TextSource>>,
-    /// For each group key, join equality or result of a DISTINCT, those whose values meet in it.
-    compared: Vec<Vec<TextSource>>,
+    /// Those in a group key, a join's equality or a DISTINCT.
+    compared: Vec<TextSource>,
     /// Those that are cast to text, anywhere.
     cast: Vec<TextSource>,
     /// Those in the query's own results.
@@ -114,10 +123,6 @@ fn result_name(item: &SelectItem) -> Option<String> {
     }
 }
 
-fn every_column() -> Vec<TextSource> {
-    vec![(EVERY_COLUMN.into(), ComparedAs::Inferred)]
-}
-
 /// Builds a [`Lineage`].
 #[derive(Default)]
 struct LineageVisitor {
@@ -136,9 +141,9 @@ impl LineageVisitor {
         names
     }
 
-    fn compare<'a>(&mut self, exprs: impl IntoIterator<Item = &'a Expr>) {
-        let sources = exprs.into_iter().flat_map(|expr| self.sources(expr)).collect();
-        self.lineage.compared.push(sources);
+    fn compare(&mut self, expr: &Expr) {
+        let sources = self.sources(expr);
+        self.lineage.compared.extend(sources);
     }
 
     /// A result of a `UNION` has its name from the first `SELECT`, and its values from all of them.
@@ -153,11 +158,8 @@ impl LineageVisitor {
     }
 
     fn compare_results(&mut self, select: &ast::Select) {
-        for item in &select.projection {
-            match result(item) {
-                Some(expr) => self.compare([expr]),
-                None => self.lineage.compared.push(every_column()),
-            }
+        for expr in select.projection.iter().filter_map(result) {
+            self.compare(expr);
         }
     }
 
@@ -171,7 +173,8 @@ impl LineageVisitor {
                     found
                 };
                 if has_column(left) && has_column(right) {
-                    self.compare([&**left, &**right]);
+                    self.compare(left);
+                    self.compare(right);
                 }
             }
             ControlFlow::<()>::Continue(())
@@ -191,12 +194,9 @@ impl LineageVisitor {
                 JoinConstraint::On(condition) => self.compare_equalities(condition),
                 JoinConstraint::Using(names) => {
                     let names = names.iter().filter_map(|name| name.0.last()?.as_ident());
-                    self.lineage
-                        .compared
-                        .extend(names.map(|name| vec![(name.value.to_lowercase(), ComparedAs::Inferred)]));
+                    self.lineage.compared.extend(names.map(|name| (name.value.to_lowercase(), ComparedAs::Inferred)));
                 }
-                JoinConstraint::Natural => self.lineage.compared.push(every_column()),
-                JoinConstraint::None => {}
+                JoinConstraint::Natural | JoinConstraint::None => {}
             }
         }
         if let Some(condition) = select.selection.as_ref().filter(|_| select.from.len() + joins().count() > 1) {
@@ -249,7 +249,7 @@ impl Visitor for LineageVisitor {
                 _ => None,
             };
             for key in keys {
-                self.compare([by_position(key).unwrap_or(key)]);
+                self.compare(by_position(key).unwrap_or(key));
             }
         }
         self.compare_join_keys(select);
@@ -270,7 +270,7 @@ impl Visitor for LineageVisitor {
                     && function.name.to_string().eq_ignore_ascii_case("count") =>
             {
                 for argument in arguments(function) {
-                    self.compare([argument]);
+                    self.compare(argument);
                 }
             }
             _ => {}
@@ -288,7 +288,7 @@ impl Lineage {
         for item in selects(&query.body).into_iter().flat_map(|select| &select.projection) {
             match result(item) {
                 Some(expr) => collect_text_sources(expr, &mut |name, _| lineage.returned.push(name)),
-                None => lineage.returned.extend(every_column()),
+                None => lineage.returned.push((EVERY_COLUMN.into(), ComparedAs::Inferred)),
             }
         }
         for (column, item) in
@@ -309,51 +309,24 @@ impl Lineage {
         names
     }
 
-    pub fn compared_columns(&self) -> BTreeMap<String, ComparedColumn> {
-        let computed: HashSet<_> = self.inputs_of(self.computed.clone()).into_iter().map(|(name, _)| name).collect();
-        let returned = self.inputs_of(self.returned.clone());
-        let is_returned_uncast = |name: &str| {
-            [name, EVERY_COLUMN].iter().any(|name| returned.contains(&((*name).into(), ComparedAs::Inferred)))
+    /// The input columns that are compared as text, or are only used through casts of which one is to text. None of them
+    /// is computed with.
+    pub fn text_columns(&self) -> BTreeSet<String> {
+        let (compared, returned) = (self.inputs_of(self.compared.clone()), self.inputs_of(self.returned.clone()));
+        let is_uncast = |name: &str| {
+            let uncast = |name: &str| (name.to_owned(), ComparedAs::Inferred);
+            compared.contains(&uncast(name))
+                || returned.contains(&uncast(name))
+                || returned.contains(&uncast(EVERY_COLUMN))
         };
-        let only_cast = self.inputs_of(self.cast.clone());
-        let only_cast = only_cast.into_iter().filter(|(name, _)| !computed.contains(name) && !is_returned_uncast(name));
-        let (groups, mut columns) = (self.groups(), BTreeMap::new());
-        for (name, how) in self.inputs_of(self.compared.concat()).into_iter().chain(only_cast) {
-            let how = if computed.contains(&name) { ComparedAs::Inferred } else { how };
-            let group = groups.get(&*name).map_or(name.clone(), |group| (*group).into());
-            let column = columns.entry(name).or_insert(ComparedColumn { how, group });
-            column.how = column.how.max(how);
-        }
-        columns
+        let only_cast = self.inputs_of(self.cast.clone()).into_iter().filter(|(name, _)| !is_uncast(name));
+        let texts = only_cast.chain(compared.iter().cloned()).filter(|(_, how)| *how == ComparedAs::Text);
+        let computed: HashSet<_> = self.inputs_of(self.computed.clone()).into_iter().map(|(name, _)| name).collect();
+        texts.map(|(name, _)| name).filter(|name| !computed.contains(name)).collect()
     }
 
-    /// Gives the same label to all the names whose values can be compared with each other.
-    fn groups(&self) -> HashMap<&str, &str> {
-        let pairs = self.compared.iter().flat_map(|sources| sources.windows(2)).map(|pair| (&pair[0].0, &pair[1].0));
-        let of_aliases =
-            self.aliases.iter().flat_map(|(alias, parts)| parts.iter().map(move |(part, _)| (alias, part)));
-        let compared: HashSet<_> = self.reached(self.compared.concat()).into_iter().map(|(name, _)| name).collect();
-        let of_aliases = of_aliases.filter(|(alias, part)| compared.contains(*alias) && compared.contains(*part));
-        let mut neighbours = BTreeMap::<&str, Vec<&str>>::new();
-        for (a, b) in pairs.chain(of_aliases) {
-            neighbours.entry(a).or_default().push(b);
-            neighbours.entry(b).or_default().push(a);
-        }
-        let mut groups = HashMap::new();
-        for label in neighbours.keys() {
-            let mut pending = vec![*label];
-            while let Some(name) = pending.pop() {
-                if let Entry::Vacant(group) = groups.entry(name) {
-                    group.insert(*label);
-                    pending.extend(&neighbours[name]);
-                }
-            }
-        }
-        groups
-    }
-
-    /// Follows aliases, and returns every name on the way. One that is reached both with and without a cast comes twice.
-    fn reached(&self, from: impl IntoIterator<Item = TextSource>) -> BTreeSet<TextSource> {
+    /// Follows aliases to the input columns. One that is reached both with and without a cast comes twice.
+    fn inputs_of(&self, from: impl IntoIterator<Item = TextSource>) -> BTreeSet<TextSource> {
         let (mut pending, mut reached) = (Vec::from_iter(from), BTreeSet::new());
         while let Some((name, how)) = pending.pop() {
             let parts = self.aliases.get(&name).into_iter().flatten();
@@ -361,14 +334,10 @@ impl Lineage {
                 pending.extend(parts.map(|(part, own)| (part.clone(), how.max(*own))));
             }
         }
-        reached
-    }
-
-    /// Follows aliases to the input columns. An alias may have the name of a column that it contains.
-    fn inputs_of(&self, from: impl IntoIterator<Item = TextSource>) -> BTreeSet<TextSource> {
-        let is_input = |(name, how): &TextSource| {
+        // An alias may have the name of a column that it contains.
+        reached.retain(|(name, how)| {
             self.aliases.get(name).is_none_or(|parts| parts.iter().any(|(part, own)| part == name && own <= how))
-        };
-        self.reached(from).into_iter().filter(is_input).collect()
+        });
+        reached
     }
 }

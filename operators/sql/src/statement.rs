@@ -3,14 +3,14 @@
 //! Delta ignores letter case in names and DataFusion does not. So DataFusion is given every name in lower case, and the
 //! results get their original case back afterwards.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
 use datafusion_sql::parser::Statement as Planned;
 use datafusion_sql::resolve::resolve_table_references;
-use differential_deltalake_connectors::{ComparedColumn, PlannedQuery, Query};
+use differential_deltalake_connectors::{InputColumn, PlannedQuery, Query};
 use differential_deltalake_core::error::{Error, Result, bail, error};
 use differential_deltalake_core::row::schema::{self, ByName, position, same_name};
 use sqlparser::ast::{self, Expr, Ident, SelectItem, SetExpr, TableFactor, VisitMut, VisitorMut};
@@ -241,10 +241,14 @@ impl Statement {
 
     /// Returns the plan's root and its schema. A numeric result takes the type of its column in `table`, and the plan
     /// fails on a value that this type would change.
-    pub fn compile(&self, inputs: &[SchemaRef], table: Option<&Fields>) -> Result<(PlanNode, SchemaRef)> {
+    pub fn compile(
+        &self,
+        inputs: &[SchemaRef],
+        table: Option<&Fields>,
+    ) -> Result<(PlanNode, SchemaRef, Vec<Vec<InputColumn>>)> {
         with_large_stack(|| {
             let names: Vec<_> = self.inputs.iter().map(|(name, _)| name.as_str()).collect();
-            let plan = logical_plan(self.query(inputs)?, &names, inputs)?;
+            let (plan, compared) = logical_plan(self.query(inputs)?, &names, inputs)?;
             let results = plan.schema().fields();
             if !self.columns.is_empty() && self.columns.len() != results.len() {
                 bail!(
@@ -270,7 +274,7 @@ impl Statement {
             };
             let root = compile(&plan, &names)?;
             let schema: Arc<Schema> = schema::stored(&results.iter().enumerate().map(field).collect())?.into();
-            Ok((PlanNode::Step(root.into(), Step::Store(schema.clone())), schema))
+            Ok((PlanNode::Step(root.into(), Step::Store(schema.clone())), schema, compared))
         })
     }
 }
@@ -311,8 +315,8 @@ impl Query for Statement {
         self.lineage.texts_in(column)
     }
 
-    fn compared_columns(&self) -> BTreeMap<String, ComparedColumn> {
-        self.lineage.compared_columns()
+    fn text_columns(&self) -> BTreeSet<String> {
+        self.lineage.text_columns()
     }
 
     fn input_name(&self, nth: usize) -> &str {
@@ -320,7 +324,7 @@ impl Query for Statement {
     }
 
     fn plan(self: Arc<Self>, inputs: Vec<SchemaRef>, table: Option<Fields>) -> Result<Box<dyn PlannedQuery>> {
-        let (root, schema) = self.compile(&inputs, table.as_ref())?;
-        Ok(Box::new(Plan { statement: self, inputs, root, schema }))
+        let (root, schema, compared) = self.compile(&inputs, table.as_ref())?;
+        Ok(Box::new(Plan { statement: self, inputs, root, schema, compared }))
     }
 }

@@ -31,7 +31,7 @@ use differential_deltalake_delta::store::Store;
 use differential_deltalake_delta::stored_index::IndexFolder;
 use differential_deltalake_delta::stream::progress::StreamCounter;
 use differential_deltalake_delta::stream::side_files::{StateManifest, random_seed};
-use differential_deltalake_engine::message::{FoundRow, IndexRun};
+use differential_deltalake_engine::message::FoundRow;
 use differential_deltalake_formats::{FileRows, InputReader, ParseError};
 use roaring::RoaringBitmap;
 
@@ -57,7 +57,6 @@ pub struct UnchangedValueFiller {
     sequence: Option<usize>,
     columns: Vec<usize>,
     seed: u64,
-    runs: Vec<IndexRun>,
     last: HashMap<Fingerprint, KeyState>,
     /// By log position: the key that a create replaces and, once that key is deleted, the values that it had.
     replaced: HashMap<u64, (Fingerprint, Option<Vec<ArrayRef>>)>,
@@ -91,15 +90,14 @@ impl UnchangedValueFiller {
             sequence: find_all(schema.fields(), "sequence_column", options.sequence_column.as_slice())?.pop(),
             columns: planned.unchanged.iter().filter_map(|name| position(schema.fields(), name)).collect(),
             seed: 0,
-            runs: Vec::new(),
             last: HashMap::new(),
             replaced: HashMap::new(),
         };
         // Keys get the fingerprints that they have in the tombstones and in the stored index.
         let manifest = runtime::on_own_thread(|| filler.manifest(&store, &snapshot))?;
         let seed = manifest.as_ref().and_then(|manifest| manifest.seed);
-        let (runs, seed) = runtime::on_own_thread(|| filler.index(&store, &snapshot).runs(seed))?;
-        (filler.runs, filler.seed) = (runs, seed.unwrap_or_else(random_seed));
+        let (_, seed) = runtime::on_own_thread(|| filler.index(&store, &snapshot).runs(seed))?;
+        filler.seed = seed.unwrap_or_else(random_seed);
         let mut unlinked = HashSet::new();
         filler.find_keys(&reader, &planned.part, &mut unlinked)?;
         if let Some((part, epoch)) = previous.filter(|_| !unlinked.is_empty()) {
@@ -201,7 +199,7 @@ impl UnchangedValueFiller {
         }
         let files = live_files(store, snapshot, layout)?;
         let keys = self.last.keys().copied().collect();
-        let found = self.index(store, snapshot).find(&files, (self.runs.clone(), self.seed), keys)?;
+        let found = self.index(store, snapshot).find(&files, self.seed, keys)?;
         let (mut wanted, mut keys) = (HashMap::<_, RoaringBitmap>::new(), HashMap::new());
         for FoundRow { key, file, position, sequence } in found {
             // The index has the lowest number of its type for a missing sequence.

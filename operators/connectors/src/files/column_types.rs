@@ -81,7 +81,7 @@ impl ColumnTypes {
                 observed.add_candidates(name, text.map(TypeCandidates::of).unwrap_or_default());
             }
         }
-        for name in keys.iter().chain(planner.compared.keys()).filter(|name| planner.keeps_texts_apart(name)) {
+        for name in keys.iter().chain(&planner.text_columns) {
             observed.keep_texts_apart(name);
         }
         if let Some(sequence) = planner.settings.packed_sequence() {
@@ -154,7 +154,7 @@ impl ColumnTypes {
                 _ => {}
             }
         }
-        let is_stored = |name| !planner.is_control(name) && !planner.is_delete_marker(name);
+        let is_stored = |name| !planner.is_control(name) && !planner.is_delete_marker(name, inferred);
         let own: Fields = all.iter().filter(|field| is_stored(field.name())).cloned().collect();
         let own = planner.given().map_or(Ok(own.clone()), |explicit| schema::overridden(&own, explicit))?;
         Ok(Some(schema::stored(&own)?.fields))

@@ -13,7 +13,7 @@ use differential_deltalake_core::row::fingerprint::{Fingerprint, Fingerprinter, 
 use differential_deltalake_dataflow::context::DataflowContext;
 use differential_deltalake_delta::maintenance::progress::Progress;
 use differential_deltalake_delta::runtime;
-use differential_deltalake_formats::FileRows;
+use differential_deltalake_formats::{FileRows, InputColumn};
 use timely::dataflow::InputHandleVec;
 
 use super::file_log::LoadedFile;
@@ -41,6 +41,8 @@ pub struct DataflowInputs {
     pub inputs: Vec<InputHandle>,
     pub start: InputHandleVec<u64, DiffBatch>,
     pub assigner: SplitAssigner,
+    /// The sets of input columns whose values a query compares.
+    pub compared: Vec<Vec<InputColumn>>,
     pub clock: Option<Rc<DataflowContext>>,
 }
 
@@ -68,7 +70,10 @@ impl Feeder {
         preparation: &mut JobPreparation,
         JobContext { worker, sink, observer }: &mut JobContext,
     ) -> Result<Self> {
-        let DataflowInputs { settings, holds_state, inputs, mut start, assigner, clock } = handles;
+        let DataflowInputs { settings, holds_state, inputs, mut start, assigner, compared, clock } = handles;
+        if let Some(files) = preparation.files.iter().flatten().next() {
+            files.planner.spellings.compare(&compared);
+        }
         let resumed = sink.resume_point(worker)?;
         preparation.replan(&resumed.offsets, *observer)?;
         let is_full_refresh = settings.is_full_refresh();

@@ -5,7 +5,7 @@ use std::fs::{self, File, Metadata};
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
 use differential_deltalake_core::error::{Error, Result, error};
@@ -239,10 +239,19 @@ impl SharedFile {
             Some(folder) => FileOrigin::Remote { store: Store::open(&settings.location(&folder))?, folder, path },
             None => FileOrigin::Local(path.into()),
         };
-        let file = InputFile { length, hash: hash.into(), ..InputFile::new(origin, shown, signature) };
-        file.check_unchanged().map_err(|_| {
-            error!(Data, "{} is missing, or has changed since it was checked; load it once it is complete", file.shown)
-        })?;
+        let mut file = InputFile { length, hash: hash.clone().into(), ..InputFile::new(origin, shown, signature) };
+        if let FileOrigin::Local(path) = &file.origin {
+            // A copy on another machine has another signature, and one worker hashes it for all of its process.
+            static LAST_MATCH: Mutex<Option<(String, FileSignature)>> = Mutex::new(None);
+            let mut last_match = LAST_MATCH.lock().unwrap_or_else(PoisonError::into_inner);
+            let here =
+                Some((hash, FileSignature::from(fs::metadata(path).map_err(|cause| unreadable(&file.shown, cause))?)));
+            if *last_match != here {
+                file.check_unchanged()?;
+            }
+            *last_match = here;
+            file.signature = last_match.clone().unwrap_or_default().1;
+        }
         Ok(file)
     }
 }

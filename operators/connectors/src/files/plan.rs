@@ -1,6 +1,6 @@
 //! Plans how an input's files are read: infers their schemas and fixes their columns, before the table is touched.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -23,7 +23,6 @@ use super::input_file::{FileRange, InputFile};
 use super::left_out::SkipReason;
 use super::selection::FileSelector;
 use crate::job::Observer;
-use crate::query::{ComparedAs, ComparedColumn, EVERY_COLUMN};
 use crate::settings::Settings;
 
 /// Up to this many bytes of downloaded files are kept between schema inference and reading.
@@ -54,8 +53,8 @@ pub struct FilePlanner {
     pub conventions: Conventions,
     /// The input's columns that become merge keys as they are.
     pub keys: Vec<String>,
-    /// The columns that a query compares, by lower-case name, and the numbers that they have had.
-    pub compared: BTreeMap<String, ComparedColumn>,
+    /// The columns that a query wants as text, by lower-case name.
+    pub text_columns: BTreeSet<String>,
     pub spellings: NumberSpellings,
     /// Whether the rows go straight to the table, and not through a query.
     pub is_direct: bool,
@@ -277,7 +276,7 @@ impl FilePlanner {
             if let InferredColumns::Json(members) = &inferred.columns {
                 let own = ByName::new(&own);
                 let is_left_out = |name: &&String| {
-                    own.position(name).is_none() && !self.is_control(name) && !self.is_delete_marker(name)
+                    own.position(name).is_none() && !self.is_control(name) && !self.is_delete_marker(name, &inferred)
                 };
                 let notes: Vec<_> = members
                     .names()
@@ -287,7 +286,7 @@ impl FilePlanner {
                 inferred.notes.extend(notes);
             }
             let columns = self.columns(&own, &expected, &types);
-            let marker = (inferred.has_column(DELETE_MARKER) && self.is_delete_marker(DELETE_MARKER))
+            let marker = (inferred.has_column(DELETE_MARKER) && self.is_delete_marker(DELETE_MARKER, &inferred))
                 .then(|| TargetColumn::plain(&types.field(DELETE_MARKER)));
             let reader = self
                 .build_reader(&mut inferred, columns, marker, &folders)
@@ -341,8 +340,12 @@ impl FilePlanner {
                     let is_number = column.data_type.is_numeric();
                     let (text, mut parse_error) =
                         (value.as_deref().map(|own| if is_number { hive_folders::unpadded(own) } else { own }), None);
-                    let value =
-                        column.parse_column([text.map(Into::into)].into_iter(), &mut |_, own| parse_error = Some(own));
+                    let value = column.parse(
+                        [text.map(Into::into)].into_iter(),
+                        &column.data_type,
+                        &column.name,
+                        &mut |_, own| parse_error = Some(own),
+                    );
                     if let Some(parse_error) = parse_error {
                         bail!(
                             Data,
@@ -352,6 +355,13 @@ impl FilePlanner {
                             parse_error.cause
                         );
                     }
+                    reader.compared_folders.extend(
+                        column
+                            .spellings
+                            .clone()
+                            .zip(text)
+                            .map(|(spellings, text)| (spellings, column.name.clone(), text.into())),
+                    );
                     AddedColumn::constant(value)?
                 }
                 None => AddedColumn::Sequence(self.settings.sequence.clone()),
@@ -367,20 +377,15 @@ impl FilePlanner {
 
     /// Whether the column's type must not turn two different texts into one number.
     pub fn keeps_texts_apart(&self, name: &str) -> bool {
-        self.is_key(name) || self.compared.get(&name.to_lowercase()).is_some_and(|own| own.how == ComparedAs::Text)
-    }
-
-    fn spellings_of(&self, name: &str) -> Option<NumberSpellings> {
-        let name = name.to_lowercase();
-        let group = self.compared.get(&name).map(|own| &own.group);
-        Some(self.spellings.of_group(group.or(self.compared.contains_key(EVERY_COLUMN).then_some(&name))?))
+        self.is_key(name) || self.text_columns.contains(&name.to_lowercase())
     }
 
     /// Whether the column only marks flattened events as deletes. It is stored if the table has it already.
-    pub fn is_delete_marker(&self, name: &str) -> bool {
+    pub fn is_delete_marker(&self, name: &str, file: &InferredFile) -> bool {
         let mut stored = self.expected.iter().chain(self.given().map(|given| given.fields()));
         self.is_direct
             && self.events.is_upsert
+            && !file.has_envelopes
             && same_name(name, DELETE_MARKER)
             && stored.all(|fields| position(fields, name).is_none())
     }
@@ -406,7 +411,8 @@ impl FilePlanner {
             exact: types.known.contains_key(&name.to_lowercase())
                 && given.as_ref().is_none_or(|given| given.position(name).is_none()),
             is_key: self.is_key(name),
-            spellings: self.spellings_of(name).filter(|_| data_type.is_numeric() && !data_type.is_integer()),
+            spellings: (!self.is_direct && data_type.is_numeric() && !data_type.is_integer())
+                .then(|| self.spellings.clone()),
             is_inferred: self.is_inferred
                 && !self.conventions.declared.contains(&name.to_lowercase())
                 && !self.is_control(name),

@@ -96,7 +96,8 @@ impl SplitAssigner {
         let (mut progress, mut unread) = (FileProgress::default(), Vec::new());
         for mut split in self.assigned.pop_front().unwrap_or_default() {
             let (process, thread) = (split.worker / self.workers_per_process, split.worker % self.workers_per_process);
-            match self.outcomes.borrow_mut().remove(&split.first_line) {
+            let mut outcomes = self.outcomes.borrow_mut();
+            match outcomes.remove(&split.first_line) {
                 None => unread.push(split),
                 Some(SplitOutcome::Read(rows)) => progress.rows += rows,
                 Some(SplitOutcome::NotFound(_)) if process > 0 => {
@@ -105,7 +106,14 @@ impl SplitAssigner {
                     progress.reassigned.push(split.clone());
                     unread.push(split);
                 }
-                Some(SplitOutcome::NotFound(error) | SplitOutcome::Failed(error)) => return Err(error),
+                Some(SplitOutcome::NotFound(error) | SplitOutcome::Failed(error)) if unread.is_empty() => {
+                    return Err(error);
+                }
+                // An earlier split may fail too, and its error goes first.
+                Some(failure) => {
+                    outcomes.insert(split.first_line, failure);
+                    unread.push(split);
+                }
             }
         }
         progress.is_done = unread.is_empty();

@@ -50,7 +50,11 @@ pub enum SplitOutcome {
 /// A split's `first_line`, and what became of it.
 pub type SplitReport = (u64, SplitOutcome);
 
-type ReaderOutput = Result<DiffBatch, SplitReport>;
+#[derive(Clone)]
+enum ReaderOutput {
+    Updates(DiffBatch),
+    Report(SplitReport),
+}
 
 /// Turns a file's rows into updates, with the diffs of its events or of `diff_column`.
 pub fn updates(FileRows { batch, diffs, .. }: FileRows, diff_column: Option<&String>) -> Result<DiffBatch> {
@@ -86,9 +90,9 @@ impl FileSplit {
         runtime::spawn("ddlake-read", move || {
             let stopped = || error!(Aborted, "the worker has stopped");
             let send = |output| sender.send(output).ok().and_then(|()| activator.activate().ok()).ok_or_else(stopped);
-            let report = (self.first_line, self.read(&settings, &|updates| send(Ok(updates))));
+            let report = (self.first_line, self.read(&settings, &|updates| send(ReaderOutput::Updates(updates))));
             // If the report cannot be sent, nobody is left to tell.
-            send(Err(report)).unwrap_or_default();
+            send(ReaderOutput::Report(report)).unwrap_or_default();
         })?;
         Ok(outputs)
     }
@@ -121,7 +125,7 @@ pub fn read_splits<'scope>(
                 input.for_each(|time, items| {
                     for item in items.drain(..) {
                         match item {
-                            InputItem::Updates(updates) => output.session(&time).give(Ok(updates)),
+                            InputItem::Updates(updates) => output.session(&time).give(ReaderOutput::Updates(updates)),
                             InputItem::Split(split) => waiting.push_back((time.delayed(&split.epoch, 0), *split)),
                         }
                     }
@@ -142,7 +146,7 @@ pub fn read_splits<'scope>(
                 } else {
                     match outputs.try_recv() {
                         Ok(next) => {
-                            let is_report = next.is_err();
+                            let is_report = matches!(next, ReaderOutput::Report(_));
                             output.session(capability).give(next);
                             reading.take_if(|_| is_report);
                             activator.activate();
@@ -156,7 +160,10 @@ pub fn read_splits<'scope>(
             }
         },
     );
-    let (updates, reports) = outputs.ok_err::<Vec<_>, _, Vec<_>, _, _>(|output| output);
+    let (updates, reports) = outputs.ok_err::<Vec<_>, _, Vec<_>, _, _>(|output| match output {
+        ReaderOutput::Updates(updates) => Ok(updates),
+        ReaderOutput::Report(report) => Err(report),
+    });
     reports.exchange(|_| 0).inspect(move |done: &SplitReport| report(done.clone()));
     updates
 }

@@ -40,7 +40,9 @@ impl JobRunner {
             for request in requests.iter().take_while(|_| !self.stopped.load(Ordering::SeqCst)) {
                 match request {
                     JobRequest::Lookup(lookup, layout) => {
-                        events.send(IoEvent::LookedUp(reader.look_up(self.index(&layout), self.seed, lookup)?));
+                        let found = reader.look_up(self.index(&layout), self.seed, lookup)?;
+                        self.index(&layout).disown(&found.lost_runs);
+                        events.send(IoEvent::LookedUp(found));
                     }
                     JobRequest::Job(job, layout) => self.clone().start(job, layout, events)?,
                 }

@@ -43,6 +43,10 @@ const LARGE_PAGE_ROWS: usize = 20_000;
 const SMALL_PAGE_ROWS: usize = 4096;
 const SMALL_PAGE_BYTES: usize = 4 << 10;
 
+/// The rows of a row group whose small pages only the `parquet` crate can read. Its time grows with the square of the
+/// pages that it fetches from one.
+const SHORT_GROUP_ROWS: usize = 1 << 16;
+
 pub struct ParquetFile {
     schema: SchemaRef,
     /// `None` means Snappy, except for columns that it hardly shrinks.
@@ -64,6 +68,7 @@ struct OpenParquetWriter {
     /// The leaf column writers of the current row group, each with whether it has seen a NaN.
     leaves: Vec<(ArrowColumnWriter, bool)>,
     rows: usize,
+    group_rows: usize,
     /// The data pages in the finished row groups.
     data_pages: usize,
 }
@@ -141,7 +146,10 @@ impl ParquetFile {
         let writer =
             ArrowWriter::try_new_with_options(Vec::new(), self.schema.clone(), options.with_parquet_schema(leaves))?;
         let (file, factory) = writer.into_serialized_writer()?;
-        let mut open = OpenParquetWriter { file, factory, leaves: Vec::new(), rows: 0, data_pages: 0 };
+        let needs_crate =
+            self.compression.is_some() || self.schema.fields().iter().any(|field| field.data_type().is_nested());
+        let group_rows = if matches!(self.pages, Pages::Small) && needs_crate { SHORT_GROUP_ROWS } else { GROUP_ROWS };
+        let mut open = OpenParquetWriter { file, factory, leaves: Vec::new(), rows: 0, group_rows, data_pages: 0 };
         open.write(&sample)?;
         Ok(open)
     }
@@ -183,7 +191,7 @@ impl OpenParquetWriter {
             mark_nan(column, &mut flags);
         }
         self.rows += batch.num_rows();
-        if self.rows >= GROUP_ROWS || self.group_size() >= GROUP_BYTES { self.end_group() } else { Ok(()) }
+        if self.rows >= self.group_rows || self.group_size() >= GROUP_BYTES { self.end_group() } else { Ok(()) }
     }
 
     fn end_group(&mut self) -> Result<()> {

@@ -136,10 +136,8 @@ impl RunReader {
                         WARN,
                         folder.store.log_context,
                         cause = cause.to_string(),
-                        "a run of the index cannot be read, and is built again"
+                        "a run of the index cannot be read"
                     );
-                    // The sink may end before it has replaced the run, and the next start must not trust it.
-                    folder.delete_files(vec![folder.manifest_path(run.id)]).unwrap_or_default();
                     let files = run.files.iter().map(|own| LiveFile { file: own.file.clone(), dead: Arc::default() });
                     result.rows.extend(scan(folder, seed, files.collect(), &keys)?);
                     result.lost_runs.push(run.id);
@@ -173,22 +171,19 @@ impl RunReader {
 }
 
 impl IndexFolder<'_> {
-    /// The live rows of `keys` in `files`. It reads the keys of only those files that none
-    /// of `runs` covers.
-    pub fn find(
-        &self,
-        files: &[LiveFile],
-        (mut runs, seed): (Vec<IndexRun>, u64),
-        mut keys: Vec<Fingerprint>,
-    ) -> Result<Vec<FoundRow>> {
+    /// The live rows of `keys` in `files`. It reads the keys of only those files that no run covers, and changes
+    /// nothing in the store.
+    pub fn find(&self, files: &[LiveFile], seed: u64, mut keys: Vec<Fingerprint>) -> Result<Vec<FoundRow>> {
+        let (mut runs, _) = self.runs(Some(seed))?;
         match_live_files(&mut runs, files.iter());
         runs.retain(|run| !run.files.is_empty());
         let covered: HashSet<_> = runs.iter().flat_map(|run| &run.files).map(|own| own.file.id).collect();
         let uncovered = files.iter().filter(|live| !covered.contains(&live.file.id)).cloned().collect();
         keys.sort_unstable_by_key(|key| sort_key(*key));
-        let mut rows = scan(*self, seed, uncovered, &keys)?;
-        let lookup = Lookup { keys, runs: runs.into_iter().map(Arc::new).collect() };
-        rows.extend(RunReader::default().look_up(*self, seed, lookup)?.rows);
+        // The runs come first, before a sink merges and deletes them.
+        let lookup = Lookup { keys: keys.clone(), runs: runs.into_iter().map(Arc::new).collect() };
+        let mut rows = RunReader::default().look_up(*self, seed, lookup)?.rows;
+        rows.extend(scan(*self, seed, uncovered, &keys)?);
         let dead: HashMap<_, _> = files.iter().map(|live| (live.file.id, &live.dead)).collect();
         rows.retain(|row| !dead[&row.file].contains(row.position));
         Ok(rows)

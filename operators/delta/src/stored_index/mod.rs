@@ -51,6 +51,11 @@ impl IndexFolder<'_> {
         self.delete_files(runs.iter().flat_map(|run| self.paths(run)).collect())
     }
 
+    /// Keeps the next start from trusting runs that cannot be read, since the sink may end before it has replaced them.
+    pub fn disown(&self, runs: &[RunId]) {
+        self.delete_files(runs.iter().map(|run| self.manifest_path(*run)).collect()).unwrap_or_default();
+    }
+
     fn delete_files(&self, paths: Vec<String>) -> Result<()> {
         let deletes = futures::stream::iter(&paths).map(|path| self.store.delete(path));
         self.store.block(deletes.buffer_unordered(PARALLEL).try_collect())

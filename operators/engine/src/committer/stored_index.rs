@@ -86,6 +86,8 @@ pub struct StoredIndex {
     /// Whether the runs have changed since merges were last considered.
     has_changed: bool,
     resume_at: Duration,
+    /// Whether a job has failed. There may be no room for temporary files, so later builds sort in memory.
+    has_failed: bool,
     /// Whether a run has ever covered a file.
     pub is_used: bool,
 }
@@ -105,6 +107,7 @@ impl StoredIndex {
             is_filling: false,
             has_changed: false,
             resume_at: Duration::ZERO,
+            has_failed: false,
             is_used: false,
         }
     }
@@ -149,7 +152,7 @@ impl StoredIndex {
         match (self.running.remove(&job), done) {
             // The next start deletes what is left.
             (Some(IndexJob::Delete), _) => {}
-            (_, None) => (self.resume_at, self.has_changed) = (now + FAILURE_BACKOFF, true),
+            (_, None) => (self.resume_at, self.has_changed, self.has_failed) = (now + FAILURE_BACKOFF, true, true),
             (_, Some(JobResult { run, lost_run, .. })) => {
                 self.ready.extend(run);
                 if let Some(run) = lost_run {
@@ -246,7 +249,8 @@ impl StoredIndex {
             files.extend(uncovered.drain(left..));
         }
         let (mut rows, all) = (0, files.iter().map(|live| live.live_rows()).sum::<u64>());
-        let share = (all / free_workers).clamp(self.policy.rows_at_once, MAX_SORTED_PARTS * self.policy.rows_at_once);
+        let parts = if self.has_failed { 1 } else { MAX_SORTED_PARTS };
+        let share = (all / free_workers).clamp(self.policy.rows_at_once, parts * self.policy.rows_at_once);
         let fitting = files.iter().take_while(|live| {
             rows += live.live_rows();
             rows - live.live_rows() / 2 <= share

@@ -125,11 +125,13 @@ pub struct EventReader<'a> {
     pub declared: Vec<Fields>,
     /// The first two source tables.
     pub tables: Vec<String>,
+    /// Whether any event was not flattened.
+    pub has_envelopes: bool,
 }
 
 impl<'a> EventReader<'a> {
     pub fn new(events: &'a EventOptions) -> Self {
-        Self { events, schema: None, declared: Vec::new(), tables: Vec::new() }
+        Self { events, schema: None, declared: Vec::new(), tables: Vec::new(), has_envelopes: false }
     }
 
     pub fn rows(&mut self, text: &'a str) -> Result<Vec<JsonRow<'a>>, ParseError> {
@@ -141,6 +143,7 @@ impl<'a> EventReader<'a> {
             ("m", _) | (_, RecordKind::Marker | RecordKind::Heartbeat) => return Ok(Vec::new()),
             _ => return Err(ParseError::of_record("is no change event, as the records before it are; remove it")),
         }
+        self.has_envelopes = true;
         let source = member(&envelope, "source");
         self.note_table(&source.and_then(|raw| json::members(raw).ok()).unwrap_or_default(), "");
         if op == "t" {
@@ -183,7 +186,7 @@ impl<'a> EventReader<'a> {
 
     fn flattened(&mut self, record: JsonObject<'a>, schema: Option<&'a str>) -> Result<JsonRow<'a>, ParseError> {
         let text = |name| member(&record, name).unwrap_or_default().trim_matches('"');
-        let (op, is_deleted) = (text(OPERATION), text(DELETED).eq_ignore_ascii_case("true"));
+        let (op, is_deleted) = (text(OPERATION), flattened::is_deleted(text(DELETED))?);
         let position = member(&record, "__lsn").or(member(&record, "__source_lsn")).map(|raw| xxh3_64(raw.as_bytes()));
         self.note_table(&record, "__");
         self.note_schema(schema, true)?;

@@ -36,6 +36,7 @@ impl SchemaInferrer<'_> {
                     add_new(&mut unchanged, std::mem::take(&mut row.unchanged));
                 }
             }
+            summary.has_envelopes = reader.as_ref().is_some_and(|reader| reader.has_envelopes);
             let (declared, tables) = reader.map(|reader| (reader.declared, reader.tables)).unwrap_or_default();
             for fields in &declared {
                 check_limits(fields)?;
@@ -46,6 +47,7 @@ impl SchemaInferrer<'_> {
             Ok((summary, members, unchanged, tables))
         };
         text.each_block(framing, work, |(summary, later, unchanged, tables), position| {
+            inferred.has_envelopes |= summary.has_envelopes;
             self.take(&mut inferred, summary, position)?;
             add_new(&mut inferred.unchanged, unchanged);
             add_new(&mut inferred.source_tables, tables);

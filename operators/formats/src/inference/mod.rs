@@ -76,6 +76,8 @@ pub struct InferredFile {
     pub has_rows: bool,
     /// Whether its rows are change events.
     pub is_of_events: bool,
+    /// Whether some of those are not flattened.
+    pub has_envelopes: bool,
     pub has_truncate: bool,
     /// The columns that some event leaves out as unchanged.
     pub unchanged: Vec<String>,
@@ -93,6 +95,7 @@ pub struct BlockSummary {
     pub bad: Option<BadRecord>,
     needs_encoding: bool,
     pub has_rows: bool,
+    has_envelopes: bool,
     has_truncate: bool,
 }
 

@@ -28,7 +28,7 @@ use crate::parse_error::{ParseError, damaged};
 use crate::rows::FileRows;
 use crate::{NA, NULL_MARK};
 
-pub use number_spellings::NumberSpellings;
+pub use number_spellings::{InputColumn, NumberSpellings};
 pub use target_column::{ErrorReporter, TargetColumn};
 
 /// The most values in a batch of JSON. The block size is no bound, because records may leave most columns out.
@@ -62,6 +62,9 @@ pub struct InputReader {
     flattened: Option<EventOptions>,
     /// Whether bad records are returned with the rows, instead of failing the read.
     pub rejects: bool,
+    /// The folder values that a query may compare, each with its column's name.
+    #[serde(skip)]
+    pub compared_folders: Vec<(NumberSpellings, String, String)>,
     /// Which of how many ranges of a Parquet file's row groups is read.
     part: (usize, usize),
 }
@@ -122,6 +125,7 @@ impl InputReader {
             added: Vec::new(),
             flattened: is_flattened.then(|| events.clone()),
             rejects: options.rejects.is_some(),
+            compared_folders: Vec::new(),
             part: (0, 1),
         }
     }
@@ -143,7 +147,9 @@ impl InputReader {
 
     /// Whether a copy in another process reads the same. It does not if values are compared with those of other files.
     pub fn is_self_contained(&self) -> bool {
-        self.columns.iter().all(|own| own.column.spellings.is_none())
+        self.compared_folders.iter().all(|(spellings, name, _)| spellings.group(name).is_none())
+            && (!matches!(self.format, FileFormat::Csv(_))
+                || self.columns.iter().all(|own| own.column.compared().is_none()))
     }
 
     /// A reader of the `nth` of `count` ranges of a Parquet file's row groups.
@@ -158,6 +164,13 @@ impl InputReader {
         extent: &Extent,
         deliver: &mut dyn FnMut(FileRows, u64) -> Result<()>,
     ) -> Result<()> {
+        for (spellings, name, text) in &self.compared_folders {
+            let mut parse_error = None;
+            spellings.check(&[Some(text.into())], name, &mut |_, own| parse_error = Some(own));
+            if let Some(ParseError { cause, .. }) = parse_error {
+                bail!(Data, "its folder gives `{name}` the value {text:?}, which {cause}");
+            }
+        }
         let deliver = &mut |rows, read| deliver(self.with_added(rows)?, read);
         let encoding = self.encoding.as_ref().and_then(|name| Encoding::for_label(name.as_bytes()));
         match (blocks::open(&Arc::new(file), extent, encoding)?, &self.format) {

@@ -9,27 +9,65 @@ use std::sync::{Arc, Mutex, PoisonError};
 use super::ErrorReporter;
 use crate::parse_error::ParseError;
 
-/// How each number was first written, in each group of columns that are compared with each other. Clones share it, so it
-/// covers all the inputs of a run. It grows with the distinct values, which the query holds anyway.
+/// An input of a query by its index, and one of its columns by its lower-case name.
+pub type InputColumn = (usize, String);
+
+/// Checks the columns of one input. All inputs of a run share its state, which grows with the distinct values. The query
+/// holds those anyway.
 #[derive(Clone, Debug, Default)]
 pub struct NumberSpellings {
-    groups: Arc<Mutex<HashMap<String, FirstSpellings>>>,
-    group: String,
+    state: Arc<Mutex<ComparedGroups>>,
+    input: usize,
 }
 
-/// For each number without its trailing zeros, what followed it, and in which column.
+#[derive(Debug, Default)]
+struct ComparedGroups {
+    /// The same number for all columns whose values meet.
+    group_of: HashMap<InputColumn, usize>,
+    spellings: HashMap<usize, FirstSpellings>,
+}
+
+/// For each number without its trailing zeros, what followed it in its first text, and in which column.
 type FirstSpellings = HashMap<Box<str>, (Box<str>, Arc<str>)>;
 
 impl NumberSpellings {
-    /// A clone that checks the columns of one group.
-    pub fn of_group(&self, group: &str) -> Self {
-        Self { groups: self.groups.clone(), group: group.into() }
+    pub fn of_input(&self, input: usize) -> Self {
+        Self { state: self.state.clone(), input }
+    }
+
+    /// Begins to check the sets of columns whose values meet. Sets that overlap become one group.
+    pub fn compare(&self, sets: &[Vec<InputColumn>]) {
+        let (mut sets_of, mut group_of) = (HashMap::<_, Vec<_>>::new(), HashMap::new());
+        for (column, set) in sets.iter().flat_map(|set| set.iter().map(move |column| (column, set))) {
+            sets_of.entry(column).or_default().push(set);
+        }
+        for (group, set) in sets.iter().enumerate() {
+            let mut pending: Vec<_> = set.iter().collect();
+            while let Some(column) = pending.pop() {
+                if let Some(sets) = sets_of.remove(column) {
+                    group_of.insert(column.clone(), group);
+                    pending.extend(sets.into_iter().flatten());
+                }
+            }
+        }
+        self.state.lock().unwrap_or_else(PoisonError::into_inner).group_of = group_of;
+    }
+
+    /// The group of a column, if it is checked.
+    pub(super) fn group(&self, name: &str) -> Option<usize> {
+        self.state
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .group_of
+            .get(&(self.input, name.to_lowercase()))
+            .copied()
     }
 
     /// Reports the first text that spells an earlier number in another way.
     pub(super) fn check(&self, texts: &[Option<Cow<str>>], name: &str, report: ErrorReporter) {
-        let mut groups = self.groups.lock().unwrap_or_else(PoisonError::into_inner);
-        let (known, column) = (groups.entry(self.group.clone()).or_default(), Arc::<str>::from(name));
+        let Some(group) = self.group(name) else { return };
+        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let (known, column) = (state.spellings.entry(group).or_default(), Arc::<str>::from(name));
         for (row, text) in texts.iter().enumerate() {
             let Some(text) = text.as_deref().map(str::trim) else { continue };
             let has_fraction =

@@ -31,7 +31,7 @@ pub struct TargetColumn {
     /// Whether to refuse a value that the type would not preserve as it is written.
     pub exact: bool,
     pub is_key: bool,
-    /// Set if a query tells rows apart by this column, and its type is a number with decimals.
+    /// Set for the fractional numbers of a query's input.
     #[serde(skip)]
     pub spellings: Option<NumberSpellings>,
     /// Whether the type was inferred from earlier input. A number that does not fit then calls for widening, and is not
@@ -56,13 +56,17 @@ impl TargetColumn {
         }
     }
 
+    pub(super) fn compared(&self) -> Option<&NumberSpellings> {
+        self.spellings.as_ref().filter(|spellings| spellings.group(&self.name).is_some())
+    }
+
     /// Parses a flat column's texts from a format that does not tell numbers from text.
-    pub fn parse_column<'a>(
+    pub(super) fn parse_column<'a>(
         &self,
         texts: impl Iterator<Item = Option<Cow<'a, str>>>,
         report: ErrorReporter,
     ) -> ArrayRef {
-        let Some(spellings) = &self.spellings else { return self.parse(texts, &self.data_type, &self.name, report) };
+        let Some(spellings) = self.compared() else { return self.parse(texts, &self.data_type, &self.name, report) };
         let texts: Vec<_> = texts.collect();
         spellings.check(&texts, &self.name, report);
         self.parse(texts.into_iter(), &self.data_type, &self.name, report)
