@@ -26,6 +26,8 @@ fn a_large_epochs_files_span_passes_up_to_the_target_size_and_its_rows_can_be_fo
     for (partitions, target, files) in [(&[][..], 1 << 30, 1..=3), (&["v"], 1 << 30, 1..=3), (&[], 150_000, 4..=10)] {
         let table = Table::new();
         let options = table.pairs(WriteMode::Upsert).partition_by(partitions.to_vec()).auto_compact(false);
+        // Packed, these keys would take no room.
+        let options = options.compression(differential_deltalake::Compression::Snappy);
         let steps = (0..100_000).map(|key| put(key, "a", 0)).chain([Commit(0)]);
         let steps = steps.chain((0..100_000).step_by(3).map(|key| retract(key, "", 1)));
         // Some thirty passes.

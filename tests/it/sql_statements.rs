@@ -195,6 +195,8 @@ fn two_texts_of_one_number_are_not_grouped_or_joined_unasked() {
         insert(&table, query, "").ok();
         assert_eq!(table.rows(), rows);
     }
+    let refused = insert(&with_releases(), "SELECT sum(CAST(k AS string)) AS n FROM s", "");
+    refused.refused(&["'sum' cannot take String, which needs a CAST"]);
     let prices = Table::new();
     prices.file("in/1.csv", "k,x\n9.50,1\n10.25,1\n9.50,1\n");
     insert(&prices, SUMS, "").ok();

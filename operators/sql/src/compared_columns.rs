@@ -52,8 +52,10 @@ impl Scope<'_> {
                     pending.extend(case.when_then_expr.iter().map(|(_, then)| &**then).chain(case.else_expr.as_deref()))
                 }
                 Expr::ScalarFunction(call) => {
-                    let passing =
-                        TEXT_FUNCTIONS.iter().chain(&[("||", 2), ("substr", 1)]).find(|(name, _)| *name == call.name());
+                    let passing = TEXT_FUNCTIONS
+                        .iter()
+                        .chain(&[("||", 2), ("substr", 1), ("value", 1)])
+                        .find(|(name, _)| *name == call.name());
                     pending.extend(call.args.iter().take(passing.map_or(0, |(_, count)| *count)));
                 }
                 _ => {}

@@ -141,10 +141,18 @@ fn planning_error(cause: DataFusionError) -> Error {
         .map(|span| format!("at line {}, column {}, ", span.start.line, span.start.column));
     let message = cause.find_root().message().replace("Internal error: ", "");
     // It may go on to list every signature of a function.
-    let message = message.split("Candidate functions:").next().unwrap_or_default();
+    let message = match (message.split_once(" failed to match any signature"), message.split_once("but received ")) {
+        (Some((function, _)), Some((_, received))) => {
+            format!(
+                "{function} cannot take {}, which needs a CAST",
+                received.split(" (DataType").next().unwrap_or_default()
+            )
+        }
+        _ => message.split("Candidate functions:").next().unwrap_or_default().into(),
+    };
     let message = message.split_whitespace().take(60).collect::<Vec<_>>().join(" ");
     let message = without_syntax_tree(&message);
-    if message.starts_with("Function 'avg'") && message.contains("received Interval") {
+    if message.starts_with("Function 'avg'") && message.contains("Interval") {
         return error!(Options, "avg is not supported on an interval; {SUM_OF_SECONDS}");
     }
     error!(

@@ -15,6 +15,7 @@ use timely::container::CapacityContainerBuilder;
 use timely::dataflow::StreamVec;
 use timely::dataflow::channels::pact::Exchange as ExchangePact;
 use timely::dataflow::operators::core::OkErr;
+use timely::dataflow::operators::vec::Map;
 use timely::dataflow::operators::{Capability, Exchange, Inspect, Operator};
 use timely::scheduling::SyncActivator;
 
@@ -113,7 +114,8 @@ pub fn read_splits<'scope>(
         InputItem::Updates(_) => 0,
     });
     let context = DataflowContext::of(scope);
-    let outputs = items.unary::<CapacityContainerBuilder<Vec<ReaderOutput>>, _, _, _>(
+    // An exchange directly after an input would keep its items until the epoch ends, even if the input is flushed.
+    let outputs = items.map(|item| item).unary::<CapacityContainerBuilder<Vec<ReaderOutput>>, _, _, _>(
         ExchangePact::new(route),
         "ReadSplits",
         move |_, info| {
