@@ -325,3 +325,15 @@ fn flattened_events_delete_their_rows_in_an_upsert_and_stay_rows_elsewhere() {
         assert_eq!(loaded(&[text], KEYED).1, "");
     }
 }
+
+#[test]
+fn a_placeholder_is_never_upserted_even_if_nothing_else_marks_its_file_as_events() {
+    let (table, placeholder) = (Table::new(), "__debezium_unavailable_value");
+    table.load(&[&table.file("1.json", r#"{"k":1,"n":1,"big":"hello"}"#)], KEYED).ok();
+    let later = format!("{}\n{}", json!({"k": 2, "n": 2, "big": "new"}), json!({"k": 1, "n": 3, "big": placeholder}));
+    table.load(&[&table.file("2.json", later)], KEYED).ok();
+    table
+        .load(&[&table.file("3.csv", format!("k,n,big\n1,4,{placeholder}\n"))], KEYED)
+        .refused(&["as unchanged", "JSON"]);
+    assert_eq!(table.rows(), ["1|3|hello", "2|2|new"]);
+}

@@ -141,6 +141,7 @@ fn a_renamed_key_is_a_key_and_a_delete_must_find_a_computed_one() {
         "SELECT sku AS id FROM s",
         "SELECT upper(CAST(code AS string)) || '' AS id FROM (SELECT sku AS code FROM s) x",
         "(id) SELECT sku FROM s GROUP BY sku",
+        "SELECT CASE WHEN true THEN nullif(sku, '') END AS id FROM s",
     ];
     for query in queries {
         insert(&table, query, "--set merge_keys=id").ok();
@@ -173,6 +174,11 @@ fn two_texts_of_one_number_are_not_grouped_or_joined_unasked() {
         "SELECT k FROM s UNION SELECT k FROM s",
         "SELECT CAST(k AS string) AS k, max(k) AS x FROM s GROUP BY 1",
         "SELECT count(DISTINCT k) AS n FROM s",
+        "SELECT count(DISTINCT CASE WHEN x > 0 THEN k END) AS n FROM s",
+        "SELECT CASE x WHEN 0 THEN 0 ELSE k END AS k, count(*) AS n FROM s GROUP BY 1",
+        "SELECT DISTINCT nullif(k, 0) AS k FROM s",
+        "SELECT x FROM s WHERE k = '1.10'",
+        "SELECT x FROM s WHERE k IN ('1.10', '2')",
         "SELECT a.x FROM s a JOIN s b USING (k)",
         "SELECT a.x FROM s a, (SELECT k AS other FROM s) b WHERE a.k = b.other",
     ] {
@@ -215,6 +221,8 @@ fn two_texts_of_one_number_do_not_meet_across_columns_inputs_or_folders() {
     for query in [
         "SELECT x, y FROM s JOIN other ON k = r",
         "SELECT x, y FROM s JOIN (SELECT r AS k, y FROM other) o USING (k)",
+        "SELECT x, y FROM s JOIN other ON k IN (r, 7)",
+        "SELECT x, y FROM s JOIN other ON x + 2 = y AND k <> r",
         "SELECT k FROM s UNION SELECT r FROM other",
         "SELECT * FROM s UNION SELECT * FROM other",
         "WITH o(a, b) AS (SELECT * FROM other) SELECT x, b FROM s, o WHERE k = a",
@@ -230,6 +238,9 @@ fn two_texts_of_one_number_do_not_meet_across_columns_inputs_or_folders() {
         (texts, "SELECT x, y FROM s JOIN other ON CAST(k AS string) = CAST(r AS string)", &["2|4"]),
         (numbers, "SELECT x, y FROM s JOIN other ON CAST(k AS double) = CAST(r AS double)", &["1|3", "2|4"]),
         (texts, "SELECT CAST(k AS string) AS k FROM s UNION SELECT r FROM other", &["1.1", "1.10", "1.2", "beta"]),
+        (numbers, "SELECT other.* FROM s JOIN other ON x + 2 = y WHERE CAST(r AS string) = '1.10'", &["1.10|3"]),
+        (numbers, "SELECT r, y FROM s JOIN other ON x + 2 = y WHERE r LIKE '%.10'", &["1.10|3"]),
+        (numbers, "SELECT y FROM s JOIN other ON x + 2 = y WHERE r = '1.10'", &["3"]),
         ("r,y\n1.2,4\n", "SELECT CAST(k AS string) AS label, y FROM s JOIN other ON k = r", &["1.2|4"]),
         ("k,x\n1.10,1\n", "SELECT s.k, max(o.k) AS n FROM s JOIN other o USING (x) GROUP BY s.k", &["1.1|1.1"]),
         (numbers, "SELECT k, r FROM s JOIN other ON x + 2 = y GROUP BY k, r", &["1.1|1.1", "1.2|1.2"]),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::datatypes::{Fields, SchemaRef};
 use differential_deltalake_core::diff_batch::DiffBatch;
 use differential_deltalake_core::error::Result;
-pub use differential_deltalake_formats::InputColumn;
+pub use differential_deltalake_formats::{ComparedSet, InputColumn};
 use timely::dataflow::StreamVec;
 
 pub type Batches<'scope> = StreamVec<'scope, u64, DiffBatch>;
@@ -38,7 +38,7 @@ pub trait PlannedQuery {
     fn schema(&self) -> SchemaRef;
 
     /// Each set of input columns whose values meet where the query groups, joins or removes duplicates.
-    fn compared_columns(&self) -> Vec<Vec<InputColumn>>;
+    fn compared_columns(&self) -> Vec<ComparedSet>;
 
     /// The columns that the query needs from an input, or `None` for all.
     fn columns(&self, nth: usize) -> Option<Vec<String>>;

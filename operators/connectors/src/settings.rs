@@ -174,7 +174,7 @@ impl Settings {
         match job.sources_of(&self.sink.merge_keys).filter(|_| is_upsert) {
             Some(keys) => {
                 let sequence = self.sequence.iter().map(|name| job.source_of(name).unwrap_or(name.clone()));
-                EventOptions { is_upsert, keys, sequence: sequence.collect() }
+                EventOptions { is_upsert, keys, sequence: sequence.collect(), has_bare_events: false }
             }
             None => EventOptions { is_upsert, ..EventOptions::default() },
         }

@@ -143,7 +143,12 @@ fn no_file_causes_a_panic_and_every_value_fits_the_type_that_was_inferred() {
                 options.set(key, value).unwrap();
             }
         }
-        let events = EventOptions { is_upsert: true, keys: vec!["k".into()], sequence: vec!["source.lsn".into()] };
+        let events = EventOptions {
+            is_upsert: true,
+            keys: vec!["k".into()],
+            sequence: vec!["source.lsn".into()],
+            has_bare_events: false,
+        };
         let text = String::from_utf8_lossy(&bytes);
         match std::panic::catch_unwind(|| read(&bytes, &options, &events))
             .unwrap_or_else(|_| panic!("seed {seed}: {text:?}"))

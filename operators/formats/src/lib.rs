@@ -33,7 +33,7 @@ pub use inference::value_types::{ObservedFields, ObservedType};
 pub use inference::{InferenceRequest, InferredColumns, InferredFile, infer_schema};
 pub use options::{FileOptions, OnAmbiguous, OnChanged};
 pub use parse_error::{BadRecord, IncompleteFile, ParseError};
-pub use reader::{InputColumn, InputReader, NumberSpellings, TargetColumn};
+pub use reader::{ComparedSet, InputColumn, InputReader, NumberSpellings, TargetColumn};
 pub use rows::FileRows;
 
 /// The limit on a record's length. An unclosed quote would otherwise swallow the rest of the file.

@@ -1,4 +1,5 @@
-//! Finds the input columns whose values meet in a group key, a join, a `DISTINCT` or a `UNION`.
+//! Finds the input columns whose values meet in a group key, a join, a `DISTINCT` or a `UNION`, and those that a
+//! filter compares with text.
 //!
 //! As numbers, the texts `1.1` and `1.10` would be equal there, so the readers of files watch those columns for such a
 //! pair. A cast to a number says that they are meant to be equal, and ends a column's trail.
@@ -7,7 +8,7 @@ use arrow::datatypes::DataType;
 use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion_common::{DFSchema, DataFusionError, Result, plan_err};
 use datafusion_expr::{BinaryExpr, Distinct, Expr, ExprSchemable, LogicalPlan, Operator};
-use differential_deltalake_connectors::InputColumn;
+use differential_deltalake_connectors::{ComparedSet, InputColumn};
 
 use crate::lineage::TEXT_FUNCTIONS;
 
@@ -15,16 +16,17 @@ use crate::lineage::TEXT_FUNCTIONS;
 type Origins = Vec<InputColumn>;
 
 /// Each set of columns whose values meet. The sets may overlap. `plan` must not have been rewritten.
-pub fn compared_columns(plan: &LogicalPlan, inputs: &[&str]) -> Result<Vec<Vec<InputColumn>>> {
-    let mut tracer = Tracer { inputs, sets: Vec::new() };
+pub fn compared_columns(plan: &LogicalPlan, inputs: &[&str]) -> Result<Vec<ComparedSet>> {
+    let mut tracer = Tracer { inputs, sets: Vec::new(), with_texts: Vec::new() };
     tracer.trace(plan)?;
-    tracer.sets.retain(|set| !set.is_empty());
-    Ok(tracer.sets)
+    let sets = tracer.sets.into_iter().map(|columns| ComparedSet { columns, texts: Vec::new() });
+    Ok(sets.chain(tracer.with_texts).filter(|set| !set.columns.is_empty()).collect())
 }
 
 struct Tracer<'a> {
     inputs: &'a [&'a str],
     sets: Vec<Origins>,
+    with_texts: Vec<ComparedSet>,
 }
 
 /// A schema, and the origins of each of its columns.
@@ -48,8 +50,10 @@ impl Scope<'_> {
                 ),
                 Expr::Alias(alias) => pending.push(&alias.expr),
                 Expr::Cast(cast) if cast.field.data_type().is_string() => pending.push(&cast.expr),
-                Expr::Case(case) => {
-                    pending.extend(case.when_then_expr.iter().map(|(_, then)| &**then).chain(case.else_expr.as_deref()))
+                // The arguments are any operand, pairs of a condition and a result, and any last result.
+                Expr::ScalarFunction(call) if call.name().starts_with("case") => {
+                    let branches = call.args.get(usize::from(call.name() == "case of")..).unwrap_or_default();
+                    pending.extend(branches.chunks(2).filter_map(<[Expr]>::last));
                 }
                 Expr::ScalarFunction(call) => {
                     let passing = TEXT_FUNCTIONS
@@ -137,11 +141,11 @@ impl Tracer<'_> {
                 for (left, right) in &join.on {
                     self.compare([left, right], &scope)?;
                 }
-                join.filter.iter().try_for_each(|condition| self.compare_equalities(condition, &scope))?;
+                join.filter.iter().try_for_each(|condition| self.compare_in(condition, &scope, true))?;
                 columns
             }
-            LogicalPlan::Filter(filter) if matches!(*filter.input, LogicalPlan::Join(_)) => {
-                self.compare_equalities(&filter.predicate, &scope)?;
+            LogicalPlan::Filter(filter) => {
+                self.compare_in(&filter.predicate, &scope, matches!(*filter.input, LogicalPlan::Join(_)))?;
                 columns
             }
             _ => columns,
@@ -150,10 +154,24 @@ impl Tracer<'_> {
         Ok(columns)
     }
 
-    fn compare_equalities(&mut self, condition: &Expr, scope: &Scope) -> Result<()> {
+    /// Records the columns that a condition compares with text, and if it `joins`, those that it compares with each other.
+    fn compare_in(&mut self, condition: &Expr, scope: &Scope, joins: bool) -> Result<()> {
+        use Operator::{Eq, IsDistinctFrom, IsNotDistinctFrom, NotEq};
         condition.apply(|expr| {
-            if let Expr::BinaryExpr(BinaryExpr { left, op: Operator::Eq | Operator::IsNotDistinctFrom, right }) = expr {
-                self.compare([left, right], scope)?;
+            let (value, others): (&Expr, &[Expr]) = match expr {
+                Expr::BinaryExpr(BinaryExpr { left, op: Eq | NotEq | IsDistinctFrom | IsNotDistinctFrom, right }) => {
+                    (left, std::slice::from_ref(right))
+                }
+                Expr::InList(list) => (&list.expr, &list.list),
+                _ => return Ok(TreeNodeRecursion::Continue),
+            };
+            let sides = || others.iter().chain([value]);
+            let texts: Vec<_> = sides().filter_map(|side| Some(side.as_literal()?.try_as_str()??.to_owned())).collect();
+            if !texts.is_empty() {
+                self.with_texts
+                    .push(ComparedSet { columns: sides().flat_map(|side| scope.origins(side)).collect(), texts });
+            } else if joins {
+                others.iter().try_for_each(|other| self.compare([value, other], scope))?;
             }
             Ok(TreeNodeRecursion::Continue)
         })?;

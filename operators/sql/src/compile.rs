@@ -10,7 +10,7 @@ use datafusion_expr::expr::AggregateFunction;
 use datafusion_expr::planner::{ContextProvider, ExprPlanner, TypePlanner};
 use datafusion_expr::type_coercion::functions::fields_with_udf;
 use datafusion_expr::{AggregateUDF, Expr, HigherOrderUDF, JoinType, LogicalPlan, ScalarUDF, TableSource, WindowUDF};
-use differential_deltalake_connectors::InputColumn;
+use differential_deltalake_connectors::ComparedSet;
 use differential_deltalake_core::error::{Error, Result, bail, error};
 use sqlparser::ast::{self, VisitMut};
 
@@ -168,7 +168,7 @@ pub fn logical_plan(
     mut query: Box<ast::Query>,
     names: &[&str],
     inputs: &[SchemaRef],
-) -> Result<(LogicalPlan, Vec<Vec<InputColumn>>)> {
+) -> Result<(LogicalPlan, Vec<ComparedSet>)> {
     _ = VisitMut::visit(&mut query, &mut SyntaxRewriter);
     let mut options = ConfigOptions::default();
     let parser = &mut options.sql_parser;

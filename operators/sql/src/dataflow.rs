@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::{Fields, Schema, SchemaRef};
 use differential_dataflow::AsCollection;
-use differential_deltalake_connectors::{Batches, InputColumn, PlannedQuery};
+use differential_deltalake_connectors::{Batches, ComparedSet, PlannedQuery};
 use differential_deltalake_core::diff_batch::DiffBatch;
 use differential_deltalake_core::error::{Result, bail, error};
 use differential_deltalake_core::row::layout::recast;
@@ -23,7 +23,7 @@ pub struct Plan {
     pub inputs: Vec<SchemaRef>,
     pub root: PlanNode,
     pub schema: SchemaRef,
-    pub compared: Vec<Vec<InputColumn>>,
+    pub compared: Vec<ComparedSet>,
 }
 
 impl PlanNode {
@@ -73,7 +73,7 @@ impl PlannedQuery for Plan {
         self.schema.clone()
     }
 
-    fn compared_columns(&self) -> Vec<Vec<InputColumn>> {
+    fn compared_columns(&self) -> Vec<ComparedSet> {
         self.compared.clone()
     }
 

@@ -13,14 +13,17 @@ use sqlparser::ast::{
 };
 
 /// The functions that pass text through, each with the number of leading arguments whose text reaches the result.
-pub const TEXT_FUNCTIONS: [(&str, usize); 11] = [
+pub const TEXT_FUNCTIONS: [(&str, usize); 14] = [
     ("btrim", 1),
     ("coalesce", usize::MAX),
     ("concat", usize::MAX),
     ("concat_ws", usize::MAX),
+    ("ifnull", 2),
     ("left", 1),
     ("lower", 1),
     ("lpad", 1),
+    ("nullif", 1),
+    ("nvl", 2),
     ("replace", 1),
     ("right", 1),
     ("split_part", 1),
@@ -45,7 +48,7 @@ type TextSource = (String, ComparedAs);
 pub struct Lineage {
     /// For each alias, the columns and aliases whose text it contains.
     aliases: HashMap<String, Vec<TextSource>>,
-    /// Those in a group key, a join's equality or a DISTINCT.
+    /// Those in a group key, a join's equality or a DISTINCT, and those that WHERE uses as text.
     compared: Vec<TextSource>,
     /// Those that are cast to text, anywhere.
     cast: Vec<TextSource>,
@@ -74,6 +77,10 @@ fn collect_text_sources(expr: &Expr, found: &mut dyn FnMut(TextSource, &Expr)) {
                 if ["STRING", "TEXT", "CHAR"].iter().any(|name| data_type.to_string().contains(name)) =>
             {
                 pending.push((expr, ComparedAs::Text))
+            }
+            Expr::Case { conditions, else_result, .. } => {
+                let results = conditions.iter().map(|branch| &branch.result).chain(else_result.as_deref());
+                pending.extend(results.map(|result| (result, how)))
             }
             Expr::Function(function) => {
                 let count = TEXT_FUNCTIONS
@@ -253,6 +260,17 @@ impl Visitor for LineageVisitor {
             }
         }
         self.compare_join_keys(select);
+        _ = visit_expressions(&select.selection, |expr| {
+            match expr {
+                Expr::Cast { .. } => self.compare(expr),
+                Expr::Like { expr, .. } | Expr::ILike { expr, .. } | Expr::RLike { expr, .. } => {
+                    let sources = self.sources(expr).into_iter();
+                    self.lineage.compared.extend(sources.map(|(name, _)| (name, ComparedAs::Text)));
+                }
+                _ => {}
+            }
+            ControlFlow::<()>::Continue(())
+        });
         ControlFlow::Continue(())
     }
 

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
 use datafusion_sql::parser::Statement as Planned;
 use datafusion_sql::resolve::resolve_table_references;
-use differential_deltalake_connectors::{InputColumn, PlannedQuery, Query};
+use differential_deltalake_connectors::{ComparedSet, PlannedQuery, Query};
 use differential_deltalake_core::error::{Error, Result, bail, error};
 use differential_deltalake_core::row::schema::{self, ByName, position, same_name};
 use sqlparser::ast::{self, Expr, Ident, SelectItem, SetExpr, TableFactor, VisitMut, VisitorMut};
@@ -245,7 +245,7 @@ impl Statement {
         &self,
         inputs: &[SchemaRef],
         table: Option<&Fields>,
-    ) -> Result<(PlanNode, SchemaRef, Vec<Vec<InputColumn>>)> {
+    ) -> Result<(PlanNode, SchemaRef, Vec<ComparedSet>)> {
         with_large_stack(|| {
             let names: Vec<_> = self.inputs.iter().map(|(name, _)| name.as_str()).collect();
             let (plan, compared) = logical_plan(self.query(inputs)?, &names, inputs)?;

@@ -13,7 +13,7 @@ use differential_deltalake_core::row::fingerprint::{Fingerprint, Fingerprinter, 
 use differential_deltalake_dataflow::context::DataflowContext;
 use differential_deltalake_delta::maintenance::progress::Progress;
 use differential_deltalake_delta::runtime;
-use differential_deltalake_formats::{FileRows, InputColumn};
+use differential_deltalake_formats::{ComparedSet, FileRows};
 use timely::dataflow::InputHandleVec;
 
 use super::file_log::LoadedFile;
@@ -42,7 +42,7 @@ pub struct DataflowInputs {
     pub start: InputHandleVec<u64, DiffBatch>,
     pub assigner: SplitAssigner,
     /// The sets of input columns whose values a query compares.
-    pub compared: Vec<Vec<InputColumn>>,
+    pub compared: Vec<ComparedSet>,
     pub clock: Option<Rc<DataflowContext>>,
 }
 

@@ -41,17 +41,22 @@ pub fn mark_deletes(rows: &mut FileRows, events: &EventOptions) -> Result<()> {
     let diffs: Result<Vec<_>, ParseError> = texts(DELETED)?.iter().zip(&texts(OPERATION)?).map(diff).collect();
     let diffs =
         diffs.map_err(|bad| error!(Data, "column `{DELETED}`: {:?} {NO_BOOLEAN}", bad.value.unwrap_or_default()))?;
-    for (field, column) in fields.iter().zip(batch.columns()) {
-        let mut values = column.as_string_opt::<i32>().into_iter().flatten().zip(&diffs);
-        if values.any(|(value, diff)| value == Some(UNAVAILABLE) && *diff > 0) {
+    rows.diffs = Some(diffs);
+    Ok(())
+}
+
+/// Refuses an upsert that would store Debezium's placeholder in place of a value.
+pub fn refuse_placeholders(rows: &FileRows) -> Result<()> {
+    for (field, column) in rows.batch.schema_ref().fields().iter().zip(rows.batch.columns()) {
+        let mut values = column.as_string_opt::<i32>().into_iter().flatten().enumerate();
+        if values.any(|(row, value)| value == Some(UNAVAILABLE) && rows.diff(row) > 0) {
             bail!(
                 Data,
-                "an event leaves `{}` out as unchanged, which is filled in only for JSON that has `__deleted` in each record; write the events so, or set \
+                "an event leaves `{}` out as unchanged, which is filled in only for JSON; write the events as JSON, or set \
                  REPLICA IDENTITY FULL at the source",
                 field.name()
             );
         }
     }
-    rows.diffs = Some(diffs);
     Ok(())
 }

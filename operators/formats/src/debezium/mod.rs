@@ -40,7 +40,13 @@ static PLACEHOLDERS: LazyLock<[String; 8]> = LazyLock::new(|| {
     ]
 });
 
-fn is_placeholder(raw: &str) -> bool {
+/// A quick test, which is true of all JSON that has a placeholder, except as an array of integers.
+pub fn may_have_placeholder(json: &str) -> bool {
+    let texts = [UNAVAILABLE, &BASE64_STANDARD.encode(UNAVAILABLE), UNAVAILABLE_UUID];
+    texts.iter().any(|text| memchr::memmem::find(json.as_bytes(), text.as_bytes()).is_some())
+}
+
+pub fn is_placeholder(raw: &str) -> bool {
     let is_same_json = |own: &String| own.bytes().eq(raw.bytes().filter(|byte| !byte.is_ascii_whitespace()));
     (UNAVAILABLE.len()..1000).contains(&raw.len()) && PLACEHOLDERS.iter().any(is_same_json)
 }
@@ -54,6 +60,8 @@ pub struct EventOptions {
     pub keys: Vec<String>,
     /// The parts of the sequence. Each is a column, or a path in the envelope, which becomes a column of that name.
     pub sequence: Vec<String>,
+    /// Whether a record with none of Debezium's fields is a flattened event too.
+    pub has_bare_events: bool,
 }
 
 enum RecordKind {
@@ -79,6 +87,7 @@ impl EventOptions {
             _ if has("status") && has("event_count") && has("data_collections") => RecordKind::Marker,
             _ if is_object("source") && has("ddl") && has("databaseName") => RecordKind::Marker,
             _ if record.len() == 1 && has("ts_ms") => RecordKind::Heartbeat,
+            _ if self.has_bare_events => RecordKind::Flattened,
             _ => RecordKind::Other,
         }
     }

@@ -3,20 +3,30 @@
 use differential_deltalake_core::error::Result;
 
 use super::value_types::{ObserveError, ObservedFields};
-use super::{BlockSummary, FileFormat, InferenceRequest, InferredColumns, InferredFile, SchemaInferrer, check_limits};
+use super::{BlockSummary, FileFormat, InferredColumns, InferredFile, SchemaInferrer, check_limits};
 use crate::blocks::{Block, TextStream};
-use crate::debezium;
+use crate::debezium::{self, EventOptions};
 use crate::json::JsonLayout;
 
 impl SchemaInferrer<'_> {
+    /// Debezium's flattening adds no field by default. Only a placeholder then shows that the records are its events.
     pub(super) fn json(&self, text: TextStream, layout: JsonLayout) -> Result<InferredFile> {
+        let inferred = self.json_with(text, layout, self.request.events)?;
+        if !inferred.has_bare_placeholder {
+            return Ok(inferred);
+        }
+        self.json_with(self.text()?, layout, &EventOptions { has_bare_events: true, ..self.request.events.clone() })
+    }
+
+    fn json_with(&self, text: TextStream, layout: JsonLayout, events: &EventOptions) -> Result<InferredFile> {
         let (mut text, framing) = layout.frame(text, usize::MAX)?;
-        let (first, InferenceRequest { events, epoch_column, .. }) = (text.peek(framing)?, *self.request);
+        let (first, epoch_column, is_upsert) = (text.peek(framing)?, self.request.epoch_column, events.is_upsert);
         let events = events.are_events(layout.records(&first).map(|(_, record)| record)).then_some(events);
         let (mut inferred, mut members) = (InferredFile::default(), ObservedFields::default());
         let work = |block: Block| {
             let (mut summary, mut members, mut count) = (BlockSummary::new(&block), ObservedFields::default(), 0);
             let (mut reader, mut unchanged) = (events.map(debezium::EventReader::new), Vec::new());
+            let is_suspect = is_upsert && events.is_none() && debezium::may_have_placeholder(&block.text);
             for (line, record) in layout.records(&block) {
                 let rows = match debezium::rows(&mut reader, record) {
                     Err(parse_error) if parse_error.is_fatal => return Err(parse_error.at(line, "").into()),
@@ -30,6 +40,8 @@ impl SchemaInferrer<'_> {
                         Err(ObserveError::Malformed(parse_error)) => summary.refuse(parse_error.at(line, "")),
                         Err(ObserveError::LimitExceeded(error)) => return Err(error.at(format_args!("line {line}"))),
                     }
+                    summary.has_bare_placeholder |=
+                        is_suspect && row.pairs().any(|(_, raw)| debezium::is_placeholder(raw));
                     if let Some(name) = epoch_column {
                         summary.observe_epoch(name, row.get(name), line);
                     }
@@ -47,6 +59,7 @@ impl SchemaInferrer<'_> {
             Ok((summary, members, unchanged, tables))
         };
         text.each_block(framing, work, |(summary, later, unchanged, tables), position| {
+            inferred.has_bare_placeholder |= summary.has_bare_placeholder;
             inferred.has_envelopes |= summary.has_envelopes;
             self.take(&mut inferred, summary, position)?;
             add_new(&mut inferred.unchanged, unchanged);

@@ -28,7 +28,7 @@ use crate::parse_error::{ParseError, damaged};
 use crate::rows::FileRows;
 use crate::{NA, NULL_MARK};
 
-pub use number_spellings::{InputColumn, NumberSpellings};
+pub use number_spellings::{ComparedSet, InputColumn, NumberSpellings};
 pub use target_column::{ErrorReporter, TargetColumn};
 
 /// The most values in a batch of JSON. The block size is no bound, because records may leave most columns out.
@@ -60,6 +60,8 @@ pub struct InputReader {
     added: Vec<AddedColumn>,
     /// Set if the rows are flattened change events that the event reader does not see.
     flattened: Option<EventOptions>,
+    /// Whether the rows are upserts in which nothing fills Debezium's placeholders in.
+    refuses_placeholders: bool,
     /// Whether bad records are returned with the rows, instead of failing the read.
     pub rejects: bool,
     /// The folder values that a query may compare, each with its column's name.
@@ -115,7 +117,7 @@ impl InputReader {
             let why = if is_among_values { "since it stands among numbers or dates" } else { "as in earlier files" };
             inferred.notes.push(format!("reading {NA} as null, {why}; it is in {}", with_na.join(", ")));
         }
-        let is_flattened = inferred.is_of_events && !matches!(inferred.format, FileFormat::Json(_, Some(_)));
+        let has_event_reader = matches!(inferred.format, FileFormat::Json(_, Some(_)));
         Self {
             format: inferred.format.clone(),
             encoding: inferred.encoding.map(|encoding| encoding.name().into()),
@@ -123,7 +125,8 @@ impl InputReader {
             schema,
             columns,
             added: Vec::new(),
-            flattened: is_flattened.then(|| events.clone()),
+            flattened: (inferred.is_of_events && !has_event_reader).then(|| events.clone()),
+            refuses_placeholders: events.is_upsert && !has_event_reader,
             rejects: options.rejects.is_some(),
             compared_folders: Vec::new(),
             part: (0, 1),
@@ -202,6 +205,9 @@ impl InputReader {
         let mut rows = FileRows::from(batch.map_err(damaged)?);
         if let Some(events) = &self.flattened {
             flattened::mark_deletes(&mut rows, events)?;
+        }
+        if self.refuses_placeholders {
+            flattened::refuse_placeholders(&rows)?;
         }
         let kept = self.schema.fields().len() - self.added.len();
         if kept < self.columns.len() {

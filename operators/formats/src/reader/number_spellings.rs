@@ -1,4 +1,4 @@
-//! Finds two texts that are one number, such as `1.1` and `1.10`, in the columns that a query groups or joins by.
+//! Finds two texts that are one number, such as `1.1` and `1.10`, in the columns that a query compares.
 //!
 //! As prices they are equal, and as releases they are not. Only the user knows which they are.
 
@@ -11,6 +11,13 @@ use crate::parse_error::ParseError;
 
 /// An input of a query by its index, and one of its columns by its lower-case name.
 pub type InputColumn = (usize, String);
+
+/// Columns and quoted texts whose values a query compares with each other.
+#[derive(Clone, Debug)]
+pub struct ComparedSet {
+    pub columns: Vec<InputColumn>,
+    pub texts: Vec<String>,
+}
 
 /// Checks the columns of one input. All inputs of a run share its state, which grows with the distinct values. The query
 /// holds those anyway.
@@ -27,8 +34,14 @@ struct ComparedGroups {
     spellings: HashMap<usize, FirstSpellings>,
 }
 
-/// For each number without its trailing zeros, what followed it in its first text, and in which column.
+/// For each number without its trailing zeros, what followed it in its first text, and where that was.
 type FirstSpellings = HashMap<Box<str>, (Box<str>, Arc<str>)>;
+
+/// A number without the zeros that end its fraction, and what that leaves out.
+fn split_zeros(text: &str) -> (&str, &str) {
+    let has_fraction = text.split_once('.').is_some_and(|(_, rest)| rest.bytes().all(|byte| byte.is_ascii_digit()));
+    text.split_at(if has_fraction { text.trim_end_matches('0').trim_end_matches('.').len() } else { text.len() })
+}
 
 impl NumberSpellings {
     pub fn of_input(&self, input: usize) -> Self {
@@ -36,13 +49,13 @@ impl NumberSpellings {
     }
 
     /// Begins to check the sets of columns whose values meet. Sets that overlap become one group.
-    pub fn compare(&self, sets: &[Vec<InputColumn>]) {
+    pub fn compare(&self, sets: &[ComparedSet]) {
         let (mut sets_of, mut group_of) = (HashMap::<_, Vec<_>>::new(), HashMap::new());
-        for (column, set) in sets.iter().flat_map(|set| set.iter().map(move |column| (column, set))) {
+        for (column, set) in sets.iter().flat_map(|set| set.columns.iter().map(move |column| (column, &set.columns))) {
             sets_of.entry(column).or_default().push(set);
         }
         for (group, set) in sets.iter().enumerate() {
-            let mut pending: Vec<_> = set.iter().collect();
+            let mut pending: Vec<_> = set.columns.iter().collect();
             while let Some(column) = pending.pop() {
                 if let Some(sets) = sets_of.remove(column) {
                     group_of.insert(column.clone(), group);
@@ -50,7 +63,14 @@ impl NumberSpellings {
                 }
             }
         }
-        self.state.lock().unwrap_or_else(PoisonError::into_inner).group_of = group_of;
+        let mut spellings = HashMap::<_, FirstSpellings>::new();
+        for ComparedSet { columns, texts } in sets {
+            let Some(group) = columns.first().map(|column| group_of[column]) else { continue };
+            for (number, zeros) in texts.iter().map(|text| split_zeros(text)) {
+                spellings.entry(group).or_default().insert(number.into(), (zeros.into(), "the query".into()));
+            }
+        }
+        *self.state.lock().unwrap_or_else(PoisonError::into_inner) = ComparedGroups { group_of, spellings };
     }
 
     /// The group of a column, if it is checked.
@@ -67,20 +87,17 @@ impl NumberSpellings {
     pub(super) fn check(&self, texts: &[Option<Cow<str>>], name: &str, report: ErrorReporter) {
         let Some(group) = self.group(name) else { return };
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        let (known, column) = (state.spellings.entry(group).or_default(), Arc::<str>::from(name));
+        let (known, column) = (state.spellings.entry(group).or_default(), Arc::<str>::from(format!("`{name}`")));
         for (row, text) in texts.iter().enumerate() {
             let Some(text) = text.as_deref().map(str::trim) else { continue };
-            let has_fraction =
-                text.split_once('.').is_some_and(|(_, rest)| rest.bytes().all(|byte| byte.is_ascii_digit()));
-            let number = if has_fraction { text.trim_end_matches('0').trim_end_matches('.') } else { text };
-            let zeros = &text[number.len()..];
+            let (number, zeros) = split_zeros(text);
             match known.get(number) {
                 None => _ = known.insert(number.into(), (zeros.into(), column.clone())),
                 Some((first, _)) if **first == *zeros => {}
                 Some((first, other)) => {
                     let quoted = format!("\"{}\"", name.replace('"', "\"\""));
                     let cause = format!(
-                        "is the same number as {number}{first} in `{other}`, and the query groups or joins by it; there write \
+                        "is the same number as {number}{first} in {other}, and the query compares it; there write \
                          `CAST({quoted} AS string)` to keep the two apart, or `CAST({quoted} AS double)` to make them one, \
                          and cast the other side of a join or union alike. Write the latter wherever the query computes \
                          with the column"
