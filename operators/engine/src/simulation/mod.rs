@@ -184,11 +184,17 @@ fn every_version_equals_the_model_whatever_goes_wrong() {
     if let Some(seed) = number("SIMULATION_SEED") {
         return simulate(seed, None, true);
     }
-    for seed in 0..number("SIMULATION_SEEDS").unwrap_or(1000) {
-        if let Some(failure) = failure(seed, None) {
-            panic!("replay with SIMULATION_SEED={seed}: {failure}");
+    let (seeds, threads) = (number("SIMULATION_SEEDS").unwrap_or(1000), std::thread::available_parallelism().unwrap());
+    let simulate_share = |first: u64| {
+        for seed in (first..seeds).step_by(threads.get()) {
+            if let Some(failure) = failure(seed, None) {
+                panic!("replay with SIMULATION_SEED={seed}: {failure}");
+            }
         }
-    }
+    };
+    std::thread::scope(|scope| {
+        (0..threads.get() as u64).for_each(|first| _ = scope.spawn(move || simulate_share(first)))
+    });
 }
 
 #[test]
