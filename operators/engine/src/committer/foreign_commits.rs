@@ -55,7 +55,9 @@ impl Committer {
         }
         // The log is not read in the state `Preparing`, so only a job that has ended can become obsolete.
         debug_assert!(!matches!(self.state, CommitterState::Preparing(_)));
-        if (changes_deleting || changes_live_files)
+        // A new file with a vector counts towards the limit, for which the job chose the files to purge.
+        let adds_vectors = entry.added.iter().any(|live| !live.dead.is_empty());
+        if (changes_deleting || changes_live_files || adds_vectors)
             && let Some(interval) = self.batcher.queue.front_mut()
         {
             interval.job_outcome = None;

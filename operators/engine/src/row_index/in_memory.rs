@@ -216,6 +216,19 @@ impl InMemoryIndex {
         Some(&mut shard.slots[at].location)
     }
 
+    /// Sets the sequence of the key's `nth` location, if the index has sequences.
+    pub fn set_sequence(&mut self, key: Fingerprint, nth: usize, sequence: i128) {
+        let shard = &mut self.shards[shard_of(key)];
+        let stored = match nth {
+            _ if !self.sequenced => None,
+            0 => shard.find(key).ok().and_then(|at| shard.sequences.get_mut(at)),
+            _ => self.copies.get_mut(&key).and_then(|copies| copies.sequences.get_mut(nth - 1)),
+        };
+        if let Some(stored) = stored {
+            *stored = sequence;
+        }
+    }
+
     pub fn has_copies(&self, key: Fingerprint) -> bool {
         self.copies.contains_key(&key)
     }

@@ -178,6 +178,10 @@ fn failure(seed: u64, sabotage: Option<Sabotage>) -> Option<String> {
     catch_unwind(AssertUnwindSafe(|| simulate(seed, sabotage, false))).err().map(|panic| panic_text(&*panic).into())
 }
 
+/// In the first, another program rewrites two rows of one key with different sequences, of which the stored index has
+/// one. In the second, it adds a file with a deletion vector after a commit has chosen the files to purge.
+const RARE_SEEDS: [u64; 2] = [19_051, 653_202];
+
 #[test]
 fn every_version_equals_the_model_whatever_goes_wrong() {
     let number = |name| std::env::var(name).ok().map(|number| number.parse::<u64>().unwrap());
@@ -185,16 +189,15 @@ fn every_version_equals_the_model_whatever_goes_wrong() {
         return simulate(seed, None, true);
     }
     let (seeds, threads) = (number("SIMULATION_SEEDS").unwrap_or(1000), std::thread::available_parallelism().unwrap());
-    let simulate_share = |first: u64| {
-        for seed in (first..seeds).step_by(threads.get()) {
-            if let Some(failure) = failure(seed, None) {
-                panic!("replay with SIMULATION_SEED={seed}: {failure}");
-            }
-        }
-    };
-    std::thread::scope(|scope| {
-        (0..threads.get() as u64).for_each(|first| _ = scope.spawn(move || simulate_share(first)))
+    let share =
+        |first: u64| (first..seeds).step_by(threads.get()).chain(RARE_SEEDS.into_iter().filter(move |_| first == 0));
+    let describe = |seed| Some(format!("replay with SIMULATION_SEED={seed}: {}", failure(seed, None)?));
+    let failures: Vec<String> = std::thread::scope(|scope| {
+        let spawn = |first| scope.spawn(move || Vec::from_iter(share(first).filter_map(describe).take(10)));
+        let threads: Vec<_> = (0..threads.get() as u64).map(spawn).collect();
+        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
     });
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
 
 #[test]

@@ -92,9 +92,9 @@ impl RowLocations {
             let to = (file, found.positions[row]);
             if self.repair.is_some() {
                 // A reconciliation may have kept one of a key's rows and deleted another, so the whole row goes first.
-                let is_known = (whole_row != key && self.relocate_delete(whole_row, to))
-                    || self.relocate_row(key, whole_row, to)
-                    || self.relocate_delete(key, to);
+                let is_known = (whole_row != key && self.relocate_delete(whole_row, to, sequence))
+                    || self.relocate_row(key, whole_row, to, sequence)
+                    || self.relocate_delete(key, to, sequence);
                 if !is_known && let Some(repair) = &mut self.repair {
                     repair.has_unknown_row |= !repair.has_stored_rows;
                     self.add_unless_stored(key, to, sequence);
@@ -115,18 +115,20 @@ impl RowLocations {
     }
 
     /// Points a pending delete in a replaced file at a new location. Returns false if the fingerprint has none.
-    fn relocate_delete(&mut self, fingerprint: Fingerprint, (file, position): (FileId, u32)) -> bool {
+    fn relocate_delete(&mut self, fingerprint: Fingerprint, (file, position): (FileId, u32), sequence: i128) -> bool {
         let Some(repair) = &mut self.repair else { return false };
         let Some((upper, at)) = repair.lost_deletes.get_mut(&fingerprint).and_then(Vec::pop) else { return false };
         repair.remapped_deletes.entry(upper).or_default().entry(file).or_default().insert(position);
         let Some(deletes) = self.pending_deletes.in_memory.get_mut(&upper) else { return false };
-        (deletes[at].file, deletes[at].position) = (file, position);
+        (deletes[at].file, deletes[at].position, deletes[at].sequence) = (file, position, sequence);
         self.covered.exclude((file, position));
         true
     }
 
     /// Points a live row in a replaced file at a new location. Returns false if the key has none.
-    fn relocate_row(&mut self, key: Fingerprint, whole_row: Fingerprint, to: (FileId, u32)) -> bool {
+    ///
+    /// The row there may be another of the key's rows, so the entry takes its sequence too.
+    fn relocate_row(&mut self, key: Fingerprint, whole_row: Fingerprint, to: (FileId, u32), sequence: i128) -> bool {
         let Some(repair) = &mut self.repair else { return false };
         let (index, key) = match &mut self.unmatched {
             Some(unmatched) => (unmatched, whole_row),
@@ -136,6 +138,7 @@ impl RowLocations {
         while let Some(location) = index.location_mut(key, nth) {
             if repair.replaced.contains(&self.files.locate(*location).0) {
                 self.files.repoint(location, to);
+                index.set_sequence(key, nth, sequence);
                 if nth > 0 {
                     repair.cursors.insert(key, nth + 1);
                 }
@@ -152,5 +155,21 @@ impl RowLocations {
         let has_lost_deletes = repair.lost_deletes.values().any(|deletes| !deletes.is_empty());
         let rows_differ = repair.has_unknown_row || has_lost_rows || has_lost_deletes;
         Scanned { remapped_deletes: repair.remapped_deletes, rows_differ, ..Scanned::default() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_keeps_its_highest_sequence_if_only_its_lower_row_was_in_memory() {
+        let (key, mut rows, mut entries) = (Fingerprint(1, 1), RowLocations::new(true, false, 100), [None]);
+        rows.add(key, (FileId::Found(1), 0), 11);
+        rows.begin_repair(vec![FileId::Found(1), FileId::Found(2)], true).unwrap();
+        let (file, keys, positions, sequences) = (Some(FileId::Found(3)), vec![key; 2], vec![0, 1], vec![12, 11]);
+        rows.on_scanned_rows(&ScannedRows { file, keys, positions, sequences, ..ScannedRows::default() });
+        rows.lookup(&[key], &mut entries);
+        assert_eq!(entries.map(|entry| entry.map(|entry| (entry.copies, entry.sequence))), [Some((2, 12))]);
     }
 }
