@@ -41,8 +41,9 @@ pub struct KeyOutcome {
     pub delete: usize,
     /// A row to write, and how many copies of it. In a change log the number is the row's diff.
     pub add: Option<(RowRef, i64)>,
-    pub leaves_tombstone: bool,
-    /// The sequence of `add`, or of the tombstone.
+    /// The sequence of the key's last delete. It is kept even beside `add`, which another program may delete.
+    pub tombstone: Option<i128>,
+    /// The sequence of `add`.
     pub sequence: i128,
     /// Whether the row of `add` is to be stored with that sequence in place of its own.
     pub is_resequenced: bool,
@@ -185,9 +186,8 @@ impl WriteRules {
                 was_deleted |= !has_row && before.copies > 0;
                 outcome.is_reinserted = was_deleted && has_row;
                 let add = has_row.then_some((command.row, 1));
-                let leaves_tombstone = self.sequenced && !has_row;
-                outcome =
-                    KeyOutcome { delete: before.copies, add, leaves_tombstone, sequence, is_resequenced, ..outcome };
+                let tombstone = (self.sequenced && !has_row).then_some(sequence).or(outcome.tombstone);
+                outcome = KeyOutcome { delete: before.copies, add, tombstone, sequence, is_resequenced, ..outcome };
             }
         }
         Ok(outcome)

@@ -117,7 +117,7 @@ impl Pass<'_> {
                 match self.rules.evaluate(&updates, before, &mut values, &mut scratch) {
                     Ok(outcome) => {
                         let changed = self.apply(key, before, outcome, &mut values)?;
-                        tombstones.extend(outcome.leaves_tombstone.then_some((key, outcome.sequence)));
+                        tombstones.extend(outcome.tombstone.map(|sequence| (key, sequence)));
                         if let Some(retracted) = &mut self.retracted {
                             retracted.extend((0..outcome.delete).map(|_| updates[0].row));
                         }
@@ -164,6 +164,9 @@ impl Pass<'_> {
         outcome: KeyOutcome,
         values: &mut PassUpdates,
     ) -> Result<bool> {
+        if let Some(sequence) = outcome.tombstone {
+            self.rows.tombstones.add(key, sequence, self.now);
+        }
         if let (1, 1, Some((row, 1))) = (before.copies, outcome.delete, outcome.add) {
             let location = self.place(row, &outcome)?;
             self.rows.replace(key, location, outcome.sequence);
@@ -171,9 +174,6 @@ impl Pass<'_> {
         }
         for _ in 0..outcome.delete {
             self.rows.delete(key);
-        }
-        if outcome.leaves_tombstone {
-            self.rows.tombstones.add(key, outcome.sequence, self.now);
         }
         let Some((row, diff)) = outcome.add else { return Ok(outcome.delete > 0) };
         if self.rules.mode == WriteMode::Changelog {
