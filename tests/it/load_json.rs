@@ -335,5 +335,24 @@ fn a_placeholder_is_never_upserted_even_if_nothing_else_marks_its_file_as_events
     table
         .load(&[&table.file("3.csv", format!("k,n,big\n1,4,{placeholder}\n"))], KEYED)
         .refused(&["as unchanged", "JSON"]);
+    for text in ["X19kZWJleml1bV91bmF2YWlsYWJsZV92YWx1ZQ==".into(), format!(r#""[""{placeholder}""]""#)] {
+        table.load(&[&table.file("3.csv", format!("k,n,big\n1,4,{text}\n"))], KEYED).refused(&["as unchanged"]);
+    }
     assert_eq!(table.rows(), ["1|3|hello", "2|2|new"]);
+
+    let arrays = Table::new();
+    for (name, big) in [("1.json", json!([7])), ("2.json", json!(placeholder.as_bytes()))] {
+        arrays.load(&[&arrays.file(name, json!({"k": 1, "big": big}).to_string())], KEYED).ok();
+    }
+    assert_eq!(arrays.rows(), ["[7]|1"]);
+    for big in
+        ["p.encode()", "[p]", "[p.encode()]", "list(p.encode())", "pa.scalar([(p, p)], pa.map_(pa.utf8(), pa.utf8()))"]
+    {
+        let table = Table::new();
+        let file = table.file("1.parquet", "");
+        table.python(&format!(
+            "import pyarrow.parquet as pq; p = '{placeholder}'; pq.write_table(pa.table({{'k': [1], 'big': [{big}]}}), '{file}')"
+        ));
+        table.load(&[&file], KEYED).refused(&["as unchanged"]);
+    }
 }

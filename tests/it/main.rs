@@ -41,6 +41,7 @@ mod skipping;
 mod source;
 mod source_histories;
 mod sql;
+mod sql_number_texts;
 mod sql_statements;
 mod stored_index;
 mod support;

@@ -8,11 +8,11 @@ fn arguments(table: &Table, query: &str, flags: &str) -> Vec<String> {
     ["sql", &script, &input].into_iter().chain(flags.split_whitespace()).map(String::from).collect()
 }
 
-fn insert(table: &Table, query: &str, flags: &str) -> Ran {
+pub fn insert(table: &Table, query: &str, flags: &str) -> Ran {
     ddlake(&arguments(table, query, flags))
 }
 
-const SUMS: &str = "SELECT k, sum(x) AS x FROM s GROUP BY k";
+pub const SUMS: &str = "SELECT k, sum(x) AS x FROM s GROUP BY k";
 
 #[test]
 fn a_view_replaces_other_programs_rows_only_when_it_is_told_to() {
@@ -156,103 +156,4 @@ fn a_renamed_key_is_a_key_and_a_delete_must_find_a_computed_one() {
         _ = if is_matched { ran.ok() } else { ran.refused(&["a delete", "has no row"]) };
         assert_eq!(table.rows().is_empty(), is_matched);
     }
-}
-
-#[test]
-fn two_texts_of_one_number_are_not_grouped_or_joined_unasked() {
-    let with_releases = || {
-        let table = Table::new();
-        table.file("in/1.csv", "k,x\n1.1,1.5\n1.2,1.50\n");
-        table.file("in/2.csv", "k,x\n1.10,2\n");
-        table
-    };
-    for query in [
-        SUMS,
-        "SELECT k AS release, count(*) AS n FROM s GROUP BY 1",
-        "SELECT DISTINCT k FROM s",
-        "SELECT DISTINCT * FROM (SELECT k FROM s)",
-        "SELECT k FROM s UNION SELECT k FROM s",
-        "SELECT CAST(k AS string) AS k, max(k) AS x FROM s GROUP BY 1",
-        "SELECT count(DISTINCT k) AS n FROM s",
-        "SELECT count(DISTINCT CASE WHEN x > 0 THEN k END) AS n FROM s",
-        "SELECT CASE x WHEN 0 THEN 0 ELSE k END AS k, count(*) AS n FROM s GROUP BY 1",
-        "SELECT DISTINCT nullif(k, 0) AS k FROM s",
-        "SELECT x FROM s WHERE k = '1.10'",
-        "SELECT x FROM s WHERE k IN ('1.10', '2')",
-        "SELECT a.x FROM s a JOIN s b USING (k)",
-        "SELECT a.x FROM s a, (SELECT k AS other FROM s) b WHERE a.k = b.other",
-    ] {
-        let table = with_releases();
-        insert(&table, query, "").refused(&["same number", "AS string)", "AS double)"]);
-        assert_eq!(table.rows(), [""; 0]);
-    }
-    for (data_type, rows) in [("string", &["1.10|2.0", "1.1|1.5", "1.2|1.5"][..]), ("double", &["1.1|3.5", "1.2|1.5"])]
-    {
-        let table = with_releases();
-        insert(&table, &format!(r#"SELECT CAST("k" AS {data_type}) AS k, sum(x) AS x FROM s GROUP BY 1"#), "").ok();
-        assert_eq!(table.rows(), rows);
-    }
-    for (query, rows) in [
-        ("SELECT max(x) AS x, count(DISTINCT CAST(x AS string)) AS n FROM s WHERE k = k", ["100.25|3"]),
-        ("SELECT max(CAST(k AS double)) AS x, count(DISTINCT CAST(k AS string)) AS n FROM s", ["10.5|3"]),
-    ] {
-        let table = Table::new();
-        table.file("in/1.csv", "k,x\n9.5,9.5\n9.50,10.5\n10.5,100.25\n");
-        insert(&table, query, "").ok();
-        assert_eq!(table.rows(), rows);
-    }
-    let refused = insert(&with_releases(), "SELECT sum(CAST(k AS string)) AS n FROM s", "");
-    refused.refused(&["'sum' cannot take String, which needs a CAST"]);
-    let prices = Table::new();
-    prices.file("in/1.csv", "k,x\n9.50,1\n10.25,1\n9.50,1\n");
-    insert(&prices, SUMS, "").ok();
-    assert_eq!(prices.rows(), ["10.25|1", "9.5|2"]);
-}
-
-#[test]
-fn two_texts_of_one_number_do_not_meet_across_columns_inputs_or_folders() {
-    let run = |other: &str, query: &str| {
-        let table = Table::new();
-        table.file("in/1.csv", "k,x\n1.1,1\n1.2,2\n");
-        let other = format!("--input other={}", table.file("other.csv", other));
-        (insert(&table, query, &other), table)
-    };
-    let (numbers, texts) = ("r,y\n1.10,3\n1.2,4\n", "r,y\n1.10,3\n1.2,4\nbeta,5\n");
-    for query in [
-        "SELECT x, y FROM s JOIN other ON k = r",
-        "SELECT x, y FROM s JOIN (SELECT r AS k, y FROM other) o USING (k)",
-        "SELECT x, y FROM s JOIN other ON k IN (r, 7)",
-        "SELECT x, y FROM s JOIN other ON x + 2 = y AND k <> r",
-        "SELECT k FROM s UNION SELECT r FROM other",
-        "SELECT * FROM s UNION SELECT * FROM other",
-        "WITH o(a, b) AS (SELECT * FROM other) SELECT x, b FROM s, o WHERE k = a",
-        "SELECT k, count(*) AS n FROM (SELECT k FROM s UNION ALL SELECT r FROM other) GROUP BY k",
-    ] {
-        run(numbers, query).0.refused(&["same number", "AS string)", "AS double)"]);
-    }
-    for query in ["SELECT x, y FROM s JOIN other ON k = r", "SELECT k FROM s UNION ALL SELECT r FROM other"] {
-        run(texts, query).0.refused(&["1.10", "AS string)", "AS double)"]);
-    }
-    for (other, query, rows) in [
-        (numbers, "SELECT x, y FROM s JOIN other ON CAST(k AS string) = CAST(r AS string)", &["2|4"][..]),
-        (texts, "SELECT x, y FROM s JOIN other ON CAST(k AS string) = CAST(r AS string)", &["2|4"]),
-        (numbers, "SELECT x, y FROM s JOIN other ON CAST(k AS double) = CAST(r AS double)", &["1|3", "2|4"]),
-        (texts, "SELECT CAST(k AS string) AS k FROM s UNION SELECT r FROM other", &["1.1", "1.10", "1.2", "beta"]),
-        (numbers, "SELECT other.* FROM s JOIN other ON x + 2 = y WHERE CAST(r AS string) = '1.10'", &["1.10|3"]),
-        (numbers, "SELECT r, y FROM s JOIN other ON x + 2 = y WHERE r LIKE '%.10'", &["1.10|3"]),
-        (numbers, "SELECT y FROM s JOIN other ON x + 2 = y WHERE r = '1.10'", &["3"]),
-        ("r,y\n1.2,4\n", "SELECT CAST(k AS string) AS label, y FROM s JOIN other ON k = r", &["1.2|4"]),
-        ("k,x\n1.10,1\n", "SELECT s.k, max(o.k) AS n FROM s JOIN other o USING (x) GROUP BY s.k", &["1.1|1.1"]),
-        (numbers, "SELECT k, r FROM s JOIN other ON x + 2 = y GROUP BY k, r", &["1.1|1.1", "1.2|1.2"]),
-        (numbers, "SELECT x, CAST(r AS string) AS r FROM s JOIN other ON x + 2 = y", &["1|1.10", "2|1.2"]),
-        (numbers, "SELECT r, CAST(r AS string) AS label FROM s JOIN other ON x + 2 = y", &["1.1|1.1", "1.2|1.2"]),
-    ] {
-        let (ran, table) = run(other, query);
-        ran.ok();
-        assert_eq!(table.rows(), rows, "{query}");
-    }
-    let folders = Table::new();
-    folders.file("in/k=1.1/1.csv", "x\n1\n");
-    folders.file("in/k=1.10/1.csv", "x\n2\n");
-    insert(&folders, SUMS, "").refused(&["same number"]);
 }

@@ -191,8 +191,8 @@ impl Driver<'_> {
         let JobPlan { settings, schema, query, sources } = setup.build(self.jobs, nth, self.follow)?;
         let shares_epochs = sources.iter().any(Option::is_some)
             && (self.jobs[nth].holds_state() || sources.iter().any(Option::is_none));
-        let (outcomes, compared) =
-            (SplitOutcomes::default(), query.iter().flat_map(|query| query.compared_columns()).collect());
+        let text_columns = |nth| query.iter().flat_map(|query| query.text_columns(nth)).collect();
+        let (outcomes, text_columns) = (SplitOutcomes::default(), (0..sources.len()).map(text_columns).collect());
         let (running, (inputs, start), clock) = self.worker.dataflow::<u64, _, _>(|scope| {
             let context = DataflowContext::of(scope);
             context.has_feeder.set(shares_epochs);
@@ -230,7 +230,7 @@ impl Driver<'_> {
             inputs,
             start,
             assigner,
-            compared,
+            text_columns,
             clock,
         })
     }

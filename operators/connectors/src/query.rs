@@ -1,12 +1,11 @@
 //! The interface through which a query, such as a SQL statement, transforms a job's inputs.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow::datatypes::{Fields, SchemaRef};
 use differential_deltalake_core::diff_batch::DiffBatch;
 use differential_deltalake_core::error::Result;
-pub use differential_deltalake_formats::{ComparedSet, InputColumn};
+pub use differential_deltalake_formats::{is_text_column, text_column};
 use timely::dataflow::StreamVec;
 
 pub type Batches<'scope> = StreamVec<'scope, u64, DiffBatch>;
@@ -23,22 +22,26 @@ pub trait Query: Send + Sync + std::fmt::Display {
     /// The input columns whose text becomes part of the table's `column`.
     fn texts_in(&self, column: &str) -> Vec<String>;
 
-    /// The lower-case names of the input columns that the query wants as text, even if they look like numbers.
-    fn text_columns(&self) -> BTreeSet<String>;
-
     /// The name by which the query refers to an input.
     fn input_name(&self, nth: usize) -> &str;
 
     /// Plans the query for inputs with these schemas. `table` has the target table's columns, if it exists.
-    fn plan(self: Arc<Self>, inputs: Vec<SchemaRef>, table: Option<Fields>) -> Result<Box<dyn PlannedQuery>>;
+    ///
+    /// An input of files also offers a [`text_column`] for each column that was inferred as fractional numbers.
+    fn plan(
+        self: Arc<Self>,
+        inputs: Vec<SchemaRef>,
+        table: Option<Fields>,
+        merge_keys: &[String],
+    ) -> Result<Box<dyn PlannedQuery>>;
 }
 
 /// A query that has been planned.
 pub trait PlannedQuery {
     fn schema(&self) -> SchemaRef;
 
-    /// Each set of input columns whose values meet where the query groups, joins or removes duplicates.
-    fn compared_columns(&self) -> Vec<ComparedSet>;
+    /// The text columns that the query needs from an input.
+    fn text_columns(&self, nth: usize) -> Vec<String>;
 
     /// The columns that the query needs from an input, or `None` for all.
     fn columns(&self, nth: usize) -> Option<Vec<String>>;

@@ -22,7 +22,7 @@ mod parse_error;
 mod reader;
 mod rows;
 
-pub use added_columns::{AddedColumn, SEQUENCE_TYPE};
+pub use added_columns::SEQUENCE_TYPE;
 pub use blocks::{Extent, continues, decompressed, is_plain_text};
 pub use conventions::Conventions;
 pub use csv::choose_locale::LocaleResolver;
@@ -33,7 +33,7 @@ pub use inference::value_types::{ObservedFields, ObservedType};
 pub use inference::{InferenceRequest, InferredColumns, InferredFile, infer_schema};
 pub use options::{FileOptions, OnAmbiguous, OnChanged};
 pub use parse_error::{BadRecord, IncompleteFile, ParseError};
-pub use reader::{ComparedSet, InputColumn, InputReader, NumberSpellings, TargetColumn};
+pub use reader::{InputReader, TargetColumn, is_text_column, text_column};
 pub use rows::FileRows;
 
 /// The limit on a record's length. An unclosed quote would otherwise swallow the rest of the file.

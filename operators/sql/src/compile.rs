@@ -5,12 +5,15 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
 use datafusion_common::config::ConfigOptions;
+use datafusion_common::tree_node::{Transformed, TreeNode};
 use datafusion_common::{DFSchema, DataFusionError, ScalarValue, TableReference, plan_datafusion_err};
 use datafusion_expr::expr::AggregateFunction;
 use datafusion_expr::planner::{ContextProvider, ExprPlanner, TypePlanner};
 use datafusion_expr::type_coercion::functions::fields_with_udf;
-use datafusion_expr::{AggregateUDF, Expr, HigherOrderUDF, JoinType, LogicalPlan, ScalarUDF, TableSource, WindowUDF};
-use differential_deltalake_connectors::ComparedSet;
+use datafusion_expr::{
+    AggregateUDF, Expr, HigherOrderUDF, JoinType, LogicalPlan, LogicalPlanBuilder, ScalarUDF, TableSource, WindowUDF,
+};
+use differential_deltalake_connectors::is_text_column;
 use differential_deltalake_core::error::{Error, Result, bail, error};
 use sqlparser::ast::{self, VisitMut};
 
@@ -18,7 +21,6 @@ use crate::aggregate::{Aggregate, AggregateCall, SUM_OF_SECONDS};
 use crate::audit::AGGREGATES;
 use crate::bind::{bind, condition};
 use crate::casts::cast;
-use crate::compared_columns::compared_columns;
 use crate::comparison::comparable;
 use crate::expression::Expression;
 use crate::functions::{self, FUNCTIONS};
@@ -58,18 +60,29 @@ struct Catalog<'a> {
     planners: Vec<Arc<dyn ExprPlanner>>,
 }
 
-impl ContextProvider for Catalog<'_> {
-    fn get_table_source(&self, name: TableReference) -> Result<Arc<dyn TableSource>, DataFusionError> {
+impl Catalog<'_> {
+    fn source(&self, name: &TableReference, has_texts: bool) -> Result<Arc<dyn TableSource>, DataFusionError> {
         let at = self
             .names
             .iter()
             .position(|own| *own == name.table())
             .ok_or_else(|| plan_datafusion_err!("there is no input `{name}`"))?;
-        let fields = self.inputs[at]
-            .fields()
-            .iter()
-            .map(|field| Field::new(field.name().to_lowercase(), field.data_type().clone(), true));
+        let fields = self.inputs[at].fields().iter().filter(|field| has_texts || !is_text_column(field.name()));
+        let fields = fields.map(|field| Field::new(field.name().to_lowercase(), field.data_type().clone(), true));
         Ok(Arc::new(InputSource(Arc::new(Schema::new(fields.collect::<Fields>())))))
+    }
+
+    /// Gives a scan its input's text columns. They are hidden until the query's names and `*` have been resolved.
+    fn with_text_columns(&self, node: LogicalPlan) -> Result<Transformed<LogicalPlan>, DataFusionError> {
+        let LogicalPlan::TableScan(scan) = node else { return Ok(Transformed::no(node)) };
+        let source = self.source(&scan.table_name, true)?;
+        LogicalPlanBuilder::scan(scan.table_name, source, None)?.build().map(Transformed::yes)
+    }
+}
+
+impl ContextProvider for Catalog<'_> {
+    fn get_table_source(&self, name: TableReference) -> Result<Arc<dyn TableSource>, DataFusionError> {
+        self.source(&name, false)
     }
 
     fn get_expr_planners(&self) -> &[Arc<dyn ExprPlanner>] {
@@ -163,12 +176,13 @@ fn planning_error(cause: DataFusionError) -> Error {
     )
 }
 
-/// Also returns the sets of input columns whose values the query compares.
+/// `wants_text` says, by position and name, which results are to be stored as text.
 pub fn logical_plan(
     mut query: Box<ast::Query>,
     names: &[&str],
     inputs: &[SchemaRef],
-) -> Result<(LogicalPlan, Vec<ComparedSet>)> {
+    wants_text: &dyn Fn(usize, &str) -> bool,
+) -> Result<LogicalPlan> {
     _ = VisitMut::visit(&mut query, &mut SyntaxRewriter);
     let mut options = ConfigOptions::default();
     let parser = &mut options.sql_parser;
@@ -179,9 +193,8 @@ pub fn logical_plan(
         Arc::new(datafusion_functions_aggregate::planner::AggregateFunctionPlanner),
     ];
     let catalog = Catalog { names, inputs, options, planners };
-    let plan = plan_query(&catalog, *query).map_err(planning_error)?;
-    let compared = compared_columns(&plan, names).map_err(planning_error)?;
-    Ok((rewrite(plan).map_err(planning_error)?, compared))
+    let plan = plan_query(&catalog, *query).and_then(|plan| plan.transform_up(|node| catalog.with_text_columns(node)));
+    plan.and_then(|plan| rewrite(plan.data, wants_text)).map_err(planning_error)
 }
 
 /// The Arrow schema of a plan. Every column is nullable, because nullability matters only to the planner.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::{Fields, Schema, SchemaRef};
 use differential_dataflow::AsCollection;
-use differential_deltalake_connectors::{Batches, ComparedSet, PlannedQuery};
+use differential_deltalake_connectors::{Batches, PlannedQuery, is_text_column};
 use differential_deltalake_core::diff_batch::DiffBatch;
 use differential_deltalake_core::error::{Result, bail, error};
 use differential_deltalake_core::row::layout::recast;
@@ -23,7 +23,6 @@ pub struct Plan {
     pub inputs: Vec<SchemaRef>,
     pub root: PlanNode,
     pub schema: SchemaRef,
-    pub compared: Vec<ComparedSet>,
 }
 
 impl PlanNode {
@@ -73,8 +72,8 @@ impl PlannedQuery for Plan {
         self.schema.clone()
     }
 
-    fn compared_columns(&self) -> Vec<ComparedSet> {
-        self.compared.clone()
+    fn text_columns(&self, nth: usize) -> Vec<String> {
+        self.root.reads(nth).into_iter().filter(|name| is_text_column(name)).collect()
     }
 
     fn columns(&self, nth: usize) -> Option<Vec<String>> {
@@ -150,7 +149,7 @@ impl Plan {
         let new = own.fields().iter().filter(|field| of_planned.position(field.name()).is_none());
         let mut inputs = self.inputs.clone();
         inputs[nth] = Arc::new(Schema::new(old.chain(new).cloned().collect::<Fields>()));
-        Ok(Some(self.statement.compile(&inputs, Some(self.schema.fields()))?.0))
+        Ok(Some(self.statement.compile(&inputs, Some(self.schema.fields()), &[])?.0))
     }
 }
 

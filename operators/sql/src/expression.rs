@@ -205,6 +205,15 @@ impl Expression {
         self.as_literal()?.try_as_str()?
     }
 
+    /// The columns that a call casts to text before it uses them.
+    pub fn columns_cast_to_text(&self) -> Vec<usize> {
+        let of_argument = |argument: &Self| match &argument.arguments[..] {
+            [Self { kind: ExpressionKind::Column(at), .. }] if argument.data_type.is_string() => vec![*at],
+            _ => argument.columns_cast_to_text(),
+        };
+        self.arguments.iter().flat_map(of_argument).collect()
+    }
+
     pub fn evaluate(&self, rows: &RecordBatch) -> Result<ArrayRef> {
         self.array(&SelectedRows { columns: rows.columns(), selected: None, count: rows.num_rows() })
     }

@@ -15,6 +15,7 @@ use datafusion_expr::{
 use datafusion_optimizer::{Optimizer, OptimizerContext};
 
 use crate::bind::bind;
+use crate::number_texts::{self, carry_texts};
 use crate::types::common;
 
 /// The search for join keys in WHERE takes time in the fourth power of the number of joins. Above `FEW_JOINS` it runs
@@ -22,12 +23,14 @@ use crate::types::common;
 const FEW_JOINS: usize = 16;
 const MAX_JOINS: usize = 48;
 
-pub fn rewrite(plan: LogicalPlan) -> Result<LogicalPlan> {
+/// `wants_text` says, by position and name, which results are to be stored as text.
+pub fn rewrite(plan: LogicalPlan, wants_text: &dyn Fn(usize, &str) -> bool) -> Result<LogicalPlan> {
     let optimize = |plan, names: &[&str]| {
         let rules = Optimizer::new().rules.into_iter().filter(|rule| names.contains(&rule.name()));
         Optimizer::with_rules(rules.collect()).optimize(plan, &OptimizerContext::new(), |_, _| {})
     };
-    let plan = plan.transform_up(|plan| coerce_types(plan).map(Transformed::yes))?.data;
+    let plan = plan.transform_up(|plan| coerce_types(carry_texts(plan)?).map(Transformed::yes))?.data;
+    let plan = number_texts::results(plan, wants_text)?;
     let plan = optimize(plan, &["replace_distinct_aggregate", "extract_equijoin_predicate"])?;
     let (mut joins, mut lacks_keys) = (0, false);
     plan.apply(|node| {

@@ -280,7 +280,7 @@ mod tests {
             let script = words.join(" ");
             let plan = |job: &differential_deltalake_connectors::Job| {
                 job.query.iter().try_for_each(|query| {
-                    query.clone().plan(vec![input.clone().into(); job.inputs.len()], None).map(drop)
+                    query.clone().plan(vec![input.clone().into(); job.inputs.len()], None, &[]).map(drop)
                 })
             };
             match Sql::new(&script).input("a", "a.csv").jobs().and_then(|jobs| jobs.iter().try_for_each(plan)) {

@@ -3,14 +3,14 @@
 //! Delta ignores letter case in names and DataFusion does not. So DataFusion is given every name in lower case, and the
 //! results get their original case back afterwards.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
 use datafusion_sql::parser::Statement as Planned;
 use datafusion_sql::resolve::resolve_table_references;
-use differential_deltalake_connectors::{ComparedSet, PlannedQuery, Query};
+use differential_deltalake_connectors::{PlannedQuery, Query};
 use differential_deltalake_core::error::{Error, Result, bail, error};
 use differential_deltalake_core::row::schema::{self, ByName, position, same_name};
 use sqlparser::ast::{self, Expr, Ident, SelectItem, SetExpr, TableFactor, VisitMut, VisitorMut};
@@ -240,15 +240,25 @@ impl Statement {
     }
 
     /// Returns the plan's root and its schema. A numeric result takes the type of its column in `table`, and the plan
-    /// fails on a value that this type would change.
+    /// fails on a value that this type would change. One that is text there, or a new merge key, keeps its file's text.
     pub fn compile(
         &self,
         inputs: &[SchemaRef],
         table: Option<&Fields>,
-    ) -> Result<(PlanNode, SchemaRef, Vec<ComparedSet>)> {
+        merge_keys: &[String],
+    ) -> Result<(PlanNode, SchemaRef)> {
         with_large_stack(|| {
             let names: Vec<_> = self.inputs.iter().map(|(name, _)| name.as_str()).collect();
-            let (plan, compared) = logical_plan(self.query(inputs)?, &names, inputs)?;
+            let table = table.map(ByName::new);
+            let stored_type = |name: &str| table.as_ref().and_then(|table| Some(table.field(name)?.data_type()));
+            let name =
+                |at: usize, own: &str| self.columns.get(at).cloned().unwrap_or_else(|| self.original_case(own, inputs));
+            let wants_text = |at: usize, own: &str| {
+                let name = name(at, own);
+                stored_type(&name)
+                    .map_or_else(|| merge_keys.iter().any(|key| same_name(key, &name)), DataType::is_string)
+            };
+            let plan = logical_plan(self.query(inputs)?, &names, inputs, &wants_text)?;
             let results = plan.schema().fields();
             if !self.columns.is_empty() && self.columns.len() != results.len() {
                 bail!(
@@ -258,11 +268,9 @@ impl Statement {
                     results.len()
                 );
             }
-            let table = table.map(ByName::new);
             let field = |(at, result): (usize, &Arc<Field>)| {
-                let name = self.columns.get(at).cloned().unwrap_or_else(|| self.original_case(result.name(), inputs));
-                let (own, stored) =
-                    (result.data_type(), table.as_ref().and_then(|table| Some(table.field(&name)?.data_type())));
+                let name = name(at, result.name());
+                let (own, stored) = (result.data_type(), stored_type(&name));
                 Field::new(
                     name,
                     stored
@@ -274,7 +282,7 @@ impl Statement {
             };
             let root = compile(&plan, &names)?;
             let schema: Arc<Schema> = schema::stored(&results.iter().enumerate().map(field).collect())?.into();
-            Ok((PlanNode::Step(root.into(), Step::Store(schema.clone())), schema, compared))
+            Ok((PlanNode::Step(root.into(), Step::Store(schema.clone())), schema))
         })
     }
 }
@@ -315,16 +323,17 @@ impl Query for Statement {
         self.lineage.texts_in(column)
     }
 
-    fn text_columns(&self) -> BTreeSet<String> {
-        self.lineage.text_columns()
-    }
-
     fn input_name(&self, nth: usize) -> &str {
         &self.inputs[nth].0
     }
 
-    fn plan(self: Arc<Self>, inputs: Vec<SchemaRef>, table: Option<Fields>) -> Result<Box<dyn PlannedQuery>> {
-        let (root, schema, compared) = self.compile(&inputs, table.as_ref())?;
-        Ok(Box::new(Plan { statement: self, inputs, root, schema, compared }))
+    fn plan(
+        self: Arc<Self>,
+        inputs: Vec<SchemaRef>,
+        table: Option<Fields>,
+        merge_keys: &[String],
+    ) -> Result<Box<dyn PlannedQuery>> {
+        let (root, schema) = self.compile(&inputs, table.as_ref(), merge_keys)?;
+        Ok(Box::new(Plan { statement: self, inputs, root, schema }))
     }
 }

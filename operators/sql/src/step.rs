@@ -22,11 +22,14 @@ pub enum Step {
 }
 
 pub fn row_error(cause: impl Into<DataFusionError>) -> Error {
-    error!(
-        Data,
-        "the query fails on a row: {}; correct the input, or guard the expression with CASE or TRY_CAST",
-        cause.into().find_root().message()
-    )
+    match cause.into().find_root() {
+        DataFusionError::External(own) if let Some(own) = own.downcast_ref::<Error>() => own.clone(),
+        cause => error!(
+            Data,
+            "the query fails on a row: {}; correct the input, or guard the expression with CASE or TRY_CAST",
+            cause.message()
+        ),
+    }
 }
 
 pub fn batch(schema: &SchemaRef, columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {

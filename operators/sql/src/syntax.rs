@@ -1,7 +1,6 @@
 //! Turns operators and other special syntax into calls of our functions, so that our type rules apply to them.
 
 use std::ops::ControlFlow;
-use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef, TimeUnit};
 use datafusion_common::{DFSchema, Result, plan_datafusion_err, plan_err};
@@ -17,12 +16,14 @@ use crate::types::MAX_PRECISION;
 #[derive(Debug)]
 pub struct SyntaxPlanner;
 
-fn planned<T>(name: &str, arguments: Vec<Expr>) -> Result<PlannerResult<T>> {
+/// A call of one of our functions, as the planner would build it.
+pub fn planned_call(name: &str, arguments: Vec<Expr>) -> Result<Expr> {
     let function = find(name).ok_or_else(|| plan_datafusion_err!("{name} is not supported"))?;
-    Ok(PlannerResult::Planned(Expr::ScalarFunction(datafusion_expr::expr::ScalarFunction::new_udf(
-        Arc::new(ScalarUDF::from(function)),
-        arguments,
-    ))))
+    Ok(ScalarUDF::from(function).call(arguments))
+}
+
+fn planned<T>(name: &str, arguments: Vec<Expr>) -> Result<PlannerResult<T>> {
+    planned_call(name, arguments).map(PlannerResult::Planned)
 }
 
 impl ExprPlanner for SyntaxPlanner {

@@ -81,7 +81,7 @@ impl ColumnTypes {
                 observed.add_candidates(name, text.map(TypeCandidates::of).unwrap_or_default());
             }
         }
-        for name in keys.iter().chain(&planner.text_columns) {
+        for name in keys {
             observed.keep_texts_apart(name);
         }
         if let Some(sequence) = planner.settings.packed_sequence() {
@@ -101,7 +101,7 @@ impl ColumnTypes {
             given: planner.given().and_then(|given| Some(given.field(position(given.fields(), name)?).data_type())),
             declared: of_events.or(self.of_parquet.get(&name.to_lowercase())),
             observed,
-            keeps_texts_apart: planner.keeps_texts_apart(name),
+            is_key: planner.is_key(name),
             rejects: options.rejects.is_some(),
         };
         (follows || options.widen.iter().any(|own| same_name(own, name)))

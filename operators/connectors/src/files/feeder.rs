@@ -13,7 +13,7 @@ use differential_deltalake_core::row::fingerprint::{Fingerprint, Fingerprinter, 
 use differential_deltalake_dataflow::context::DataflowContext;
 use differential_deltalake_delta::maintenance::progress::Progress;
 use differential_deltalake_delta::runtime;
-use differential_deltalake_formats::{ComparedSet, FileRows};
+use differential_deltalake_formats::FileRows;
 use timely::dataflow::InputHandleVec;
 
 use super::file_log::LoadedFile;
@@ -41,8 +41,8 @@ pub struct DataflowInputs {
     pub inputs: Vec<InputHandle>,
     pub start: InputHandleVec<u64, DiffBatch>,
     pub assigner: SplitAssigner,
-    /// The sets of input columns whose values a query compares.
-    pub compared: Vec<ComparedSet>,
+    /// For each input, the text columns that a query reads.
+    pub text_columns: Vec<Vec<String>>,
     pub clock: Option<Rc<DataflowContext>>,
 }
 
@@ -51,6 +51,7 @@ pub struct Feeder {
     settings: Settings,
     pub writer: InputWriter,
     assigner: SplitAssigner,
+    text_columns: Vec<Vec<String>>,
     /// For a stateful query over change events, the multiplicity of each row of each input.
     counts: Option<HashMap<(usize, Fingerprint), i64>>,
     holds_state: bool,
@@ -70,10 +71,7 @@ impl Feeder {
         preparation: &mut JobPreparation,
         JobContext { worker, sink, observer }: &mut JobContext,
     ) -> Result<Self> {
-        let DataflowInputs { settings, holds_state, inputs, mut start, assigner, compared, clock } = handles;
-        if let Some(files) = preparation.files.iter().flatten().next() {
-            files.planner.spellings.compare(&compared);
-        }
+        let DataflowInputs { settings, holds_state, inputs, mut start, assigner, text_columns, clock } = handles;
         let resumed = sink.resume_point(worker)?;
         preparation.replan(&resumed.offsets, *observer)?;
         let is_full_refresh = settings.is_full_refresh();
@@ -95,6 +93,7 @@ impl Feeder {
             settings,
             writer,
             assigner,
+            text_columns,
             counts: None,
             holds_state,
             latest: preparation.files.iter_mut().flatten().find_map(|files| files.planner.selector.latest.take()),
@@ -141,6 +140,7 @@ impl Feeder {
             preparation.files.iter_mut().enumerate().filter_map(|(nth, files)| Some((nth, files.as_mut()?)));
         let fed: Result<()> = inputs.try_for_each(|(nth, FileInput { planner, planned, .. })| {
             planner.selector.has_begun = true;
+            planned.iter_mut().try_for_each(|planned| planned.reader.add_text_columns(&self.text_columns[nth]))?;
             let mut left = VecDeque::from(std::mem::take(planned));
             while let Some(planned) = left.front() {
                 self.writer.reserve_epoch();
@@ -179,7 +179,6 @@ impl Feeder {
             let PlannedFile { reader, has_truncate, unchanged, is_of_events, .. } = planned;
             let needs_worker_0 = self.settings.files.epoch_column.is_some()
                 || reader.rejects
-                || !reader.is_self_contained()
                 || *has_truncate
                 || !unchanged.is_empty()
                 || (self.holds_state && (*is_of_events || self.counts.is_some()));

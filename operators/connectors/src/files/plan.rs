@@ -1,6 +1,6 @@
 //! Plans how an input's files are read: infers their schemas and fixes their columns, before the table is touched.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -12,8 +12,8 @@ use differential_deltalake_core::row::evolution::Evolution;
 use differential_deltalake_core::row::schema::{self, ByName, position, same_name};
 use differential_deltalake_delta::maintenance::progress::Progress;
 use differential_deltalake_formats::{
-    AddedColumn, Conventions, DELETE_MARKER, EventOptions, FileOptions, IncompleteFile, InferenceRequest,
-    InferredColumns, InferredFile, InputReader, NumberSpellings, TargetColumn, infer_schema,
+    Conventions, DELETE_MARKER, EventOptions, FileOptions, IncompleteFile, InferenceRequest, InferredColumns,
+    InferredFile, InputReader, TargetColumn, infer_schema, text_column,
 };
 
 use super::column_types::ColumnTypes;
@@ -53,9 +53,6 @@ pub struct FilePlanner {
     pub conventions: Conventions,
     /// The input's columns that become merge keys as they are.
     pub keys: Vec<String>,
-    /// The columns that a query wants as text, by lower-case name.
-    pub text_columns: BTreeSet<String>,
-    pub spellings: NumberSpellings,
     /// Whether the rows go straight to the table, and not through a query.
     pub is_direct: bool,
     /// Whether the input's existing types may have been inferred. Those of another program's table were not.
@@ -91,6 +88,18 @@ impl FilePlanner {
         self.plan(Vec::new(), observer)?;
         self.schema = self.schema.take().or(self.expected.clone().filter(|_| !self.is_direct).map(Schema::new));
         Ok(())
+    }
+
+    /// The columns that the dataflow is built for, and those that a query may ask for besides.
+    pub fn input_schema(&self) -> Option<Schema> {
+        let fields = self.schema.as_ref()?.fields();
+        let has_text = |field: &&Arc<Field>| {
+            let is_fractional = field.data_type().is_numeric() && !field.data_type().is_integer();
+            !self.is_direct && is_fractional && !self.conventions.declared.contains(&field.name().to_lowercase())
+        };
+        let texts =
+            fields.iter().filter(has_text).map(|field| Field::new(text_column(field.name()), DataType::Utf8, true));
+        Some(Schema::new(fields.iter().cloned().chain(texts.map(Arc::new)).collect::<Fields>()))
     }
 
     /// A file's partition values, without the columns that the stream's earlier loads ignored.
@@ -335,49 +344,20 @@ impl FilePlanner {
         let mut reader =
             InputReader::new(inferred, columns, marker, &self.settings.files, &self.events, &mut self.conventions);
         for column in added {
-            let values = match folder(&column) {
+            match folder(&column) {
                 Some((_, value)) => {
                     let is_number = column.data_type.is_numeric();
-                    let (text, mut parse_error) =
-                        (value.as_deref().map(|own| if is_number { hive_folders::unpadded(own) } else { own }), None);
-                    let value = column.parse(
-                        [text.map(Into::into)].into_iter(),
-                        &column.data_type,
-                        &column.name,
-                        &mut |_, own| parse_error = Some(own),
-                    );
-                    if let Some(parse_error) = parse_error {
-                        bail!(
-                            Data,
-                            "its folder gives `{}` the value {:?}, which {}",
-                            column.name,
-                            text.unwrap_or_default(),
-                            parse_error.cause
-                        );
-                    }
-                    reader.compared_folders.extend(
-                        column
-                            .spellings
-                            .clone()
-                            .zip(text)
-                            .map(|(spellings, text)| (spellings, column.name.clone(), text.into())),
-                    );
-                    AddedColumn::constant(value)?
+                    let text = value.as_deref().map(|own| if is_number { hive_folders::unpadded(own) } else { own });
+                    reader.add_folder_value(&column, text)?;
                 }
-                None => AddedColumn::Sequence(self.settings.sequence.clone()),
-            };
-            reader.add(&column.name, column.data_type, values);
+                None => reader.add_sequence(&column.name, self.settings.sequence.clone()),
+            }
         }
         Ok(reader)
     }
 
     pub fn is_key(&self, name: &str) -> bool {
         self.keys.iter().any(|key| same_name(key, name))
-    }
-
-    /// Whether the column's type must not turn two different texts into one number.
-    pub fn keeps_texts_apart(&self, name: &str) -> bool {
-        self.is_key(name) || self.text_columns.contains(&name.to_lowercase())
     }
 
     /// Whether the column only marks flattened events as deletes. It is stored if the table has it already.
@@ -411,8 +391,6 @@ impl FilePlanner {
             exact: types.known.contains_key(&name.to_lowercase())
                 && given.as_ref().is_none_or(|given| given.position(name).is_none()),
             is_key: self.is_key(name),
-            spellings: (!self.is_direct && data_type.is_numeric() && !data_type.is_integer())
-                .then(|| self.spellings.clone()),
             is_inferred: self.is_inferred
                 && !self.conventions.declared.contains(&name.to_lowercase())
                 && !self.is_control(name),

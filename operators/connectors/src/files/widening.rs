@@ -14,7 +14,7 @@ pub struct ColumnRequirements<'a> {
     /// The type in the files' own schemas.
     pub declared: Option<&'a DataType>,
     pub observed: Option<&'a ObservedType>,
-    pub keeps_texts_apart: bool,
+    pub is_key: bool,
     /// Whether values that are not numbers go to a rejects file.
     pub rejects: bool,
 }
@@ -50,7 +50,7 @@ impl ColumnRequirements<'_> {
             (_, Some(declared @ (Utf8 | Float64)), _) if current.is_numeric() => declared.clone(),
             (_, Some(Decimal128(_, scale)), _) if current.is_integer() => Decimal128(38, *scale),
             (_, Some(_), _) => return None,
-            _ if self.keeps_texts_apart && current.is_numeric() => Utf8,
+            _ if self.is_key && current.is_numeric() => Utf8,
             _ if current.is_integer() => match candidates.type_with_integers() {
                 number if number.is_numeric() => number,
                 _ if self.rejects => Float64,

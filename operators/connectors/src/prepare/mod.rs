@@ -20,7 +20,7 @@ use differential_deltalake_delta::maintenance::inline_vectors;
 use differential_deltalake_delta::runtime;
 use differential_deltalake_delta::store::Store;
 use differential_deltalake_delta::stream::peek::{StreamPreview, TableUsage};
-use differential_deltalake_formats::{Conventions, NumberSpellings};
+use differential_deltalake_formats::Conventions;
 
 use crate::files::file_log::{FileLog, as_note};
 use crate::files::listing::is_table;
@@ -99,7 +99,6 @@ impl JobPreparation {
         let table: Option<Fields> =
             table.map(|table| table.fields().iter().filter(|field| is_own(field.name())).cloned().collect());
         let evolution = Evolution::new(sink, table_spec.as_ref().unwrap_or(&TableSpec::of_new_table(sink)));
-        let spellings = NumberSpellings::default();
         let files = paths.into_iter().enumerate().map(|(nth, paths)| {
             let (Some(paths), reader) = (paths, job.reader(nth)) else { return Ok(None) };
             let own = stream.conventions(&reader, &settings)?.filter(|_| !is_blank);
@@ -123,8 +122,6 @@ impl JobPreparation {
                 settings,
                 conventions,
                 keys: sink.merge_keys.iter().flat_map(|key| job.texts_in(key)).collect(),
-                text_columns: job.query.iter().flat_map(|query| query.text_columns()).collect(),
-                spellings: spellings.of_input(nth),
                 is_direct: job.query.is_none(),
                 is_inferred,
                 evolution,

@@ -53,7 +53,7 @@ impl JobPreparation {
             let (columns, opening) = match (files, input) {
                 (Some(FileInput { planner, .. }), _) => {
                     planner.recover_columns(observer)?;
-                    match planner.schema.clone() {
+                    match planner.input_schema() {
                         Some(columns) => (columns, None),
                         None if self.follow => return Ok(Readiness::NothingNew),
                         None if is_full_refresh && job.query.is_none() => {

@@ -40,15 +40,19 @@ static PLACEHOLDERS: LazyLock<[String; 8]> = LazyLock::new(|| {
     ]
 });
 
-/// A quick test, which is true of all JSON that has a placeholder, except as an array of integers.
-pub fn may_have_placeholder(json: &str) -> bool {
-    let texts = [UNAVAILABLE, &BASE64_STANDARD.encode(UNAVAILABLE), UNAVAILABLE_UUID];
-    texts.iter().any(|text| memchr::memmem::find(json.as_bytes(), text.as_bytes()).is_some())
-}
-
 pub fn is_placeholder(raw: &str) -> bool {
     let is_same_json = |own: &String| own.bytes().eq(raw.bytes().filter(|byte| !byte.is_ascii_whitespace()));
     (UNAVAILABLE.len()..1000).contains(&raw.len()) && PLACEHOLDERS.iter().any(is_same_json)
+}
+
+/// Whether a text is the placeholder, its Base64, hexadecimal or UUID, or one of its JSON forms.
+fn is_placeholder_text(text: &str) -> bool {
+    static TEXTS: LazyLock<[String; 5]> = LazyLock::new(|| {
+        let hex: String = UNAVAILABLE.bytes().map(|byte| format!("{byte:02x}")).collect();
+        [UNAVAILABLE.into(), BASE64_STANDARD.encode(UNAVAILABLE), UNAVAILABLE_UUID.into(), format!("\\x{hex}"), hex]
+    });
+    text.len() >= UNAVAILABLE.len()
+        && (TEXTS.iter().any(|own| own == text) || (text.starts_with(['[', '{']) && is_placeholder(text)))
 }
 
 /// The sink's options that decide how change events are read.

@@ -26,7 +26,7 @@ impl SchemaInferrer<'_> {
         let work = |block: Block| {
             let (mut summary, mut members, mut count) = (BlockSummary::new(&block), ObservedFields::default(), 0);
             let (mut reader, mut unchanged) = (events.map(debezium::EventReader::new), Vec::new());
-            let is_suspect = is_upsert && events.is_none() && debezium::may_have_placeholder(&block.text);
+            let is_suspect = is_upsert && events.is_none();
             for (line, record) in layout.records(&block) {
                 let rows = match debezium::rows(&mut reader, record) {
                     Err(parse_error) if parse_error.is_fatal => return Err(parse_error.at(line, "").into()),

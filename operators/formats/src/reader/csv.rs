@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, BinaryArray, Int64Array};
+use arrow::array::{ArrayRef, BinaryArray, Int64Array, StringArray};
 use arrow::datatypes::DataType;
 use differential_deltalake_core::error::Result;
 
@@ -20,7 +20,7 @@ use crate::rows::FileRows;
 impl InputReader {
     pub(super) fn csv(&self, header: &CsvHeader, block: &Block) -> Result<FileRows> {
         let (table, mut errors) = (header.table(block)?, BTreeMap::new());
-        let columns = self.columns.iter().map(|BoundColumn { column, at, locale, nulls }| {
+        let columns = self.columns.iter().map(|BoundColumn { column, at, locale, nulls, as_text }| {
             let target = &column.data_type;
             if let Some(integers) = short_integers(&table, *at, target, nulls) {
                 return Ok(integers);
@@ -56,6 +56,9 @@ impl InputReader {
             };
             // `ddlake read` writes a binary in hexadecimal, and a nested value as JSON.
             match target {
+                _ if *as_text => {
+                    Ok(Arc::new(texts.map(|text| Some(text?.trim().to_owned())).collect::<StringArray>()) as _)
+                }
                 DataType::Binary => Ok(binaries(texts, &column.name, report)),
                 nested if nested.is_nested() => {
                     let texts: Vec<_> = texts.collect();
@@ -64,7 +67,7 @@ impl InputReader {
                         .convert(&values, target, &column.name, report)
                         .map_err(unsuited)
                 }
-                _ => Ok(column.parse_column(texts, report)),
+                _ => Ok(column.parse(texts, target, &column.name, report)),
             }
         });
         let rows =

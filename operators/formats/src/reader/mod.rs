@@ -2,7 +2,6 @@
 
 mod csv;
 mod json;
-mod number_spellings;
 mod parquet;
 mod target_column;
 
@@ -10,14 +9,14 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
+use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, StringArray};
 use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
 use differential_deltalake_core::error::{Result, bail, error};
 use differential_deltalake_core::row::wire;
 use encoding_rs::Encoding;
 use serde::{Deserialize, Serialize};
 
-use crate::added_columns::AddedColumn;
+use crate::added_columns::{AddedColumn, SEQUENCE_TYPE};
 use crate::blocks::{self, Extent, FileContent, Framing};
 use crate::conventions::Conventions;
 use crate::debezium::{EventOptions, flattened};
@@ -28,11 +27,22 @@ use crate::parse_error::{ParseError, damaged};
 use crate::rows::FileRows;
 use crate::{NA, NULL_MARK};
 
-pub use number_spellings::{ComparedSet, InputColumn, NumberSpellings};
 pub use target_column::{ErrorReporter, TargetColumn};
 
 /// The most values in a batch of JSON. The block size is no bound, because records may leave most columns out.
 const BATCH_VALUES: usize = 2 << 20;
+
+/// Ends the name of a text column. A table's columns cannot have such a name.
+const TEXT_SUFFIX: &str = "\0text";
+
+/// The name of the column that has the file's text for each number of the column `name`.
+pub fn text_column(name: &str) -> String {
+    name.to_lowercase() + TEXT_SUFFIX
+}
+
+pub fn is_text_column(name: &str) -> bool {
+    name.ends_with(TEXT_SUFFIX)
+}
 
 /// A target column, with its position and format in a CSV file.
 #[derive(Clone, Serialize, Deserialize)]
@@ -42,6 +52,8 @@ struct BoundColumn {
     locale: Option<LocaleFormat>,
     /// The unquoted texts that mean null, besides the empty field.
     nulls: Vec<String>,
+    /// Whether it gives the numbers' texts, with a decimal point and no digit groups.
+    as_text: bool,
 }
 
 /// Reads one file's rows with the planned columns.
@@ -64,9 +76,8 @@ pub struct InputReader {
     refuses_placeholders: bool,
     /// Whether bad records are returned with the rows, instead of failing the read.
     pub rejects: bool,
-    /// The folder values that a query may compare, each with its column's name.
-    #[serde(skip)]
-    pub compared_folders: Vec<(NumberSpellings, String, String)>,
+    /// The names and texts of the values that come from folders.
+    folder_texts: Vec<(String, Option<String>)>,
     /// Which of how many ranges of a Parquet file's row groups is read.
     part: (usize, usize),
 }
@@ -110,6 +121,7 @@ impl InputReader {
                 at: at.unwrap_or(0),
                 locale: at.and_then(|at| of_csv[at].locale).filter(|_| !is_text),
                 nulls,
+                as_text: false,
             }
         };
         let columns = columns.into_iter().map(place).collect();
@@ -128,13 +140,50 @@ impl InputReader {
             flattened: (inferred.is_of_events && !has_event_reader).then(|| events.clone()),
             refuses_placeholders: events.is_upsert && !has_event_reader,
             rejects: options.rejects.is_some(),
-            compared_folders: Vec::new(),
+            folder_texts: Vec::new(),
             part: (0, 1),
         }
     }
 
-    /// Appends a column to every row.
-    pub fn add(&mut self, name: &str, data_type: DataType, added: AddedColumn) {
+    /// Appends a column that has one value, from the name of a folder.
+    pub fn add_folder_value(&mut self, column: &TargetColumn, text: Option<&str>) -> Result<()> {
+        let (name, mut parse_error) = (&column.name, None);
+        let texts = [text.map(Into::into)].into_iter();
+        let value = column.parse(texts, &column.data_type, name, &mut |_, own| parse_error = Some(own));
+        if let Some(ParseError { cause, .. }) = parse_error {
+            bail!(Data, "its folder gives `{name}` the value {:?}, which {cause}", text.unwrap_or_default());
+        }
+        self.folder_texts.push((name.clone(), text.map(Into::into)));
+        self.add(name, column.data_type.clone(), AddedColumn::constant(value)?);
+        Ok(())
+    }
+
+    /// Appends a sequence that is packed from several columns.
+    pub fn add_sequence(&mut self, name: &str, parts: Vec<String>) {
+        self.add(name, SEQUENCE_TYPE, AddedColumn::Sequence(parts));
+    }
+
+    /// Adds those of the `wanted` [text columns](text_column) whose numbers come from CSV or from a folder's name.
+    pub fn add_text_columns(&mut self, wanted: &[String]) -> Result<()> {
+        let if_wanted = |name: &str| Some(text_column(name)).filter(|name| wanted.contains(name));
+        let of_csv = if matches!(self.format, FileFormat::Csv(_)) { self.columns.clone() } else { Vec::new() };
+        for (name, number) in of_csv.into_iter().filter_map(|own| Some((if_wanted(&own.column.name)?, own))) {
+            for schema in [&mut self.own, &mut self.schema] {
+                let mut fields = schema.fields().to_vec();
+                fields.insert(self.columns.len(), Arc::new(Field::new(&name, DataType::Utf8, true)));
+                *schema = Arc::new(Schema::new(fields));
+            }
+            self.columns.push(BoundColumn { as_text: true, ..number });
+        }
+        for (name, text) in std::mem::take(&mut self.folder_texts) {
+            if let Some(name) = if_wanted(&name) {
+                self.add(&name, DataType::Utf8, AddedColumn::constant(Arc::new(StringArray::from(vec![text])))?);
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, name: &str, data_type: DataType, added: AddedColumn) {
         let fields = self.schema.fields().iter().cloned().chain([Arc::new(Field::new(name, data_type, true))]);
         self.schema = Arc::new(Schema::new(fields.collect::<Fields>()));
         self.added.push(added);
@@ -146,13 +195,6 @@ impl InputReader {
 
     pub fn is_of_parquet(&self) -> bool {
         matches!(self.format, FileFormat::Parquet)
-    }
-
-    /// Whether a copy in another process reads the same. It does not if values are compared with those of other files.
-    pub fn is_self_contained(&self) -> bool {
-        self.compared_folders.iter().all(|(spellings, name, _)| spellings.group(name).is_none())
-            && (!matches!(self.format, FileFormat::Csv(_))
-                || self.columns.iter().all(|own| own.column.compared().is_none()))
     }
 
     /// A reader of the `nth` of `count` ranges of a Parquet file's row groups.
@@ -167,13 +209,6 @@ impl InputReader {
         extent: &Extent,
         deliver: &mut dyn FnMut(FileRows, u64) -> Result<()>,
     ) -> Result<()> {
-        for (spellings, name, text) in &self.compared_folders {
-            let mut parse_error = None;
-            spellings.check(&[Some(text.into())], name, &mut |_, own| parse_error = Some(own));
-            if let Some(ParseError { cause, .. }) = parse_error {
-                bail!(Data, "its folder gives `{name}` the value {text:?}, which {cause}");
-            }
-        }
         let deliver = &mut |rows, read| deliver(self.with_added(rows)?, read);
         let encoding = self.encoding.as_ref().and_then(|name| Encoding::for_label(name.as_bytes()));
         match (blocks::open(&Arc::new(file), extent, encoding)?, &self.format) {

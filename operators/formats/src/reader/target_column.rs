@@ -10,7 +10,6 @@ use differential_deltalake_core::row::text::{self, ConversionError};
 use differential_deltalake_core::row::wire;
 use serde::{Deserialize, Serialize};
 
-use super::NumberSpellings;
 use crate::NA;
 use crate::inference::text_type::TypeCandidates;
 use crate::parse_error::{ParseError, type_with_article};
@@ -31,9 +30,6 @@ pub struct TargetColumn {
     /// Whether to refuse a value that the type would not preserve as it is written.
     pub exact: bool,
     pub is_key: bool,
-    /// Set for the fractional numbers of a query's input.
-    #[serde(skip)]
-    pub spellings: Option<NumberSpellings>,
     /// Whether the type was inferred from earlier input. A number that does not fit then calls for widening, and is not
     /// a bad record.
     pub is_inferred: bool,
@@ -50,26 +46,9 @@ impl TargetColumn {
             has_default: false,
             exact: false,
             is_key: false,
-            spellings: None,
             is_inferred: false,
             truncate_timestamps: false,
         }
-    }
-
-    pub(super) fn compared(&self) -> Option<&NumberSpellings> {
-        self.spellings.as_ref().filter(|spellings| spellings.group(&self.name).is_some())
-    }
-
-    /// Parses a flat column's texts from a format that does not tell numbers from text.
-    pub(super) fn parse_column<'a>(
-        &self,
-        texts: impl Iterator<Item = Option<Cow<'a, str>>>,
-        report: ErrorReporter,
-    ) -> ArrayRef {
-        let Some(spellings) = self.compared() else { return self.parse(texts, &self.data_type, &self.name, report) };
-        let texts: Vec<_> = texts.collect();
-        spellings.check(&texts, &self.name, report);
-        self.parse(texts.into_iter(), &self.data_type, &self.name, report)
     }
 
     /// Parses texts for the column, or for its nested field at `path`. A bad value is reported, and becomes null.

@@ -3,7 +3,7 @@
 //! A function is one rule that builds an expression from its arguments. The planner gets a call's type from the same
 //! rule that later builds the call, so there is no separate signature to keep in step.
 
-mod conditional;
+pub(crate) mod conditional;
 mod date_patterns;
 mod dates;
 pub(crate) mod matching;
