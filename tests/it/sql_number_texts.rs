@@ -19,6 +19,12 @@ fn two_texts_of_one_number_are_not_grouped_or_joined_unasked() {
         "SELECT k FROM s UNION SELECT k FROM s",
         "SELECT CASE k WHEN '1.10' THEN 1 END AS n FROM s",
         "SELECT x FROM s WHERE '1.10' <> k",
+        "SELECT CASE k WHEN '1.1' THEN 1 WHEN '1.10' THEN 2 END AS n FROM s",
+        "WITH z AS (SELECT a.k, b.k AS other FROM s a, s b) SELECT k FROM z WHERE k = other",
+        "SELECT a.k = b.k AS same FROM s a, s b",
+        "SELECT a.x FROM s a JOIN s b ON (1, a.k) = (1, b.k)",
+        "SELECT struct(k) AS k, count(*) AS n FROM s GROUP BY 1",
+        "SELECT sum(DISTINCT k) AS n FROM s",
         "SELECT count(DISTINCT k) AS n FROM s",
         "SELECT count(DISTINCT CASE WHEN x > 0 THEN k END) AS n FROM s",
         "SELECT CASE x WHEN 0 THEN 0 ELSE k END AS k, count(*) AS n FROM s GROUP BY 1",
@@ -118,6 +124,12 @@ fn a_number_that_becomes_text_has_its_files_text() {
         ("SELECT *, 'v' || v AS t FROM s", &["a|1.1|v1.10", "b|2.5|v2.50"]),
         ("SELECT concat(k, v) AS t, length(v) AS n, v * 2 AS d FROM s", &["a1.10|4|2.2", "b2.50|4|5.0"]),
         ("SELECT lpad(w, 5, '0') AS t FROM (SELECT v AS w FROM s) WHERE w > 2", &["02.50"]),
+        ("SELECT split_part(v, '.', 2) AS t, trim(v) AS u FROM s", &["10|1.10", "50|2.50"]),
+        ("SELECT max(v) FILTER (WHERE k = 'A') AS t, max(v) FILTER (WHERE k = 'a') AS u FROM s", &["null|1.1"]),
+        (
+            "SELECT '' || w AS t FROM (SELECT DISTINCT v FROM s) JOIN (SELECT DISTINCT v AS w FROM s) ON v = w",
+            &["1.10", "2.50"],
+        ),
         ("SELECT k FROM s WHERE v LIKE '%.10' AND v < 2", &["a"]),
         ("SELECT CAST(v AS string) AS t, count(*) AS n FROM s GROUP BY v", &["1.10|1", "2.50|1"]),
         ("SELECT 'v' || max(v) AS t, 'v' || min(v) FILTER (WHERE k = 'b') AS u FROM s", &["v2.50|v2.50"]),
@@ -168,6 +180,39 @@ fn a_merge_key_or_a_text_column_stores_a_numbers_text() {
 fn conditions_that_would_double_at_each_level_are_refused() {
     let table = Table::new();
     table.file("in/1.csv", "v\n1.5\n");
-    let nested = (0..20).fold("v".to_owned(), |inner, _| format!("CASE WHEN {inner} = '1.5' THEN v END"));
+    let nested = (0..16).fold("v".to_owned(), |inner, _| format!("CASE WHEN '' || {inner} = '1.5' THEN v END"));
     insert(&table, &format!("SELECT {nested} AS v FROM s"), "").refused(&["nested too deeply"]);
+    let nested = (0..10).fold("v".to_owned(), |inner, nth| format!("nullif({inner}, '{nth}')"));
+    assert_eq!(rows_of("v\n1.5\n", &format!("SELECT {nested} AS v FROM s"), ""), ["1.5"]);
+}
+
+#[test]
+fn a_folders_number_keeps_its_padding_as_text() {
+    for (query, rows) in [
+        ("SELECT month || day AS t, sum(n) AS n FROM s GROUP BY 1", &["0111|1", "1101|2"][..]),
+        ("SELECT month + day AS t, n FROM s WHERE month = '01' AND month LIKE '0%' AND day = 11", &["12|1"]),
+    ] {
+        let table = Table::new();
+        table.file("in/month=01/day=11/1.csv", "n\n1\n");
+        table.file("in/month=11/day=01/1.csv", "n\n2\n");
+        insert(&table, query, "").ok();
+        assert_eq!(table.rows(), rows);
+    }
+    let table = Table::new();
+    table.file("in/v=1.1/1.csv", "p\n2.1\n");
+    table.file("in/v=1.10/1.csv", "p\n2.10\n");
+    table.file("in/v=1.10/2.csv", "p\n2.1\n");
+    table.load(&[&format!("{}/in", table.scratch.path().display())], "--set partition_columns=p").ok();
+    assert_eq!(table.rows(), ["2.10|1.10", "2.1|1.1", "2.1|1.10"]);
+}
+
+#[test]
+fn an_input_of_releases_widens_to_text() {
+    let (table, query) = (Table::new(), "SELECT CAST(v AS string) AS v FROM s");
+    table.file("in/1.csv", "v\n1.10\n");
+    insert(&table, query, "").ok();
+    table.file("in/2.csv", "v\n1.2.3\n");
+    insert(&table, query, "").refused(&["`--widen v`"]);
+    insert(&table, query, "--widen v").ok();
+    assert_eq!(table.rows(), ["1.10", "1.2.3"]);
 }

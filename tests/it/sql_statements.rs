@@ -157,3 +157,21 @@ fn a_renamed_key_is_a_key_and_a_delete_must_find_a_computed_one() {
         assert_eq!(table.rows().is_empty(), is_matched);
     }
 }
+
+#[test]
+fn a_column_that_had_no_value_takes_the_type_of_its_first_ones() {
+    for (query, rows) in [
+        ("SELECT id FROM s WHERE paid >= due", &["3"][..]),
+        ("SELECT id, paid FROM s WHERE paid >= due", &["3|1100.50"]),
+        ("SELECT max(due) AS due FROM s", &["100"]),
+        ("SELECT note FROM s WHERE id > 1", &["5", "6", "word"]),
+    ] {
+        let table = Table::new();
+        let files = ["1;;;", "2;9,5;100;5\n3;1.100,50;20;6", "4;;;word"];
+        for (nth, text) in files.iter().enumerate().take(if query.contains("note") { 3 } else { 2 }) {
+            table.file(&format!("in/{nth}.csv"), format!("id;paid;due;note\n{text}\n"));
+            insert(&table, query, "").ok();
+        }
+        assert_eq!(table.rows(), rows, "{query}");
+    }
+}

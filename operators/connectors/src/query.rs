@@ -22,12 +22,15 @@ pub trait Query: Send + Sync + std::fmt::Display {
     /// The input columns whose text becomes part of the table's `column`.
     fn texts_in(&self, column: &str) -> Vec<String>;
 
+    /// Whether the query may do more with an input column than copy it to the table, so that its type matters.
+    fn computes_with(&self, column: &str) -> bool;
+
     /// The name by which the query refers to an input.
     fn input_name(&self, nth: usize) -> &str;
 
     /// Plans the query for inputs with these schemas. `table` has the target table's columns, if it exists.
     ///
-    /// An input of files also offers a [`text_column`] for each column that was inferred as fractional numbers.
+    /// An input of files also offers a [`text_column`] for each column of numbers whose text may differ from a cast's.
     fn plan(
         self: Arc<Self>,
         inputs: Vec<SchemaRef>,

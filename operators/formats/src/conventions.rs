@@ -49,6 +49,10 @@ pub struct Conventions {
     pub columns: Option<String>,
     /// The lower-case names of the columns whose types `schema` or Parquet declared. All other types were inferred.
     pub declared: BTreeSet<String>,
+    /// The columns of a query's input that have had no value yet. They are text only until one comes.
+    pub untyped: BTreeSet<String>,
+    /// The columns of a query's input that come from the names of folders.
+    pub of_folders: BTreeSet<String>,
     /// For each text column that has had an unquoted `NA`, whether that means null.
     pub na_is_null: BTreeMap<String, bool>,
     pub by_separator: BTreeMap<char, CsvConventions>,

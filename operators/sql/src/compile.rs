@@ -25,6 +25,7 @@ use crate::comparison::comparable;
 use crate::expression::Expression;
 use crate::functions::{self, FUNCTIONS};
 use crate::join::Join;
+use crate::number_texts::WantsText;
 use crate::resolve::plan_query;
 use crate::rewrite::{conditions, rewrite};
 use crate::step::Step;
@@ -176,12 +177,11 @@ fn planning_error(cause: DataFusionError) -> Error {
     )
 }
 
-/// `wants_text` says, by position and name, which results are to be stored as text.
 pub fn logical_plan(
     mut query: Box<ast::Query>,
     names: &[&str],
     inputs: &[SchemaRef],
-    wants_text: &dyn Fn(usize, &str) -> bool,
+    wants_text: WantsText,
 ) -> Result<LogicalPlan> {
     _ = VisitMut::visit(&mut query, &mut SyntaxRewriter);
     let mut options = ConfigOptions::default();

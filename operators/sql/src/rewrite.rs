@@ -15,7 +15,7 @@ use datafusion_expr::{
 use datafusion_optimizer::{Optimizer, OptimizerContext};
 
 use crate::bind::bind;
-use crate::number_texts::{self, carry_texts};
+use crate::number_texts::{self, WantsText, carry_texts};
 use crate::types::common;
 
 /// The search for join keys in WHERE takes time in the fourth power of the number of joins. Above `FEW_JOINS` it runs
@@ -23,8 +23,7 @@ use crate::types::common;
 const FEW_JOINS: usize = 16;
 const MAX_JOINS: usize = 48;
 
-/// `wants_text` says, by position and name, which results are to be stored as text.
-pub fn rewrite(plan: LogicalPlan, wants_text: &dyn Fn(usize, &str) -> bool) -> Result<LogicalPlan> {
+pub fn rewrite(plan: LogicalPlan, wants_text: WantsText) -> Result<LogicalPlan> {
     let optimize = |plan, names: &[&str]| {
         let rules = Optimizer::new().rules.into_iter().filter(|rule| names.contains(&rule.name()));
         Optimizer::with_rules(rules.collect()).optimize(plan, &OptimizerContext::new(), |_, _| {})

@@ -22,7 +22,7 @@ use crate::compile::{PlanNode, compile, logical_plan};
 use crate::dataflow::Plan;
 use crate::lineage::Lineage;
 use crate::parse::parse;
-use crate::step::Step;
+use crate::step::{Step, is_stored_as_text};
 use crate::with_large_stack;
 
 /// Marks a generated name, so that it cannot hide a column or a table.
@@ -253,10 +253,12 @@ impl Statement {
             let stored_type = |name: &str| table.as_ref().and_then(|table| Some(table.field(name)?.data_type()));
             let name =
                 |at: usize, own: &str| self.columns.get(at).cloned().unwrap_or_else(|| self.original_case(own, inputs));
-            let wants_text = |at: usize, own: &str| {
+            let wants_text = |at: usize, own: &str, is_fractional: bool| {
                 let name = name(at, own);
-                stored_type(&name)
-                    .map_or_else(|| merge_keys.iter().any(|key| same_name(key, &name)), DataType::is_string)
+                stored_type(&name).map_or_else(
+                    || is_fractional && merge_keys.iter().any(|key| same_name(key, &name)),
+                    DataType::is_string,
+                )
             };
             let plan = logical_plan(self.query(inputs)?, &names, inputs, &wants_text)?;
             let results = plan.schema().fields();
@@ -274,7 +276,9 @@ impl Statement {
                 Field::new(
                     name,
                     stored
-                        .filter(|stored| own.is_null() || (own.is_numeric() && stored.is_numeric()))
+                        .filter(|stored| {
+                            own.is_null() || (own.is_numeric() && stored.is_numeric()) || is_stored_as_text(own, stored)
+                        })
                         .unwrap_or(own)
                         .clone(),
                     true,
@@ -321,6 +325,13 @@ impl Query for Statement {
 
     fn texts_in(&self, column: &str) -> Vec<String> {
         self.lineage.texts_in(column)
+    }
+
+    fn computes_with(&self, column: &str) -> bool {
+        let is_it =
+            |token: &&TokenWithSpan| matches!(&token.token, Token::Word(word) if same_name(&word.value, column));
+        let copies = self.passed.iter().flatten().flatten().filter(|(_, source)| same_name(source, column));
+        self.tokens.iter().filter(is_it).count() > copies.count()
     }
 
     fn input_name(&self, nth: usize) -> &str {

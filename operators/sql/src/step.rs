@@ -11,6 +11,8 @@ use differential_deltalake_core::error::{Error, ErrorKind, Result, catch_panic, 
 use differential_deltalake_core::options::widening_remedy;
 use differential_deltalake_core::row::conform::{Conformer, UnfitValue};
 
+use crate::casts::convert;
+
 pub type SharedExpression = Arc<crate::expression::Expression>;
 
 #[derive(Clone)]
@@ -30,6 +32,11 @@ pub fn row_error(cause: impl Into<DataFusionError>) -> Error {
             cause.message()
         ),
     }
+}
+
+/// Whether a result is cast to suit a string column, as Spark and DuckDB do on an INSERT.
+pub fn is_stored_as_text(result: &DataType, column: &DataType) -> bool {
+    column.is_string() && (result.is_numeric() || result.is_temporal() || *result == DataType::Boolean)
 }
 
 pub fn batch(schema: &SchemaRef, columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
@@ -71,6 +78,9 @@ impl Step {
             Self::Store(schema) => {
                 let columns = rows.columns().iter().zip(schema.fields());
                 let columns = columns.map(|(column, field)| {
+                    if is_stored_as_text(column.data_type(), field.data_type()) {
+                        return convert(column, field.data_type()).map_err(row_error);
+                    }
                     let conformed =
                         Conformer { column: field.name(), truncate: false }.conform(column, field.data_type());
                     conformed.map_err(|error| match error.cause::<UnfitValue>() {

@@ -32,10 +32,6 @@ pub fn standard(data_type: &DataType) -> DataType {
     }
 }
 
-pub fn is_fractional(data_type: &DataType) -> bool {
-    data_type.is_numeric() && !data_type.is_integer()
-}
-
 /// The precision and scale of a decimal that holds every value of an exact number's type.
 pub fn digits(data_type: &DataType) -> Option<(u8, i8)> {
     match data_type {

@@ -48,7 +48,13 @@ impl ColumnTypes {
         let of_parquet = of_parquet.into_iter().map(|(name, field)| (name, stored(field))).collect();
         let of_table =
             planner.given().map(|given| given.fields()).into_iter().chain(&planner.expected).chain([&planner.hints]);
-        for field in of_table.chain(parquet).flatten().filter(|field| !field.data_type().is_null()) {
+        let of_table = of_table.flatten().filter(|field| {
+            let is_untyped = planner.conventions.untyped.contains(&field.name().to_lowercase());
+            names.extend(is_untyped.then(|| field.name().clone()));
+            !is_untyped
+        });
+        let of_table: Vec<_> = of_table.collect();
+        for field in of_table.into_iter().chain(parquet.flatten()).filter(|field| !field.data_type().is_null()) {
             known.entry(field.name().to_lowercase()).or_insert_with(|| {
                 names.push(field.name().clone());
                 stored(field)
@@ -56,7 +62,7 @@ impl ColumnTypes {
         }
         let of_options =
             sink.merge_keys.iter().chain(&planner.settings.sequence).chain(sink.partition_columns.iter().flatten());
-        let of_options = of_options.filter(|_| planner.is_direct).chain(planner.settings.files.control_columns());
+        let of_options = of_options.filter(|_| planner.is_direct()).chain(planner.settings.files.control_columns());
         names.extend(of_options.filter(|name| !known.contains_key(&name.to_lowercase())).cloned());
         for inferred in inferred_files.iter_mut() {
             inferred.adopt_names(&mut names);
@@ -81,7 +87,10 @@ impl ColumnTypes {
                 observed.add_candidates(name, text.map(TypeCandidates::of).unwrap_or_default());
             }
         }
-        for name in keys {
+        // Rows with different values of these belong to different folders.
+        let of_folders = folders.iter().flatten().map(|(name, _)| name);
+        let partitions = of_folders.chain(planner.settings.sink.partition_columns.iter().flatten());
+        for name in keys.iter().chain(partitions.filter(|_| planner.is_direct())) {
             observed.keep_texts_apart(name);
         }
         if let Some(sequence) = planner.settings.packed_sequence() {
@@ -102,10 +111,16 @@ impl ColumnTypes {
             declared: of_events.or(self.of_parquet.get(&name.to_lowercase())),
             observed,
             is_key: planner.is_key(name),
+            widens_to_text: planner.widens_to_text(name),
             rejects: options.rejects.is_some(),
         };
         (follows || options.widen.iter().any(|own| same_name(own, name)))
             .then(|| required.wider_type(field.data_type()))?
+    }
+
+    /// Whether neither a schema nor a value has shown the column's type.
+    pub fn is_untyped(&self, name: &str) -> bool {
+        !self.known.contains_key(&name.to_lowercase()) && self.observed.get(name).is_none_or(|own| !own.is_typed())
     }
 
     /// The columns whose types Parquet declares.
@@ -164,7 +179,7 @@ impl ColumnTypes {
     fn of_json(&self, planner: &FilePlanner, own: &ObservedFields) -> Vec<String> {
         let sink = &planner.settings.sink;
         let is_key = |name: &String| {
-            planner.is_direct
+            planner.is_direct()
                 && sink.merge_keys.iter().chain(&planner.settings.sequence).any(|key| same_name(key, name))
         };
         let of_table = planner

@@ -12,6 +12,7 @@ pub(crate) mod listing;
 mod matching;
 mod moved_files;
 pub(crate) mod plan;
+mod query_input;
 mod rejects;
 mod remote;
 pub(crate) mod selection;

@@ -13,7 +13,7 @@ use differential_deltalake_core::row::schema::{self, ByName, position, same_name
 use differential_deltalake_delta::maintenance::progress::Progress;
 use differential_deltalake_formats::{
     Conventions, DELETE_MARKER, EventOptions, FileOptions, IncompleteFile, InferenceRequest, InferredColumns,
-    InferredFile, InputReader, TargetColumn, infer_schema, text_column,
+    InferredFile, InputReader, TargetColumn, infer_schema,
 };
 
 use super::column_types::ColumnTypes;
@@ -23,6 +23,7 @@ use super::input_file::{FileRange, InputFile};
 use super::left_out::SkipReason;
 use super::selection::FileSelector;
 use crate::job::Observer;
+use crate::query::Query;
 use crate::settings::Settings;
 
 /// Up to this many bytes of downloaded files are kept between schema inference and reading.
@@ -53,8 +54,7 @@ pub struct FilePlanner {
     pub conventions: Conventions,
     /// The input's columns that become merge keys as they are.
     pub keys: Vec<String>,
-    /// Whether the rows go straight to the table, and not through a query.
-    pub is_direct: bool,
+    pub query: Option<Arc<dyn Query>>,
     /// Whether the input's existing types may have been inferred. Those of another program's table were not.
     pub is_inferred: bool,
     pub evolution: Evolution,
@@ -86,20 +86,8 @@ impl FilePlanner {
     /// Finds the columns of a query's input from earlier runs, if no new file has supplied them.
     pub fn recover_columns(&mut self, observer: &dyn Observer) -> Result<()> {
         self.plan(Vec::new(), observer)?;
-        self.schema = self.schema.take().or(self.expected.clone().filter(|_| !self.is_direct).map(Schema::new));
+        self.schema = self.schema.take().or(self.expected.clone().filter(|_| !self.is_direct()).map(Schema::new));
         Ok(())
-    }
-
-    /// The columns that the dataflow is built for, and those that a query may ask for besides.
-    pub fn input_schema(&self) -> Option<Schema> {
-        let fields = self.schema.as_ref()?.fields();
-        let has_text = |field: &&Arc<Field>| {
-            let is_fractional = field.data_type().is_numeric() && !field.data_type().is_integer();
-            !self.is_direct && is_fractional && !self.conventions.declared.contains(&field.name().to_lowercase())
-        };
-        let texts =
-            fields.iter().filter(has_text).map(|field| Field::new(text_column(field.name()), DataType::Utf8, true));
-        Some(Schema::new(fields.iter().cloned().chain(texts.map(Arc::new)).collect::<Fields>()))
     }
 
     /// A file's partition values, without the columns that the stream's earlier loads ignored.
@@ -223,7 +211,7 @@ impl FilePlanner {
         // files.
         let loaded = std::mem::take(&mut self.selector.loaded)
             .into_iter()
-            .filter(|_| !self.is_direct && self.expected.is_none());
+            .filter(|_| !self.is_direct() && self.expected.is_none());
         let parts =
             loaded.map(|file| (FileRange::whole(file), false)).chain(parts.into_iter().map(|part| (part, true)));
         let InferredInput { parts, mut inferred_files } = self.infer_schemas(parts.collect(), observer)?;
@@ -237,6 +225,7 @@ impl FilePlanner {
         }
         let mut types =
             ColumnTypes::new(self, &mut inferred_files, &folders).map_err(|(nth, error)| error.at(shown(nth)))?;
+        self.adopt_first_types(&types)?;
         self.widen(&mut types);
         let given = self.given().into_iter().flat_map(|given| given.fields()).map(|field| field.name().to_lowercase());
         let is_new = |name: &String| self.expected.as_ref().is_none_or(|expected| position(expected, name).is_none());
@@ -262,7 +251,7 @@ impl FilePlanner {
         let (is_new, mut expected) = (self.expected.is_none(), self.expected.clone().unwrap_or(first.clone()));
         for (nth, own) in own.iter().enumerate().filter_map(|(nth, own)| Some((nth, own.as_ref()?))) {
             let place = || {
-                if is_new || !self.is_direct {
+                if is_new || !self.is_direct() {
                     format!("{} differs from the other inputs", shown(nth))
                 } else {
                     shown(nth).clone()
@@ -273,11 +262,15 @@ impl FilePlanner {
         if is_new && inferred_files.iter().any(|inferred| !matches!(inferred.columns, InferredColumns::Parquet(_))) {
             let columns =
                 first.iter().map(|field| format!("{} {}", field.name(), schema::type_name(field.data_type())));
-            let whose =
-                if self.is_direct { "the new table's columns".into() } else { format!("the columns of {}", shown(0)) };
+            let whose = if self.is_direct() {
+                "the new table's columns".into()
+            } else {
+                format!("the columns of {}", shown(0))
+            };
             observer.note(&format!("{whose}: {}", columns.collect::<Vec<_>>().join(", ")));
         }
-        let mut planned = Vec::new();
+        let (mut planned, folder_names) =
+            (Vec::new(), folders.iter().flatten().map(|(name, _)| name.to_lowercase()).collect());
         for ((((part, _), mut inferred), own), folders) in
             parts.into_iter().zip(inferred_files).zip(own).zip(folders).filter(|((((_, is_read), _), _), _)| *is_read)
         {
@@ -316,10 +309,11 @@ impl FilePlanner {
             let InferredFile { epochs, has_rows, is_of_events, has_truncate, unchanged, .. } = inferred;
             planned.push(PlannedFile { part, record, reader, epochs, has_rows, is_of_events, has_truncate, unchanged });
         }
-        self.schema.get_or_insert(Schema::new(if self.is_direct { first } else { expected.clone() }));
+        self.record_query_columns(&expected, &types, folder_names);
+        self.schema.get_or_insert(Schema::new(if self.is_direct() { first } else { expected.clone() }));
         self.conventions.columns =
-            (!self.is_direct).then(|| schema::to_json(&Schema::new(expected.clone()))).transpose()?;
-        (self.expected, self.evolution.has_begun) = (Some(expected), self.is_direct);
+            (!self.is_direct()).then(|| schema::to_json(&Schema::new(expected.clone()))).transpose()?;
+        (self.expected, self.evolution.has_begun) = (Some(expected), self.is_direct());
 
         check_epoch_order(&planned)?;
         Ok(planned)
@@ -348,12 +342,17 @@ impl FilePlanner {
                 Some((_, value)) => {
                     let is_number = column.data_type.is_numeric();
                     let text = value.as_deref().map(|own| if is_number { hive_folders::unpadded(own) } else { own });
-                    reader.add_folder_value(&column, text)?;
+                    reader.add_folder_value(&column, text, value.as_deref())?;
                 }
                 None => reader.add_sequence(&column.name, self.settings.sequence.clone()),
             }
         }
         Ok(reader)
+    }
+
+    /// Whether the rows go straight to the table, and not through a query.
+    pub fn is_direct(&self) -> bool {
+        self.query.is_none()
     }
 
     pub fn is_key(&self, name: &str) -> bool {
@@ -363,7 +362,7 @@ impl FilePlanner {
     /// Whether the column only marks flattened events as deletes. It is stored if the table has it already.
     pub fn is_delete_marker(&self, name: &str, file: &InferredFile) -> bool {
         let mut stored = self.expected.iter().chain(self.given().map(|given| given.fields()));
-        self.is_direct
+        self.is_direct()
             && self.events.is_upsert
             && !file.has_envelopes
             && same_name(name, DELETE_MARKER)
@@ -376,7 +375,7 @@ impl FilePlanner {
 
     /// The `schema` option. It describes the table's columns, so it does not apply to a query's input.
     pub fn given(&self) -> Option<&Arc<Schema>> {
-        self.settings.sink.schema.as_ref().filter(|_| self.is_direct)
+        self.settings.sink.schema.as_ref().filter(|_| self.is_direct())
     }
 
     /// The types and constraints that a file's values must meet.
@@ -387,19 +386,20 @@ impl FilePlanner {
             name: name.clone(),
             data_type: data_type.clone(),
             required,
-            has_default: self.is_direct && self.evolution.has_default(name),
+            has_default: self.is_direct() && self.evolution.has_default(name),
             exact: types.known.contains_key(&name.to_lowercase())
                 && given.as_ref().is_none_or(|given| given.position(name).is_none()),
             is_key: self.is_key(name),
             is_inferred: self.is_inferred
                 && !self.conventions.declared.contains(&name.to_lowercase())
                 && !self.is_control(name),
+            widens_to_text: self.widens_to_text(name),
             truncate_timestamps: sink.truncate_timestamps,
         };
         let not_null: HashSet<_> =
             expected.iter().filter(|field| !field.is_nullable()).map(|field| field.name().to_lowercase()).collect();
         let is_required = |name: &str| {
-            self.is_direct
+            self.is_direct()
                 && ((files.diff_column.is_none() && not_null.contains(&name.to_lowercase()))
                     || self.settings.sequence.iter().any(|sequence| same_name(sequence, name)))
         };

@@ -15,6 +15,8 @@ pub struct ColumnRequirements<'a> {
     pub declared: Option<&'a DataType>,
     pub observed: Option<&'a ObservedType>,
     pub is_key: bool,
+    /// Whether fractional numbers may become text. Those that a table holds have lost theirs.
+    pub widens_to_text: bool,
     /// Whether values that are not numbers go to a rejects file.
     pub rejects: bool,
 }
@@ -51,6 +53,7 @@ impl ColumnRequirements<'_> {
             (_, Some(Decimal128(_, scale)), _) if current.is_integer() => Decimal128(38, *scale),
             (_, Some(_), _) => return None,
             _ if self.is_key && current.is_numeric() => Utf8,
+            _ if self.widens_to_text && current.is_numeric() && candidates.is_text() && !self.rejects => Utf8,
             _ if current.is_integer() => match candidates.type_with_integers() {
                 number if number.is_numeric() => number,
                 _ if self.rejects => Float64,

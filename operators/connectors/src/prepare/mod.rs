@@ -122,7 +122,7 @@ impl JobPreparation {
                 settings,
                 conventions,
                 keys: sink.merge_keys.iter().flat_map(|key| job.texts_in(key)).collect(),
-                is_direct: job.query.is_none(),
+                query: job.query.clone(),
                 is_inferred,
                 evolution,
                 expected,

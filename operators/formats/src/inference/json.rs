@@ -12,7 +12,7 @@ impl SchemaInferrer<'_> {
     /// Debezium's flattening adds no field by default. Only a placeholder then shows that the records are its events.
     pub(super) fn json(&self, text: TextStream, layout: JsonLayout) -> Result<InferredFile> {
         let inferred = self.json_with(text, layout, self.request.events)?;
-        if !inferred.has_bare_placeholder {
+        if !inferred.has_unmarked_placeholder {
             return Ok(inferred);
         }
         self.json_with(self.text()?, layout, &EventOptions { has_bare_events: true, ..self.request.events.clone() })
@@ -40,7 +40,7 @@ impl SchemaInferrer<'_> {
                         Err(ObserveError::Malformed(parse_error)) => summary.refuse(parse_error.at(line, "")),
                         Err(ObserveError::LimitExceeded(error)) => return Err(error.at(format_args!("line {line}"))),
                     }
-                    summary.has_bare_placeholder |=
+                    summary.has_unmarked_placeholder |=
                         is_suspect && row.pairs().any(|(_, raw)| debezium::is_placeholder(raw));
                     if let Some(name) = epoch_column {
                         summary.observe_epoch(name, row.get(name), line);
@@ -59,7 +59,7 @@ impl SchemaInferrer<'_> {
             Ok((summary, members, unchanged, tables))
         };
         text.each_block(framing, work, |(summary, later, unchanged, tables), position| {
-            inferred.has_bare_placeholder |= summary.has_bare_placeholder;
+            inferred.has_unmarked_placeholder |= summary.has_unmarked_placeholder;
             inferred.has_envelopes |= summary.has_envelopes;
             self.take(&mut inferred, summary, position)?;
             add_new(&mut inferred.unchanged, unchanged);

@@ -79,7 +79,7 @@ pub struct InferredFile {
     /// Whether some of those are not flattened.
     pub has_envelopes: bool,
     /// Whether a record that was not taken for an event has Debezium's placeholder.
-    pub(crate) has_bare_placeholder: bool,
+    pub(crate) has_unmarked_placeholder: bool,
     pub has_truncate: bool,
     /// The columns that some event leaves out as unchanged.
     pub unchanged: Vec<String>,
@@ -98,7 +98,7 @@ pub struct BlockSummary {
     needs_encoding: bool,
     pub has_rows: bool,
     has_envelopes: bool,
-    has_bare_placeholder: bool,
+    has_unmarked_placeholder: bool,
     has_truncate: bool,
 }
 

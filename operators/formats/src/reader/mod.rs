@@ -37,7 +37,7 @@ const TEXT_SUFFIX: &str = "\0text";
 
 /// The name of the column that has the file's text for each number of the column `name`.
 pub fn text_column(name: &str) -> String {
-    name.to_lowercase() + TEXT_SUFFIX
+    format!("{name}{TEXT_SUFFIX}")
 }
 
 pub fn is_text_column(name: &str) -> bool {
@@ -145,15 +145,17 @@ impl InputReader {
         }
     }
 
-    /// Appends a column that has one value, from the name of a folder.
-    pub fn add_folder_value(&mut self, column: &TargetColumn, text: Option<&str>) -> Result<()> {
+    /// Appends a column that has one value, from the name of a folder. `text` is `written` without any padding.
+    pub fn add_folder_value(&mut self, column: &TargetColumn, text: Option<&str>, written: Option<&str>) -> Result<()> {
         let (name, mut parse_error) = (&column.name, None);
         let texts = [text.map(Into::into)].into_iter();
         let value = column.parse(texts, &column.data_type, name, &mut |_, own| parse_error = Some(own));
         if let Some(ParseError { cause, .. }) = parse_error {
             bail!(Data, "its folder gives `{name}` the value {:?}, which {cause}", text.unwrap_or_default());
         }
-        self.folder_texts.push((name.clone(), text.map(Into::into)));
+        // A plain integer needs no text, and a query is faster without.
+        let written = written.filter(|_| !column.data_type.is_integer() || written != text);
+        self.folder_texts.push((name.clone(), written.map(Into::into)));
         self.add(name, column.data_type.clone(), AddedColumn::constant(value)?);
         Ok(())
     }
@@ -165,7 +167,7 @@ impl InputReader {
 
     /// Adds those of the `wanted` [text columns](text_column) whose numbers come from CSV or from a folder's name.
     pub fn add_text_columns(&mut self, wanted: &[String]) -> Result<()> {
-        let if_wanted = |name: &str| Some(text_column(name)).filter(|name| wanted.contains(name));
+        let if_wanted = |name: &str| Some(text_column(&name.to_lowercase())).filter(|name| wanted.contains(name));
         let of_csv = if matches!(self.format, FileFormat::Csv(_)) { self.columns.clone() } else { Vec::new() };
         for (name, number) in of_csv.into_iter().filter_map(|own| Some((if_wanted(&own.column.name)?, own))) {
             for schema in [&mut self.own, &mut self.schema] {

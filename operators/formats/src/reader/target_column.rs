@@ -33,6 +33,8 @@ pub struct TargetColumn {
     /// Whether the type was inferred from earlier input. A number that does not fit then calls for widening, and is not
     /// a bad record.
     pub is_inferred: bool,
+    /// Whether widening would make the column a string without changing any row, as in a query's input.
+    pub widens_to_text: bool,
     pub truncate_timestamps: bool,
 }
 
@@ -47,6 +49,7 @@ impl TargetColumn {
             exact: false,
             is_key: false,
             is_inferred: false,
+            widens_to_text: false,
             truncate_timestamps: false,
         }
     }
@@ -96,11 +99,8 @@ impl TargetColumn {
                 ConversionError::Invalid => {
                     let expected = type_with_article(target);
                     let remedy = spell("correct it, name it with `file.null`, or set it aside with `file.rejects`");
-                    if self.is_inferred && self.is_key && target.is_numeric() {
-                        format!(
-                            "is not {expected}; {} to make the key a string, or {remedy}",
-                            widening_remedy(&self.name)
-                        )
+                    if self.is_inferred && (self.is_key || self.widens_to_text) && target.is_numeric() {
+                        format!("is not {expected}; {} to make it a string, or {remedy}", widening_remedy(&self.name))
                     } else {
                         format!("is not {expected}; {remedy}")
                     }

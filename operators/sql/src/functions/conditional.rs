@@ -1,14 +1,12 @@
 //! CASE, and the functions that choose among their arguments.
 
-use arrow::array::{Array, ArrayRef, AsArray, BooleanArray};
+use arrow::array::{Array, ArrayRef, BooleanArray};
 use arrow::compute::kernels::zip::zip;
 use arrow::compute::nullif;
-use arrow::datatypes::DataType::{Null, Utf8};
-use datafusion_common::{DataFusionError, Result, ScalarValue, plan_err};
+use datafusion_common::{Result, ScalarValue, plan_err};
 use datafusion_expr::Operator;
-use differential_deltalake_core::error::error;
 
-use super::{Rule, exactly, typed};
+use super::{Rule, exactly};
 use crate::bind::{condition, null_test};
 use crate::casts::{cast, convert};
 use crate::comparison::{comparable, equal, sort_key, test};
@@ -31,29 +29,8 @@ pub const RULES: &[(&str, Rule)] = &[
 pub const SYNTAX: &[(&str, Rule)] = &[
     ("case", |arguments| case(false, arguments)),
     ("case of", |arguments| case(true, arguments)),
-    (TWO_TEXTS, two_texts),
     ("value", |arguments| exactly(arguments).map(|[value]| value)),
 ];
-
-/// The function that stops a query in which two texts of one number meet.
-pub const TWO_TEXTS: &str = "two texts";
-
-/// The arguments are the column's name and the two texts, which are null if they are not known.
-fn two_texts(arguments: Vec<Expression>) -> Result<Expression> {
-    Ok(Expression::of_arrays(typed(arguments, 3, &[Utf8, Utf8, Utf8])?, Null, |values| {
-        let text = |at: usize| values[at].as_string::<i32>().iter().next().flatten();
-        let (name, quoted) = (text(0).unwrap_or_default(), text(0).unwrap_or_default().replace('"', "\"\""));
-        let texts = match (text(1), text(2)) {
-            (Some(one), Some(other)) => format!("{one} and {other}"),
-            _ => "two texts, such as 1.1 and 1.10, that".into(),
-        };
-        Err(DataFusionError::External(Box::new(error!(
-            Data,
-            "the query compares `{name}`, where {texts} are the same number; there write `CAST(\"{quoted}\" AS string)` to \
-             keep the two apart, or `CAST(\"{quoted}\" AS double)` to make them one, and cast the other side of a join alike"
-        ))))
-    }))
-}
 
 /// Gives one or more values their common type.
 fn unified(values: Vec<Expression>) -> Result<Vec<Expression>> {

@@ -3,7 +3,7 @@
 //! A function is one rule that builds an expression from its arguments. The planner gets a call's type from the same
 //! rule that later builds the call, so there is no separate signature to keep in step.
 
-pub(crate) mod conditional;
+mod conditional;
 mod date_patterns;
 mod dates;
 pub(crate) mod matching;
@@ -30,6 +30,7 @@ use datafusion_expr::{
 use crate::bind::standardized;
 use crate::casts::{cast, convert};
 use crate::expression::Expression;
+use crate::number_texts::checks;
 
 /// Functions whose result would change from one run to the next.
 pub const VOLATILE: [&str; 8] =
@@ -44,7 +45,7 @@ const DATAFUSION_FUNCTIONS: &str = "ascii bit_length btrim char_length character
 /// The most fields in a result's type. Each `struct(a, a)` of the one before would double them.
 const MAX_FIELDS: usize = 10_000;
 
-type Rule = fn(Vec<Expression>) -> Result<Expression>;
+pub type Rule = fn(Vec<Expression>) -> Result<Expression>;
 
 /// An Arrow kernel of two arguments.
 pub type Binary<T> = fn(&dyn Datum, &dyn Datum) -> Result<T, ArrowError>;
@@ -76,7 +77,7 @@ pub static FUNCTIONS: LazyLock<BTreeMap<&str, ScalarFunction>> = LazyLock::new(|
 /// Looks up a function, including those that stand for syntax, such as `+` and `case`.
 pub fn find(name: &str) -> Option<ScalarFunction> {
     FUNCTIONS.get(name).cloned().or_else(|| {
-        let mut syntax = [operators::RULES, conditional::SYNTAX, dates::SYNTAX].into_iter().flatten();
+        let mut syntax = [operators::RULES, conditional::SYNTAX, dates::SYNTAX, checks::RULES].into_iter().flatten();
         syntax
             .find(|(own, _)| *own == name)
             .map(|&(name, rule)| ScalarFunction { name, definition: FunctionDefinition::Own(rule) })
@@ -194,7 +195,13 @@ fn write_argument(text: &mut String, argument: &Expr) -> std::fmt::Result {
 /// Calls one of DataFusion's functions, with our casts of its arguments.
 fn call_datafusion(function: &Arc<ScalarUDF>, arguments: Vec<Expression>) -> Result<Expression> {
     let field = |argument: &Expression| Arc::new(Field::new("", argument.data_type().clone(), true));
-    let arg_fields = fields_with_udf(&arguments.iter().map(field).collect::<Vec<_>>(), &**function)?;
+    let mut own: Vec<_> = arguments.iter().map(field).collect();
+    let arg_fields = fields_with_udf(&own, &**function).or_else(|refusal| {
+        // As in Spark, a function of text also takes a number.
+        let Some(first) = own.first_mut().filter(|first| first.data_type().is_numeric()) else { return Err(refusal) };
+        *first = Arc::new(Field::new("", DataType::Utf8, true));
+        fields_with_udf(&own, &**function)
+    })?;
     let arguments =
         arguments.into_iter().zip(&arg_fields).map(|(argument, field)| implied(argument, field.data_type()));
     let arguments = arguments.collect::<Result<Vec<_>>>()?;
@@ -226,7 +233,7 @@ fn exactly<const N: usize>(arguments: Vec<Expression>) -> Result<[Expression; N]
 }
 
 /// Casts the arguments to the types of the parameters, of which the first `required` must be given.
-fn typed(arguments: Vec<Expression>, required: usize, parameters: &[DataType]) -> Result<Vec<Expression>> {
+pub fn typed(arguments: Vec<Expression>, required: usize, parameters: &[DataType]) -> Result<Vec<Expression>> {
     if !(required..=parameters.len()).contains(&arguments.len()) {
         return plan_err!("the number of arguments is wrong");
     }

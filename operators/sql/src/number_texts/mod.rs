@@ -1,4 +1,4 @@
-//! Carries the text of a CSV column of fractional numbers through the plan, beside the numbers.
+//! Carries the text of an input's numbers through the plan, for CSV's fractional numbers and for folders' values.
 //!
 //! `1.1` and `1.10` are equal as prices, and differ as releases. So the reader offers each such column a second time,
 //! as text, under the name that [`text_column`] gives. Here every node passes those columns on, and uses them:
@@ -9,6 +9,7 @@
 //! A text is null if the number has none, as in Parquet or after arithmetic. The optimizer later drops the text columns
 //! that nothing uses, and the reader then leaves them out.
 
+pub mod checks;
 mod expressions;
 
 use std::sync::Arc;
@@ -18,14 +19,19 @@ use datafusion_common::tree_node::Transformed;
 use datafusion_common::{Column, DFSchema, Result};
 use datafusion_expr::expr::AggregateFunction;
 use datafusion_expr::expr_rewriter::NamePreserver;
-use datafusion_expr::utils::grouping_set_to_exprlist;
+use datafusion_expr::utils::{conjunction, grouping_set_to_exprlist};
 use datafusion_expr::{Aggregate, Distinct, Expr, Filter, LogicalPlan, Projection, Union, lit};
 use datafusion_functions_aggregate::expr_fn::{count_distinct, max, min};
 use differential_deltalake_connectors::{is_text_column, text_column};
 
-use expressions::{TextRewriter, fail_if, no_text, when};
+use checks::{Ambiguity, fields_of, with_checks};
+use expressions::{TextRewriter, no_text, when};
 
+use crate::statement::GENERATED;
 use crate::syntax::planned_call;
+
+/// Says whether a result is to be stored as text, given its position, its name, and whether it is a fractional number.
+pub type WantsText<'a> = &'a dyn Fn(usize, &str, bool) -> bool;
 
 /// Rewrites one node, whose inputs have been rewritten.
 pub fn carry_texts(plan: LogicalPlan) -> Result<LogicalPlan> {
@@ -44,29 +50,32 @@ pub fn carry_texts(plan: LogicalPlan) -> Result<LogicalPlan> {
         }
         LogicalPlan::Union(all) => union(all),
         LogicalPlan::Filter(Filter { predicate, input, .. }) => {
+            let rewriter = TextRewriter::new(input.schema());
             let predicate =
-                TextRewriter::new(input.schema()).condition(predicate, matches!(*input, LogicalPlan::Join(_)))?;
+                with_checks(rewriter.with_texts(predicate)?, &rewriter, matches!(*input, LogicalPlan::Join(_)))?;
             Filter::try_new(predicate, input).map(LogicalPlan::Filter)
         }
         join @ LogicalPlan::Join(_) => {
             let join = join.recompute_schema()?;
             let schema = join.schema().clone();
             let rewriter = TextRewriter::new(&schema);
-            Ok(join.map_expressions(|on| rewriter.condition(on, true).map(Transformed::yes))?.data)
+            Ok(join
+                .map_expressions(|on| with_checks(rewriter.with_texts(on)?, &rewriter, true).map(Transformed::yes))?
+                .data)
         }
         other => Ok(other),
     }
 }
 
 /// The query's results without the text columns. A result for which `wants_text` holds becomes its text, if it has one.
-pub fn results(plan: LogicalPlan, wants_text: &dyn Fn(usize, &str) -> bool) -> Result<LogicalPlan> {
+pub fn results(plan: LogicalPlan, wants_text: WantsText) -> Result<LogicalPlan> {
     let (rewriter, mut results) = (TextRewriter::new(plan.schema()), values(plan.schema()));
     if results.len() == plan.schema().fields().len() {
         return Ok(plan);
     }
     for (at, result) in results.iter_mut().enumerate() {
         let (table, name) = result.qualified_name();
-        if wants_text(at, &name) {
+        if wants_text(at, &name, rewriter.is_fractional(result)) {
             *result = rewriter.as_text(std::mem::take(result))?.alias_qualified(table, name);
         }
     }
@@ -90,73 +99,66 @@ fn output_column(expr: &Expr) -> Expr {
 }
 
 /// Rewrites a node's outputs, which keep their names because the nodes above refer to those.
-fn rewrite_outputs(outputs: Vec<Expr>, rewriter: &TextRewriter) -> Result<Vec<Expr>> {
-    let rewrite = |output: Expr| {
-        let name = NamePreserver::new_for_projection().save(&output);
-        Ok(name.restore(rewriter.rewrite(output)?))
-    };
-    outputs.into_iter().map(rewrite).collect()
+fn map_outputs(outputs: Vec<Expr>, rewrite: impl Fn(Expr) -> Result<Expr>) -> Result<Vec<Expr>> {
+    let renamed = |output: Expr| Ok(NamePreserver::new_for_projection().save(&output).restore(rewrite(output)?));
+    outputs.into_iter().map(renamed).collect()
 }
 
 fn project(values: Vec<Expr>, input: Arc<LogicalPlan>) -> Result<LogicalPlan> {
     let rewriter = TextRewriter::new(input.schema());
-    let (mut values, mut texts) = (rewrite_outputs(values, &rewriter)?, Vec::new());
+    let (values, mut texts) = (map_outputs(values, |value| rewriter.with_texts(value))?, Vec::new());
     for value in &values {
         texts.extend(rewriter.text(value)?.map(|text| named_after(value, text)));
     }
-    values.extend(texts);
-    Projection::try_new(values, input).map(LogicalPlan::Projection)
+    let values = map_outputs(values, |value| with_checks(value, &rewriter, false))?;
+    Projection::try_new([values, texts].concat(), input).map(LogicalPlan::Projection)
 }
 
 /// A group is ambiguous if the least and the greatest text of one of its keys differ.
 fn aggregate(input: Arc<LogicalPlan>, keys: Vec<Expr>, calls: Vec<Expr>) -> Result<LogicalPlan> {
     let rewriter = TextRewriter::new(input.schema());
-    let (keys, mut calls) = (rewrite_outputs(keys, &rewriter)?, rewrite_outputs(calls, &rewriter)?);
-    let (mut added, mut checks) = (Vec::new(), Vec::new());
-    // A call that only a check reads.
+    let [keys, calls] = [keys, calls].map(|outputs| map_outputs(outputs, |own| rewriter.with_texts(own)));
+    let (keys, calls) = (keys?, calls?);
+    // The calls that this adds, and the text columns that they give.
+    let (mut added, mut texts, mut checks) = (Vec::new(), Vec::new(), Vec::new());
     let mut add = |call: Expr| {
-        let call = call.alias(text_column(&format!("check {}", added.len())));
-        added.push(call);
-        output_column(&added[added.len() - 1])
+        let name = format!("{GENERATED}{}", added.len());
+        added.push(call.alias(&name));
+        Expr::Column(Column::from_name(name))
     };
-    let mut texts = Vec::new();
-    for key in &keys {
-        if let Some(text) = rewriter.text(key)? {
-            let least = named_after(key, min(text.clone()));
-            let both = [output_column(&least), add(max(text))];
-            checks.push(fail_if(both[0].clone().not_eq(both[1].clone()), rewriter.name(key), both, lit(true))?);
-            texts.push(least);
-        }
+    for (key, value) in keys.iter().flat_map(|key| fields_of(key).into_iter().map(move |value| (key, value))) {
+        let Some(text) = rewriter.text(value)? else { continue };
+        let (least, greatest) = (add(min(text.clone())), add(max(text)));
+        texts.extend(rewriter.text(key)?.map(|_| named_after(key, least.clone())));
+        let condition = least.clone().not_eq(greatest.clone());
+        checks.push(Ambiguity { condition, column: rewriter.name(value), texts: [least, greatest] });
     }
     for call in &calls {
-        let Expr::AggregateFunction(AggregateFunction { func, params }) = call.clone().unalias() else { continue };
+        let Expr::AggregateFunction(AggregateFunction { func, mut params }) = call.clone().unalias() else { continue };
         let [value] = &params.args[..] else { continue };
         let Some(mut text) = rewriter.text(value)? else { continue };
-        if let Some(filter) = &params.filter {
-            text = when(Expr::clone(filter), text)?;
-        }
-        match func.name() {
-            "count" if params.distinct => {
-                let numbers = add(count_distinct(when(text.clone().is_not_null(), value.clone())?));
-                let differ = numbers.not_eq(add(count_distinct(text)));
-                checks.push(fail_if(differ, rewriter.name(value), [no_text(), no_text()], lit(true))?);
-            }
+        if ["min", "max"].contains(&func.name()) {
             // The extreme of the pairs has the text of the extreme number.
-            "min" | "max" => {
-                let pair = when(value.clone().is_not_null(), planned_call("struct", vec![value.clone(), text])?)?;
-                let mut params = params.clone();
-                params.args = vec![pair];
-                texts.push(named_after(call, Expr::AggregateFunction(AggregateFunction { func, params })));
+            params.args = vec![when(value.clone().is_not_null(), planned_call("struct", vec![value.clone(), text])?)?];
+            let pair = add(Expr::AggregateFunction(AggregateFunction { func, params }));
+            texts.push(named_after(call, planned_call("get_field", vec![pair, lit("c1")])?));
+        } else if params.distinct {
+            if let Some(filter) = &params.filter {
+                text = when(Expr::clone(filter), text)?;
             }
-            _ => {}
+            let numbers = add(count_distinct(when(text.clone().is_not_null(), value.clone())?));
+            let condition = numbers.not_eq(add(count_distinct(text)));
+            checks.push(Ambiguity { condition, column: rewriter.name(value), texts: [no_text(), no_text()] });
         }
     }
-    calls.extend(texts.into_iter().chain(added));
-    let groups = LogicalPlan::Aggregate(Aggregate::try_new(input, keys, calls)?);
-    match checks.into_iter().reduce(Expr::and) {
-        Some(checks) => Filter::try_new(checks, groups.into()).map(LogicalPlan::Filter),
-        None => Ok(groups),
+    let outputs = keys.iter().chain(&calls).map(output_column).chain(texts).collect();
+    let [keys, calls] = [keys, calls].map(|outputs| map_outputs(outputs, |own| with_checks(own, &rewriter, false)));
+    let mut groups = LogicalPlan::Aggregate(Aggregate::try_new(input.clone(), keys?, [calls?, added].concat())?);
+    let checks = checks.into_iter().map(|ambiguity| ambiguity.fail_or(lit(true))).collect::<Result<Vec<_>>>()?;
+    if let Some(checks) = conjunction(checks) {
+        groups = LogicalPlan::Filter(Filter::try_new(checks, groups.into())?);
     }
+    Projection::try_new(outputs, groups.into()).map(LogicalPlan::Projection)
 }
 
 /// Gives all sides the same text columns. A column that is text on some side is text on all.
