@@ -53,7 +53,7 @@ struct OpenedFile {
     batches: FileBatches,
     decoding: Decoding,
     /// The positions of the rows that `batches` yields.
-    runs: Vec<Range<u32>>,
+    ranges: Vec<Range<u32>>,
 }
 
 enum FileBatches {
@@ -71,12 +71,12 @@ impl FileBatches {
 }
 
 impl RowSelector<'_> {
-    /// Appends the runs of selected rows that lie in `group`.
-    fn push_runs(self, group: Range<u32>, runs: &mut Vec<Range<u32>>) {
-        let mut push = |run: Range<u32>| match runs.last_mut() {
-            _ if run.is_empty() => {}
-            Some(last) if last.end == run.start => last.end = run.end,
-            _ => runs.push(run),
+    /// Appends the ranges of selected rows that lie in `group`.
+    fn push_ranges(self, group: Range<u32>, ranges: &mut Vec<Range<u32>>) {
+        let mut push = |range: Range<u32>| match ranges.last_mut() {
+            _ if range.is_empty() => {}
+            Some(last) if last.end == range.start => last.end = range.end,
+            _ => ranges.push(range),
         };
         match self {
             Self::All => push(group),
@@ -91,15 +91,22 @@ impl RowSelector<'_> {
     }
 }
 
-/// Removes the next `count` positions from the `current` run and the later `runs`.
-fn take_positions(runs: &mut std::vec::IntoIter<Range<u32>>, current: &mut Range<u32>, count: usize) -> Vec<u32> {
-    let mut positions = Vec::with_capacity(count);
-    loop {
-        let end = current.start + current.len().min(count - positions.len()) as u32;
-        positions.extend(std::mem::replace(&mut current.start, end)..end);
-        match (positions.len() < count).then(|| runs.next()).flatten() {
-            Some(next) => *current = next,
-            None => return positions,
+/// The positions of the selected rows that have yet to be delivered.
+struct RemainingPositions {
+    current: Range<u32>,
+    later: std::vec::IntoIter<Range<u32>>,
+}
+
+impl RemainingPositions {
+    fn take(&mut self, count: usize) -> Vec<u32> {
+        let mut positions = Vec::with_capacity(count);
+        loop {
+            let end = self.current.start + self.current.len().min(count - positions.len()) as u32;
+            positions.extend(std::mem::replace(&mut self.current.start, end)..end);
+            match (positions.len() < count).then(|| self.later.next()).flatten() {
+                Some(next) => self.current = next,
+                None => return positions,
+            }
         }
     }
 }
@@ -143,10 +150,10 @@ impl DataFileReader<'_> {
         for (files, first) in files.chunks(PARALLEL).zip((0..).step_by(PARALLEL)) {
             let opened = files.iter().map(|(file, pick)| self.open(file, *pick, extras));
             let opened = self.store.block(futures::future::try_join_all(opened))?;
-            for ((OpenedFile { mut batches, decoding, runs }, (file, _)), nth) in
+            for ((OpenedFile { mut batches, decoding, ranges }, (file, _)), nth) in
                 opened.into_iter().zip(files).zip(first..)
             {
-                let (mut runs, mut run) = (runs.into_iter(), 0..0);
+                let mut remaining = RemainingPositions { current: 0..0, later: ranges.into_iter() };
                 while let Some(batch) = self.store.block(batches.next()).map_err(|e| unreadable(&file.path, e))? {
                     let batches = decoding.finish(batch, extras.exact).map_err(|cause| {
                         error!(
@@ -155,7 +162,7 @@ impl DataFileReader<'_> {
                         )
                     })?;
                     for batch in batches {
-                        let positions = take_positions(&mut runs, &mut run, batch.num_rows());
+                        let positions = remaining.take(batch.num_rows());
                         let batch = self.conform(file, &batch, &schema, extras).map_err(|cause| {
                             error!(Table(cause), "the data file {} does not suit the table: {cause}", file.path)
                         })?;
@@ -191,25 +198,25 @@ impl DataFileReader<'_> {
         drop(find);
         let change_type = position(reader.schema().fields(), CHANGE_TYPE_COLUMN).filter(|_| extras.change_type);
         let roots: Vec<_> = roots.into_iter().chain(change_type).collect();
-        let (skipped, mut runs, mut end) =
+        let (skipped, mut ranges, mut end) =
             (extras.skip.map(|skip| skip(&reader, &decoding)).unwrap_or_default(), Vec::new(), 0u32);
         for (nth, group) in reader.metadata().row_groups().iter().enumerate() {
             let first = end;
             end = end.saturating_add(group.num_rows() as u32).min(rows as u32);
             if skipped.get(nth) != Some(&true) {
-                pick.push_runs(first..end, &mut runs);
+                pick.push_ranges(first..end, &mut ranges);
             }
         }
-        if let Some(points) = PointReader::new(&opened, reader.schema(), &roots, &runs) {
-            return Ok(OpenedFile { batches: FileBatches::Points(points), decoding, runs });
+        if let Some(points) = PointReader::new(&opened, reader.schema(), &roots, &ranges) {
+            return Ok(OpenedFile { batches: FileBatches::Points(points), decoding, ranges });
         }
-        if runs.first() != Some(&(0..rows as u32)) {
-            let selected = runs.iter().map(|run| run.start as usize..run.end as usize);
+        if ranges.first() != Some(&(0..rows as u32)) {
+            let selected = ranges.iter().map(|range| range.start as usize..range.end as usize);
             reader = reader.with_row_selection(RowSelection::from_consecutive_ranges(selected, rows as usize));
         }
         let mask = ProjectionMask::roots(reader.parquet_schema(), roots);
         let batches = reader.with_projection(mask).build().map_err(|cause| unreadable(&file.path, cause))?;
-        Ok(OpenedFile { batches: FileBatches::Scan(batches), decoding, runs })
+        Ok(OpenedFile { batches: FileBatches::Scan(batches), decoding, ranges })
     }
 
     fn conform(

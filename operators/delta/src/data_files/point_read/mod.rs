@@ -41,8 +41,8 @@ struct ChunkPlan {
 impl PointReader {
     /// A reader of the columns with the indices `roots` in the file's `schema`. `None` unless the rows are few, and the
     /// file and the columns are of the kind that it knows.
-    pub fn new(file: &CheckedParquetFile, schema: &Schema, roots: &[usize], runs: &[Range<u32>]) -> Option<Self> {
-        let (footer, count) = (&file.footer, runs.iter().map(|run| run.len() as u64).sum::<u64>());
+    pub fn new(file: &CheckedParquetFile, schema: &Schema, roots: &[usize], ranges: &[Range<u32>]) -> Option<Self> {
+        let (footer, count) = (&file.footer, ranges.iter().map(|range| range.len() as u64).sum::<u64>());
         let descriptor = footer.file_metadata().schema_descr();
         if !file.is_ours()
             || footer.offset_index().is_none()
@@ -55,7 +55,7 @@ impl PointReader {
             leaf_of[descriptor.get_column_root_idx(leaf)] = leaf;
         }
         let (schema, leaves) = (schema.project(roots).ok()?, Vec::from_iter(roots.iter().map(|root| leaf_of[*root])));
-        let (mut rows, mut end) = (runs.iter().cloned().flatten().map(|row| row as usize).peekable(), 0);
+        let (mut rows, mut end) = (ranges.iter().cloned().flatten().map(|row| row as usize).peekable(), 0);
         let groups = footer.row_groups().iter().enumerate().map(|(nth, group)| {
             let first = end;
             end += group.num_rows() as usize;

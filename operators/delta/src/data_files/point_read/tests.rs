@@ -72,9 +72,9 @@ fn the_rows_at_any_positions_are_those_that_were_written() {
         let file = stored(&rows, [Pages::Small, Pages::Large][seed as usize % 2], &store, &seed.to_string());
         let firsts = (0..100).map(|_| rng.random_range(0..count as u32 - 3)).chain([0, count as u32 - 3]);
         let positions: std::collections::BTreeSet<_> = firsts.flat_map(|first| first..first + 3).collect();
-        let runs: Vec<_> = positions.iter().map(|position| *position..position + 1).collect();
+        let ranges: Vec<_> = positions.iter().map(|position| *position..position + 1).collect();
         let roots = Vec::from_iter(0..rows.num_columns());
-        let mut reader = PointReader::new(&file, &rows.schema(), &roots, &runs).unwrap();
+        let mut reader = PointReader::new(&file, &rows.schema(), &roots, &ranges).unwrap();
         let batches: Vec<_> = std::iter::from_fn(|| store.block(reader.next()).unwrap()).collect();
         let expected = take_record_batch(&rows, &UInt32Array::from_iter_values(positions)).unwrap();
         assert!(concat_batches(&rows.schema(), &batches).unwrap() == expected, "seed {seed}");
