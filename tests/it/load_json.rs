@@ -281,7 +281,8 @@ fn a_delete_whose_key_may_be_a_filler_must_find_its_row() {
     let (table, flags) = (Table::new(), "--set merge_keys=n");
     let delete = |key| event("d", 9, json!({"k": key, "n": 0, "v": ""}), Value::Null);
     load(&table, &[put("c", 0, 1, "a"), put("c", 5, 2, "b"), delete(1)], flags).ok();
-    load(&table, &[delete(2)], flags).refused(&["(n = 0)", "primary key"]);
+    load(&table, &[delete(2)], flags).refused(&["(n = 0)", "primary key", "`--allow-unmatched-deletes`"]);
+    load(&table, &[delete(2)], &format!("{flags} --allow-unmatched-deletes")).ok();
     assert_eq!(pairs(&table), "2=b");
 }
 

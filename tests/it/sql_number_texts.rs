@@ -106,7 +106,8 @@ fn two_texts_of_one_number_do_not_meet_across_columns_inputs_or_folders() {
     let folders = Table::new();
     folders.file("in/k=1.1/1.csv", "x\n1\n");
     folders.file("in/k=1.10/1.csv", "x\n2\n");
-    insert(&folders, SUMS, "").refused(&["same number"]);
+    insert(&folders, SUMS, "").ok();
+    assert_eq!(folders.rows(), ["1.10|2", "1.1|1"]);
 }
 
 /// The rows that a query makes of one file.
@@ -169,6 +170,8 @@ fn a_merge_key_or_a_text_column_stores_a_numbers_text() {
     assert_eq!(rows_of(releases, "SELECT coalesce(v, 0) AS id FROM s", "--set merge_keys=id"), ["0.0", "1.1", "1.10"]);
     let query = "SELECT max(v) AS id FROM s WHERE k < 'c' GROUP BY k";
     assert_eq!(rows_of(releases, query, "--set merge_keys=id"), ["1.1", "1.10"]);
+    let query = "SELECT k, v FROM s WHERE k < 'c'";
+    assert_eq!(rows_of(releases, query, "--set partition_columns=v"), ["a|1.1", "b|1.10"]);
     let table = Table::new();
     table.python("write_deltalake(table, pa.table({'t': ['old']}))");
     table.file("in/1.csv", releases);
@@ -190,7 +193,10 @@ fn conditions_that_would_double_at_each_level_are_refused() {
 fn a_folders_number_keeps_its_padding_as_text() {
     for (query, rows) in [
         ("SELECT month || day AS t, sum(n) AS n FROM s GROUP BY 1", &["0111|1", "1101|2"][..]),
-        ("SELECT month + day AS t, n FROM s WHERE month = '01' AND month LIKE '0%' AND day = 11", &["12|1"]),
+        (
+            "SELECT month + day AS t, n FROM s WHERE month = '01' AND month = '1' AND month LIKE '0%' AND day = 11",
+            &["12|1"],
+        ),
     ] {
         let table = Table::new();
         table.file("in/month=01/day=11/1.csv", "n\n1\n");

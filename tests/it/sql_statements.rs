@@ -164,7 +164,9 @@ fn a_column_that_had_no_value_takes_the_type_of_its_first_ones() {
         ("SELECT id FROM s WHERE paid >= due", &["3"][..]),
         ("SELECT id, paid FROM s WHERE paid >= due", &["3|1100.50"]),
         ("SELECT max(due) AS due FROM s", &["100"]),
-        ("SELECT note FROM s WHERE id > 1", &["5", "6", "word"]),
+        ("SELECT id FROM (SELECT * FROM s) t(id, a, b, c) WHERE a >= b", &["3"]),
+        ("SELECT id FROM (SELECT id, paid AS a, due AS b FROM s) WHERE a >= b", &["3"]),
+        ("SELECT trim(note) AS note FROM s WHERE note IS NOT NULL AND note <> ''", &["5", "6", "word"]),
     ] {
         let table = Table::new();
         let files = ["1;;;", "2;9,5;100;5\n3;1.100,50;20;6", "4;;;word"];

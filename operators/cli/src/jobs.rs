@@ -59,6 +59,9 @@ struct FileFlags {
     /// Accept change events of another table than the earlier ones
     #[arg(long)]
     any_source_table: bool,
+    /// Let a delete find no row even if its key, such as 0, could be a filler
+    #[arg(long)]
+    allow_unmatched_deletes: bool,
     /// The unquoted CSV text that means null [default: \N, and NA in a file that has it among numbers or dates]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     null: Option<String>,
@@ -163,6 +166,7 @@ impl JobFlags {
             ("on_late", &flags.on_late),
             ("settle", &flags.settle),
             ("no_folder_columns", &switch(flags.no_folder_columns)),
+            ("allow_unmatched_deletes", &switch(flags.allow_unmatched_deletes)),
             ("any_source_table", &switch(flags.any_source_table)),
             ("null", &flags.null),
             ("separator", &flags.separator),

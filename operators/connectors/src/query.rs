@@ -22,20 +22,21 @@ pub trait Query: Send + Sync + std::fmt::Display {
     /// The input columns whose text becomes part of the table's `column`.
     fn texts_in(&self, column: &str) -> Vec<String>;
 
-    /// Whether the query may do more with an input column than copy it to the table, so that its type matters.
+    /// Whether the query may order or compute with an input column, so that its type matters.
     fn computes_with(&self, column: &str) -> bool;
 
     /// The name by which the query refers to an input.
     fn input_name(&self, nth: usize) -> &str;
 
-    /// Plans the query for inputs with these schemas. `table` has the target table's columns, if it exists.
+    /// Plans the query for inputs with these schemas. `table` has the target table's columns, if it exists. `keys`
+    /// are its merge keys and partition columns, in which different texts must stay apart.
     ///
     /// An input of files also offers a [`text_column`] for each column of numbers whose text may differ from a cast's.
     fn plan(
         self: Arc<Self>,
         inputs: Vec<SchemaRef>,
         table: Option<Fields>,
-        merge_keys: &[String],
+        keys: &[String],
     ) -> Result<Box<dyn PlannedQuery>>;
 }
 

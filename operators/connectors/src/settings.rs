@@ -73,7 +73,8 @@ impl Job {
         }
         sink.follows_overwrites = !sink.write_mode.mirrors() && !sink.anew;
         sink.reconcile_is_implied = self.holds_state() && !sink.anew && !self.is_set("on_restart");
-        sink.deletes_must_match = sink.last_wins && self.sources_of(&sink.merge_keys).is_none();
+        sink.deletes_must_match =
+            !files.allow_unmatched_deletes && sink.last_wins && self.sources_of(&sink.merge_keys).is_none();
         // Without an epoch column a file's earlier epoch is unknown, so the load resumes from the file log.
         if sink.on_restart == Some(Restart::Replay) && !reads_table && files.epoch_column.is_none() && !sink.anew {
             let is_pipe = |input: &JobInput| matches!(input, JobInput::Paths(paths) if paths.iter().any(|path| path.as_os_str() == "-"));
@@ -174,7 +175,8 @@ impl Settings {
         match job.sources_of(&self.sink.merge_keys).filter(|_| is_upsert) {
             Some(keys) => {
                 let sequence = self.sequence.iter().map(|name| job.source_of(name).unwrap_or(name.clone()));
-                EventOptions { is_upsert, keys, sequence: sequence.collect(), has_bare_events: false }
+                let trusts_keys = self.files.allow_unmatched_deletes;
+                EventOptions { is_upsert, keys, sequence: sequence.collect(), has_unmarked_events: false, trusts_keys }
             }
             None => EventOptions { is_upsert, ..EventOptions::default() },
         }

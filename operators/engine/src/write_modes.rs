@@ -4,7 +4,7 @@
 //! grouped into commits.
 
 use differential_deltalake_core::diff_batch::{DOUBTFUL_DELETE_DIFF, SNAPSHOT_DIFF};
-use differential_deltalake_core::options::WriteMode;
+use differential_deltalake_core::options::{WriteMode, spell};
 use differential_deltalake_core::row::fingerprint::Fingerprint;
 use differential_deltalake_core::row::gather::RowRef;
 use differential_deltalake_core::row::layout::Layout;
@@ -90,7 +90,8 @@ impl RuleViolation {
             Self::NullSequence => format!("{what} has a null sequence; give every update one, retractions too"),
             Self::Unmatched => format!(
                 "a delete comes to {what}, which has no row, so the event may lack a column of that key; load the events with \
-                 the source table's primary key as `merge_keys`, and query that table"
+                 the source table's primary key as `merge_keys`, and query that table, or {}",
+                spell("give `file.allow_unmatched_deletes` if the key is whole")
             ),
             Self::TooMany => format!("{what} has a diff too large to store (at most {MAX_COPIES} copies); correct it"),
         }

@@ -147,7 +147,7 @@ fn no_file_causes_a_panic_and_every_value_fits_the_type_that_was_inferred() {
             is_upsert: true,
             keys: vec!["k".into()],
             sequence: vec!["source.lsn".into()],
-            has_bare_events: false,
+            ..EventOptions::default()
         };
         let text = String::from_utf8_lossy(&bytes);
         match std::panic::catch_unwind(|| read(&bytes, &options, &events))

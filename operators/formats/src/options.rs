@@ -26,6 +26,7 @@ const PROPERTIES: &[&str] = &[
     "date_order",
     "widen",
     "any_source_table",
+    "allow_unmatched_deletes",
     "rejects",
     "settle",
 ];
@@ -69,6 +70,8 @@ pub struct FileOptions {
     pub widen: Vec<String>,
     /// Whether change events may come from other source tables than the stream's earlier events.
     pub any_source_table: bool,
+    /// Whether a delete may find no row although its key could lack a value.
+    pub allow_unmatched_deletes: bool,
     pub decimal_comma: Option<bool>,
     pub date_order: Option<DateOrder>,
     pub rejects: Option<PathBuf>,
@@ -103,6 +106,7 @@ impl FileOptions {
             ("escape", _) => return Err(bad("double, spark or backslash")),
             ("no_header", _) => self.no_header = switch(key, value)?,
             ("no_folder_columns", _) => self.no_folder_columns = switch(key, value)?,
+            ("allow_unmatched_deletes", _) => self.allow_unmatched_deletes = switch(key, value)?,
             ("any_source_table", _) => self.any_source_table = switch(key, value)?,
             ("widen", _) => self.widen.extend(list(key, value)?),
             ("null", _) => self.null = Some(value.into()),

@@ -1,4 +1,4 @@
-//! Column lineage for text: the input columns whose text ends up in a result.
+//! Column lineage for text: the input columns whose text ends up in a result, and those that are computed with.
 //!
 //! The readers of files must know the columns behind a merge key, where `NA` is text and `1.0` is not `1`. That decides
 //! the inputs' types, so the analysis comes before planning. It matches names alone, across all the `SELECT`s of a query.
@@ -7,8 +7,8 @@ use std::collections::{BTreeSet, HashMap};
 use std::ops::ControlFlow;
 
 use sqlparser::ast::{
-    self, BinaryOperator, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, SelectItem, SetExpr, Value, Visit,
-    Visitor,
+    self, BinaryOperator, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, SelectItem, SetExpr, TableFactor,
+    Value, Visit, Visitor,
 };
 
 /// The functions that pass text through, each with the number of leading arguments whose text reaches the result.
@@ -26,10 +26,49 @@ const TEXT_FUNCTIONS: [(&str, usize); 11] = [
     ("upper", 1),
 ];
 
-/// For each alias, the columns and aliases whose text it contains. All names are in lower case.
+/// All names are in lower case.
 #[derive(Default)]
 pub struct Lineage {
+    /// For each alias, the columns and aliases whose text it contains.
     aliases: HashMap<String, Vec<String>>,
+    /// The columns and aliases that stand where a text would not do as well as a number or a date.
+    computed: Vec<String>,
+    /// Whether columns are renamed by position, so that any of them may be computed with.
+    renames: bool,
+}
+
+fn is_text_type(data_type: &ast::DataType) -> bool {
+    ["STRING", "TEXT", "CHAR"].iter().any(|name| data_type.to_string().contains(name))
+}
+
+/// The operands whose type decides an expression's value, as it does in `9 < 10`.
+fn computed_operands(expr: &Expr) -> Vec<&Expr> {
+    let is_text = |expr: &Expr| matches!(expr, Expr::Value(own) if matches!(own.value, Value::SingleQuotedString(_)));
+    match expr {
+        Expr::BinaryOp { op: BinaryOperator::StringConcat, .. } => Vec::new(),
+        Expr::BinaryOp { left, op: BinaryOperator::Eq | BinaryOperator::NotEq, right }
+            if is_text(left) || is_text(right) =>
+        {
+            Vec::new()
+        }
+        Expr::BinaryOp { left, right, .. } => vec![left, right],
+        Expr::Between { expr, low, high, .. } => vec![expr, low, high],
+        Expr::InList { expr, list, .. } if !list.iter().any(is_text) => vec![expr],
+        Expr::Cast { expr, data_type, .. } if !is_text_type(data_type) => vec![expr],
+        Expr::UnaryOp { expr, .. }
+        | Expr::Extract { expr, .. }
+        | Expr::Floor { expr, .. }
+        | Expr::Ceil { expr, .. } => vec![expr],
+        Expr::Function(function) => {
+            let name = function.name.to_string().to_lowercase();
+            let passes_text = match &*name {
+                "coalesce" | "ifnull" | "nvl" => !alternatives(arguments(function)).is_empty(),
+                name => name == "count" || TEXT_FUNCTIONS.iter().any(|(own, _)| *own == name),
+            };
+            arguments(function).filter(|_| !passes_text).collect()
+        }
+        _ => Vec::new(),
+    }
 }
 
 fn text_sources(expr: &Expr) -> Vec<String> {
@@ -42,11 +81,7 @@ fn text_sources(expr: &Expr) -> Vec<String> {
                 pending.push(inner)
             }
             Expr::BinaryOp { left, op: BinaryOperator::StringConcat, right } => pending.extend([&**left, &**right]),
-            Expr::Cast { expr, data_type, .. }
-                if ["STRING", "TEXT", "CHAR"].iter().any(|name| data_type.to_string().contains(name)) =>
-            {
-                pending.push(expr)
-            }
+            Expr::Cast { expr, data_type, .. } if is_text_type(data_type) => pending.push(expr),
             Expr::Case { conditions, else_result, .. } => pending
                 .extend(alternatives(conditions.iter().map(|branch| &branch.result).chain(else_result.as_deref()))),
             Expr::Function(function) => match &*function.name.to_string().to_lowercase() {
@@ -118,6 +153,19 @@ impl Visitor for Lineage {
         let results = selects.iter().take(1).flat_map(|first| &first.projection);
         let is_new = |item: &SelectItem| selects.len() > 1 || matches!(item, SelectItem::ExprWithAlias { .. });
         self.name_results(results.map(|item| result_name(item).filter(|_| is_new(item))), &selects);
+        self.renames |= query.with.iter().flat_map(|with| &with.cte_tables).any(|cte| !cte.alias.columns.is_empty());
+        ControlFlow::Continue(())
+    }
+
+    fn pre_visit_table_factor(&mut self, table: &TableFactor) -> ControlFlow<()> {
+        if let TableFactor::Table { alias: Some(alias), .. } | TableFactor::Derived { alias: Some(alias), .. } = table {
+            self.renames |= !alias.columns.is_empty();
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn pre_visit_expr(&mut self, expr: &Expr) -> ControlFlow<()> {
+        self.computed.extend(computed_operands(expr).into_iter().flat_map(text_sources));
         ControlFlow::Continue(())
     }
 }
@@ -138,16 +186,25 @@ impl Lineage {
         }
     }
 
-    /// Follows aliases from a result to the input columns.
     pub fn texts_in(&self, result: &str) -> Vec<String> {
-        let (mut pending, mut reached) = (vec![result.to_lowercase()], BTreeSet::new());
+        // An alias may have the name of a column that it contains.
+        let is_input = |name: &String| self.aliases.get(name).is_none_or(|parts| parts.contains(name));
+        self.reached_from(vec![result.to_lowercase()]).into_iter().filter(is_input).collect()
+    }
+
+    pub fn computes_with(&self, column: &str) -> bool {
+        self.renames || self.reached_from(self.computed.clone()).contains(&column.to_lowercase())
+    }
+
+    /// Follows aliases to the names that they contain.
+    fn reached_from(&self, mut pending: Vec<String>) -> BTreeSet<String> {
+        let mut reached = BTreeSet::new();
         while let Some(name) = pending.pop() {
             let parts = self.aliases.get(&name).into_iter().flatten();
             if reached.insert(name) {
                 pending.extend(parts.cloned());
             }
         }
-        // An alias may have the name of a column that it contains.
-        reached.into_iter().filter(|name| self.aliases.get(name).is_none_or(|parts| parts.contains(name))).collect()
+        reached
     }
 }

@@ -240,12 +240,12 @@ impl Statement {
     }
 
     /// Returns the plan's root and its schema. A numeric result takes the type of its column in `table`, and the plan
-    /// fails on a value that this type would change. One that is text there, or a new merge key, keeps its file's text.
+    /// fails on a value that this type would change. One that is text there, or a new one of `keys`, keeps its file's text.
     pub fn compile(
         &self,
         inputs: &[SchemaRef],
         table: Option<&Fields>,
-        merge_keys: &[String],
+        keys: &[String],
     ) -> Result<(PlanNode, SchemaRef)> {
         with_large_stack(|| {
             let names: Vec<_> = self.inputs.iter().map(|(name, _)| name.as_str()).collect();
@@ -255,10 +255,8 @@ impl Statement {
                 |at: usize, own: &str| self.columns.get(at).cloned().unwrap_or_else(|| self.original_case(own, inputs));
             let wants_text = |at: usize, own: &str, is_fractional: bool| {
                 let name = name(at, own);
-                stored_type(&name).map_or_else(
-                    || is_fractional && merge_keys.iter().any(|key| same_name(key, &name)),
-                    DataType::is_string,
-                )
+                stored_type(&name)
+                    .map_or_else(|| is_fractional && keys.iter().any(|key| same_name(key, &name)), DataType::is_string)
             };
             let plan = logical_plan(self.query(inputs)?, &names, inputs, &wants_text)?;
             let results = plan.schema().fields();
@@ -328,10 +326,7 @@ impl Query for Statement {
     }
 
     fn computes_with(&self, column: &str) -> bool {
-        let is_it =
-            |token: &&TokenWithSpan| matches!(&token.token, Token::Word(word) if same_name(&word.value, column));
-        let copies = self.passed.iter().flatten().flatten().filter(|(_, source)| same_name(source, column));
-        self.tokens.iter().filter(is_it).count() > copies.count()
+        self.lineage.computes_with(column)
     }
 
     fn input_name(&self, nth: usize) -> &str {
@@ -342,9 +337,9 @@ impl Query for Statement {
         self: Arc<Self>,
         inputs: Vec<SchemaRef>,
         table: Option<Fields>,
-        merge_keys: &[String],
+        keys: &[String],
     ) -> Result<Box<dyn PlannedQuery>> {
-        let (root, schema) = self.compile(&inputs, table.as_ref(), merge_keys)?;
+        let (root, schema) = self.compile(&inputs, table.as_ref(), keys)?;
         Ok(Box::new(Plan { statement: self, inputs, root, schema }))
     }
 }

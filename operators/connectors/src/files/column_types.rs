@@ -89,8 +89,8 @@ impl ColumnTypes {
         }
         // Rows with different values of these belong to different folders.
         let of_folders = folders.iter().flatten().map(|(name, _)| name);
-        let partitions = of_folders.chain(planner.settings.sink.partition_columns.iter().flatten());
-        for name in keys.iter().chain(partitions.filter(|_| planner.is_direct())) {
+        let partitions = planner.settings.sink.partition_columns.iter().flatten().filter(|_| planner.is_direct());
+        for name in keys.iter().chain(of_folders).chain(partitions) {
             observed.keep_texts_apart(name);
         }
         if let Some(sequence) = planner.settings.packed_sequence() {

@@ -58,8 +58,9 @@ impl JobSetup {
         let inputs =
             self.inputs.iter().map(|(_, json)| schema::from_json(json).map(Arc::new)).collect::<Result<Vec<_>>>()?;
         let table = self.table.as_deref().map(schema::from_json).transpose()?.map(|table| table.fields);
-        let query =
-            job.query.clone().map(|query| query.plan(inputs.clone(), table, &settings.sink.merge_keys)).transpose()?;
+        let keys =
+            [&settings.sink.merge_keys[..], settings.sink.partition_columns.as_deref().unwrap_or_default()].concat();
+        let query = job.query.clone().map(|query| query.plan(inputs.clone(), table, &keys)).transpose()?;
         let mut paths = std::collections::HashSet::new();
         let source = |(at, input): (usize, &JobInput)| {
             let options = self.inputs[at].0.then(|| source_config(jobs, input, &settings, follow)).transpose()?;

@@ -65,7 +65,9 @@ pub struct EventOptions {
     /// The parts of the sequence. Each is a column, or a path in the envelope, which becomes a column of that name.
     pub sequence: Vec<String>,
     /// Whether a record with none of Debezium's fields is a flattened event too.
-    pub has_bare_events: bool,
+    pub has_unmarked_events: bool,
+    /// Whether a key such as 0 is real in a delete, and no filler.
+    pub trusts_keys: bool,
 }
 
 enum RecordKind {
@@ -91,7 +93,7 @@ impl EventOptions {
             _ if has("status") && has("event_count") && has("data_collections") => RecordKind::Marker,
             _ if is_object("source") && has("ddl") && has("databaseName") => RecordKind::Marker,
             _ if record.len() == 1 && has("ts_ms") => RecordKind::Heartbeat,
-            _ if self.has_bare_events => RecordKind::Flattened,
+            _ if self.has_unmarked_events => RecordKind::Flattened,
             _ => RecordKind::Other,
         }
     }
@@ -352,7 +354,7 @@ impl<'a> EventReader<'a> {
         let is_filler =
             |raw: &str| ["null", "\"\"", "0", "0.0", "false"].contains(&raw) || raw.starts_with("\"1970-01-01");
         let has_other = before.pairs().any(|(name, raw)| is_other(name) && !is_filler(raw));
-        if has_other && keys.iter().any(|key| before.get(key).is_some_and(is_filler)) {
+        if !self.events.trusts_keys && has_other && keys.iter().any(|key| before.get(key).is_some_and(is_filler)) {
             before.diff = DOUBTFUL_DELETE_DIFF;
         }
         before.members.retain(|(name, _)| keys.iter().chain(sequence).any(|kept| same_name(kept, name)));

@@ -15,7 +15,7 @@ impl SchemaInferrer<'_> {
         if !inferred.has_unmarked_placeholder {
             return Ok(inferred);
         }
-        self.json_with(self.text()?, layout, &EventOptions { has_bare_events: true, ..self.request.events.clone() })
+        self.json_with(self.text()?, layout, &EventOptions { has_unmarked_events: true, ..self.request.events.clone() })
     }
 
     fn json_with(&self, text: TextStream, layout: JsonLayout, events: &EventOptions) -> Result<InferredFile> {

@@ -102,9 +102,9 @@ fn ambiguity<'a>(
     is_any: bool,
     is_of_join: bool,
 ) -> Result<Option<Ambiguity>> {
-    let (text, mut numbers, mut texts, mut named) = (rewriter.text(value)?, Vec::new(), Vec::new(), value);
+    let (text, mut numbers, mut texts, mut named) = (rewriter.fraction_text(value)?, Vec::new(), Vec::new(), value);
     for other in others {
-        let other_text = rewriter.text(other)?;
+        let other_text = rewriter.fraction_text(other)?;
         let string;
         (named, string) = match (&text, &other_text) {
             (Some(_), Some(_)) => (value, None),
@@ -112,7 +112,7 @@ fn ambiguity<'a>(
             (None, Some(_)) if rewriter.is_string(value) => (other, Some(value)),
             _ => continue,
         };
-        if is_of_join && string.is_some_and(Expr::any_column_refs) && rewriter.is_fractional(named) {
+        if is_of_join && string.is_some_and(Expr::any_column_refs) {
             return plan_err!(
                 "a join compares text with the fractional numbers of `{}`, so 1.1 would equal '1.10'; write \
                  `CAST(… AS string)` on both sides to keep the two apart, or `TRY_CAST(… AS double)` to make them one",

@@ -107,6 +107,11 @@ impl<'a> TextRewriter<'a> {
         planned_call(if has_conditions { name } else { "case of" }, parts).map(Some)
     }
 
+    /// As [`Self::text`], if two texts of the number could mean different things. A folder's `07` and `7` cannot.
+    pub fn fraction_text(&self, expr: &Expr) -> Result<Option<Expr>> {
+        Ok(self.text(expr)?.filter(|_| self.is_fractional(expr)))
+    }
+
     pub fn text_or_string(&self, expr: &Expr, text: Option<Expr>) -> Result<Option<Expr>> {
         Ok(if text.is_none() && self.is_string(expr) { Some(self.copy(expr)?) } else { text })
     }

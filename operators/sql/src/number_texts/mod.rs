@@ -128,10 +128,13 @@ fn aggregate(input: Arc<LogicalPlan>, keys: Vec<Expr>, calls: Vec<Expr>) -> Resu
     };
     for (key, value) in keys.iter().flat_map(|key| fields_of(key).into_iter().map(move |value| (key, value))) {
         let Some(text) = rewriter.text(value)? else { continue };
-        let (least, greatest) = (add(min(text.clone())), add(max(text)));
+        let least = add(min(text.clone()));
         texts.extend(rewriter.text(key)?.map(|_| named_after(key, least.clone())));
-        let condition = least.clone().not_eq(greatest.clone());
-        checks.push(Ambiguity { condition, column: rewriter.name(value), texts: [least, greatest] });
+        if rewriter.is_fractional(value) {
+            let greatest = add(max(text));
+            let condition = least.clone().not_eq(greatest.clone());
+            checks.push(Ambiguity { condition, column: rewriter.name(value), texts: [least, greatest] });
+        }
     }
     for call in &calls {
         let Expr::AggregateFunction(AggregateFunction { func, mut params }) = call.clone().unalias() else { continue };
@@ -142,7 +145,7 @@ fn aggregate(input: Arc<LogicalPlan>, keys: Vec<Expr>, calls: Vec<Expr>) -> Resu
             params.args = vec![when(value.clone().is_not_null(), planned_call("struct", vec![value.clone(), text])?)?];
             let pair = add(Expr::AggregateFunction(AggregateFunction { func, params }));
             texts.push(named_after(call, planned_call("get_field", vec![pair, lit("c1")])?));
-        } else if params.distinct {
+        } else if params.distinct && rewriter.is_fractional(value) {
             if let Some(filter) = &params.filter {
                 text = when(Expr::clone(filter), text)?;
             }
