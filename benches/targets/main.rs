@@ -27,13 +27,14 @@ const WORKERS: usize = 2;
 
 type Part = fn(&mut Report) -> Result<(), Failure>;
 
-const PARTS: [(&str, Part); 16] = [
+const PARTS: [(&str, Part); 17] = [
     ("updates", updates::beside_merge),
     ("sustained", updates::sustained),
     ("feed", updates::change_feed),
     ("partitions", updates::partitions),
     ("million", updates::million),
     ("spark", updates::beside_spark),
+    ("tracked", updates::tracked),
     ("large", large::hundred_million),
     ("small-load", large::small_load),
     ("billion", large::billion),

@@ -1,6 +1,6 @@
 """Prints the seconds of Spark's MERGE, with deletion vectors, for each epoch of a folder's updates.
 
-usage: spark_merge.py FOLDER
+usage: spark_merge.py FOLDER SHAPE
 """
 
 import importlib
@@ -25,7 +25,7 @@ SETTINGS = {
 }
 
 
-def main(folder: str) -> None:
+def main(folder: str, shape: str) -> None:
     installation = os.environ.get("DDLAKE_SPARK_4") or sys.exit("Spark is not installed; install Java 17 and Maven")
     sys.path.insert(0, installation)
     os.environ.update(SPARK_HOME=f"{installation}/pyspark", SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
@@ -33,7 +33,9 @@ def main(folder: str) -> None:
     # It lies in a folder of its own, where the type checker does not look.
     spark = importlib.import_module("pyspark.sql").SparkSession.builder.config(map=SETTINGS).getOrCreate()
     table = Path(folder, "table")
-    spark.read.parquet("first.parquet").write.format("delta").save(str(table))
+    features = "CLUSTER BY (id) TBLPROPERTIES ('delta.enableRowTracking' = true)" if shape == "Tracked" else ""
+    spark.read.parquet("first.parquet").createTempView("first")
+    spark.sql(f"CREATE TABLE delta.`{table}` USING delta {features} AS SELECT * FROM first")
     updates, seconds = spark.read.parquet("updates.parquet"), []
     for epoch in range(1, updates.selectExpr("max(rev)").first()[0] + 1):
         updates.where(f"rev = {epoch}").localCheckpoint().createOrReplaceTempView("updates")

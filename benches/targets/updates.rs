@@ -137,12 +137,27 @@ pub fn million(report: &mut Report) -> Result<(), Failure> {
     Ok(())
 }
 
-/// Spark's MERGE with deletion vectors. Its first epochs only warm it up.
 pub fn beside_spark(_: &mut Report) -> Result<(), Failure> {
+    over_spark(Shape::Plain).map(drop)
+}
+
+pub fn tracked(report: &mut Report) -> Result<(), Failure> {
+    report.target(
+        "Spark's MERGE over `upsert`, with clustering and row tracking",
+        over_spark(Shape::Tracked)?,
+        AtLeast(50.0),
+    );
+    Ok(())
+}
+
+/// The time of Spark's MERGE with deletion vectors over that of an epoch. The first epochs only warm Spark up.
+fn over_spark(shape: Shape) -> Result<f64, Failure> {
     const WARM_UP: usize = 20;
-    let (workload, (folder, table)) = (Workload::new(ROWS, WARM_UP + MERGE_EPOCHS, UPDATES), scratch()?);
+    let (workload, (folder, table)) =
+        (Workload { shape, ..Workload::new(ROWS, WARM_UP + MERGE_EPOCHS, UPDATES) }, scratch()?);
     workload.export(folder.path())?;
-    let seconds: Vec<f64> = result(start(python("spark_merge.py")?.arg(folder.path()).stderr(Stdio::null()))?)?;
+    let seconds: Vec<f64> =
+        result(start(python("spark_merge.py")?.arg(folder.path()).arg(format!("{shape:?}")).stderr(Stdio::null()))?)?;
     workload.check(&table, &BTreeMap::new())?;
     let (spark, ours) = (median(seconds[WARM_UP..].to_vec()), Stream::new(folder.path().join("ours"), workload).run()?);
     let ours = median(ours.seconds[WARM_UP..].to_vec());
@@ -152,7 +167,7 @@ pub fn beside_spark(_: &mut Report) -> Result<(), Failure> {
         ours * 1e3,
         spark / ours
     );
-    Ok(())
+    Ok(spark / ours)
 }
 
 const CLUSTER_EPOCHS: usize = 300;

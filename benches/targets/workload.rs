@@ -19,12 +19,14 @@ pub struct Workload {
     pub shape: Shape,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Shape {
     Plain,
     ChangeFeed,
     /// By `day`, which then has 100 values and follows from the id.
     Partitioned,
+    /// Clustered by `id`, with row tracking.
+    Tracked,
 }
 
 impl Workload {

@@ -75,6 +75,8 @@ fn a_bad_option_is_named_with_its_remedy() {
         (&[("schema", "id long,")], "write columns such as `price decimal(9,2), sku string`"),
         (&[("bucket_columns", "a")], "need each other"),
         (&[("bucket_columns", "a"), ("bucket_count", "0")], "use 1 to 65536"),
+        (&[("cluster_columns", "a"), ("partition_columns", "b")], "exclude each other"),
+        (&[("cluster_columns", "a,b,c,d,e")], "at most 4"),
         (&[("zorder_columns", "a"), ("auto_compact", "off")], "Z-order the table with `optimize`"),
         (&[("overwrite_schema", "true")], "use `write_mode = overwrite`"),
         (&[("replace_partitions", "true")], "use `write_mode = append`"),

@@ -119,12 +119,10 @@ fn an_active_feature_is_refused_by_name_and_a_listed_one_is_not() {
             attempt(json!(["identityColumns"]), none.clone(), json!({"delta.identity.start": 1}), append),
             "identityColumns",
         ),
-        (attempt(json!(["clustering", "domainMetadata"]), none.clone(), none.clone(), append), "clustering"),
         (
             attempt(json!(["icebergCompatV2"]), json!({"delta.enableIcebergCompatV2": "true"}), none.clone(), append),
             "icebergCompatV2",
         ),
-        (attempt(json!(["rowTracking", "domainMetadata"]), none.clone(), none.clone(), append), "rowTracking"),
         (attempt(json!(["fromTheFuture"]), none.clone(), none, append), "fromTheFuture"),
     ] {
         assert_refused(result, ErrorKind::Table, &[name]);

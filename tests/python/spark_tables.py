@@ -14,11 +14,8 @@ from golden import load, run
 # The tables that a writer refuses, and the feature that it names.
 UNWRITABLE = {
     "check_constraint": "checkConstraints",
-    "clustered": "clustering",
-    "databricks_like": "clustering",
     "generated": "generatedColumns",
     "identity": "identityColumns",
-    "row_tracking": "rowTracking",
     "variant": "variant",
 }
 

@@ -55,7 +55,7 @@ impl Drop for MaintenanceBar {
     }
 }
 
-/// Merge small files and purge deleted rows, or cluster all rows. Safe beside a live sink
+/// Merge small files, purge deleted rows and cluster new ones, or Z-order all. Safe beside a live sink
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:

@@ -19,6 +19,8 @@ const ACCEPTED_FEATURES: &[&str] = &[
     "appendOnly",
     "changeDataFeed",
     "checkConstraints",
+    "checkpointProtection",
+    "clustering",
     "columnMapping",
     "deletionVectors",
     "domainMetadata",
@@ -28,6 +30,7 @@ const ACCEPTED_FEATURES: &[&str] = &[
     "identityColumns",
     "inCommitTimestamp",
     "invariants",
+    "rowTracking",
     "timestampNtz",
     "typeWidening",
     "typeWidening-preview",
@@ -74,11 +77,12 @@ impl TableMetadata {
         lacking.sort();
         lacking.dedup();
         if !lacking.is_empty() {
-            let lacking = lacking.join(", ");
-            bail!(
-                Table,
-                "the table uses {lacking}, which this library cannot honour; turn it off, or use another table"
-            );
+            let remedy = if lacking == ["checkConstraints"] {
+                "have Spark drop each with `ALTER TABLE … DROP CONSTRAINT`, or write to a new table"
+            } else {
+                "write to a new table, and have Spark merge that into this one"
+            };
+            bail!(Table, "the table uses {}, which this library cannot honour; {remedy}", lacking.join(", "));
         }
         self.check_type_changes()
     }
@@ -158,13 +162,19 @@ impl TableMetadata {
         Ok(())
     }
 
-    /// Refuses partitions and buckets other than the table's.
+    /// Refuses partitions, buckets and clustering columns other than the table's.
     pub fn check_layout(&self, options: &SinkConfig) -> Result<()> {
         const REMEDY: &str = "leave it out, or replace the table with `write_mode = overwrite` and `overwrite_schema`";
         let same = |a: &[String], b: &[String]| a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same_name(a, b));
         let (ours, buckets) = (self.metadata.partition_columns(), self.table_spec()?.buckets);
         if let Some(asked) = options.partition_columns.as_ref().filter(|asked| !same(asked, ours)) {
             bail!(Options, "`partition_columns` is {asked:?}, but the table is partitioned by {ours:?}; {REMEDY}");
+        }
+        if let Some(asked) = &options.cluster_columns
+            && let ours = self.layout()?.cluster_names()
+            && !same(asked, &ours)
+        {
+            bail!(Options, "`cluster_columns` is {asked:?}, but the table is clustered by {ours:?}; {REMEDY}");
         }
         let (asked, count) = (&options.bucket_columns, options.bucket_count);
         match (count, buckets) {

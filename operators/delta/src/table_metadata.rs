@@ -7,18 +7,20 @@ use arrow::datatypes::{Fields, Schema};
 use delta_kernel::actions::{Metadata, Protocol};
 use differential_deltalake_core::error::{Result, bail, error};
 use differential_deltalake_core::options::{
-    CLEAN_LOG, ENABLE_LOCAL_TIMES, ENABLE_WIDENING, FILE_RETENTION, LOG_RETENTION, RETENTIONS, SinkConfig, durations,
+    CLEAN_LOG, ENABLE_LOCAL_TIMES, ENABLE_ROW_TRACKING, ENABLE_WIDENING, FILE_RETENTION, LOG_RETENTION, RETENTIONS,
+    SinkConfig, durations,
 };
 use differential_deltalake_core::row::column_mapping::{ColumnMappingMode, TYPE_CHANGES};
 use differential_deltalake_core::row::field_rules;
 use differential_deltalake_core::row::layout::Layout;
 use differential_deltalake_core::row::schema;
 use differential_deltalake_core::row::table_layout::TableLayout;
-use differential_deltalake_core::row::table_spec::{Buckets, TableSpec};
+use differential_deltalake_core::row::table_spec::{Buckets, RowTracking, TableSpec};
 use differential_deltalake_engine::log_requests::DeleteStrategy;
 use serde_json::{Value, json};
 
 use crate::log::actions::Action;
+use crate::log::domains::DomainMetadata;
 use crate::log_context::log;
 use crate::store::Store;
 
@@ -27,6 +29,8 @@ const ENABLE_FEED: &str = "delta.enableChangeDataFeed";
 const MAPPING_MODE: &str = "delta.columnMapping.mode";
 const MAX_COLUMN_ID: &str = "delta.columnMapping.maxColumnId";
 const STATS_AS_JSON: &str = "delta.checkpoint.writeStatsAsJson";
+const ROW_TRACKING_COLUMNS: [&str; 2] =
+    ["delta.rowTracking.materializedRowIdColumnName", "delta.rowTracking.materializedRowCommitVersionColumnName"];
 const CREATED: &str = "ddlake.created";
 const BUCKET_COLUMNS: &str = "ddlake.bucketColumns";
 const BUCKET_COUNT: &str = "ddlake.bucketCount";
@@ -44,11 +48,13 @@ const LEGACY: &[&[&str]] = &[
     &["identityColumns"],
 ];
 
-/// A table's `protocol` and `metaData` actions.
+/// A table's `protocol` and `metaData` actions, and its clustering columns.
 #[derive(Clone, PartialEq)]
 pub struct TableMetadata {
     pub protocol: Protocol,
     pub metadata: Metadata,
+    /// As in [`TableSpec`].
+    pub cluster_columns: Vec<Vec<String>>,
 }
 
 impl TableMetadata {
@@ -71,7 +77,15 @@ impl TableMetadata {
                 "createdTime": now,
                 "configuration": configuration,
             }))?,
+            cluster_columns: Vec::new(),
         };
+        if table_metadata.is_on(ENABLE_ROW_TRACKING) {
+            table_metadata.support("domainMetadata")?;
+            table_metadata.support("rowTracking")?;
+            for (key, prefix) in ROW_TRACKING_COLUMNS.into_iter().zip(["_row-id-col", "_row-commit-version-col"]) {
+                table_metadata.set(key, Some(format!("{prefix}-{}", uuid::Uuid::new_v4())))?;
+            }
+        }
         table_metadata.follow(&table_metadata.replacement(columns, options)?)?;
         if options.deletion_vectors.is_none() && options.write_mode.deletes() {
             table_metadata.enable(ENABLE_VECTORS, "deletionVectors")?;
@@ -147,14 +161,14 @@ impl TableMetadata {
         if !writers.insert(feature.into()) {
             return Ok(());
         }
-        let for_readers = !["changeDataFeed", "invariants"].contains(&feature);
-        if for_readers {
+        let is_legacy = ["changeDataFeed", "invariants"].contains(&feature);
+        if !is_legacy && !["clustering", "domainMetadata", "rowTracking"].contains(&feature) {
             let mut readers: BTreeSet<_> =
                 self.protocol.reader_features().into_iter().flatten().map(ToString::to_string).collect();
             readers.extend(writers.get("columnMapping").cloned().into_iter().chain([feature.into()]));
             (protocol["minReaderVersion"], protocol["readerFeatures"]) = (3.into(), json!(readers));
         }
-        if for_readers || self.protocol.min_writer_version() >= 7 {
+        if !is_legacy || self.protocol.min_writer_version() >= 7 {
             (protocol["minWriterVersion"], protocol["writerFeatures"]) = (7.into(), json!(writers));
         } else {
             let versions = LEGACY.iter().position(|features| features.contains(&feature)).unwrap_or(0);
@@ -195,6 +209,23 @@ impl TableMetadata {
     /// Whether each commit must have an in-commit timestamp.
     pub fn has_timestamps(&self) -> bool {
         self.is_on("delta.enableInCommitTimestamps") && self.supports("inCommitTimestamp")
+    }
+
+    pub fn row_tracking(&self) -> RowTracking {
+        match ROW_TRACKING_COLUMNS.map(|key| self.property(key)) {
+            _ if !self.supports("rowTracking") || self.is_on("delta.rowTrackingSuspended") => RowTracking::Off,
+            [Some(id), Some(version)] if self.is_on(ENABLE_ROW_TRACKING) => {
+                RowTracking::Enabled([id.into(), version.into()])
+            }
+            _ => RowTracking::Supported,
+        }
+    }
+
+    /// The log before this version may be cleaned up only all at once, because it has a feature that was dropped.
+    pub fn protected_before(&self) -> Result<u64> {
+        const KEY: &str = "delta.requireCheckpointProtectionBeforeVersion";
+        let Some(text) = self.property(KEY).filter(|_| self.supports("checkpointProtection")) else { return Ok(0) };
+        text.parse().map_err(|_| error!(Table, "the table's `{KEY}` is {text:?}, which is no version; correct it"))
     }
 
     /// Whether this library created the table.
@@ -293,6 +324,8 @@ impl TableMetadata {
             schema: self.metadata.schema_string().clone(),
             partition_columns: self.metadata.partition_columns().to_vec(),
             buckets: buckets.transpose()?.filter(is_whole),
+            cluster_columns: self.cluster_columns.clone(),
+            row_tracking: self.row_tracking(),
             mapping,
             max_column_id: number(MAX_COLUMN_ID).unwrap_or(0),
             stats_columns: usize::try_from(number("delta.dataSkippingNumIndexedCols").unwrap_or(32))
@@ -310,14 +343,15 @@ impl TableMetadata {
         TableLayout::new(self.table_spec()?)
     }
 
-    /// The specification of the table if its schema is replaced by `columns`, and its partitions and buckets by those
-    /// of `options`.
+    /// The specification of the table if its schema is replaced by `columns`, and its partitions, buckets and clustering
+    /// columns by those of `options`.
     pub fn replacement(&self, columns: &Schema, options: &SinkConfig) -> Result<TableSpec> {
         let old = self.table_spec_for(options)?;
         let table_spec = TableSpec {
             schema: String::new(),
             partition_columns: options.partition_columns.clone().unwrap_or_default(),
             buckets: options.bucket_count.map(|count| Buckets { columns: options.bucket_columns.clone(), count }),
+            cluster_columns: Vec::new(),
             local_times: old.local_times || has_local_times(columns),
             ..old
         };
@@ -330,6 +364,8 @@ impl TableMetadata {
         if let Some(buckets) = &mut table_spec.buckets {
             buckets.columns = layout.names(&layout.buckets);
         }
+        table_spec.cluster_columns =
+            layout.find_cluster_columns(options.cluster_columns.as_deref().unwrap_or_default())?;
         Ok(table_spec)
     }
 
@@ -342,6 +378,14 @@ impl TableMetadata {
         self.set(BUCKET_COLUMNS, buckets.map(|buckets| json!(buckets.columns).to_string()))?;
         self.set(BUCKET_COUNT, buckets.map(|buckets| buckets.count.to_string()))?;
         self.set(BUCKET_HASH, buckets.map(|_| HASH.into()))?;
+        self.cluster_columns.clone_from(&table_spec.cluster_columns);
+        if !self.cluster_columns.is_empty() {
+            self.support("domainMetadata")?;
+            self.support("clustering")?;
+        }
+        if self.supports("clustering") && !table_spec.partition_columns.is_empty() {
+            bail!(Table, "a table that has been clustered cannot be partitioned; write the partitions to a new table");
+        }
         if table_spec.max_column_id > old.max_column_id {
             self.set(MAX_COLUMN_ID, Some(table_spec.max_column_id.to_string()))?;
         }
@@ -366,7 +410,14 @@ impl TableMetadata {
     /// The actions that give a table this protocol and metadata, if it has those of `before`.
     pub fn actions_after(&self, before: &Self) -> Vec<Action<'_>> {
         let protocol = (self.protocol != before.protocol).then_some(Action::Protocol(&self.protocol));
-        protocol.into_iter().chain((self != before).then_some(Action::MetaData(&self.metadata))).collect()
+        let metadata = (self != before).then_some(Action::MetaData(&self.metadata));
+        protocol.into_iter().chain(metadata).chain(self.clustering_after(&before.cluster_columns)).collect()
+    }
+
+    /// The action that gives a table these clustering columns, if it has those of `before`.
+    pub fn clustering_after(&self, before: &[Vec<String>]) -> Option<Action<'static>> {
+        (self.cluster_columns != before)
+            .then(|| Action::DomainMetadata(DomainMetadata::of_clustering(&self.cluster_columns)))
     }
 }
 

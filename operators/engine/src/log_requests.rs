@@ -13,7 +13,7 @@ use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_core::row::wire::WireBatch;
 use roaring::RoaringBitmap;
 
-use crate::message::{DataFile, FileId, LiveFile, StoredVector};
+use crate::message::{DataFile, FileId, LiveFile, RowIdCounter, StoredVector};
 
 /// Unique to one attempt at a commit, and written into it.
 pub type Token = u128;
@@ -65,6 +65,8 @@ pub struct Proposal {
     /// The first and last epoch at which the rows may have changed.
     pub changed: Option<(i64, i64)>,
     pub added: Vec<DataFile>,
+    /// The table's row ids, once `added` have taken theirs.
+    pub row_ids: Option<RowIdCounter>,
     pub change_files: Vec<DataFile>,
     /// The deletion vectors that workers have stored, in place of the staging.
     pub vectors: BTreeMap<FileId, StoredVector>,
@@ -133,6 +135,8 @@ pub struct LogEntry {
     pub deleting: Option<DeleteStrategy>,
     /// Set if the versions alter the schema. The table keeps all of its columns, and may have more.
     pub table_spec: Option<TableSpec>,
+    /// Set if the versions gave out row ids.
+    pub row_ids: Option<RowIdCounter>,
     /// The removed files, among those that the stream keeps track of.
     pub removed: Vec<FileId>,
     /// The added files. A file that only gets another deletion vector keeps its id.

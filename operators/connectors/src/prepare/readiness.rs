@@ -97,6 +97,7 @@ impl JobPreparation {
             let is_kept = |name: &String| schema::position(columns.fields(), name).is_some();
             if job.query.is_none()
                 && self.table.is_none()
+                && self.settings.sink.cluster_columns.is_none()
                 && partitions.iter().all(is_kept)
                 && (1..columns.fields().len()).contains(&partitions.len())
             {

@@ -33,6 +33,7 @@ const PROPERTIES: &[&str] = &[
     "bucket_columns",
     "bucket_count",
     "zorder_columns",
+    "cluster_columns",
     "change_data_feed",
     "optimize_write",
     "auto_compact",
@@ -94,6 +95,7 @@ impl SinkOptions {
                 Self(SinkConfig { bucket_count: Some(count(key, value)?.try_into().unwrap_or(u32::MAX)), ..self.0 })
             }
             "zorder_columns" => self.zorder_by(list(key, value)?),
+            "cluster_columns" => self.cluster_by(list(key, value)?),
             "change_data_feed" => self.change_data_feed(switch(key, value)?),
             "optimize_write" => self.optimize_write(switch(key, value)?),
             "auto_compact" => self.auto_compact(switch(key, value)?),

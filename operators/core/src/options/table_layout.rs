@@ -29,6 +29,14 @@ impl SinkOptions {
         self
     }
 
+    /// A new table's clustering columns, by which all compaction orders its rows. `a.b` is a struct's field.
+    ///
+    /// Unset, an existing table keeps its own. Property: `cluster_columns`.
+    pub fn cluster_by(mut self, columns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.0.cluster_columns = Some(strings(columns));
+        self
+    }
+
     /// Whether a delete marks its row in a deletion vector, or else rewrites the row's file.
     ///
     /// Unset, a new table gets vectors if its mode deletes, and an existing table decides. `true` turns them on

@@ -13,6 +13,8 @@ const TRANSACTION_RETENTION: &str = "delta.setTransactionRetentionDuration";
 pub const RETENTIONS: [&str; 3] = [FILE_RETENTION, LOG_RETENTION, TRANSACTION_RETENTION];
 pub const CLEAN_LOG: &str = "delta.enableExpiredLogCleanup";
 pub const ENABLE_WIDENING: &str = "delta.enableTypeWidening";
+pub const ENABLE_ROW_TRACKING: &str = "delta.enableRowTracking";
+pub const TARGET_FILE_SIZE: &str = "delta.targetFileSize";
 pub const ENABLE_LOCAL_TIMES: &str = "delta.feature.timestampNtz";
 
 /// The table properties whose demands on a writer this library meets.
@@ -22,6 +24,7 @@ const TABLE_PROPERTIES: &[&str] = &[
     "delta.dataSkippingNumIndexedCols",
     FILE_RETENTION,
     CLEAN_LOG,
+    ENABLE_ROW_TRACKING,
     ENABLE_WIDENING,
     ENABLE_LOCAL_TIMES,
     LOG_RETENTION,
@@ -30,6 +33,9 @@ const TABLE_PROPERTIES: &[&str] = &[
 
 const MIN_MEMORY_LIMIT: u64 = 64 << 10;
 const MAX_BUCKETS: u32 = 65_536;
+
+/// Spark refuses more.
+const MAX_CLUSTER_COLUMNS: usize = 4;
 
 impl SinkOptions {
     /// Checks that the options make sense together. A sink does this when it starts.
@@ -101,6 +107,21 @@ impl SinkConfig {
     fn validate_layout(&self) -> Result<()> {
         distinct("bucket_columns", &self.bucket_columns)?;
         distinct("zorder_columns", &self.zorder_columns)?;
+        let clustering = self.cluster_columns.as_deref().unwrap_or_default();
+        distinct("cluster_columns", clustering)?;
+        if clustering.len() > MAX_CLUSTER_COLUMNS {
+            bail!(Options, "`cluster_columns` names {} columns; name at most {MAX_CLUSTER_COLUMNS}", clustering.len());
+        }
+        let other_layouts = [
+            ("partition_columns", self.partition_columns.as_deref().unwrap_or_default()),
+            ("bucket_columns", &self.bucket_columns),
+            ("zorder_columns", &self.zorder_columns),
+        ];
+        if let Some((other, _)) =
+            other_layouts.iter().find(|(_, columns)| !columns.is_empty() && !clustering.is_empty())
+        {
+            bail!(Options, "`cluster_columns` and `{other}` exclude each other; leave one out");
+        }
         if self.bucket_columns.is_empty() != self.bucket_count.is_none() {
             bail!(Options, "`bucket_columns` and `bucket_count` need each other; set both, or leave both out");
         }

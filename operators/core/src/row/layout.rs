@@ -11,6 +11,7 @@ use arrow::datatypes::*;
 
 use super::conform::Conformer;
 use super::evolution::Evolution;
+use super::field_path::FieldPath;
 use super::fingerprint::Zeros;
 use super::partition;
 use super::schema::{ByName, position, type_name};
@@ -43,7 +44,8 @@ pub struct Layout {
     columns: TableLayout,
     pub options: Arc<SinkConfig>,
     pub sequence: Option<usize>,
-    pub zorder: Vec<usize>,
+    /// What a compaction orders rows by: the clustering columns, or else those of `zorder_columns`.
+    pub zorder: Vec<FieldPath>,
     /// A change log's `_epoch` and `_diff`.
     pub changelog: Option<(usize, usize)>,
 }
@@ -71,6 +73,15 @@ impl Layout {
             );
         }
         let zorder = find_arranging(fields, "zorder_columns", &options.zorder_columns, partitions)?;
+        let zorder = match &columns.clustering[..] {
+            [] => zorder.into_iter().map(FieldPath::from).collect(),
+            clustering if zorder.is_empty() => clustering.to_vec(),
+            _ => bail!(
+                Options,
+                "the table is clustered by {:?}, which a Z-order would undo; leave the Z-order's columns out",
+                columns.cluster_names()
+            ),
+        };
         let sequence = options.sequence_column.as_ref().map(|name| find("sequence_column", name)).transpose()?;
         if let Some(at) = sequence {
             check_sequence(&fields[at], columns.keyed && columns.identity.contains(&at))?;
@@ -101,6 +112,16 @@ impl Layout {
     /// Whether a row that replaces another takes that row's values of the columns that other programs added.
     pub fn keeps_others_values(&self) -> bool {
         self.options.write_mode == WriteMode::Upsert && !self.table_spec.others_columns.is_empty()
+    }
+
+    /// Whether a row that replaces another takes that row's id.
+    pub fn keeps_row_ids(&self) -> bool {
+        self.keyed && self.table_spec.row_tracking.columns().is_some()
+    }
+
+    /// Whether a commit must read the rows that it replaces, to complete the new ones.
+    pub fn completes_new_rows(&self) -> bool {
+        self.keeps_others_values() || self.keeps_row_ids()
     }
 
     /// Whether a retraction deletes only a row with exactly its values, so that it can stand for that row.

@@ -6,6 +6,7 @@
 pub mod column_mapping;
 pub mod conform;
 pub mod evolution;
+pub mod field_path;
 pub mod field_rules;
 pub mod fingerprint;
 pub mod gather;

@@ -6,6 +6,7 @@ use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, SchemaRef};
 
 use super::conform::show;
+use super::field_path::FieldPath;
 use super::fingerprint::{Fingerprinter, Zeros};
 use super::layout::CHANGE_TYPE_COLUMN;
 use super::schema::{ByName, names, position, type_name};
@@ -33,6 +34,7 @@ pub struct TableLayout {
     pub(super) zeros: Zeros,
     pub partitions: Vec<usize>,
     pub buckets: Vec<usize>,
+    pub clustering: Vec<FieldPath>,
     /// The columns that data files hold.
     pub data: Vec<usize>,
     /// The columns whose text is of limited length.
@@ -100,12 +102,15 @@ impl TableLayout {
             bail!(Options, "`partition_columns` names every column; leave at least one for the data files");
         }
         let updates: Fields = fields.iter().map(|field| Field::clone(field).with_nullable(true)).collect();
+        let physical = column_mapping::physical(fields, &table_spec.schema, table_spec.mapping)?;
+        let find_path = |names: &Vec<String>| FieldPath::find(&physical, names.iter().map(String::as_str));
         Ok(Self {
+            clustering: table_spec.cluster_columns.iter().filter_map(find_path).collect(),
             updates: Arc::new(Schema::new(updates)),
             keyed: !keys.is_empty(),
             zeros: Zeros::Signed,
             identity: if keys.is_empty() { (0..fields.len()).collect() } else { keys },
-            physical: column_mapping::physical(fields, &table_spec.schema, table_spec.mapping)?,
+            physical,
             lengths: text_lengths::of_columns(&table_spec.schema, fields),
             table: Arc::new(table),
             table_spec: Arc::new(table_spec),
@@ -147,6 +152,32 @@ impl TableLayout {
         extends((&new_types[0], &new_types[1]), (&old_types[0], &old_types[1]))
             && self.names(&self.partitions) == old.names(&old.partitions)
             && self.table_spec.buckets == old.table_spec.buckets
+            && self.table_spec.cluster_columns == old.table_spec.cluster_columns
+            && self.table_spec.row_tracking == old.table_spec.row_tracking
+    }
+
+    /// The clustering columns, with dots between the names of nested fields.
+    pub fn cluster_names(&self) -> Vec<String> {
+        self.clustering.iter().map(|path| path.names(self.table.fields()).join(".")).collect()
+    }
+
+    /// The physical names of the clustering columns that the option `cluster_columns` asks for.
+    pub fn find_cluster_columns(&self, wanted: &[String]) -> Result<Vec<Vec<String>>> {
+        let fields = self.table.fields();
+        let physical_names = |name: &String| {
+            let nested = FieldPath::find(fields, name.split('.')).filter(|_| position(fields, name).is_none());
+            let path = nested.map_or_else(|| find(fields, "cluster_columns", name).map(FieldPath::from), Ok)?;
+            let type_ = path.fields(fields).pop().map_or(&DataType::Null, |field| field.data_type());
+            if !(type_.is_numeric() || type_.is_temporal() || type_.is_string()) {
+                let type_ = type_name(type_);
+                bail!(
+                    Options,
+                    "`cluster_columns` names `{name}`, which is {type_}; name numbers, dates, times or text"
+                );
+            }
+            Ok(path.names(&self.physical))
+        };
+        wanted.iter().map(physical_names).collect()
     }
 
     pub fn all(&self) -> Vec<usize> {

@@ -15,12 +15,32 @@ pub struct Buckets {
     pub count: u32,
 }
 
+/// What a table's row tracking asks of a writer.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RowTracking {
+    #[default]
+    Off,
+    /// New files get row ids, which a rewrite does not keep.
+    Supported,
+    /// A rewrite also keeps each row's id and commit version, in the hidden columns with these names.
+    Enabled([String; 2]),
+}
+
+impl RowTracking {
+    pub fn columns(&self) -> Option<&[String; 2]> {
+        if let Self::Enabled(columns) = self { Some(columns) } else { None }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TableSpec {
     /// The table's `schemaString`.
     pub schema: String,
     pub partition_columns: Vec<String>,
     pub buckets: Option<Buckets>,
+    /// Each clustering column, as the physical names of the fields that lead to it.
+    pub cluster_columns: Vec<Vec<String>>,
+    pub row_tracking: RowTracking,
     pub mapping: ColumnMappingMode,
     /// The highest id that column mapping has given out.
     pub max_column_id: i64,

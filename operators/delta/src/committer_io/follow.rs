@@ -76,6 +76,7 @@ impl CommitLog {
             let place = format!("another program changed the table in version {version} ({})", entry.operation);
             entry.conflict = self.apply_metadata_change(&commit, entry).err().map(|error| error.at(place));
         }
+        entry.row_ids = commit.row_ids()?.or(entry.row_ids);
         self.timestamp = commit.timestamp();
         self.table_statistics = self.table_statistics.after_commit(&commit, self.options.target_file_size);
         changes.extend(commit.lines.iter().filter_map(|line| Some((decode_path(&line.remove.as_ref()?.path), None))));
@@ -127,6 +128,13 @@ impl CommitLog {
             table_metadata.layout()?,
             [&self.table_metadata, &table_metadata].map(|table_metadata| table_metadata.metadata.schema_string()),
         );
+        let (old, new) = (&self.layout.table_spec, &layout.table_spec);
+        if old.cluster_columns != new.cluster_columns || old.row_tracking != new.row_tracking {
+            bail!(
+                Conflict,
+                "its clustering columns or its row tracking are now different; start again, which takes that in"
+            );
+        }
         // A mirror's rows come from its view alone, so it has no values for a new column.
         let is_compatible =
             layout.extends(&self.layout) && (!self.options.write_mode.mirrors() || layout.table == self.layout.table);

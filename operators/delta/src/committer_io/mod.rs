@@ -19,6 +19,7 @@ use crate::data_files::encode;
 use crate::log::actions::{self, Action, Add, Cdc, CommitInfo, Provenance, decode_path, encode_path};
 use crate::log::checkpoint::Checkpointer;
 use crate::log::continuity::LogAnchor;
+use crate::log::domains::DomainMetadata;
 use crate::log::live_files::LiveFiles;
 use crate::log::{commit_turns, start_of, token_text};
 use crate::log_context::log;
@@ -238,6 +239,8 @@ impl CommitLog {
             let (path, partition_values) = (encode_path(&file.path), encode::partition_values(layout, file));
             Action::Cdc(Cdc { path, partition_values, size: file.size as i64, data_change: false })
         }));
+        let row_ids = proposal.row_ids.filter(|_| !new.is_empty());
+        actions.extend(row_ids.map(DomainMetadata::of_row_ids).map(Action::DomainMetadata));
         let provenance = Provenance {
             app_id: app_id.clone(),
             token: token_text(staged.token),
@@ -255,7 +258,7 @@ impl CommitLog {
             _ => self.options.write_mode.to_string().to_uppercase(),
         };
         let info = CommitInfo::new(&operation, now, data_change && !self.options.removes_rows(), provenance);
-        let info = info.after(self.table_metadata.has_timestamps().then_some(self.timestamp));
+        let info = info.for_table(&self.table_metadata, self.timestamp);
         let timestamp = info.in_commit_timestamp.as_i64();
         let bytes = actions::encode(info, &actions);
         let table_statistics = self.table_statistics.after(&actions, self.options.target_file_size);

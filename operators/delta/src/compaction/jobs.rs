@@ -1,4 +1,4 @@
-//! Runs the committer's background jobs: file rewrites, other programs' values, change files, deletion vectors and
+//! Runs the committer's background jobs: file rewrites, the values that new rows keep, change files, deletion vectors and
 //! the stored index.
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
@@ -51,8 +51,8 @@ pub fn run(
         JobWork::Prepare { tasks, changes } => {
             result.tasks = rewrite_all(&tasks, false)?;
             let Some(mut changes) = changes else { return Ok(result) };
-            if layout.keeps_others_values() {
-                result.completed = rewriter.keep_others_values(&mut changes)?;
+            if layout.completes_new_rows() {
+                result.completed = rewriter.complete_new_rows(&mut changes)?;
             }
             if changes.needs_change_files {
                 result.change_files = rewriter.change_files(&changes)?;

@@ -3,11 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use differential_deltalake_core::error::Result;
-use differential_deltalake_core::options::{Compression, SinkConfig, TableLocation, strings};
+use differential_deltalake_core::options::{
+    Compression, DEFAULT_FILE_SIZE, SinkConfig, TARGET_FILE_SIZE, TableLocation, size, strings,
+};
 use differential_deltalake_core::row::layout::Layout;
 use differential_deltalake_engine::compaction::job::{RewriteChanges, RewriteTask, Rewritten};
 use differential_deltalake_engine::log_requests::OPTIMIZE;
-use differential_deltalake_engine::message::{FileGroup, FileId, LiveFile};
+use differential_deltalake_engine::message::{Clustering, FileGroup, FileId, LiveFile};
 use roaring::RoaringBitmap;
 
 use super::rewrite::Rewriter;
@@ -34,7 +36,8 @@ const TASKS_PER_COMMIT: usize = 500;
 /// How many times a group's files are planned, if other writers keep changing them.
 const ROUNDS: usize = 4;
 
-/// Merges a table's small files and purges its deleted rows, or puts all its rows in Z-order.
+/// Merges a table's small files and purges its deleted rows, or puts all its rows in Z-order. In a clustered
+/// table it also clusters the rows that are not clustered yet.
 ///
 /// It is safe to run beside a live sink: rows that the sink deletes meanwhile stay deleted. Its commits change no row.
 ///
@@ -50,6 +53,8 @@ const ROUNDS: usize = 4;
 #[must_use]
 pub struct Optimize {
     options: SinkConfig,
+    /// It takes the place of that in `options`.
+    target_file_size: Option<u64>,
     listener: ProgressListener,
 }
 
@@ -86,7 +91,7 @@ pub struct Optimized {
 impl Optimize {
     /// Optimizes an existing table.
     pub fn new(table: impl Into<TableLocation>) -> Self {
-        Self { options: SinkConfig::new(table), listener: ProgressListener::default() }
+        Self { options: SinkConfig::new(table), target_file_size: None, listener: ProgressListener::default() }
     }
 
     /// Rewrites every file, so that filters on any of these columns skip most of them.
@@ -94,9 +99,9 @@ impl Optimize {
         Self { options: SinkConfig { zorder_columns: strings(columns), ..self.options }, ..self }
     }
 
-    /// The size in bytes that files should reach. Default: 128 MiB.
+    /// The size in bytes that files should reach. Default: the table's `delta.targetFileSize`, else 128 MiB.
     pub fn target_file_size(self, bytes: u64) -> Self {
-        Self { options: SinkConfig { target_file_size: bytes, ..self.options }, ..self }
+        Self { target_file_size: Some(bytes), ..self }
     }
 
     /// How many bytes of rows the sort keeps in memory before it spills to temporary files. Default: 512 MiB.
@@ -150,8 +155,8 @@ impl Optimize {
     /// An `Optimize` that writes files with the size, codec and memory limit of a sink with `options`.
     pub(crate) fn for_sink(options: &SinkConfig) -> Self {
         let SinkConfig { target_file_size, memory_limit, compression, .. } = *options;
-        let options = SinkConfig { target_file_size, memory_limit, compression, ..SinkConfig::new(&options.location) };
-        Self { options, listener: ProgressListener::default() }
+        let options = SinkConfig { memory_limit, compression, ..SinkConfig::new(&options.location) };
+        Self { options, target_file_size: Some(target_file_size), listener: ProgressListener::default() }
     }
 
     /// Rewrites the files at `paths` without their deleted rows.
@@ -168,7 +173,12 @@ impl Optimize {
         scope: RoundScope,
         optimized: &mut Optimized,
     ) -> Result<BTreeSet<FileGroup>> {
-        let layout = &Layout::new(head.table_metadata.table_spec()?, self.options.clone())?;
+        let of_table = || head.table_metadata.property(TARGET_FILE_SIZE).map(|text| size(TARGET_FILE_SIZE, text));
+        let target_file_size =
+            self.target_file_size.map(Ok).or_else(of_table).transpose()?.unwrap_or(DEFAULT_FILE_SIZE);
+        let options = SinkConfig { target_file_size, ..self.options.clone() };
+        options.validate()?;
+        let layout = &Layout::new(head.table_metadata.table_spec()?, options)?;
         let leaves_before = |at: usize| {
             layout
                 .data
@@ -177,12 +187,9 @@ impl Optimize {
                 .map(|other| statistics::columns_in(layout.table.field(*other)))
                 .sum::<usize>()
         };
-        for at in layout
-            .zorder
-            .iter()
-            .filter(|at| matches!(scope, RoundScope::All) && leaves_before(**at) >= layout.table_spec.stats_columns)
-        {
-            let column = layout.table.field(*at).name();
+        let asked = layout.zorder.iter().filter(|_| matches!(scope, RoundScope::All) && layout.clustering.is_empty());
+        for path in asked.filter(|path| leaves_before(path.column) >= layout.table_spec.stats_columns) {
+            let column = layout.table.field(path.column).name();
             log!(
                 WARN,
                 store.log_context,
@@ -213,16 +220,17 @@ impl Optimize {
         let mut rewriter = Rewriter { store, layout, owners: None, new_id, on_rows };
         while !rest.is_empty() {
             let (begun, mut done, mut bytes, mut rows) = (runtime::now(), Vec::new(), 0, 0);
-            while bytes / FILES_PER_COMMIT < self.options.target_file_size
-                && rows < MAX_ROWS
-                && done.len() < TASKS_PER_COMMIT
-            {
+            while bytes / FILES_PER_COMMIT < target_file_size && rows < MAX_ROWS && done.len() < TASKS_PER_COMMIT {
                 let Some(task) = rest.split_off_first() else { break };
                 for live in task {
                     bytes += live.live_bytes();
                     rows += live.file.rows;
                 }
-                done.push((task, rewriter.rewrite(task, true)?));
+                let mut rewritten = rewriter.rewrite(task, true)?;
+                if !layout.clustering.is_empty() && task[0].file.clustering != Clustering::Others {
+                    rewritten.files.iter_mut().for_each(|file| file.clustering = Clustering::Ours);
+                }
+                done.push((task, rewritten));
             }
             let outcomes = commit(store, head, layout, &done, begun)?;
             if outcomes.iter().any(Option::is_some) {
@@ -258,9 +266,14 @@ fn plan(files: Vec<LiveFile>, layout: &Layout) -> Vec<RewriteTask> {
     let mut tasks = Vec::<RewriteTask>::new();
     for (group, files) in groups {
         let arranges = !layout.zorder.is_empty() || (layout.table_spec.buckets.is_some() && group.bucket.is_none());
+        // Whether a file's rows are not yet where the layout wants them.
+        let is_new = |live: &LiveFile| arranges && live.file.clustering == Clustering::None;
         let (mut own, mut bytes, mut rows) = (Vec::<RewriteTask>::new(), 0, 0);
-        for live in files.into_iter().filter(|live| arranges || !live.dead.is_empty() || live.file.size < target / 2) {
-            if live.file.is_cell() && !arranges {
+        for live in
+            files.into_iter().filter(|live| is_new(live) || !live.dead.is_empty() || live.file.size < target / 2)
+        {
+            let is_full = live.file.clustering == Clustering::Ours && live.file.size >= target / 2;
+            if (live.file.is_never_merged() || is_full) && !is_new(&live) {
                 if !live.dead.is_empty() {
                     tasks.push(vec![live]);
                 }
@@ -276,7 +289,7 @@ fn plan(files: Vec<LiveFile>, layout: &Layout) -> Vec<RewriteTask> {
                 task.push(live);
             }
         }
-        tasks.extend(own.into_iter().filter(|task| arranges || task.len() > 1 || !task[0].dead.is_empty()));
+        tasks.extend(own.into_iter().filter(|task| is_new(&task[0]) || task.len() > 1 || !task[0].dead.is_empty()));
     }
     tasks
 }
@@ -314,12 +327,14 @@ fn commit(
             return Ok(outcomes);
         }
         let (now, added) = (runtime::now(), outcomes.iter().flatten().flat_map(|carried| &carried.added));
-        let adds = added.map(|(file, dead)| (encode::add(layout, file, now, false), file.rows, dead));
-        let adds = head.stage_vectors(adds.collect())?;
+        let adds = added
+            .map(|(file, dead)| (head.with_row_ids(encode::add(layout, file, now, false), file.rows), file.rows, dead));
+        let adds = adds.collect();
+        let adds = head.stage_vectors(adds)?;
         let removed = outcomes.iter().flatten().flat_map(|carried| &carried.removed);
         let removes = removed.map(|id| Action::Remove(head.files[inputs[id]].remove(now, false)));
         let actions: Vec<_> = removes.chain(adds.iter().map(Action::Add)).collect();
-        if head.try_commit(OPTIMIZE, Provenance::default(), &actions)? {
+        if head.try_commit(OPTIMIZE, Provenance::default(), actions)? {
             return Ok(outcomes);
         }
     }

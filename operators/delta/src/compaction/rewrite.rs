@@ -8,7 +8,7 @@ use differential_deltalake_core::error::{Result, error};
 use differential_deltalake_core::row::layout::Layout;
 use differential_deltalake_engine::compaction::job::{Owners, RewriteTask, Rewritten};
 use differential_deltalake_engine::compaction::row_remap::RowRemap;
-use differential_deltalake_engine::message::{FileGroup, FileId, LiveFile};
+use differential_deltalake_engine::message::{Clustering, FileGroup, FileId, LiveFile};
 
 use super::external_sort::{ExternalSorter, keys_of};
 use super::zorder::ZOrderCurve;
@@ -41,7 +41,7 @@ impl Rewriter<'_> {
     }
 
     /// Rewrites a task's files. With `arrange`, rows that have no bucket yet are bucketed, and other rows are put in
-    /// Z-order if the options have one.
+    /// Z-order if the options or the table have columns for that.
     pub fn rewrite(&mut self, task: &RewriteTask, arrange: bool) -> Result<Rewritten> {
         let Self { store, layout, on_rows, .. } = *self;
         let (options, group) = (&layout.options, &task[0].file.group);
@@ -49,14 +49,10 @@ impl Rewriter<'_> {
         let arrangement = match &layout.table_spec.buckets {
             _ if !arrange || rows == 0 => None,
             Some(buckets) if group.bucket.is_none() => Some(Arrangement::Buckets(buckets.count)),
-            _ if layout.zorder.is_empty() => None,
+            _ if layout.zorder.is_empty() || task[0].file.clustering == Clustering::Others => None,
             _ => {
                 let files = bytes.div_ceil(options.target_file_size).clamp(1, MAX_CELLS.min(rows)) as u32;
-                Some(Arrangement::ZOrderCurve(ZOrderCurve::sample(
-                    &DataFileReader { store, layout, columns: &layout.zorder },
-                    task,
-                    files,
-                )?))
+                Some(Arrangement::ZOrderCurve(ZOrderCurve::sample(store, layout, task, files)?))
             }
         };
         let remap = RowRemap::new(task, self.owners);
@@ -69,11 +65,15 @@ impl Rewriter<'_> {
         let has_cells =
             matches!(&arrangement, Some(Arrangement::ZOrderCurve(curve)) if curve.leaves > curve.leaves_per_file);
         let is_cell = has_cells || (task.len() == 1 && task[0].file.is_cell());
+        let keeps_order =
+            arrangement.is_none() && matches!(&task[..], [only] if only.file.clustering == Clustering::Ours);
+        // Spark leaves a file that we call clustered alone, so a small one stays open to it.
+        let is_clustered = keeps_order || (is_cell && arrangement.is_some() && !layout.clustering.is_empty());
         let mut output =
             RewriteOutput { rewriter: self, is_cell, rewritten, open: None, full_size, full_rows, left: rows };
         let files: Vec<_> = task.iter().map(|LiveFile { file, dead }| (file, RowSelector::Except(dead))).collect();
         let read = |deliver: &mut dyn FnMut(RecordBatch, Vec<u32>) -> Result<()>| {
-            let extras = ReadExtras { exact: true, ..ReadExtras::default() };
+            let extras = ReadExtras { exact: true, row_ids: true, ..ReadExtras::default() };
             DataFileReader { store, layout, columns: &layout.all() }.read_with(
                 &files,
                 &extras,
@@ -97,6 +97,9 @@ impl Rewriter<'_> {
             }
         }
         output.end_file()?;
+        for file in output.rewritten.files.iter_mut().filter(|_| is_clustered) {
+            file.clustering = Clustering::Ours;
+        }
         Ok(output.rewritten)
     }
 }
@@ -125,9 +128,8 @@ impl Arrangement {
 
     fn place(&self, layout: &Layout, batch: &RecordBatch) -> Result<Vec<u32>> {
         match self {
-            Self::ZOrderCurve(curve) => {
-                curve.place(&layout.zorder.iter().map(|at| batch.column(*at).clone()).collect::<Vec<_>>())
-            }
+            Self::ZOrderCurve(curve) => curve
+                .place(&layout.zorder.iter().map(|path| path.values(batch.column(path.column))).collect::<Vec<_>>()),
             Self::Buckets(_) => {
                 Ok(layout.bucketer(batch).into_iter().flat_map(|bucket| (0..batch.num_rows()).map(bucket)).collect())
             }
@@ -174,11 +176,16 @@ impl RewriteOutput<'_, '_> {
                 self.end_file()?;
             }
             let (file, id, _) = self.open.get_or_insert_with(|| {
-                (NewFile::data(layout, group.clone(), self.is_cell), (self.rewriter.new_id)(), cell)
+                (NewFile::rewritten(layout, group.clone(), self.is_cell), (self.rewriter.new_id)(), cell)
             });
             let batch = batch.slice(first, from.len());
             file.write(batch.columns())?;
-            self.rewritten.remap.wrote(*id, layout, &batch, from);
+            self.rewritten.remap.wrote(
+                *id,
+                layout,
+                &batch.project(&layout.all()).expect("the columns are there"),
+                from,
+            );
             self.left -= from.len() as u64;
             (self.rewriter.on_rows)(from.len() as u64)?;
         }

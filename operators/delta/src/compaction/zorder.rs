@@ -10,11 +10,13 @@ use std::ops::Range;
 use arrow::array::ArrayRef;
 use arrow::row::{RowConverter, Rows, SortField};
 use differential_deltalake_core::error::{Result, error};
+use differential_deltalake_core::row::layout::Layout;
 use differential_deltalake_engine::message::LiveFile;
 use roaring::RoaringBitmap;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::data_files::read::{DataFileReader, RowSelector};
+use crate::store::Store;
 
 /// A sampled value is truncated to this many bytes. At worst that makes the cells less even.
 const LONGEST_VALUE: usize = 256;
@@ -54,8 +56,8 @@ fn compare<'a>(axis: usize, value: impl Fn(usize) -> &'a [u8], other: &Point) ->
 }
 
 impl ZOrderCurve {
-    /// Samples the columns of `reader`, and splits their space into `files` cells.
-    pub fn sample(reader: &DataFileReader, inputs: &[LiveFile], files: u32) -> Result<Self> {
+    /// Samples the columns that `layout` orders by, and splits their space into `files` cells.
+    pub fn sample(store: &Store, layout: &Layout, inputs: &[LiveFile], files: u32) -> Result<Self> {
         let rows: u64 = inputs.iter().map(LiveFile::live_rows).sum();
         let stride = (rows / (u64::from(files) * 128).max(16_384)).max(1);
         let picked = inputs.iter().zip(0u64..).map(|(live, nth)| {
@@ -67,10 +69,13 @@ impl ZOrderCurve {
         let picked: Vec<_> = picked.collect();
         let picks = inputs.iter().zip(&picked).filter(|(_, rows)| !rows.is_empty());
         let mut sample = Vec::<Point>::new();
-        reader.read(
+        let columns: Vec<_> = layout.zorder.iter().map(|path| path.column).collect();
+        DataFileReader { store, layout, columns: &columns }.read(
             &picks.map(|(live, rows)| (&live.file, RowSelector::Only(rows))).collect::<Vec<_>>(),
             &mut |rows| {
-                let columns = comparable(rows.batch.columns())?;
+                let columns = comparable(&Vec::from_iter(
+                    layout.zorder.iter().zip(rows.batch.columns()).map(|(path, own)| path.values(own)),
+                ))?;
                 let value = |column: &Rows, row| column.row(row).data().iter().copied().take(LONGEST_VALUE).collect();
                 sample.extend(
                     (0..rows.batch.num_rows()).map(|row| columns.iter().map(|column| value(column, row)).collect()),

@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
-use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use bytes::Bytes;
 use differential_deltalake_core::error::{Error, Result, error};
 use differential_deltalake_core::row::column_mapping::relabel;
@@ -12,17 +12,23 @@ use differential_deltalake_core::row::layout::{CHANGE_TYPE_COLUMN, Layout};
 use differential_deltalake_core::row::partition::NULL_FOLDER;
 use differential_deltalake_core::row::table_layout::TableLayout;
 use differential_deltalake_core::row::table_spec::TableSpec;
-use differential_deltalake_engine::message::{DataFile, FileGroup, FileId, ZORDER_CELL_SUFFIX};
+use differential_deltalake_engine::message::{Clustering, DataFile, FileGroup, FileId, ZORDER_CELL_SUFFIX};
 use differential_deltalake_engine::writer::row_placement::FilePlan;
 use percent_encoding::utf8_percent_encode;
 use uuid::Uuid;
 
 use super::parquet_file::{Pages, ParquetFile};
+use super::row_ids::row_id_fields;
 use super::statistics;
 use crate::log::actions::{Add, StringMap, UNRESERVED, encode_path};
 use crate::store::Store;
 
 pub const CHANGE_FOLDER: &str = "_change_data";
+
+const CLUSTERING_PROVIDER: &str = "ddlake";
+
+/// The tag of a clustered file, which holds the columns that the table was clustered by at the time.
+const CLUSTERED_BY_TAG: &str = "ddlake.clusteredBy";
 
 /// A partition folder's name is truncated to this many bytes. That is safe, as readers take partition values from the
 /// log.
@@ -35,6 +41,8 @@ pub struct NewFile<L> {
     schema: SchemaRef,
     is_change_file: bool,
     is_cell: bool,
+    /// How many columns each batch has after the table's: the change type, or the row id and the row commit version.
+    extra_columns: usize,
     parquet: ParquetFile,
 }
 
@@ -44,25 +52,34 @@ fn refuse(cause: impl std::error::Error + Send + Sync + 'static) -> Error {
 
 impl<L: Deref<Target = Layout>> NewFile<L> {
     pub fn data(layout: L, group: FileGroup, is_cell: bool) -> Self {
-        Self { is_cell, ..Self::new(layout, group, false) }
+        Self { is_cell, ..Self::new(layout, group, Vec::new()) }
+    }
+
+    /// A data file for rows that have been in the table. If that keeps row ids, the batches end with [`row_id_fields`].
+    pub fn rewritten(layout: L, group: FileGroup, is_cell: bool) -> Self {
+        let extra = row_id_fields(&layout);
+        Self { is_cell, ..Self::new(layout, group, extra) }
     }
 
     /// A change file. Its batches have the change type as their last column.
     pub fn changes(layout: L, group: FileGroup) -> Self {
-        Self::new(layout, FileGroup { bucket: None, ..group }, true)
+        let change_type = Arc::new(Field::new(CHANGE_TYPE_COLUMN, DataType::Utf8, true));
+        Self::new(layout, FileGroup { bucket: None, ..group }, vec![change_type])
     }
 
-    fn new(layout: L, group: FileGroup, is_change_file: bool) -> Self {
-        let change_type = is_change_file.then(|| Arc::new(Field::new(CHANGE_TYPE_COLUMN, DataType::Utf8, true)));
-        let fields = layout.data.iter().map(|at| layout.physical[*at].clone()).chain(change_type);
+    fn new(layout: L, group: FileGroup, extra: Vec<FieldRef>) -> Self {
+        let (extra_columns, is_change_file) =
+            (extra.len(), extra.iter().any(|field| field.name() == CHANGE_TYPE_COLUMN));
+        let fields = layout.data.iter().map(|at| layout.physical[*at].clone()).chain(extra);
         let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
         let TableSpec { change_feed, deletion_vectors, .. } = *layout.table_spec;
         // Small pages compress less well, and whoever chooses a codec cares for the size.
-        let is_read_back = change_feed || (deletion_vectors && layout.options.compression.is_none());
+        let is_read_back =
+            change_feed || layout.keeps_row_ids() || (deletion_vectors && layout.options.compression.is_none());
         let pages = if is_read_back && !is_change_file { Pages::Small } else { Pages::Large };
         let parquet =
             ParquetFile::new(schema.clone(), layout.options.compression, pages).with_packed_integers(deletion_vectors);
-        Self { layout, group, schema, is_change_file, is_cell: false, parquet }
+        Self { layout, group, schema, is_change_file, is_cell: false, extra_columns, parquet }
     }
 
     pub fn rows(&self) -> u64 {
@@ -76,7 +93,7 @@ impl<L: Deref<Target = Layout>> NewFile<L> {
     /// Appends rows. `columns` has all the table's columns, including the partition columns.
     pub fn write(&mut self, columns: &[ArrayRef]) -> Result<()> {
         let stored =
-            self.layout.data.iter().map(|at| &columns[*at]).chain(columns.last().filter(|_| self.is_change_file));
+            self.layout.data.iter().map(|at| &columns[*at]).chain(&columns[columns.len() - self.extra_columns..]);
         let stored = stored.zip(self.schema.fields()).map(|(array, field)| relabel(array, field.data_type()));
         let batch =
             stored.collect::<Result<_, _>>().and_then(|stored| RecordBatch::try_new(self.schema.clone(), stored));
@@ -100,11 +117,11 @@ impl<L: Deref<Target = Layout>> NewFile<L> {
         let (path, stats) = if self.is_change_file {
             (format!("{CHANGE_FOLDER}/{folders}cdc-{uuid}.parquet"), None)
         } else {
-            let stats = statistics::collect(self.schema.fields(), &footer, layout.table_spec.stats_columns);
+            let stats = statistics::collect(&self.schema.fields()[..layout.data.len()], &footer, &layout.table_spec);
             let mark = if self.is_cell { ZORDER_CELL_SUFFIX } else { "" };
             (format!("{folders}part-{uuid}{bucket}{mark}.parquet"), Some(stats))
         };
-        Ok((DataFile { id, path, size: bytes.len() as u64, rows, group, stats }, bytes))
+        Ok((DataFile { stats, ..DataFile::new(id, path, bytes.len() as u64, rows, group) }, bytes))
     }
 }
 
@@ -159,6 +176,7 @@ pub fn partition_values(layout: &TableLayout, file: &DataFile) -> StringMap {
 
 /// The action that adds a new file.
 pub fn add(layout: &TableLayout, file: &DataFile, now: i64, data_change: bool) -> Add {
+    let is_clustered = file.clustering == Clustering::Ours;
     Add {
         path: encode_path(&file.path),
         partition_values: partition_values(layout, file),
@@ -166,8 +184,24 @@ pub fn add(layout: &TableLayout, file: &DataFile, now: i64, data_change: bool) -
         modification_time: now,
         data_change,
         stats: file.stats.clone(),
-        tags: None,
+        tags: is_clustered.then(|| [(CLUSTERED_BY_TAG.into(), Some(clustered_by(layout)))].into()),
         deletion_vector: None,
+        base_row_id: file.row_defaults.map(|own| own.base_row_id),
+        default_row_commit_version: file.row_defaults.map(|own| own.commit_version),
+        clustering_provider: is_clustered.then(|| CLUSTERING_PROVIDER.into()),
+    }
+}
+
+fn clustered_by(layout: &TableLayout) -> String {
+    serde_json::json!(layout.table_spec.cluster_columns).to_string()
+}
+
+pub fn clustering_of(layout: &TableLayout, add: &Add) -> Clustering {
+    let tag = add.tags.as_ref().and_then(|tags| tags.get(CLUSTERED_BY_TAG)?.as_ref());
+    match add.clustering_provider.as_deref().filter(|_| !layout.clustering.is_empty()) {
+        Some(CLUSTERING_PROVIDER) if tag == Some(&clustered_by(layout)) => Clustering::Ours,
+        Some(CLUSTERING_PROVIDER) | None => Clustering::None,
+        Some(_) => Clustering::Others,
     }
 }
 

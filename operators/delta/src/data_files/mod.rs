@@ -6,4 +6,5 @@ pub(crate) mod open_file;
 pub(crate) mod parquet_file;
 mod point_read;
 pub mod read;
+mod row_ids;
 pub(crate) mod statistics;

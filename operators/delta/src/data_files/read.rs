@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, new_null_array};
-use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use differential_deltalake_core::error::{Result, bail, error};
 use differential_deltalake_core::row::column_mapping::{ColumnMappingMode, relabel};
 use differential_deltalake_core::row::conform::Conformer;
@@ -22,6 +22,7 @@ use roaring::RoaringBitmap;
 
 use super::open_file::{CheckedParquetFile, RowReader, unreadable};
 use super::point_read::PointReader;
+use super::row_ids::{row_id_columns, row_id_fields};
 use crate::store::{PARALLEL, Store};
 
 /// Which rows of a file to read.
@@ -116,6 +117,8 @@ impl RemainingPositions {
 pub struct ReadExtras<'a> {
     /// Whether the files are change files. The change type is then read as the last column.
     pub change_type: bool,
+    /// Whether to read each row's id and commit version as the last two columns, if the table keeps them.
+    pub row_ids: bool,
     /// Says of each of a file's row groups whether it can be skipped.
     pub skip: Option<Skip<'a>>,
     /// Whether the rows will be written again, in which case no value may depend on the reader's time zone.
@@ -146,7 +149,8 @@ impl DataFileReader<'_> {
     ) -> Result<()> {
         let change_type = extras.change_type.then(|| Arc::new(Field::new(CHANGE_TYPE_COLUMN, DataType::Utf8, true)));
         let fields = self.columns.iter().map(|at| self.layout.updates.fields()[*at].clone()).chain(change_type);
-        let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
+        let hidden = self.hidden_fields(extras);
+        let schema = Arc::new(Schema::new(fields.chain(hidden.clone()).collect::<Vec<_>>()));
         for (files, first) in files.chunks(PARALLEL).zip((0..).step_by(PARALLEL)) {
             let opened = files.iter().map(|(file, pick)| self.open(file, *pick, extras));
             let opened = self.store.block(futures::future::try_join_all(opened))?;
@@ -163,7 +167,8 @@ impl DataFileReader<'_> {
                     })?;
                     for batch in batches {
                         let positions = remaining.take(batch.num_rows());
-                        let batch = self.conform(file, &batch, &schema, extras).map_err(|cause| {
+                        let ids = row_id_columns(&hidden, file, &batch, &positions);
+                        let batch = self.conform(file, &batch, ids, &schema, extras).map_err(|cause| {
                             error!(Table(cause), "the data file {} does not suit the table: {cause}", file.path)
                         })?;
                         deliver(ReadRows { nth, positions, batch })?;
@@ -172,6 +177,10 @@ impl DataFileReader<'_> {
             }
         }
         Ok(())
+    }
+
+    fn hidden_fields(&self, extras: &ReadExtras) -> Vec<FieldRef> {
+        if extras.row_ids { row_id_fields(self.layout) } else { Vec::new() }
     }
 
     async fn open(&self, file: &DataFile, pick: RowSelector<'_>, extras: &ReadExtras<'_>) -> Result<OpenedFile> {
@@ -197,7 +206,9 @@ impl DataFileReader<'_> {
         let roots: Vec<_> = in_file.filter_map(|at| find(&layout.physical[*at])).collect();
         drop(find);
         let change_type = position(reader.schema().fields(), CHANGE_TYPE_COLUMN).filter(|_| extras.change_type);
-        let roots: Vec<_> = roots.into_iter().chain(change_type).collect();
+        let hidden = self.hidden_fields(extras);
+        let hidden = hidden.iter().filter_map(|field| position(reader.schema().fields(), field.name()));
+        let roots: Vec<_> = roots.into_iter().chain(change_type).chain(hidden).collect();
         let (skipped, mut ranges, mut end) =
             (extras.skip.map(|skip| skip(&reader, &decoding)).unwrap_or_default(), Vec::new(), 0u32);
         for (nth, group) in reader.metadata().row_groups().iter().enumerate() {
@@ -223,6 +234,7 @@ impl DataFileReader<'_> {
         &self,
         file: &DataFile,
         batch: &RecordBatch,
+        row_ids: Vec<ArrayRef>,
         schema: &SchemaRef,
         extras: &ReadExtras,
     ) -> Result<RecordBatch> {
@@ -246,15 +258,16 @@ impl DataFileReader<'_> {
             let array = Conformer { column: field.name(), truncate: true }.conform(&array, field.data_type())?;
             Ok(if extras.unpads && layout.is_char(*at) { text_lengths::unpadded(&array) } else { array })
         };
-        let change_type = batch
-            .column_by_name(CHANGE_TYPE_COLUMN)
-            .filter(|_| schema.fields().len() > self.columns.len())
-            .cloned()
-            .map(Ok);
+        let change_type = batch.column_by_name(CHANGE_TYPE_COLUMN).filter(|_| extras.change_type).cloned().map(Ok);
         let options = RecordBatchOptions::new().with_row_count(Some(rows));
         RecordBatch::try_new_with_options(
             schema.clone(),
-            self.columns.iter().map(column).chain(change_type).collect::<Result<_>>()?,
+            self.columns
+                .iter()
+                .map(column)
+                .chain(change_type)
+                .chain(row_ids.into_iter().map(Ok))
+                .collect::<Result<_>>()?,
             &options,
         )
         .map_err(refuse)

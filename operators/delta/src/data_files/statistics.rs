@@ -6,9 +6,11 @@
 use std::collections::BTreeMap;
 
 use arrow::array::{ArrayRef, StringArray};
-use arrow::datatypes::{DataType, Decimal128Type, DecimalType, Fields};
+use arrow::datatypes::{DataType, Decimal128Type, DecimalType, FieldRef};
 use chrono::DateTime;
 use differential_deltalake_core::row::partition::{MICROS_A_DAY, PRINTABLE_DAYS};
+use differential_deltalake_core::row::schema::same_name;
+use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_core::row::text;
 use parquet::file::metadata::ParquetMetaData;
 use parquet::file::statistics::{Statistics, ValueStatistics};
@@ -45,8 +47,9 @@ impl Serialize for ByColumn<'_> {
     }
 }
 
-/// The statistics of a file with the schema `fields`, as JSON. Only the first `columns` leaf columns get any.
-pub fn collect(fields: &Fields, footer: &ParquetMetaData, mut columns: usize) -> String {
+/// The statistics of a file with the schema `fields`, as JSON. Only the table's first leaf columns and its
+/// clustering columns get any.
+pub fn collect(fields: &[FieldRef], footer: &ParquetMetaData, table: &TableSpec) -> String {
     #[derive(Serialize)]
     #[serde(rename_all = "camelCase")]
     struct FileStatistics<'a> {
@@ -55,24 +58,31 @@ pub fn collect(fields: &Fields, footer: &ParquetMetaData, mut columns: usize) ->
         max_values: ByColumn<'a>,
         null_count: ByColumn<'a>,
     }
-    let [min_values, max_values, null_count] = of_fields(fields, footer, &mut 0, &mut columns);
+    let required: Vec<_> = table.cluster_columns.iter().map(Vec::as_slice).collect();
+    let [min_values, max_values, null_count] =
+        of_fields(fields, footer, &mut 0, &mut { table.stats_columns }, &required);
     to_json(&FileStatistics { num_records: footer.file_metadata().num_rows(), min_values, max_values, null_count })
 }
 
-/// The minimums, maximums and null counts of `fields`.
+/// The minimums, maximums and null counts of the next `columns` leaves of `fields`, and of the `required` ones.
 fn of_fields<'a>(
-    fields: &'a Fields,
+    fields: &'a [FieldRef],
     footer: &ParquetMetaData,
     leaf: &mut usize,
     columns: &mut usize,
+    required: &[&[String]],
 ) -> [ByColumn<'a>; 3] {
     let mut all: [ByColumn; 3] = Default::default();
     for field in fields {
+        let required = required.iter().filter_map(|path| path.split_first());
+        let required: Vec<_> =
+            required.filter(|(name, _)| same_name(name, field.name())).map(|(_, rest)| rest).collect();
         let values = match field.data_type() {
-            DataType::Struct(fields) => of_fields(fields, footer, leaf, columns)
+            DataType::Struct(fields) => of_fields(fields, footer, leaf, columns, &required)
                 .map(|children| (!children.0.is_empty()).then_some(Statistic::Struct(children))),
             other => {
-                let values = (*columns > 0 && !other.is_nested()).then(|| of_leaf(other, footer, *leaf));
+                let values = ((*columns > 0 || !required.is_empty()) && !other.is_nested())
+                    .then(|| of_leaf(other, footer, *leaf));
                 *leaf += leaves(other);
                 *columns = columns.saturating_sub(1);
                 values.flatten().unwrap_or_default()

@@ -6,11 +6,14 @@
 use std::collections::{BTreeMap, HashSet};
 
 use delta_kernel::actions::{Metadata, Protocol};
+use differential_deltalake_engine::message::RowDefaults;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::domains::DomainMetadata;
 use crate::checksum;
+use crate::table_metadata::TableMetadata;
 
 /// The version of this library's stored format: its `txn` names, its `commitInfo` and its side files.
 pub const FORMAT: u32 = 2;
@@ -44,6 +47,12 @@ pub struct Add {
     pub tags: Option<StringMap>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub deletion_vector: Option<VectorDescriptor>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub base_row_id: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub default_row_commit_version: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub clustering_provider: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -57,6 +66,10 @@ pub struct Remove {
     pub size: Option<i64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub deletion_vector: Option<VectorDescriptor>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub base_row_id: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub default_row_commit_version: Option<i64>,
 }
 
 /// A file of the change data feed.
@@ -82,7 +95,18 @@ impl Add {
             partition_values: Some(self.partition_values.clone()),
             size: Some(self.size),
             deletion_vector: self.deletion_vector.clone(),
+            base_row_id: self.base_row_id,
+            default_row_commit_version: self.default_row_commit_version,
         }
+    }
+
+    pub fn row_defaults(&self) -> Option<RowDefaults> {
+        Some(RowDefaults { base_row_id: self.base_row_id?, commit_version: self.default_row_commit_version? })
+    }
+
+    pub fn set_row_defaults(&mut self, defaults: Option<RowDefaults>) {
+        (self.base_row_id, self.default_row_commit_version) =
+            defaults.map(|own| (own.base_row_id, own.commit_version)).unzip();
     }
 }
 
@@ -135,6 +159,8 @@ pub struct CommitInfo {
     pub operation_metrics: Value,
     pub is_blind_append: Value,
     pub engine_info: Value,
+    #[serde(skip_serializing_if = "Value::is_null")]
+    pub tags: Value,
     pub ddlake: Option<Provenance>,
 }
 
@@ -148,15 +174,18 @@ impl CommitInfo {
             operation_metrics: Value::Null,
             is_blind_append: blind_append.into(),
             engine_info: concat!("differential-deltalake/", env!("CARGO_PKG_VERSION")).into(),
+            tags: Value::Null,
             ddlake: Some(Provenance { format: FORMAT, crc32: Some(checksum::BLANK.into()), ..provenance }),
         }
     }
 
-    /// Sets the in-commit timestamp to a time after `previous`, the last version's. `None` means that the table has
-    /// none.
-    pub fn after(mut self, previous: Option<i64>) -> Self {
-        let own = previous.map(|previous| previous.saturating_add(1).max(self.timestamp.as_i64().unwrap_or_default()));
-        self.in_commit_timestamp = own.into();
+    /// Adds what the table's features ask for. `previous` is the last version's in-commit timestamp.
+    pub(crate) fn for_table(mut self, table: &TableMetadata, previous: i64) -> Self {
+        let timestamp = previous.saturating_add(1).max(self.timestamp.as_i64().unwrap_or_default());
+        self.in_commit_timestamp = table.has_timestamps().then_some(timestamp).into();
+        if table.row_tracking().columns().is_some() {
+            self.tags = serde_json::json!({ "delta.rowTracking.preserved": "true" });
+        }
         self
     }
 }
@@ -172,6 +201,7 @@ pub enum Action<'a> {
     Remove(Remove),
     Add(&'a Add),
     Cdc(Cdc),
+    DomainMetadata(DomainMetadata),
 }
 
 /// One parsed line of a commit. All fields are `None` for an action that this library does not use.
@@ -185,6 +215,7 @@ pub struct CommitLine {
     pub remove: Option<Remove>,
     pub add: Option<Add>,
     pub cdc: Option<Cdc>,
+    pub domain_metadata: Option<DomainMetadata>,
 }
 
 /// The bytes of a commit, with `info` first.

@@ -3,9 +3,11 @@
 use bytes::Bytes;
 use differential_deltalake_core::error::{Error, Result, bail, error};
 use differential_deltalake_engine::log_requests::Token;
+use differential_deltalake_engine::message::RowIdCounter;
 use futures::{Stream, StreamExt};
 
 use super::actions::{CommitInfo, CommitLine, decode_path};
+use super::domains::DomainMetadata;
 use super::{AddsByPath, by_path, commit_path};
 use crate::checksum;
 use crate::store::{PARALLEL, Store};
@@ -83,7 +85,21 @@ impl CommitFile {
             table_metadata.protocol = line.protocol.clone().unwrap_or(table_metadata.protocol);
             table_metadata.metadata = line.meta_data.clone().unwrap_or(table_metadata.metadata);
         }
+        table_metadata.cluster_columns = self.cluster_columns().unwrap_or(table_metadata.cluster_columns);
         table_metadata
+    }
+
+    fn domains(&self) -> impl Iterator<Item = &DomainMetadata> {
+        self.lines.iter().filter_map(|line| line.domain_metadata.as_ref())
+    }
+
+    fn cluster_columns(&self) -> Option<Vec<Vec<String>>> {
+        self.domains().find_map(DomainMetadata::cluster_columns)
+    }
+
+    /// The row ids that the table has given out, if this commit gives out any.
+    pub fn row_ids(&self) -> Result<Option<RowIdCounter>> {
+        self.domains().find_map(|domain| domain.row_ids().transpose()).transpose()
     }
 
     pub fn apply_to_files(&self, files: &mut AddsByPath) {
@@ -104,9 +120,10 @@ impl CommitFile {
         self.lines.iter().any(|line| line.txn.as_ref().is_some_and(|txn| txn.app_id == app_id))
     }
 
-    /// Whether it sets the metadata or the protocol.
+    /// Whether it sets the metadata, the protocol or the clustering columns.
     pub fn alters_table(&self) -> bool {
         self.lines.iter().any(|line| line.meta_data.is_some() || line.protocol.is_some())
+            || self.cluster_columns().is_some()
     }
 }
 

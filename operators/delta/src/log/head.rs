@@ -4,10 +4,13 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use differential_deltalake_core::error::{Result, bail};
+use differential_deltalake_core::row::table_spec::RowTracking;
+use differential_deltalake_engine::message::RowIdCounter;
 use roaring::RoaringBitmap;
 
 use super::actions::{self, Action, Add, CommitInfo, Provenance};
 use super::continuity::LogAnchor;
+use super::domains::DomainMetadata;
 use super::snapshot::Snapshot;
 use super::{AddsByPath, CommitFile, by_path, check_conditional_put, commit_turns, put_commit, token_text};
 use crate::store::Store;
@@ -34,6 +37,9 @@ pub struct TableHead<'a> {
     pub table_metadata: TableMetadata,
     pub files: AddsByPath,
     pub transactions: HashMap<String, i64>,
+    row_ids: RowIdCounter,
+    /// `row_ids` once the next attempt's files have taken theirs, if any has.
+    staged_row_ids: Option<RowIdCounter>,
     anchor: LogAnchor,
     timestamp: i64,
     lost_races: Option<LostRaces>,
@@ -55,6 +61,8 @@ impl<'a> TableHead<'a> {
             table_metadata,
             files,
             transactions,
+            row_ids: snapshot.row_ids()?,
+            staged_row_ids: None,
             anchor,
             timestamp,
             lost_races: None,
@@ -76,13 +84,14 @@ impl<'a> TableHead<'a> {
             .take()
             .map_or_else(|| store.block(CommitFile::read(store, self.version + 1)), |first| Ok(Some(first)))?
         {
-            self.apply(commit);
+            self.apply(commit)?;
         }
         before.check(store)?;
         self.table_metadata.check()
     }
 
-    fn apply(&mut self, commit: CommitFile) {
+    fn apply(&mut self, commit: CommitFile) -> Result<()> {
+        self.row_ids = commit.row_ids()?.unwrap_or(self.row_ids);
         (self.version, self.timestamp) = (self.version + 1, commit.timestamp());
         self.anchor.advance(commit.start.clone());
         if commit.alters_table() {
@@ -91,6 +100,17 @@ impl<'a> TableHead<'a> {
         commit.apply_to_files(&mut self.files);
         self.transactions
             .extend(commit.lines.into_iter().filter_map(|line| line.txn).map(|txn| (txn.app_id, txn.version)));
+        Ok(())
+    }
+
+    /// Gives a file of `rows` that the next attempt adds its row ids, if it needs them and has none.
+    pub fn with_row_ids(&mut self, mut add: Add, rows: u64) -> Add {
+        if self.table_metadata.row_tracking() != RowTracking::Off && add.row_defaults().is_none() {
+            let of_live = self.files.get(&actions::decode_path(&add.path)).and_then(Add::row_defaults);
+            let new = || self.staged_row_ids.get_or_insert(self.row_ids).assign(rows, self.version + 1);
+            add.set_row_defaults(Some(of_live.unwrap_or_else(new)));
+        }
+        add
     }
 
     /// Stores the deletion vectors for the next attempt, and returns the actions with their descriptors. Each file
@@ -109,18 +129,18 @@ impl<'a> TableHead<'a> {
     }
 
     /// Tries to commit the next version, and returns whether it succeeded. If not, `self` has caught up with the log.
-    pub fn try_commit(&mut self, operation: &str, provenance: Provenance, actions: &[Action]) -> Result<bool> {
+    pub fn try_commit(&mut self, operation: &str, provenance: Provenance, mut actions: Vec<Action>) -> Result<bool> {
+        actions.extend(self.staged_row_ids.take().map(DomainMetadata::of_row_ids).map(Action::DomainMetadata));
         let (store, token, version) = (self.store, uuid::Uuid::new_v4().as_u128(), self.version + 1);
         let info =
             CommitInfo::new(operation, runtime::now(), false, Provenance { token: token_text(token), ..provenance });
-        let bytes =
-            actions::encode(info.after(self.table_metadata.has_timestamps().then_some(self.timestamp)), actions);
+        let bytes = actions::encode(info.for_table(&self.table_metadata, self.timestamp), &actions);
         self.anchor.check_before_put(store)?;
         let commit = store.block(put_commit(store, version, &bytes))?;
         let (commit, staged) = (commit.map_or_else(|| CommitFile::parse(version, &bytes), Ok)?, self.staged.take());
         if commit.token() == Some(token) {
             self.anchor.check_after_put(store)?;
-            self.apply(commit);
+            self.apply(commit)?;
             if self.lost_races.take().is_some_and(|lost_races| lost_races.asked.is_some()) {
                 // The commit has succeeded, so ignore a failure: a leftover request only makes each sink wait once.
                 let _ = store.block(commit_turns::withdraw(store));

@@ -78,7 +78,14 @@ impl LiveFiles {
         let adopted = adds.into_iter().zip(counts).map(|(add, rows)| {
             self.found += 1;
             let id = self.id_of(&decode_path(&add.path)).unwrap_or(FileId::Found(self.found));
-            let file = DataFile { id, rows, ..describer.describe(layout, &add.path, &add.partition_values, add.size)? };
+            let (row_defaults, clustering) = (add.row_defaults(), encode::clustering_of(layout, &add));
+            let file = DataFile {
+                id,
+                rows,
+                row_defaults,
+                clustering,
+                ..describer.describe(layout, &add.path, &add.partition_values, add.size)?
+            };
             let dead = add.deletion_vector.as_ref().and_then(|_| bitmaps.next()).unwrap_or_default();
             self.insert(id, add, rows);
             Ok(LiveFile { file, dead: Arc::new(dead) })
@@ -103,7 +110,7 @@ impl FileDescriber {
         let path = decode_path(uri);
         let in_range = |bucket: &u32| layout.table_spec.buckets.as_ref().is_some_and(|buckets| *bucket < buckets.count);
         let group = FileGroup { bucket: encode::parse_name(&path).flatten().filter(in_range), ..group };
-        Ok(DataFile { id: FileId::Found(0), path, size: size as u64, rows: UNCOUNTED, group, stats: None })
+        Ok(DataFile::new(FileId::Found(0), path, size as u64, UNCOUNTED, group))
     }
 }
 

@@ -6,6 +6,7 @@ pub(crate) mod checkpoint_file;
 mod commit_file;
 pub(crate) mod commit_turns;
 pub(crate) mod continuity;
+pub mod domains;
 pub(crate) mod head;
 mod listing;
 pub(crate) mod live_files;

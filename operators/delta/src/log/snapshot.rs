@@ -14,11 +14,13 @@ use delta_kernel::{DeltaResult, Engine, EngineData, SnapshotRef};
 use delta_kernel_engine::DefaultEngineBuilder;
 use delta_kernel_engine::executor::tokio::TokioMultiThreadExecutor;
 use differential_deltalake_core::error::{Error, Result, error};
+use differential_deltalake_engine::message::RowIdCounter;
 use futures::TryStreamExt;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::actions::{Add, StringMap, Txn, VectorDescriptor};
+use super::domains::{CLUSTERING, DomainMetadata, ROW_TRACKING};
 use super::{CommitFile, FOLDER, LogListing};
 use crate::data_files::open_file::CheckedParquetFile;
 use crate::store::{Store, is_transient};
@@ -41,6 +43,7 @@ pub struct Snapshot {
     /// The first bytes of the version's commit, if it was loaded as the latest version and the commit is still in the
     /// log.
     start: Option<Bytes>,
+    cluster_columns: Vec<Vec<String>>,
 }
 
 /// The fields of a `remove` that vacuum needs.
@@ -129,7 +132,29 @@ impl Snapshot {
             }
             builder.build(&*engine)
         })?;
-        Ok(Self { store: store.clone(), engine, inner, start: None })
+        let mut snapshot = Self { store: store.clone(), engine, inner, start: None, cluster_columns: Vec::new() };
+        if snapshot.table_metadata().supports("clustering") {
+            snapshot.cluster_columns =
+                snapshot.domain(CLUSTERING)?.and_then(|own| own.cluster_columns()).unwrap_or_default();
+        }
+        Ok(snapshot)
+    }
+
+    /// The latest action of a metadata domain.
+    fn domain(&self, name: &str) -> Result<Option<DomainMetadata>> {
+        let fields =
+            [("domain", DataType::STRING), ("configuration", DataType::STRING), ("removed", DataType::BOOLEAN)];
+        self.fold(("domainMetadata", &fields), |latest: &mut Option<_>, action: DomainMetadata| {
+            if action.domain == name {
+                latest.get_or_insert(action);
+            }
+        })
+    }
+
+    /// The row ids that the table has given out.
+    pub fn row_ids(&self) -> Result<RowIdCounter> {
+        let domain = if self.table_metadata().supports("rowTracking") { self.domain(ROW_TRACKING)? } else { None };
+        Ok(domain.map(|domain| domain.row_ids()).transpose()?.flatten().unwrap_or_default())
     }
 
     pub fn version(&self) -> u64 {
@@ -146,7 +171,11 @@ impl Snapshot {
 
     pub fn table_metadata(&self) -> TableMetadata {
         let table = self.inner.table_configuration();
-        TableMetadata { protocol: table.protocol().clone(), metadata: table.metadata().clone() }
+        TableMetadata {
+            protocol: table.protocol().clone(),
+            metadata: table.metadata().clone(),
+            cluster_columns: self.cluster_columns.clone(),
+        }
     }
 
     /// Folds the actions of one kind: those since the checkpoint, newest first, and then those in the checkpoint.
@@ -221,6 +250,9 @@ impl Snapshot {
         struct Constants {
             partition_values: Option<StringMap>,
             tags: Option<StringMap>,
+            base_row_id: Option<i64>,
+            default_row_commit_version: Option<i64>,
+            clustering_provider: Option<String>,
         }
         call_kernel(&self.store, || {
             let mut files = Vec::new();
@@ -242,6 +274,9 @@ impl Snapshot {
                         stats: row.stats,
                         tags: row.file_constant_values.tags,
                         deletion_vector: row.deletion_vector,
+                        base_row_id: row.file_constant_values.base_row_id,
+                        default_row_commit_version: row.file_constant_values.default_row_commit_version,
+                        clustering_provider: row.file_constant_values.clustering_provider,
                     },
                 ));
             }
@@ -252,7 +287,7 @@ impl Snapshot {
     /// Folds the actions that a checkpoint of this version holds.
     pub fn reconciled<S: Default>(&self, take: impl Fn(&mut S, RecordBatch) -> DeltaResult<()>) -> Result<S> {
         // The kernel drops old actions according to the table's retention, and parses only one spelling of a duration.
-        let TableMetadata { protocol, metadata } = self.table_metadata().with_plain_retention()?;
+        let TableMetadata { protocol, metadata, .. } = self.table_metadata().with_plain_retention()?;
         call_kernel(&self.store, || {
             let table = TableConfiguration::try_new(
                 metadata.clone(),
@@ -306,10 +341,13 @@ fn explain(store: &Store, error: &delta_kernel::Error) -> Error {
         (None, delta_kernel::Error::Backtraced { source, .. }) => explain(store, source),
         (None, delta_kernel::Error::MaxCatalogVersion(_)) => error!(
             Table,
-            "the table uses catalogManaged, which this library cannot honour; turn it off, or use another table"
+            "the table uses catalogManaged, which this library cannot honour; use the table through its catalog's engine, or name another table"
         ),
         (None, delta_kernel::Error::Unsupported(what)) => {
-            error!(Table, "the table uses what this library cannot honour ({what}); turn it off, or use another table")
+            error!(
+                Table,
+                "the table uses what this library cannot honour ({what}); use a newer library, or name another table"
+            )
         }
         (None, _) => {
             error!(Table, "the log cannot be read: {}; repair it, or restore it from a copy", store.describe(error))

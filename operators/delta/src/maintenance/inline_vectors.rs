@@ -61,5 +61,5 @@ fn try_to_move(store: &Store, head: &mut TableHead) -> Result<bool> {
     });
     let (new, now) = (head.stage_vectors(new.collect())?, runtime::now());
     let removes = old.iter().map(|add| Action::Remove(add.remove(now, false)));
-    head.try_commit(OPTIMIZE, Provenance::default(), &removes.chain(new.iter().map(Action::Add)).collect::<Vec<_>>())
+    head.try_commit(OPTIMIZE, Provenance::default(), removes.chain(new.iter().map(Action::Add)).collect())
 }

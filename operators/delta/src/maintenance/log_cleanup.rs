@@ -68,7 +68,9 @@ impl<'a> LogFiles<'a> {
 
     /// The log files that precede the checkpoint from which the version at `cutoff` is loaded, oldest first. They are
     /// followed by the sidecars older than `long_ago` that only expired checkpoints reference.
-    pub fn expired(&self, store: &Store, cutoff: i64, long_ago: i64) -> Result<Vec<ListedFile>> {
+    ///
+    /// The versions before `protected_before` expire only together, and their checkpoints after their commits.
+    pub fn expired(&self, store: &Store, cutoff: i64, long_ago: i64, protected_before: u64) -> Result<Vec<ListedFile>> {
         let Some(version) = self.version_at(cutoff) else { return Ok(Vec::new()) };
         // Some readers fail if the checkpoint that `_last_checkpoint` names is gone.
         let hint = store.block(hinted_checkpoint(store))?;
@@ -84,13 +86,17 @@ impl<'a> LogFiles<'a> {
             .filter(|file| parse_name(&file.path).is_some_and(|(version, _)| version < kept))
             .cloned()
             .collect();
-        if expired.is_empty() {
-            return Ok(expired);
+        if expired.is_empty() || kept < protected_before {
+            return Ok(Vec::new());
         }
         // The checkpoint is about to become the only record of the expired commits, so check that it can be read.
         snapshot.check()?;
         snapshot.files()?;
-        expired.sort_by(|a, b| a.path.cmp(&b.path));
+        expired.sort_by_cached_key(|file| {
+            let is_protected =
+                |(version, kind): (u64, &str)| version < protected_before && kind.starts_with("checkpoint.");
+            (parse_name(&file.path).is_some_and(is_protected), file.path.clone())
+        });
         let folder = format!("{FOLDER}/_sidecars/");
         let old: Vec<_> = self
             .all

@@ -122,6 +122,14 @@ impl Restore {
         }
         let target = TableHead::of(store, &Snapshot::at(store, version)?)?;
         target.table_metadata.check()?;
+        let mut features =
+            target.table_metadata.protocol.reader_features().into_iter().flatten().map(ToString::to_string);
+        if let Some(feature) = features.find(|feature| !head.table_metadata.supports(feature)) {
+            bail!(
+                Table,
+                "version {version} uses {feature}, which the table has dropped since; restore a later version"
+            );
+        }
         let mut paths = BTreeSet::new();
         for add in only_in(&target.files, &head.files) {
             paths.insert(decode_path(&add.path));
@@ -182,8 +190,13 @@ impl Restore {
                 return Ok(restored);
             }
             let added = with_usable_vectors(store, head, target, added)?;
+            let with_row_ids = |add: Add| {
+                let rows = counts[&add.path];
+                head.with_row_ids(add, rows)
+            };
+            let added: Vec<_> = added.into_iter().map(with_row_ids).collect();
             actions.extend(added.iter().map(Action::Add));
-            if head.try_commit(RESTORE, Provenance { rows_added, rows_removed, ..Provenance::default() }, &actions)? {
+            if head.try_commit(RESTORE, Provenance { rows_added, rows_removed, ..Provenance::default() }, actions)? {
                 return Ok(restored);
             }
         }

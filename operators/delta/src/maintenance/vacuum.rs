@@ -137,13 +137,18 @@ impl Vacuum {
         let (retention, log_retention) = self.retention(&latest)?;
         let cutoff = |retention: Duration| now.saturating_sub(retention.as_millis().try_into().unwrap_or(i64::MAX));
         let files = unreferenced_files::find(store, &all, &log, &latest, cutoff(retention), now)?;
-        let log_files =
-            log_retention.map(|retention| log.expired(store, cutoff(retention), now - MAX_UNCOMMITTED_AGE_MS));
+        let protected_before = latest.table_metadata().protected_before()?;
+        let log_files = log_retention
+            .map(|retention| log.expired(store, cutoff(retention), now - MAX_UNCOMMITTED_AGE_MS, protected_before));
         let mut log_files = log_files.transpose()?.unwrap_or_default();
         if log_retention.is_some() {
             let start =
                 log_files.iter().filter_map(|file| parse_name(&file.path)).map(|(version, _)| version + 1).max();
-            log_files.extend(log.redundant_checkpoints(store, start.unwrap_or(0), cutoff(CHECKPOINT_RETENTION))?);
+            log_files.extend(log.redundant_checkpoints(
+                store,
+                start.unwrap_or(0).max(protected_before),
+                cutoff(CHECKPOINT_RETENTION),
+            )?);
         }
         stage.advance(1);
         if !self.dry_run {

@@ -80,11 +80,12 @@ pub fn widen(options: &SinkConfig, types: &BTreeMap<String, DataType>) -> Result
                 bail!(Conflict, "the table changed while it was being widened; stop its writers, and start again");
             }
             let now = runtime::now();
-            let added: Vec<_> = files.iter().map(|file| encode::add(layout, file, now, false)).collect();
+            let added: Vec<_> =
+                files.iter().map(|file| head.with_row_ids(encode::add(layout, file, now, false), file.rows)).collect();
             let mut actions = table_metadata.actions_after(&before);
             actions.extend(replaced.iter().map(|add| Action::Remove(add.remove(now, false))));
             actions.extend(added.iter().map(Action::Add));
-            if head.try_commit(OPERATION, Provenance::default(), &actions)? {
+            if head.try_commit(OPERATION, Provenance::default(), actions)? {
                 return Ok(());
             }
         }

@@ -15,6 +15,7 @@ use super::IndexFolder;
 use super::segment::{self, BLOCK_BYTES};
 use crate::checksum;
 use crate::log::actions::FORMAT;
+use crate::log_context::log;
 use crate::store::{ListedFile, PARALLEL};
 
 #[derive(Serialize, Deserialize)]
@@ -86,7 +87,7 @@ impl IndexFolder<'_> {
         let files = files.into_iter().map(|ManifestFile { path, size, rows, group, omitted }| {
             let omitted = Arc::new(RoaringBitmap::deserialize_from(&z85::decode(omitted).ok()?[..]).ok()?);
             next = next.checked_add(rows)?;
-            let file = DataFile { id: FileId::Found(0), path, size, rows, group, stats: None };
+            let file = DataFile::new(FileId::Found(0), path, size, rows, group);
             Some(RunFile { file, first: next - rows, omitted })
         });
         Some((IndexRun { id, entries, shape, files: files.collect::<Option<_>>()? }, seed))
@@ -126,8 +127,17 @@ impl IndexFolder<'_> {
         let (runs, seed) = self.runs_among(&listed, seed)?;
         let used: HashSet<_> = runs.iter().flat_map(|run| self.paths(run)).collect();
         let unused = listed.into_iter().map(|file| file.path).filter(|path| !used.contains(path) && store.holds(path));
+        let unused: Vec<_> = unused.collect();
+        if let Some(run) = unused.iter().find(|path| path.ends_with(".run")) {
+            log!(
+                WARN,
+                store.log_context,
+                run,
+                "a run of the stored index is damaged or no longer suits, and is built again"
+            );
+        }
         // A sink may lack the permission to delete, and what is left only takes room.
-        self.delete_files(unused.collect()).unwrap_or_default();
+        self.delete_files(unused).unwrap_or_default();
         Ok((runs, seed))
     }
 }

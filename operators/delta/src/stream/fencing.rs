@@ -12,7 +12,7 @@ use bytes::Bytes;
 use differential_deltalake_core::error::{Result, bail};
 use differential_deltalake_core::options::SinkConfig;
 use differential_deltalake_core::row::layout::Layout;
-use differential_deltalake_core::row::table_spec::TableSpec;
+use differential_deltalake_core::row::table_spec::{RowTracking, TableSpec};
 use differential_deltalake_engine::committer::Claimed;
 use differential_deltalake_engine::log_requests::{CLAIM, Token};
 
@@ -93,7 +93,9 @@ pub fn claim(
         manifest.set_fingerprints(seed, layout);
         let tombstones = manifest.tombstones().map(|batch| RecordBatch::clone(batch).into()).collect();
         let (deleting, offsets) = (table_metadata.deleting(options), manifest.offsets());
+        let row_ids = snapshot.as_ref().map(Snapshot::row_ids).transpose()?.unwrap_or_default();
         let claimed = Claimed {
+            row_ids: (table_spec.row_tracking != RowTracking::Off).then_some(row_ids),
             beginning,
             version,
             files: live,
@@ -154,6 +156,9 @@ fn commit_claim(
             Action::MetaData(&table.table_metadata.metadata),
         ]);
     }
+    if version == 0 {
+        actions.extend(table.table_metadata.clustering_after(&[]));
+    }
     if !table.has_state {
         table.manifest.set_columns(&table.table_metadata.table_spec()?)?;
         let first = table.manifest.next_increment(BTreeMap::new(), &[], now)?;
@@ -179,8 +184,7 @@ fn commit_claim(
         anchor = Some(LogAnchor::new(last, commit.as_ref(), table_id));
     }
     loop {
-        let bytes =
-            actions::encode(info.clone().after(table.table_metadata.has_timestamps().then_some(timestamp)), &actions);
+        let bytes = actions::encode(info.clone().for_table(&table.table_metadata, timestamp), &actions);
         let commit = store.block(put_commit(store, version, &bytes))?;
         let mut commit = commit.map_or_else(|| CommitFile::parse(version, &bytes), Ok)?;
         loop {

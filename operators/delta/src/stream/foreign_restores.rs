@@ -223,7 +223,7 @@ fn record_search(store: &Store, options: &SinkConfig, snapshot: &Snapshot, check
     head.prepare()?;
     while checked_at(app_id, &head.transactions) == checked {
         let provenance = Provenance { app_id: app_id.clone(), ..Provenance::default() };
-        if head.try_commit(PROGRESS, provenance, &[StreamCounter::Checked.set(app_id, snapshot.version() as i64)])? {
+        if head.try_commit(PROGRESS, provenance, vec![StreamCounter::Checked.set(app_id, snapshot.version() as i64)])? {
             break;
         }
     }
@@ -276,7 +276,7 @@ pub fn resolve(
             actions.push(StreamCounter::State.set(app_id, earlier_state(store, app_id, restore.target, current)?));
         }
         is_suspect &=
-            !head.try_commit(CLAIM, Provenance { app_id: app_id.clone(), ..Provenance::default() }, &actions)?;
+            !head.try_commit(CLAIM, Provenance { app_id: app_id.clone(), ..Provenance::default() }, actions)?;
     }
 }
 

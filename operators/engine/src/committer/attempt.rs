@@ -133,14 +133,20 @@ impl Committer {
             .filter(|interval| interval.changeset.needs_commit() || self.progress.replace_pending)
             .map(|interval| &interval.layout)
             .filter(|new| self.table.layout.as_ref().is_none_or(|old| !Arc::ptr_eq(old, new)));
+        let (version, mut row_ids) = (self.table.version + 1, self.table.row_ids);
+        let with_row_ids = |file: &DataFile| DataFile {
+            row_defaults: row_ids.as_mut().map(|ids| ids.assign(file.rows, version)),
+            ..file.clone()
+        };
         Some(Proposal {
-            version: self.table.version + 1,
+            version,
             epochs: interval.map(|interval| self.progress.stored..interval.upper),
             table_spec: new_layout.map(|layout| layout.table_spec.clone()),
             changed: interval.and_then(|interval| interval.changeset.changed),
             rows_added: new_files.iter().map(|file| file.rows).sum(),
             rows_removed: changes.rows_removed,
-            added: new_files.into_iter().chain(&changes.rewritten).cloned().collect(),
+            added: new_files.into_iter().chain(&changes.rewritten).map(with_row_ids).collect(),
+            row_ids,
             change_files: changes.change_files.clone(),
             vectors: stored_vectors.clone(),
             begun: changes.begun.as_millis() as i64,

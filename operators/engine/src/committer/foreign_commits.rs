@@ -43,6 +43,7 @@ impl Committer {
         }
         let changes_deleting = entry.deleting.is_some_and(|deleting| deleting != self.table.deleting);
         self.table.deleting = entry.deleting.unwrap_or(self.table.deleting);
+        self.table.row_ids = self.table.row_ids.map(|known| entry.row_ids.unwrap_or(known));
         let has_files = !(entry.removed.is_empty() && entry.added.is_empty());
         let changes_live_files =
             !entry.removed.is_empty() || entry.added.iter().any(|live| self.table.live.get(live.file.id).is_some());

@@ -69,6 +69,7 @@ use write_coalescer::WriteCoalescer;
 use crate::compaction::job::{JobResult, JobWork, Owners};
 use crate::compaction::planner::Compactor;
 use crate::log_requests::{DeleteStrategy, LogRequest};
+use crate::message::RowIdCounter;
 use crate::message::{BarrierReport, IndexRun, LiveFile, Purpose, ToCommitter, ToWriter};
 use crate::restart::RunStart;
 use crate::writer::WriterConfig;
@@ -83,6 +84,8 @@ pub struct Claimed {
     pub runs: Vec<IndexRun>,
     pub tombstones: Vec<WireBatch>,
     pub deleting: DeleteStrategy,
+    /// Set if the table's new files get row ids.
+    pub row_ids: Option<RowIdCounter>,
     /// Whether the run's schema differs from the table's. The first commit that has rows then sets it.
     pub evolved: bool,
     /// A random number, from which the run's commit tokens are derived.

@@ -1,5 +1,5 @@
 //! The state `Preparing`, in which the workers write what an interval needs before it can delete rows: copy-on-write
-//! files, change files, and new files with the values of other programs' columns.
+//! files, change files, and new files with the row ids and other programs' values that their rows keep.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -65,7 +65,7 @@ impl Committer {
         let is_listed = !layout.keyed || (layout.table_spec.change_feed && !reconciles);
         let updated = is_listed.then(|| Arc::new(changeset.updated.clone()));
         let most = ((dead / MIN_CHANGED_ROWS) as usize).min(deleted.len() + retracted.len());
-        let most = if is_listed && !layout.keeps_others_values() { most } else { 1 };
+        let most = if is_listed && !layout.completes_new_rows() { most } else { 1 };
         let count = most.clamp(1, self.owners.workers.min(MAX_CHANGE_JOBS));
         let deleted = shares(deleted, count, |(_, rows)| rows.len()).into_iter().zip(shares(retracted, count, rows));
         let inserted = shares(inserted, count, |file| file.rows).into_iter().rev();
@@ -74,7 +74,7 @@ impl Committer {
             retracted,
             inserted,
             updated: updated.clone(),
-            reinserted: if layout.keeps_others_values() { changeset.reinserted.clone() } else { Vec::new() },
+            reinserted: if layout.completes_new_rows() { changeset.reinserted.clone() } else { Vec::new() },
             needs_change_files: self.table.deleting.change_feed,
         };
         deleted.zip(inserted).map(share).collect()

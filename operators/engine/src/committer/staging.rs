@@ -87,7 +87,7 @@ impl Committer {
             }
         };
         let Interval { changeset, layout, .. } = interval;
-        let keeps_values = layout.keeps_others_values() && !changeset.added.is_empty();
+        let keeps_values = layout.completes_new_rows() && !changeset.added.is_empty();
         let reads_changes = (self.table.deleting.change_feed || keeps_values) && !changeset.dead.is_empty();
         if reads_changes && self.table.stored_files(&interval.changeset).is_none() {
             return Ok(());

@@ -10,7 +10,7 @@ use roaring::RoaringBitmap;
 use super::Claimed;
 use super::tracked_files::TrackedFiles;
 use crate::log_requests::{DeleteStrategy, Proposal};
-use crate::message::{Changeset, DataFile, FileId, LiveFile};
+use crate::message::{Changeset, DataFile, FileId, LiveFile, RowIdCounter};
 
 pub struct KnownTable {
     /// The last version read or written.
@@ -20,6 +20,7 @@ pub struct KnownTable {
     /// `None` until the table has the run's schema.
     pub layout: Option<Arc<Layout>>,
     pub deleting: DeleteStrategy,
+    pub row_ids: Option<RowIdCounter>,
     pub live: TrackedFiles,
     /// Data files that are stored, and that no commit names yet.
     pub uncommitted: HashMap<FileId, DataFile>,
@@ -36,6 +37,7 @@ impl KnownTable {
             own_version: claimed.version,
             layout: (!claimed.evolved).then_some(layout),
             deleting: claimed.deleting,
+            row_ids: claimed.row_ids,
             live,
             uncommitted: HashMap::new(),
         }
@@ -62,6 +64,7 @@ impl KnownTable {
                 self.live.insert(LiveFile { file, dead });
             }
         }
+        self.row_ids = proposal.row_ids;
         (self.version, self.own_version) = (proposal.version, proposal.version);
     }
 }

@@ -9,8 +9,12 @@ pub fn plan_tasks(mut files: Vec<LiveFile>, target: u64) -> Vec<RewriteTask> {
     let (mut tasks, mut bytes, mut rows) = (Vec::<RewriteTask>::new(), 0, 0);
     for live in files {
         (bytes, rows) = (bytes + live.live_bytes(), rows + live.file.rows);
-        let fits = live.live_bytes() < target / 2 && bytes <= target && rows <= MAX_TASK_ROWS && !live.file.is_cell();
-        match tasks.last_mut().filter(|task| fits && !task[0].file.is_cell() && task[0].file.group == live.file.group) {
+        let fits =
+            live.live_bytes() < target / 2 && bytes <= target && rows <= MAX_TASK_ROWS && !live.file.is_never_merged();
+        match tasks
+            .last_mut()
+            .filter(|task| fits && !task[0].file.is_never_merged() && task[0].file.group == live.file.group)
+        {
             Some(task) => task.push(live),
             None => {
                 (bytes, rows) = (live.live_bytes(), live.file.rows);

@@ -132,7 +132,7 @@ impl Compactor {
     fn pick<'a>(&self, group: impl Iterator<Item = &'a LiveFile>, lane: usize, is_busy: bool) -> Option<RewriteTask> {
         let CompactionPolicy { fan_in, min_dead } = self.policy;
         let is_small = |live: &LiveFile| {
-            live.live_bytes() < self.target / 4 && live.live_rows() < MAX_TASK_ROWS / 4 && !live.file.is_cell()
+            live.live_bytes() < self.target / 4 && live.live_rows() < MAX_TASK_ROWS / 4 && !live.file.is_never_merged()
         };
         let has_high_delete_ratio = |live: &LiveFile| {
             live.dead.len() >= min_dead && live.dead.len() * if is_busy { 2 } else { 4 } >= live.file.rows
@@ -156,7 +156,7 @@ impl Compactor {
             let (size, spare_rows) = (files[at].live_bytes(), MAX_TASK_ROWS.saturating_sub(files[at].file.rows));
             let along = sums
                 .iter()
-                .take(if files[at].file.is_cell() { 0 } else { at })
+                .take(if files[at].file.is_never_merged() { 0 } else { at })
                 .take_while(|(bytes, rows)| *bytes <= size && *rows <= spare_rows)
                 .count();
             return Some([task(&files[at..=at]), task(&files[..along])].concat());
@@ -217,14 +217,7 @@ mod tests {
     #[test]
     fn a_busy_compactor_purges_a_half_dead_file_and_defers_the_others() {
         let file = |number, dead| LiveFile {
-            file: DataFile {
-                id: FileId::Found(number),
-                path: String::new(),
-                size: 100 << 20,
-                rows: 10_000,
-                group: FileGroup::default(),
-                stats: None,
-            },
+            file: DataFile::new(FileId::Found(number), String::new(), 100 << 20, 10_000, FileGroup::default()),
             dead: crate::message::all_positions(dead).into(),
         };
         let (mut compactor, mut live) = (Compactor::new(128 << 20, 1), TrackedFiles::default());
@@ -249,7 +242,7 @@ mod tests {
     #[test]
     fn a_long_stream_of_small_files_keeps_few_and_writes_each_row_a_few_times() {
         let file = |id, size| LiveFile {
-            file: DataFile { id, path: String::new(), size, rows: size / 50, group: FileGroup::default(), stats: None },
+            file: DataFile::new(id, String::new(), size, size / 50, FileGroup::default()),
             dead: Default::default(),
         };
         let (mut compactor, mut live, mut rewritten) = (Compactor::new(128 << 20, 1), TrackedFiles::default(), 0);

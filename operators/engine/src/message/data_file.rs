@@ -59,6 +59,50 @@ pub struct DataFile {
     pub rows: u64,
     pub group: FileGroup,
     pub stats: Option<String>,
+    /// Set once a commit has added the file to a table with row tracking.
+    pub row_defaults: Option<RowDefaults>,
+    pub clustering: Clustering,
+}
+
+/// The row id and the row commit version of the rows for which a file stores none.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct RowDefaults {
+    /// The id of the file's first row. The others count on from it.
+    pub base_row_id: i64,
+    pub commit_version: i64,
+}
+
+/// Gives out row ids that no file of the table has had.
+#[derive(Clone, Copy, Debug)]
+pub struct RowIdCounter {
+    /// The highest id so far, or -1.
+    pub high_water_mark: i64,
+}
+
+impl Default for RowIdCounter {
+    fn default() -> Self {
+        Self { high_water_mark: -1 }
+    }
+}
+
+impl RowIdCounter {
+    /// Takes the ids for a file of `rows` that the commit of `version` adds.
+    pub fn assign(&mut self, rows: u64, version: u64) -> RowDefaults {
+        let base_row_id = self.high_water_mark.saturating_add(1);
+        self.high_water_mark = self.high_water_mark.saturating_add_unsigned(rows);
+        RowDefaults { base_row_id, commit_version: version as i64 }
+    }
+}
+
+/// Who has clustered a file's rows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Clustering {
+    /// Nobody, or this library by other columns than the table now has.
+    #[default]
+    None,
+    Ours,
+    /// Another program, which alone may cluster them again.
+    Others,
 }
 
 /// Ends the stem of a file's name if the file is one of several cells of a Z-order.
@@ -71,7 +115,17 @@ impl DataFile {
         (u128::from(self.size) * u128::from(live) / u128::from(self.rows.max(1))) as u64
     }
 
-    /// Whether merging it with others would undo a Z-order.
+    /// A file that no commit names yet.
+    pub fn new(id: FileId, path: String, size: u64, rows: u64, group: FileGroup) -> Self {
+        Self { id, path, size, rows, group, stats: None, row_defaults: None, clustering: Clustering::None }
+    }
+
+    /// Whether merging it with others would undo an order of the rows.
+    pub fn is_never_merged(&self) -> bool {
+        self.is_cell() || self.clustering == Clustering::Others
+    }
+
+    /// Whether it is one of several cells of a Z-order.
     pub fn is_cell(&self) -> bool {
         self.path.strip_suffix(".parquet").is_some_and(|name| name.ends_with(ZORDER_CELL_SUFFIX))
     }

@@ -105,7 +105,7 @@ impl SimulatedRun {
     }
 
     pub(super) fn describe(&self, id: FileId, rows: usize, group: FileGroup) -> DataFile {
-        DataFile { id, path: self.path(id), size: rows as u64, rows: rows as u64, group, stats: None }
+        DataFile::new(id, self.path(id), rows as u64, rows as u64, group)
     }
 
     pub(super) fn scan(&self, scan: &Scan, layout: &Layout, world: &World) -> (Vec<ScannedRows>, Vec<(FileId, Error)>) {
@@ -272,7 +272,7 @@ pub fn adopt(
         let known = files.iter().find_map(|(id, known)| (known == path).then_some(*id));
         let (id, rows) = (known.unwrap_or(FileId::Found(*counter)), world.table.rows[path]);
         files.insert(id, path.clone());
-        let file = DataFile { id, path: path.clone(), size: rows, rows, group: FileGroup::default(), stats: None };
+        let file = DataFile::new(id, path.clone(), rows, rows, FileGroup::default());
         LiveFile { file, dead: dead.clone() }
     });
     adopted.collect()

@@ -154,6 +154,7 @@ impl SimulatedRun {
             tombstones,
             deleting,
             evolved: false,
+            row_ids: None,
             seed: world.rng.random(),
         };
         let mut run = Self {

@@ -72,7 +72,7 @@ impl Writer {
         }
         let barrier = match std::mem::take(&mut self.state) {
             WriterState::Applying(active) => return self.apply_step(active).map(|()| true),
-            WriterState::Reshuffling(barrier) => barrier,
+            WriterState::Reshuffling(barrier) => *barrier,
             WriterState::Idle => match self.barriers.pop_front_if(|barrier| barrier.upper <= self.input.frontier) {
                 Some(barrier) => barrier,
                 None => return Ok(false),
@@ -86,7 +86,7 @@ impl Writer {
             let active = self.begin_barrier(barrier)?;
             self.apply_step(Box::new(active))?;
         } else {
-            self.state = WriterState::Reshuffling(barrier);
+            self.state = WriterState::Reshuffling(barrier.into());
         }
         Ok(progress != ReshuffleProgress::Waiting)
     }

@@ -98,7 +98,7 @@ enum WriterState {
     #[default]
     Idle,
     /// The barrier covers an epoch with retractions, so unpartitioned rows are first sent to their owners.
-    Reshuffling(Barrier),
+    Reshuffling(Box<Barrier>),
     Applying(Box<ActiveBarrier>),
     /// The next pass waits for the stored index.
     LookingUp(Box<ActiveBarrier>),

@@ -1,7 +1,7 @@
-//! Keeps the values of the columns that other programs added, when an upsert replaces a row.
+//! Gives a row what it keeps of the row that it replaces: its row id, and the values of other programs' columns.
 //!
-//! The writers store null in such a column, because their input lacks it. Before the commit, this reads the column in
-//! the replaced rows, and writes again each new file that has a row with a value to keep.
+//! The writers' input has neither. Before the commit, this reads them in the replaced rows, and writes again each new
+//! file that has a row with a value to keep.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -68,20 +68,21 @@ impl OthersFields {
 struct StoredValues {
     /// For each key, a batch and a row in it.
     rows: HashMap<Fingerprint, (usize, usize)>,
-    /// The columns that have another program's fields. The first batch is one row of nulls.
+    /// The columns that have another program's fields, and then any row id. The first batch is one row of nulls.
     batches: Vec<Vec<ArrayRef>>,
 }
 
 fn refuse(cause: ArrowError) -> Error {
-    error!(Data(cause), "the values of another program's columns cannot be kept ({cause}); use smaller epochs")
+    error!(Data(cause), "the values that replaced rows pass on cannot be kept ({cause}); use smaller epochs")
 }
 
 impl Rewriter<'_> {
     /// Replaces each inserted file that has a value to keep with a file that holds it, and returns the replacements.
-    pub fn keep_others_values(&self, changes: &mut ChangedRows) -> Result<Vec<DataFile>> {
+    pub fn complete_new_rows(&self, changes: &mut ChangedRows) -> Result<Vec<DataFile>> {
         let Self { store, layout, on_rows, .. } = *self;
-        let others = OthersFields::among(layout.updates.fields(), "", &layout.table_spec.others_columns);
-        let stored = self.read_others_values(changes, &others)?;
+        let mut others = OthersFields::among(layout.updates.fields(), "", &layout.table_spec.others_columns);
+        others.retain(|_| layout.keeps_others_values());
+        let stored = self.read_kept_values(changes, &others)?;
         if stored.rows.is_empty() {
             return Ok(Vec::new());
         }
@@ -105,21 +106,24 @@ impl Rewriter<'_> {
         Ok(completed)
     }
 
-    fn read_others_values(&self, changes: &ChangedRows, others: &[(usize, OthersFields)]) -> Result<StoredValues> {
+    fn read_kept_values(&self, changes: &ChangedRows, others: &[(usize, OthersFields)]) -> Result<StoredValues> {
         let Self { store, layout, on_rows, .. } = *self;
         let nulls = others.iter().map(|(at, _)| new_null_array(layout.updates.field(*at).data_type(), 1));
-        let mut stored = StoredValues { rows: HashMap::new(), batches: vec![nulls.collect()] };
+        let nulls: Vec<_> = nulls.chain(layout.keeps_row_ids().then(|| new_null_array(&DataType::Int64, 1))).collect();
+        let (count, mut stored) = (nulls.len(), StoredValues { rows: HashMap::new(), batches: vec![nulls] });
         let columns: Vec<_> = layout.identity.iter().copied().chain(others.iter().map(|(at, _)| *at)).collect();
         let files: Vec<_> = changes.deleted.iter().map(|(file, rows)| (file, RowSelector::Only(rows))).collect();
-        let extras = ReadExtras { exact: true, ..ReadExtras::default() };
+        let extras = ReadExtras { exact: true, row_ids: true, ..ReadExtras::default() };
         DataFileReader { store, layout, columns: &columns }.read_with(
             &files,
             &extras,
             &mut |ReadRows { batch, .. }| {
                 let (mut keys, values) =
-                    (layout.keys(batch.columns(), self.seed()), &batch.columns()[layout.identity.len()..]);
-                let has_value =
-                    |row: &usize| others.iter().zip(values).any(|((_, field), array)| field.has_value(array, *row));
+                    (layout.keys(batch.columns(), self.seed()), &batch.columns()[layout.identity.len()..][..count]);
+                let has_value = |row: &usize| {
+                    layout.keeps_row_ids()
+                        || others.iter().zip(values).any(|((_, field), array)| field.has_value(array, *row))
+                };
                 let rows: Vec<_> = (0..batch.num_rows()).filter(has_value).collect();
                 if !rows.is_empty() {
                     let nth = stored.batches.len();
@@ -138,17 +142,23 @@ impl Rewriter<'_> {
 
     fn complete(&self, file: &DataFile, others: &[(usize, OthersFields)], stored: &StoredValues) -> Result<DataFile> {
         let Self { store, layout, on_rows, .. } = *self;
-        let mut completed = NewFile::data(layout, file.group.clone(), file.is_cell());
+        let mut completed = NewFile::rewritten(layout, file.group.clone(), file.is_cell());
         let extras = ReadExtras { exact: true, ..ReadExtras::default() };
         let reader = DataFileReader { store, layout, columns: &layout.all() };
         reader.read_with(&[(file, RowSelector::All)], &extras, &mut |ReadRows { batch, .. }| {
             let keys = layout.identities(&batch, self.seed()).all(batch.num_rows());
             let rows: Vec<_> = keys.iter().map(|key| stored.rows.get(key).copied().unwrap_or((0, 0))).collect();
             let mut columns = batch.columns().to_vec();
-            for (nth, (at, field)) in others.iter().enumerate() {
+            let old = |nth: usize| {
                 let sources: Vec<&dyn Array> = stored.batches.iter().map(|batch| &*batch[nth]).collect();
-                let old = interleave(&sources, &rows).map_err(refuse)?;
-                columns[*at] = field.merge(&columns[*at], &old).map_err(refuse)?;
+                interleave(&sources, &rows).map_err(refuse)
+            };
+            for (nth, (at, field)) in others.iter().enumerate() {
+                columns[*at] = field.merge(&columns[*at], &old(nth)?).map_err(refuse)?;
+            }
+            if layout.keeps_row_ids() {
+                // An updated row has the commit version of its file.
+                columns.extend([old(others.len())?, new_null_array(&DataType::Int64, rows.len())]);
             }
             completed.write(&columns)?;
             on_rows(batch.num_rows() as u64)
