@@ -61,11 +61,13 @@ def test_files_that_spark_clustered_are_left_to_spark(spark: Spark, table: Table
         TBLPROPERTIES ('delta.columnMapping.mode' = 'name', 'delta.enableDeletionVectors' = true)""")
     spark.sql(f"INSERT INTO {table} VALUES (1, 'a'), (2, 'a')")
     spark.sql(f"OPTIMIZE {table}")
-    sparks = {add["path"] for add in last_adds(table)}
+    sparks, tags = {add["path"] for add in last_adds(table)}, last_adds(table)[0]["tags"]
     table.load("id,v 3,b", UPSERT, "checkpoint_interval=1")
     table.optimize()
     assert not sparks & {remove["path"] for remove in table.actions(table.version(), "remove")}
     table.load("id,v 1,c", UPSERT, "checkpoint_interval=1")
+    table.optimize()
+    assert ("liquid", tags) in [(add["clusteringProvider"], add["tags"]) for add in last_adds(table)]
     assert cluster_columns(spark, table) == ["v", "id"]
     spark.sql(f"UPDATE {table} SET v = 'd' WHERE id = 3")
     spark.sql(f"OPTIMIZE {table}")

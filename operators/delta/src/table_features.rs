@@ -11,7 +11,7 @@ use differential_deltalake_core::row::schema::{self, contains, same_name};
 use differential_deltalake_core::row::{evolution, field_rules};
 use serde_json::{Value, json};
 
-use crate::table_metadata::TableMetadata;
+use crate::table_metadata::{NEVER_PARTITIONED, TableMetadata};
 
 /// Features that this writer honours, or that matter only when a property or a column shows them to be active.
 const ACCEPTED_FEATURES: &[&str] = &[
@@ -168,6 +168,9 @@ impl TableMetadata {
         let same = |a: &[String], b: &[String]| a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same_name(a, b));
         let (ours, buckets) = (self.metadata.partition_columns(), self.table_spec()?.buckets);
         if let Some(asked) = options.partition_columns.as_ref().filter(|asked| !same(asked, ours)) {
+            if self.supports("clustering") {
+                bail!(Options, "{NEVER_PARTITIONED}");
+            }
             bail!(Options, "`partition_columns` is {asked:?}, but the table is partitioned by {ours:?}; {REMEDY}");
         }
         if let Some(asked) = &options.cluster_columns

@@ -8,7 +8,7 @@ use delta_kernel::actions::{Metadata, Protocol};
 use differential_deltalake_core::error::{Result, bail, error};
 use differential_deltalake_core::options::{
     CLEAN_LOG, ENABLE_LOCAL_TIMES, ENABLE_ROW_TRACKING, ENABLE_WIDENING, FILE_RETENTION, LOG_RETENTION, RETENTIONS,
-    SinkConfig, durations,
+    SinkConfig, durations, size,
 };
 use differential_deltalake_core::row::column_mapping::{ColumnMappingMode, TYPE_CHANGES};
 use differential_deltalake_core::row::field_rules;
@@ -36,6 +36,9 @@ const BUCKET_COLUMNS: &str = "ddlake.bucketColumns";
 const BUCKET_COUNT: &str = "ddlake.bucketCount";
 const BUCKET_HASH: &str = "ddlake.bucketHash";
 const HASH: &str = "xxh3-64";
+
+pub const NEVER_PARTITIONED: &str =
+    "a table that has been clustered can have no partitions, also not by a restore; load the rows into a new table";
 
 pub const DAY: Duration = Duration::from_secs(24 * 3600);
 
@@ -221,6 +224,12 @@ impl TableMetadata {
         }
     }
 
+    /// The size that the table wants for its files, if it has a valid one. Spark's units are binary, as `mb` is here.
+    pub fn target_file_size(&self) -> Option<u64> {
+        let text = self.property("delta.targetFileSize")?.trim_end_matches(['b', 'B']);
+        size("", text).ok().filter(|bytes| *bytes > 0)
+    }
+
     /// The log before this version may be cleaned up only all at once, because it has a feature that was dropped.
     pub fn protected_before(&self) -> Result<u64> {
         const KEY: &str = "delta.requireCheckpointProtectionBeforeVersion";
@@ -384,7 +393,7 @@ impl TableMetadata {
             self.support("clustering")?;
         }
         if self.supports("clustering") && !table_spec.partition_columns.is_empty() {
-            bail!(Table, "a table that has been clustered cannot be partitioned; write the partitions to a new table");
+            bail!(Table, "{NEVER_PARTITIONED}");
         }
         if table_spec.max_column_id > old.max_column_id {
             self.set(MAX_COLUMN_ID, Some(table_spec.max_column_id.to_string()))?;

@@ -1,7 +1,7 @@
 //! Column lineage for text: the input columns whose text ends up in a result, and those that are computed with.
 //!
 //! The readers of files must know the columns behind a merge key, where `NA` is text and `1.0` is not `1`. That decides
-//! the inputs' types, so the analysis comes before planning. It matches names alone, across all the `SELECT`s of a query.
+//! the inputs' types, so the analysis comes before planning. It matches names alone, across all `SELECT`s.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ops::ControlFlow;

@@ -22,7 +22,7 @@ pub use sink_config::SinkConfig;
 pub use spelling::{set_spelling, spell, spell_option, widening_remedy};
 pub use validate::{
     CLEAN_LOG, ENABLE_LOCAL_TIMES, ENABLE_ROW_TRACKING, ENABLE_WIDENING, FILE_RETENTION, LOG_RETENTION, RETENTIONS,
-    TARGET_FILE_SIZE, check_sizes, distinct,
+    check_sizes, distinct,
 };
 
 /// The `app_id` of a stream that was given none.

@@ -14,7 +14,6 @@ pub const RETENTIONS: [&str; 3] = [FILE_RETENTION, LOG_RETENTION, TRANSACTION_RE
 pub const CLEAN_LOG: &str = "delta.enableExpiredLogCleanup";
 pub const ENABLE_WIDENING: &str = "delta.enableTypeWidening";
 pub const ENABLE_ROW_TRACKING: &str = "delta.enableRowTracking";
-pub const TARGET_FILE_SIZE: &str = "delta.targetFileSize";
 pub const ENABLE_LOCAL_TIMES: &str = "delta.feature.timestampNtz";
 
 /// The table properties whose demands on a writer this library meets.

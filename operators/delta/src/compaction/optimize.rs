@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use differential_deltalake_core::error::Result;
 use differential_deltalake_core::options::{
-    Compression, DEFAULT_FILE_SIZE, SinkConfig, TARGET_FILE_SIZE, TableLocation, size, strings,
+    Compression, DEFAULT_FILE_SIZE, SinkConfig, TableLocation, check_sizes, strings,
 };
 use differential_deltalake_core::row::layout::Layout;
 use differential_deltalake_engine::compaction::job::{RewriteChanges, RewriteTask, Rewritten};
@@ -121,6 +121,7 @@ impl Optimize {
 
     /// Runs the optimization. After an error, the commits that it has already made remain.
     pub fn run(&self) -> Result<Optimized> {
+        check_sizes(self.target_file_size.unwrap_or(DEFAULT_FILE_SIZE), None)?;
         self.options.validate()?;
         on_table(&self.options.location, |store| {
             let mut head = TableHead::of(store, &Snapshot::existing(store)?)?;
@@ -173,11 +174,9 @@ impl Optimize {
         scope: RoundScope,
         optimized: &mut Optimized,
     ) -> Result<BTreeSet<FileGroup>> {
-        let of_table = || head.table_metadata.property(TARGET_FILE_SIZE).map(|text| size(TARGET_FILE_SIZE, text));
-        let target_file_size =
-            self.target_file_size.map(Ok).or_else(of_table).transpose()?.unwrap_or(DEFAULT_FILE_SIZE);
+        let of_table = head.table_metadata.target_file_size();
+        let target_file_size = self.target_file_size.or(of_table).unwrap_or(DEFAULT_FILE_SIZE);
         let options = SinkConfig { target_file_size, ..self.options.clone() };
-        options.validate()?;
         let layout = &Layout::new(head.table_metadata.table_spec()?, options)?;
         let leaves_before = |at: usize| {
             layout
@@ -227,8 +226,10 @@ impl Optimize {
                     rows += live.file.rows;
                 }
                 let mut rewritten = rewriter.rewrite(task, true)?;
-                if !layout.clustering.is_empty() && task[0].file.clustering != Clustering::Others {
-                    rewritten.files.iter_mut().for_each(|file| file.clustering = Clustering::Ours);
+                for file in rewritten.files.iter_mut().filter(|_| !layout.clustering.is_empty()) {
+                    if file.clustering == Clustering::None {
+                        file.clustering = Clustering::Ours;
+                    }
                 }
                 done.push((task, rewritten));
             }

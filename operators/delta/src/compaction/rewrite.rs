@@ -49,7 +49,7 @@ impl Rewriter<'_> {
         let arrangement = match &layout.table_spec.buckets {
             _ if !arrange || rows == 0 => None,
             Some(buckets) if group.bucket.is_none() => Some(Arrangement::Buckets(buckets.count)),
-            _ if layout.zorder.is_empty() || task[0].file.clustering == Clustering::Others => None,
+            _ if layout.zorder.is_empty() || matches!(task[0].file.clustering, Clustering::Others(_)) => None,
             _ => {
                 let files = bytes.div_ceil(options.target_file_size).clamp(1, MAX_CELLS.min(rows)) as u32;
                 Some(Arrangement::ZOrderCurve(ZOrderCurve::sample(store, layout, task, files)?))
@@ -65,10 +65,12 @@ impl Rewriter<'_> {
         let has_cells =
             matches!(&arrangement, Some(Arrangement::ZOrderCurve(curve)) if curve.leaves > curve.leaves_per_file);
         let is_cell = has_cells || (task.len() == 1 && task[0].file.is_cell());
-        let keeps_order =
-            arrangement.is_none() && matches!(&task[..], [only] if only.file.clustering == Clustering::Ours);
-        // Spark leaves a file that we call clustered alone, so a small one stays open to it.
-        let is_clustered = keeps_order || (is_cell && arrangement.is_some() && !layout.clustering.is_empty());
+        let clustering = match (&arrangement, &task[..]) {
+            (None, [only]) => only.file.clustering.clone(),
+            // Spark leaves a file that we call clustered alone, so a small one stays open to it.
+            (Some(_), _) if is_cell && !layout.clustering.is_empty() => Clustering::Ours,
+            _ => Clustering::None,
+        };
         let mut output =
             RewriteOutput { rewriter: self, is_cell, rewritten, open: None, full_size, full_rows, left: rows };
         let files: Vec<_> = task.iter().map(|LiveFile { file, dead }| (file, RowSelector::Except(dead))).collect();
@@ -97,8 +99,8 @@ impl Rewriter<'_> {
             }
         }
         output.end_file()?;
-        for file in output.rewritten.files.iter_mut().filter(|_| is_clustered) {
-            file.clustering = Clustering::Ours;
+        for file in output.rewritten.files.iter_mut() {
+            file.clustering = clustering.clone();
         }
         Ok(output.rewritten)
     }

@@ -12,7 +12,9 @@ use differential_deltalake_core::row::layout::{CHANGE_TYPE_COLUMN, Layout};
 use differential_deltalake_core::row::partition::NULL_FOLDER;
 use differential_deltalake_core::row::table_layout::TableLayout;
 use differential_deltalake_core::row::table_spec::TableSpec;
-use differential_deltalake_engine::message::{Clustering, DataFile, FileGroup, FileId, ZORDER_CELL_SUFFIX};
+use differential_deltalake_engine::message::{
+    Clustering, ClusteringMark, DataFile, FileGroup, FileId, ZORDER_CELL_SUFFIX,
+};
 use differential_deltalake_engine::writer::row_placement::FilePlan;
 use percent_encoding::utf8_percent_encode;
 use uuid::Uuid;
@@ -176,7 +178,13 @@ pub fn partition_values(layout: &TableLayout, file: &DataFile) -> StringMap {
 
 /// The action that adds a new file.
 pub fn add(layout: &TableLayout, file: &DataFile, now: i64, data_change: bool) -> Add {
-    let is_clustered = file.clustering == Clustering::Ours;
+    let (clustering_provider, tags) = match &file.clustering {
+        Clustering::None => (None, None),
+        Clustering::Ours => {
+            (Some(CLUSTERING_PROVIDER.into()), Some([(CLUSTERED_BY_TAG.into(), Some(clustered_by(layout)))].into()))
+        }
+        Clustering::Others(mark) => (Some(mark.provider.clone()), mark.tags.clone()),
+    };
     Add {
         path: encode_path(&file.path),
         partition_values: partition_values(layout, file),
@@ -184,11 +192,11 @@ pub fn add(layout: &TableLayout, file: &DataFile, now: i64, data_change: bool) -
         modification_time: now,
         data_change,
         stats: file.stats.clone(),
-        tags: is_clustered.then(|| [(CLUSTERED_BY_TAG.into(), Some(clustered_by(layout)))].into()),
+        tags,
         deletion_vector: None,
         base_row_id: file.row_defaults.map(|own| own.base_row_id),
         default_row_commit_version: file.row_defaults.map(|own| own.commit_version),
-        clustering_provider: is_clustered.then(|| CLUSTERING_PROVIDER.into()),
+        clustering_provider,
     }
 }
 
@@ -201,7 +209,7 @@ pub fn clustering_of(layout: &TableLayout, add: &Add) -> Clustering {
     match add.clustering_provider.as_deref().filter(|_| !layout.clustering.is_empty()) {
         Some(CLUSTERING_PROVIDER) if tag == Some(&clustered_by(layout)) => Clustering::Ours,
         Some(CLUSTERING_PROVIDER) | None => Clustering::None,
-        Some(_) => Clustering::Others,
+        Some(other) => Clustering::Others(ClusteringMark { provider: other.into(), tags: add.tags.clone() }.into()),
     }
 }
 

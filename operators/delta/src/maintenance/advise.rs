@@ -15,6 +15,7 @@ use serde::Serialize;
 
 use super::vacuum::Vacuum;
 use super::{file_overlap, on_table};
+use crate::data_files::encode;
 use crate::log::actions::Add;
 use crate::log::live_files::{FileDescriber, count_rows, is_inside};
 use crate::log::snapshot::Snapshot;
@@ -72,7 +73,8 @@ impl Advise {
         Self { filter_columns: strings(columns), ..self }
     }
 
-    /// The size in bytes that files should reach. Default: that of the table's last run, or else 128 MiB.
+    /// The size in bytes that files should reach. Default: the table's `delta.targetFileSize`, else that of its last run,
+    /// else 128 MiB.
     pub fn target_file_size(self, bytes: u64) -> Self {
         Self { target_file_size: Some(bytes), ..self }
     }
@@ -83,15 +85,23 @@ impl Advise {
         on_table(&self.location, |store| {
             let snapshot = Snapshot::existing(store)?;
             snapshot.table_metadata().check()?;
-            let target = self.target_file_size.map_or_else(|| store.block(last_target(store)), Ok)?;
+            let of_table = snapshot.table_metadata().target_file_size();
+            let target = self.target_file_size.or(of_table).map_or_else(|| store.block(last_target(store)), Ok)?;
             check_sizes(target, None)?;
             let layout = snapshot.table_metadata().layout()?;
             let (adds, mut describer, mut files) = (snapshot.files()?, FileDescriber::default(), Vec::new());
             for add in adds.iter().filter(|add| is_inside(add)) {
                 let file = describer.describe(&layout, &add.path, &add.partition_values, add.size)?;
-                files.push((DataFile { rows: store.block(count_rows(store, add))?, ..file }, add));
+                let (rows, clustering) = (store.block(count_rows(store, add))?, encode::clustering_of(&layout, add));
+                files.push((DataFile { rows, clustering, ..file }, add));
             }
-            let review = TableReview { location: &self.location, layout, files, target };
+            let review = TableReview {
+                location: &self.location,
+                layout,
+                files,
+                target,
+                default_target: of_table.unwrap_or(DEFAULT_FILE_SIZE),
+            };
             let findings = [
                 review.small_files(),
                 review.partitions(snapshot.table_metadata().is_append_only()),
@@ -115,6 +125,8 @@ struct TableReview<'a> {
     layout: TableLayout,
     files: Vec<(DataFile, &'a Add)>,
     target: u64,
+    /// The target of a command that is given none.
+    default_target: u64,
 }
 
 fn size(bytes: u64) -> String {
@@ -141,7 +153,7 @@ impl TableReview<'_> {
     fn command(&self, command: &str, arguments: &[&str]) -> String {
         let (table, target) = (self.table(), format!("target_file_size={}", self.target));
         let mut words = [&["ddlake", command, &table], arguments].concat();
-        if command != "vacuum" && self.target != DEFAULT_FILE_SIZE {
+        if command != "vacuum" && self.target != self.default_target {
             words.extend(["--set", &target]);
         }
         let is_plain = |word: &str| word.chars().all(|c| c.is_ascii_alphanumeric() || "=,_-./:".contains(c));
@@ -159,7 +171,7 @@ impl TableReview<'_> {
     }
 
     fn is_small(&self, file: &DataFile) -> bool {
-        file.size < self.target / 4 && !file.is_cell()
+        file.size < self.target / 4 && !file.is_never_merged()
     }
 
     fn small_files(&self) -> Option<Finding> {
@@ -225,6 +237,9 @@ impl TableReview<'_> {
         );
         if self.layout.table_spec.schema.contains("\"comment\":") {
             advice += " The columns' comments are not kept.";
+        }
+        if self.layout.table_spec.row_tracking.columns().is_some() {
+            advice += " All rows get new ids.";
         }
         if let Some(buckets) = &self.layout.table_spec.buckets {
             settings.push(format!("bucket_columns={}", self.names(&self.layout.buckets)));
@@ -300,13 +315,22 @@ impl TableReview<'_> {
             [] => (self.names(&columns[..1]), "; no other column does much better"),
             _ => (self.names(&columns), ""),
         };
+        let (command, advice) = if layout.clustering.is_empty() {
+            let advice = "Order by the two or three columns that queries filter by, and give the sink the same `zorder_columns`.";
+            (self.command("optimize", &["--zorder", &by]), advice.into())
+        } else {
+            let advice = format!(
+                "The command clusters new files by {}. If queries filter by other columns, first change those with Spark's \
+                 `ALTER TABLE … CLUSTER BY`.",
+                layout.cluster_names().join(", ")
+            );
+            (self.command("optimize", &[]), advice)
+        };
         Ok(Some(Finding {
             kind: "poor_skipping",
             evidence: format!("a file's range of {name} overlaps {share:.0}% of the others, among {files} files{also}"),
-            command: self.command("optimize", &["--zorder", &by]),
-            advice:
-                "Order by the two or three columns that queries filter by, and give the sink the same `zorder_columns`."
-                    .into(),
+            command,
+            advice,
         }))
     }
 

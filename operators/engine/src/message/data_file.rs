@@ -95,14 +95,21 @@ impl RowIdCounter {
 }
 
 /// Who has clustered a file's rows.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Clustering {
     /// Nobody, or this library by other columns than the table now has.
     #[default]
     None,
     Ours,
     /// Another program, which alone may cluster them again.
-    Others,
+    Others(Arc<ClusteringMark>),
+}
+
+/// The `clusteringProvider` and the tags by which a program knows a file that it has clustered.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ClusteringMark {
+    pub provider: String,
+    pub tags: Option<BTreeMap<String, Option<String>>>,
 }
 
 /// Ends the stem of a file's name if the file is one of several cells of a Z-order.
@@ -122,7 +129,7 @@ impl DataFile {
 
     /// Whether merging it with others would undo an order of the rows.
     pub fn is_never_merged(&self) -> bool {
-        self.is_cell() || self.clustering == Clustering::Others
+        self.is_cell() || matches!(self.clustering, Clustering::Others(_))
     }
 
     /// Whether it is one of several cells of a Z-order.

@@ -15,8 +15,8 @@ pub use changeset::{Changeset, Offset};
 pub use coalescing::{CoalesceRequest, Coalescing};
 pub use commit::{Commit, Stages};
 pub use data_file::{
-    Clustering, DataFile, FileGroup, FileId, FragmentSize, LiveFile, PlannedDataFile, Positions, RowDefaults,
-    RowIdCounter, UNCOUNTED, ZORDER_CELL_SUFFIX, all_positions,
+    Clustering, ClusteringMark, DataFile, FileGroup, FileId, FragmentSize, LiveFile, PlannedDataFile, Positions,
+    RowDefaults, RowIdCounter, UNCOUNTED, ZORDER_CELL_SUFFIX, all_positions,
 };
 pub use index_run::{
     FoundRow, IndexRun, IndexUpdate, Lookup, LookupResult, RunFile, RunId, RunShape, match_live_files,

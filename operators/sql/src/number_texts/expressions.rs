@@ -13,8 +13,8 @@ use crate::functions::find;
 use crate::syntax::planned_call;
 use crate::types::standard;
 
-/// The most expression nodes, other than literals, that one plan node may gain. A text repeats its number's conditions, so each level of
-/// nested conditions can double them.
+/// The most expression nodes, other than literals, that one plan node may gain. A text repeats its number's conditions,
+/// so each level of nested conditions can double them.
 const MAX_ADDED_NODES: usize = 50_000;
 
 pub fn no_text() -> Expr {

@@ -4,7 +4,7 @@
 //! as text, under the name that [`text_column`] gives. Here every node passes those columns on, and uses them:
 //!
 //! - Where a number becomes text, its own text is taken.
-//! - Where two texts of one number would be grouped or matched, the query fails, since only the user knows which is meant.
+//! - Where two texts of one number would be grouped or matched, the query fails. Only the user knows which is meant.
 //!
 //! A text is null if the number has none, as in Parquet or after arithmetic. The optimizer later drops the text columns
 //! that nothing uses, and the reader then leaves them out.
