@@ -226,8 +226,8 @@ impl StoredIndex {
         let free_workers = self.applied.len().saturating_sub(self.builds().count()) as u64;
         // While commits go on, half of the cores are left to them.
         let is_waited_for = phase != SinkPhase::Committing || self.is_behind(live);
-        let spared_workers = if is_waited_for { 0 } else { self.applied.len() as u64 / 2 };
-        if (!self.is_filling && self.lost.is_empty()) || free_workers <= spared_workers {
+        let reserved_workers = if is_waited_for { 0 } else { self.applied.len() as u64 / 2 };
+        if (!self.is_filling && self.lost.is_empty()) || free_workers <= reserved_workers {
             return None;
         }
         let busy: BTreeSet<_> = self.builds().flat_map(|(files, _)| files).collect();

@@ -1,6 +1,6 @@
 //! Pending deletes: the rows that a writer has deleted, kept until the delete is durable.
 //!
-//! Only a repair or a rollback reads them again.
+//! Only a repair, a rollback or a new run of the stored index reads them again.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
@@ -27,6 +27,16 @@ pub enum Relocation {
     /// For each coalesced fragment, its file and its first position there.
     Fragments(HashMap<FileId, (FileId, u32)>),
     Rows(RemapLookup),
+}
+
+impl Relocation {
+    fn apply(&self, (file, position): (FileId, u32)) -> (FileId, u32) {
+        let moved = match self {
+            Self::Fragments(fragments) => fragments.get(&file).map(|(file, first)| (*file, first + position)),
+            Self::Rows(rows) => rows.get((file, position)),
+        };
+        moved.unwrap_or((file, position))
+    }
 }
 
 #[derive(Default)]
@@ -84,18 +94,22 @@ impl PendingDeletes {
         }
         for (_, relocation) in self.relocations.drain(..) {
             for delete in self.in_memory.values_mut().flatten() {
-                let relocated = match &relocation {
-                    Relocation::Fragments(fragments) => {
-                        fragments.get(&delete.file).map(|(file, first)| (*file, first + delete.position))
-                    }
-                    Relocation::Rows(rows) => rows.get((delete.file, delete.position)),
-                };
-                if let Some(location) = relocated {
-                    (delete.file, delete.position) = location;
-                }
+                (delete.file, delete.position) = relocation.apply((delete.file, delete.position));
             }
         }
         Ok(())
+    }
+
+    /// Delivers the current location of each pending delete. Those that are spilled stay so.
+    pub fn for_each_location(&self, mut deliver: impl FnMut((FileId, u32))) -> Result<()> {
+        let mut deliver_all = |deletes: &[PendingDelete]| {
+            for delete in deletes {
+                let relocations = self.relocations.iter().map(|(_, relocation)| relocation);
+                deliver(relocations.fold((delete.file, delete.position), |at, relocation| relocation.apply(at)));
+            }
+        };
+        self.in_memory.values().for_each(|deletes| deliver_all(deletes));
+        self.spilled.values().flatten().try_for_each(|load| load().map(|deletes| deliver_all(&deletes)))
     }
 
     /// Removes the deletes that pass `test`, and returns them.

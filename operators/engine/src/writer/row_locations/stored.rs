@@ -51,10 +51,7 @@ impl RowLocations {
         let (has_new_runs, is_ending) = (!update.added.is_empty(), update.is_ending);
         self.covered.update(update);
         if has_new_runs {
-            self.pending_deletes.load()?;
-            for delete in self.pending_deletes.in_memory.values().flatten() {
-                self.covered.exclude((delete.file, delete.position));
-            }
+            self.pending_deletes.for_each_location(|location| _ = self.covered.exclude(location))?;
             if !is_ending {
                 self.evict();
             }
