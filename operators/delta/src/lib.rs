@@ -40,6 +40,7 @@ pub mod stored_index;
 pub mod stream;
 mod table_features;
 mod table_metadata;
+mod table_protocol;
 pub mod table_statistics;
 
 pub use compaction::optimize::{Optimize, Optimized};

@@ -42,15 +42,6 @@ pub const NEVER_PARTITIONED: &str =
 
 pub const DAY: Duration = Duration::from_secs(24 * 3600);
 
-/// The features that each legacy writer version adds, from version 2 on.
-const LEGACY: &[&[&str]] = &[
-    &["appendOnly", "invariants"],
-    &["checkConstraints"],
-    &["changeDataFeed", "generatedColumns"],
-    &["columnMapping"],
-    &["identityColumns"],
-];
-
 /// A table's `protocol` and `metaData` actions, and its clustering columns.
 #[derive(Clone, PartialEq)]
 pub struct TableMetadata {
@@ -142,53 +133,6 @@ impl TableMetadata {
         metadata[member] = value;
         self.metadata = parse(metadata)?;
         Ok(())
-    }
-
-    pub fn writer_features(&self) -> BTreeSet<String> {
-        match self.protocol.writer_features() {
-            Some(features) => features.iter().map(ToString::to_string).collect(),
-            None => {
-                let versions = usize::try_from(self.protocol.min_writer_version() - 1).unwrap_or(0);
-                LEGACY.iter().take(versions).copied().flatten().map(ToString::to_string).collect()
-            }
-        }
-    }
-
-    pub fn supports(&self, feature: &str) -> bool {
-        self.writer_features().contains(feature)
-    }
-
-    /// Raises the protocol as far as a feature needs.
-    fn support(&mut self, feature: &str) -> Result<()> {
-        let (mut writers, mut protocol) = (self.writer_features(), json!(self.protocol));
-        if !writers.insert(feature.into()) {
-            return Ok(());
-        }
-        let is_legacy = ["changeDataFeed", "invariants"].contains(&feature);
-        if !is_legacy && !["clustering", "domainMetadata", "rowTracking"].contains(&feature) {
-            let mut readers: BTreeSet<_> =
-                self.protocol.reader_features().into_iter().flatten().map(ToString::to_string).collect();
-            readers.extend(writers.get("columnMapping").cloned().into_iter().chain([feature.into()]));
-            (protocol["minReaderVersion"], protocol["readerFeatures"]) = (3.into(), json!(readers));
-        }
-        if !is_legacy || self.protocol.min_writer_version() >= 7 {
-            (protocol["minWriterVersion"], protocol["writerFeatures"]) = (7.into(), json!(writers));
-        } else {
-            let versions = LEGACY.iter().position(|features| features.contains(&feature)).unwrap_or(0);
-            protocol["minWriterVersion"] = (versions + 2).into();
-        }
-        self.protocol = parse(protocol)?;
-        self.support_not_null()
-    }
-
-    /// Spark treats NOT NULL as an invariant, and will not even read a table that has one without the `invariants`
-    /// feature.
-    fn support_not_null(&mut self) -> Result<()> {
-        let mut has_not_null = false;
-        field_rules::for_each_field(self.metadata.schema_string(), &mut |_, field| {
-            has_not_null |= field["nullable"] == false
-        });
-        if has_not_null { self.support("invariants") } else { Ok(()) }
     }
 
     fn enable(&mut self, property: &str, feature: &str) -> Result<()> {
@@ -434,7 +378,7 @@ fn has_local_times(columns: &Schema) -> bool {
     columns.fields().iter().any(|field| schema::has_local_times(field.data_type()))
 }
 
-fn parse<T: serde::de::DeserializeOwned>(action: Value) -> Result<T> {
+pub(crate) fn parse<T: serde::de::DeserializeOwned>(action: Value) -> Result<T> {
     serde_json::from_value(action)
         .map_err(|cause| error!(Table(cause), "the table's protocol or metadata is not valid: {cause}"))
 }
