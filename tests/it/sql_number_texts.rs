@@ -222,3 +222,12 @@ fn an_input_of_releases_widens_to_text() {
     insert(&table, query, "--widen v").ok();
     assert_eq!(table.rows(), ["1.10", "1.2.3"]);
 }
+
+#[test]
+fn a_json_number_has_its_text_too() {
+    let table = Table::new();
+    table.file("in/1.json", "{\"k\": 1.1, \"x\": 1}\n{\"k\": 1.10, \"x\": 2}\n{\"x\": 4}\n");
+    insert(&table, SUMS, "").refused(&["1.1 and 1.10"]);
+    insert(&table, "SELECT CAST(k AS string) AS k, sum(x) AS x FROM s GROUP BY 1", "").ok();
+    assert_eq!(table.rows(), ["1.10|2", "1.1|1", "null|4"]);
+}

@@ -1,15 +1,17 @@
 //! Reads a block of JSON records or change events as a batch of the planned types.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
+use arrow::array::StringArray;
 use differential_deltalake_core::error::Result;
 use differential_deltalake_core::row::schema::{ByName, same_name};
 
 use super::{BoundColumn, ErrorReporter, InputReader, TargetColumn, keep_first_error, unsuited};
 use crate::blocks::Block;
 use crate::debezium::{self, EventOptions};
-use crate::json::JsonLayout;
 use crate::json::columns::{JsonConverter, MemberRouter};
+use crate::json::{self, JsonLayout};
 use crate::parse_error::ParseError;
 use crate::rows::FileRows;
 
@@ -41,7 +43,11 @@ impl InputReader {
             }
         }
         let by_name = &ByName::new(fields);
-        let columns = self.columns.iter().zip(&router.columns).map(|(BoundColumn { column, .. }, values)| {
+        let columns = self.columns.iter().zip(&router.columns).map(|(BoundColumn { column, as_text, .. }, values)| {
+            if *as_text && let Some(number) = by_name.position(&column.name) {
+                let texts = router.columns[number].iter().map(|raw| json::string((*raw)?).ok());
+                return Ok(Arc::new(texts.collect::<StringArray>()) as _);
+            }
             JsonConverter { column, is_of_events: events.is_some() }.convert(
                 values,
                 &column.data_type,

@@ -165,11 +165,15 @@ impl InputReader {
         self.add(name, SEQUENCE_TYPE, AddedColumn::Sequence(parts));
     }
 
-    /// Adds those of the `wanted` [text columns](text_column) whose numbers come from CSV or from a folder's name.
+    /// Adds those of the `wanted` [text columns](text_column) whose numbers come from CSV, JSON records or a folder's name.
     pub fn add_text_columns(&mut self, wanted: &[String]) -> Result<()> {
         let if_wanted = |name: &str| Some(text_column(&name.to_lowercase())).filter(|name| wanted.contains(name));
-        let of_csv = if matches!(self.format, FileFormat::Csv(_)) { self.columns.clone() } else { Vec::new() };
-        for (name, number) in of_csv.into_iter().filter_map(|own| Some((if_wanted(&own.column.name)?, own))) {
+        let of_file = if matches!(self.format, FileFormat::Csv(_) | FileFormat::Json(_, None)) {
+            self.columns.clone()
+        } else {
+            Vec::new()
+        };
+        for (name, number) in of_file.into_iter().filter_map(|own| Some((if_wanted(&own.column.name)?, own))) {
             for schema in [&mut self.own, &mut self.schema] {
                 let mut fields = schema.fields().to_vec();
                 fields.insert(self.columns.len(), Arc::new(Field::new(&name, DataType::Utf8, true)));

@@ -1,4 +1,4 @@
-//! Carries the text of an input's numbers through the plan, for CSV's fractional numbers and for folders' values.
+//! Carries the text of an input's numbers through the plan, for fractions in text files and for folders' values.
 //!
 //! `1.1` and `1.10` are equal as prices, and differ as releases. So the reader offers each such column a second time,
 //! as text, under the name that [`text_column`] gives. Here every node passes those columns on, and uses them:
