@@ -38,6 +38,19 @@ fn no_two_texts_become_one_key() {
 }
 
 #[test]
+fn a_key_that_is_written_as_1_and_as_1_point_0_needs_a_type() {
+    for (data_type, expected) in [("long", &["1|b", "2|c"][..]), ("string", &["1.0|b", "1|a", "2.0|c"])] {
+        let table = Table::new();
+        let files = [table.file("a.csv", "k,v\n1,a\n"), table.file("b.csv", "k,v\n1.0,b\n2.0,c\n")];
+        let (files, schema) = ([&*files[0], &*files[1]], format!("schema=k {data_type}"));
+        table.load(&files, "--set merge_keys=k").refused(&["like 1 and like 1.0", &schema]);
+        ddlake(&["load", files[0], files[1], "--table", table.name(), "--set", "merge_keys=k", "--set", &schema]).ok();
+        assert_eq!(table.rows(), expected);
+    }
+    assert_eq!(loaded(&["k\n1\n1.0\n1.5\n"], "--set merge_keys=k").1, "1 1.0 1.5");
+}
+
+#[test]
 fn na_stays_what_its_column_first_made_of_it() {
     assert_eq!(in_turn(&["r,n\nNA,1\n", "r,n\nNA,NA\n"], ""), "NA|1 NA|null");
     assert_eq!(in_turn(&["r,n\nNA,NA\nx,1\n", "r,n\nNA,2\n"], ""), "null|2 null|null x|1");

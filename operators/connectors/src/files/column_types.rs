@@ -4,8 +4,9 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef, Fields};
-use differential_deltalake_core::error::{Result, bail};
-use differential_deltalake_core::row::evolution::widens;
+use differential_deltalake_core::error::{Result, bail, error};
+use differential_deltalake_core::options::{declaration, spell_option};
+use differential_deltalake_core::row::evolution::{Evolution, widens};
 use differential_deltalake_core::row::schema::{self, names, position, same_name};
 use differential_deltalake_formats::{
     InferredColumns, InferredFile, LocaleResolver, ObservedFields, ObservedType, SEQUENCE_TYPE, TypeCandidates,
@@ -14,7 +15,6 @@ use differential_deltalake_formats::{
 use super::hive_folders;
 use super::plan::FilePlanner;
 use super::widening::ColumnRequirements;
-use differential_deltalake_core::row::evolution::Evolution;
 
 /// The column types of the files that are planned together.
 pub struct ColumnTypes {
@@ -86,6 +86,17 @@ impl ColumnTypes {
                     value.as_deref().map(|value| if is_key(name) { value } else { hive_folders::unpadded(value) });
                 observed.add_candidates(name, text.map(TypeCandidates::of).unwrap_or_default());
             }
+        }
+        let is_mixed = |key: &&String| observed.get(key).is_some_and(|own| own.candidates.mixes_forms_of_integers());
+        let mut untyped_keys = keys.iter().filter(|key| planner.is_direct() && !known.contains_key(&key.to_lowercase()));
+        if let Some(key) = untyped_keys.find(is_mixed) {
+            let [long, string] = ["long", "string"].map(|to| spell_option("schema", &declaration(key, to)));
+            let error = error!(
+                Data,
+                "the files write whole numbers in the key `{key}` both like 1 and like 1.0; give {long} if those are \
+                 one key, or {string} to keep them apart"
+            );
+            return Err((inferred_files.len() - 1, error));
         }
         // Rows with different values of these belong to different folders.
         let of_folders = folders.iter().flatten().map(|(name, _)| name);

@@ -4,20 +4,23 @@ use arrow::datatypes::DataType;
 use differential_deltalake_core::row::schema::{TIMESTAMP_NTZ, timestamp};
 use differential_deltalake_core::row::text;
 
-const LONG: u8 = 1;
-const DOUBLE: u8 = 1 << 1;
-const DECIMAL: u8 = 1 << 2;
-const BOOLEAN: u8 = 1 << 3;
-const DATE: u8 = 1 << 4;
-const INSTANT: u8 = 1 << 5;
-const LOCAL_TIME: u8 = 1 << 6;
+const LONG: u16 = 1;
+const DOUBLE: u16 = 1 << 1;
+const DECIMAL: u16 = 1 << 2;
+const BOOLEAN: u16 = 1 << 3;
+const DATE: u16 = 1 << 4;
+const INSTANT: u16 = 1 << 5;
+const LOCAL_TIME: u16 = 1 << 6;
 /// Not a type: every value is an integer in canonical form, so that no two different texts are the same number.
-const PLAIN: u8 = 1 << 7;
+const PLAIN: u16 = 1 << 7;
+/// Not types either: every value is a whole number, such as `1` or `1.0`; and every value has digits after a point.
+const WHOLE: u16 = 1 << 8;
+const POINTED: u16 = 1 << 9;
 
 /// The types that can hold all the values observed so far.
 #[derive(Clone, Copy, Debug)]
 pub struct TypeCandidates {
-    allowed: u8,
+    allowed: u16,
     has_value: bool,
     /// The most digits before and after a decimal point.
     digits: (usize, usize),
@@ -25,7 +28,7 @@ pub struct TypeCandidates {
 
 impl Default for TypeCandidates {
     fn default() -> Self {
-        Self { allowed: u8::MAX, has_value: false, digits: (0, 0) }
+        Self { allowed: u16::MAX, has_value: false, digits: (0, 0) }
     }
 }
 
@@ -65,6 +68,11 @@ impl TypeCandidates {
         self.data_type().is_numeric() && self.allowed & PLAIN == 0
     }
 
+    /// Whether all values are whole numbers, of which some are written as `1` and others as `1.0`.
+    pub fn mixes_forms_of_integers(&self) -> bool {
+        self.allowed & (WHOLE | POINTED) == WHOLE && self.scale() > 0
+    }
+
     /// The type that holds both these values and a column's earlier integers.
     pub fn type_with_integers(mut self) -> DataType {
         self.observe_integer("1");
@@ -95,7 +103,7 @@ impl TypeCandidates {
             matches!(digits, [b'0'] | [b'1'..=b'9', ..]) && digits.len() <= 15 && digits.iter().all(u8::is_ascii_digit);
         if is_plain {
             (self.allowed, self.has_value) =
-                (self.allowed & (LONG | DOUBLE | DECIMAL | if value == "-0" { 0 } else { PLAIN }), true);
+                (self.allowed & (LONG | DOUBLE | DECIMAL | WHOLE | if value == "-0" { 0 } else { PLAIN }), true);
             self.digits.0 = self.digits.0.max(digits.len());
         }
         is_plain
@@ -133,7 +141,7 @@ impl TypeCandidates {
     }
 
     /// The types that can hold `value`, if it is a number. `007` and `+1555` are codes, whose exact text matters.
-    fn number(&mut self, value: &str) -> Option<u8> {
+    fn number(&mut self, value: &str) -> Option<u16> {
         let unsigned = value.strip_prefix('-').unwrap_or(value);
         let (whole, rest) = unsigned.split_at(unsigned.bytes().take_while(u8::is_ascii_digit).count());
         let after_point = rest.strip_prefix('.').unwrap_or(rest);
@@ -143,8 +151,10 @@ impl TypeCandidates {
         }
         self.digits = (self.digits.0.max(whole.len()), self.digits.1.max(fraction.len()));
         let long = if rest.is_empty() && (whole.len() < 19 || value.parse::<i64>().is_ok()) { LONG } else { 0 };
+        let is_whole = exponent.is_empty() && fraction.bytes().all(|digit| digit == b'0');
+        let form = if is_whole { WHOLE } else { 0 } | if fraction.is_empty() { 0 } else { POINTED };
         if exponent.is_empty() && whole.len() + fraction.len() <= 15 {
-            return Some(long | DOUBLE | DECIMAL);
+            return Some(long | form | DOUBLE | DECIMAL);
         }
         // A double is exact enough if it prints the same digits again.
         let double = text::float::<f64>(value)?.abs();
@@ -155,7 +165,7 @@ impl TypeCandidates {
         let exact = digits.is_empty() || [printed, shortest].iter().any(|text| text.starts_with(&format!("{digits}e")));
         let double = if exact { DOUBLE } else { 0 };
         let plain = if rest.is_empty() { PLAIN } else { 0 };
-        Some(long | double | plain | if exponent.is_empty() { DECIMAL } else { 0 })
+        Some(long | form | double | plain | if exponent.is_empty() { DECIMAL } else { 0 })
     }
 
     pub fn merge(&mut self, other: TypeCandidates) {
@@ -165,7 +175,7 @@ impl TypeCandidates {
     }
 
     pub fn data_type(&self) -> DataType {
-        let allows = |kind: u8| self.has_value && self.allowed & kind != 0;
+        let allows = |kind: u16| self.has_value && self.allowed & kind != 0;
         match () {
             () if allows(LONG) => DataType::Int64,
             () if allows(DECIMAL) && self.digits.1 == 0 && (19..=38).contains(&self.digits.0) => {

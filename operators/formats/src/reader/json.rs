@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::StringArray;
+use arrow::datatypes::DataType;
 use differential_deltalake_core::error::Result;
 use differential_deltalake_core::row::schema::{ByName, same_name};
 
@@ -45,7 +46,11 @@ impl InputReader {
         let by_name = &ByName::new(fields);
         let columns = self.columns.iter().zip(&router.columns).map(|(BoundColumn { column, as_text, .. }, values)| {
             if *as_text && let Some(number) = by_name.position(&column.name) {
-                let texts = router.columns[number].iter().map(|raw| json::string((*raw)?).ok());
+                // Programs write one JSON number as `10` or as `10.0`. The second is how a double prints anyway, so it needs
+                // no text, and then the two never conflict.
+                let is_double = *fields[number].data_type() == DataType::Float64;
+                let needs_text = |raw: &&str| !(is_double && raw.ends_with(".0"));
+                let texts = router.columns[number].iter().map(|raw| json::string(raw.filter(needs_text)?).ok());
                 return Ok(Arc::new(texts.collect::<StringArray>()) as _);
             }
             JsonConverter { column, is_of_events: events.is_some() }.convert(
