@@ -11,7 +11,7 @@ use differential_deltalake_core::row::fingerprint::Fingerprint;
 use differential_deltalake_engine::message::{
     FoundRow, IndexRun, LiveFile, Lookup, LookupResult, RunId, Scan, match_live_files,
 };
-use futures::StreamExt;
+use futures::{StreamExt, TryStreamExt};
 
 use super::IndexFolder;
 use super::disk_cache::DiskCache;
@@ -130,6 +130,7 @@ impl RunReader {
         let mut result = LookupResult::default();
         for run in &runs {
             match self.search(folder, run, &keys) {
+                Ok(rows) if result.rows.is_empty() => result.rows = rows,
                 Ok(rows) => result.rows.extend(rows),
                 Err(cause) => {
                     log!(
@@ -162,11 +163,8 @@ impl RunReader {
             let search = SegmentSearch { store: store.clone(), path, run: run.clone(), segment, cache, keys, homes };
             store.runtime.spawn_blocking(move || search.run())
         });
-        let mut rows = Vec::new();
-        for found in store.block(futures::stream::iter(searches).buffered(PARALLEL).collect::<Vec<_>>()) {
-            rows.extend(found??);
-        }
-        Ok(rows)
+        let found = futures::stream::iter(searches).buffered(PARALLEL).map(|found| found?);
+        store.block(found.try_concat())
     }
 }
 

@@ -1,8 +1,8 @@
 //! Decides which runs the stored index has: when one is built, merged, put to use and deleted.
 //!
 //! A live file is either *covered* by one run, or indexed in the writers' memory. Once the files that are not covered
-//! hold too many rows, jobs build runs for them. A lookup costs one read in each run, so runs of similar size are
-//! merged. No commit names a run, and a run that is lost is built again.
+//! hold too many rows, jobs build runs for them. A lookup costs one read in each run that has entries near its key,
+//! so runs of similar size are merged. No commit names a run, and a run that is lost is built again.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -22,7 +22,7 @@ const FAILURE_BACKOFF: Duration = Duration::from_secs(60);
 const MAX_MERGED_RUNS: usize = 64;
 
 /// A job that builds a run sorts at most this many times `rows_at_once`, which bounds its temporary files.
-const MAX_SORTED_PARTS: u64 = 64;
+const MAX_SORTED_PARTS: u64 = 256;
 
 #[derive(Clone, Copy)]
 pub struct IndexPolicy {
@@ -32,7 +32,7 @@ pub struct IndexPolicy {
     pub rows_at_exit: u64,
     /// How many rows a job sorts at once.
     pub rows_at_once: u64,
-    /// The fewest runs that are merged.
+    /// Runs are merged once a lookup reads this many of them.
     pub fan_in: usize,
 }
 
@@ -44,7 +44,7 @@ impl IndexPolicy {
         Self {
             rows_in_memory,
             rows_at_exit: (rows_in_memory / 16).min(1 << 20),
-            rows_at_once: (share / 64).max(1),
+            rows_at_once: (share / 256).max(1),
             fan_in: 4,
         }
     }
@@ -260,8 +260,8 @@ impl StoredIndex {
         Some(files.get(..count)?.iter().copied().cloned().collect())
     }
 
-    /// The smallest runs, if there are enough of them and none is over half of the result. A run of which half is dead
-    /// is merged in any case, with the smaller ones.
+    /// The smallest runs, if a lookup reads enough of them and none is over half of the result. A run of which half is
+    /// dead is merged in any case, with the smaller ones.
     fn pick_runs(&mut self, live: &TrackedFiles) -> Option<Vec<IndexRun>> {
         let is_merging = self.running.values().any(|job| matches!(job, IndexJob::Merge));
         // The runs that are being built are merged together once they are all there.
@@ -276,7 +276,10 @@ impl StoredIndex {
         runs.truncate(MAX_MERGED_RUNS);
         let last = (0..runs.len()).rfind(|last| {
             let ((rows, run), smaller) = (runs[*last], runs[..*last].iter().map(|(rows, _)| rows).sum::<u64>());
-            (last + 1 >= self.policy.fan_in && rows <= smaller) || rows < run.entries / 2
+            // The runs of a first load each hold one writer's keys, so merging them would save no read.
+            let reads: f64 = runs[..=*last].iter().map(|(_, run)| run.shape.share_of_keys()).sum();
+            let is_worth_it = reads >= self.policy.fan_in as f64 || last + 1 == MAX_MERGED_RUNS;
+            (is_worth_it && rows <= smaller) || rows < run.entries / 2
         })?;
         Some(runs[..=last].iter().map(|(_, run)| as_it_is_now(run, live)).collect())
     }

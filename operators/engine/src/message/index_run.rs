@@ -25,7 +25,7 @@ pub struct IndexRun {
     pub files: Vec<RunFile>,
 }
 
-/// How a run is laid out in the store. The engine only passes this on.
+/// How a run is laid out in the store.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RunShape {
     /// How many blocks each segment has.
@@ -36,6 +36,14 @@ pub struct RunShape {
     pub ranks: Vec<u64>,
     /// The width of an entry's sequence.
     pub sequence_bytes: usize,
+}
+
+impl RunShape {
+    /// The share of all keys for which a lookup must read the run, because it has entries in their range.
+    pub fn share_of_keys(&self) -> f64 {
+        let empty_ranges = self.ranks.windows(2).filter(|range| range[0] == range[1]).count();
+        1.0 - empty_ranges as f64 / self.ranks.len().saturating_sub(1).max(1) as f64
+    }
 }
 
 /// A data file that a run covers.
