@@ -88,7 +88,8 @@ impl ColumnTypes {
             }
         }
         let is_mixed = |key: &&String| observed.get(key).is_some_and(|own| own.candidates.mixes_forms_of_integers());
-        let mut untyped_keys = keys.iter().filter(|key| planner.is_direct() && !known.contains_key(&key.to_lowercase()));
+        let mut untyped_keys =
+            keys.iter().filter(|key| planner.is_direct() && !known.contains_key(&key.to_lowercase()));
         if let Some(key) = untyped_keys.find(is_mixed) {
             let [long, string] = ["long", "string"].map(|to| spell_option("schema", &declaration(key, to)));
             let error = error!(

@@ -118,7 +118,12 @@ impl LocaleResolver<'_> {
             header.quoted.contains(&false) && (columns.iter().any(|own| own.has_bare) || !quotes_words);
         let kind = |column: &mut CsvColumn| {
             let is_text = self.is_text(column, quotes_text_only);
-            column.candidates = if is_text { TypeCandidates::text() } else { column.evidence.candidates(0) };
+            column.candidates = column.evidence.candidates(0);
+            // Whether a key's `1.0` is text or the number 1 depends on the other files too.
+            let is_open = (self.is_key)(&column.name) && column.candidates.is_whole() && column.has_bare;
+            if is_text && (column.has_na || !is_open) {
+                column.candidates = TypeCandidates::text();
+            }
             let type_of =
                 |variant| (self.typed)(&column.name).unwrap_or_else(|| column.evidence.candidates(variant).data_type());
             let kind = |of: DataType| [of.is_numeric(), of.is_temporal()].iter().position(|is| *is);

@@ -68,9 +68,14 @@ impl TypeCandidates {
         self.data_type().is_numeric() && self.allowed & PLAIN == 0
     }
 
+    /// Whether all values are whole numbers, and some are written with a point.
+    pub fn is_whole(&self) -> bool {
+        self.allowed & WHOLE != 0 && self.scale() > 0
+    }
+
     /// Whether all values are whole numbers, of which some are written as `1` and others as `1.0`.
     pub fn mixes_forms_of_integers(&self) -> bool {
-        self.allowed & (WHOLE | POINTED) == WHOLE && self.scale() > 0
+        self.is_whole() && self.allowed & POINTED == 0
     }
 
     /// The type that holds both these values and a column's earlier integers.
