@@ -55,7 +55,10 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `s3`, `azure`, `gcs` | Tables at the URLs of those object stores |
-//! | `sql` | `Sql`, which keeps tables from SQL queries over files and other tables |
+//! | `catalogs` | Tables by their names in Unity Catalog and AWS Glue, and all three stores |
+//! | `constraints` | Writing to tables with CHECK constraints, invariants, generated columns and defaults |
+//! | `deltalake` | `DeltaTableLocation`, by which an open `deltalake::DeltaTable` names a sink or a source |
+//! | `sql` | `Sql`, which keeps tables from SQL queries over files and other tables, and `constraints` |
 //! | `prometheus` | `serve_metrics`, an HTTP server for `/metrics` and `/health` |
 
 /// The crates whose types this library's functions take, at the versions that it uses.
@@ -74,6 +77,8 @@ pub use differential_deltalake_dataflow::{
     Cluster, CommonEpoch, DeltaSink, DeltaSource, Epoch, Joins, Metrics, ResumePoint, ResumePoints, SharedTable,
     SinkDelta, SinkDeltaArrow, SinkSummary, SourceDelta, common_epoch, resume_together,
 };
+#[cfg(feature = "deltalake")]
+pub use differential_deltalake_delta::DeltaTableLocation;
 pub use differential_deltalake_delta::{
     Advise, EpochVersion, Finding, History, Optimize, Optimized, Progress, Restore, Restored, SourceOptions,
     SourceSummary, Vacuum, Vacuumed, Verified, Verify, Version,

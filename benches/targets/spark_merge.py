@@ -36,6 +36,8 @@ def main(folder: str, shape: str) -> None:
     features = "CLUSTER BY (id) TBLPROPERTIES ('delta.enableRowTracking' = true)" if shape == "Tracked" else ""
     spark.read.parquet("first.parquet").createTempView("first")
     spark.sql(f"CREATE TABLE delta.`{table}` USING delta {features} AS SELECT * FROM first")
+    if shape == "Tracked":
+        spark.sql(f"ALTER TABLE delta.`{table}` ADD CONSTRAINT paid CHECK (cents >= 0)")
     updates, seconds = spark.read.parquet("updates.parquet"), []
     for epoch in range(1, updates.selectExpr("max(rev)").first()[0] + 1):
         updates.where(f"rev = {epoch}").localCheckpoint().createOrReplaceTempView("updates")

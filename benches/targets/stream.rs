@@ -104,7 +104,10 @@ impl Stream {
         let options = match self.workload.shape {
             Shape::Plain => options,
             Shape::ChangeFeed => options.change_data_feed(true),
-            Shape::Tracked => options.cluster_by(["id"]).table_property("delta.enableRowTracking", "true"),
+            Shape::Tracked => options
+                .cluster_by(["id"])
+                .table_property("delta.enableRowTracking", "true")
+                .constraint("paid", "cents >= 0"),
             Shape::Partitioned => options.partition_by(["day"]),
         };
         let options = self.storage.iter().fold(options, |options, (key, value)| options.storage_option(key, value));

@@ -143,7 +143,7 @@ pub fn beside_spark(_: &mut Report) -> Result<(), Failure> {
 
 pub fn tracked(report: &mut Report) -> Result<(), Failure> {
     report.target(
-        "Spark's MERGE over `upsert`, with clustering and row tracking",
+        "Spark's MERGE over `upsert`, with clustering, row tracking and a constraint",
         over_spark(Shape::Tracked)?,
         AtLeast(50.0),
     );

@@ -25,7 +25,7 @@ pub enum Shape {
     ChangeFeed,
     /// By `day`, which then has 100 values and follows from the id.
     Partitioned,
-    /// Clustered by `id`, with row tracking.
+    /// Clustered by `id`, with row tracking and a CHECK constraint.
     Tracked,
 }
 

@@ -124,6 +124,11 @@ class Table:
         actions = map(json.loads, (self.log / f"{version:020}.json").read_text().splitlines())
         return [action[kind] for action in actions if kind in action]
 
+    def add_file(self, file: Path) -> None:
+        """Commits a data file that lies in the table's folder."""
+        add = {"path": file.name, "partitionValues": {}, "size": file.stat().st_size, "modificationTime": 1}
+        (self.log / f"{self.version() + 1:020}.json").write_text(json.dumps({"add": add | {"dataChange": True}}))
+
     def stored_files(self) -> set[Path]:
         """The data and deletion-vector files in the folder, live or not."""
         files = [*self.path.rglob("part-*.parquet"), *self.path.rglob("deletion_vector_*.bin")]

@@ -91,18 +91,6 @@ def test_spark_finds_a_short_value_in_a_char_column(spark: Spark, table: Table) 
     assert spark.rows(f"{table} WHERE state = 'a'") == [(1, "a  "), (2, "a  ")]
 
 
-def test_an_input_must_have_a_column_that_has_a_default(spark: Spark, table: Table) -> None:
-    spark.sql(f"""CREATE TABLE {table} (id BIGINT, status STRING DEFAULT 'open') USING delta
-        TBLPROPERTIES ('delta.feature.allowColumnDefaults' = 'supported')""")
-    assert "status" in table.refuses("id 1")
-    assert "status" in table.refuses("id 1", "merge_schema=true")
-
-    table.load("id,status 1,closed 2,")
-    spark.sql(f"INSERT INTO {table} (id) VALUES (3)")
-    table.optimize()
-    spark.agrees(table, [(1, "closed"), (2, None), (3, "open")])
-
-
 @pytest.mark.spark3
 def test_a_name_with_a_space_loads_with_a_note(spark: Spark, table: Table) -> None:
     (table.inbox / "orders.csv").write_text("Order ID,v\n1,a\n")

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
-from lake import UPSERT, Row, Table, ddlake, refusal
+from lake import UPSERT, Row, Table, ddlake
 from spark_session import Spark
 
 VECTORS = "'delta.enableDeletionVectors' = true"
@@ -120,14 +120,3 @@ def test_a_shallow_clone_is_read_and_its_source_is_left_alone(spark: Spark, tabl
     assert contents() == before
     spark.agrees(table, [*source, (5, "clone")])
     assert other.rows() == source
-
-
-def test_a_variant_is_not_written_and_not_copied_as_a_struct(spark: Spark, table: Table, other: Table) -> None:
-    spark.sql(f"""CREATE TABLE {table} USING delta AS SELECT 1L AS id, parse_json('{{"k": 1}}') AS payload""")
-    assert "variant" in table.refuses("id 2", "merge_schema=true").lower()
-    assert "variant" in refusal("optimize", table.path).lower()
-    assert table.version() == 0
-
-    assert "variant" in refusal("load", table.path, "--table", other.path).lower()
-    assert other.version() == -1
-    assert spark.rows(table) == [(1, {"k": 1})]

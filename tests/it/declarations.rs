@@ -48,10 +48,10 @@ fn a_varchar_takes_no_longer_text_and_a_char_is_padded() {
 }
 
 #[test]
-fn a_column_with_a_default_is_never_filled_with_null() {
-    let table = declared(column("v", "string", json!({"CURRENT_DEFAULT": "'none'"})), &["allowColumnDefaults"], &[]);
+fn a_column_with_a_default_that_is_not_supported_is_never_filled_with_null() {
+    let table = declared(column("v", "string", json!({"CURRENT_DEFAULT": "uuid()"})), &["allowColumnDefaults"], &[]);
     for (name, text) in [("a.csv", "id\n1\n"), ("a.jsonl", "{\"id\":1,\"v\":\"a\"}\n{\"id\":2}\n")] {
-        table.load(&[&table.file(name, text)], "--set schema_evolution=true").refused(&["`v`", "default"]);
+        table.load(&[&table.file(name, text)], "--set schema_evolution=true").refused(&["default of `v`", "uuid"]);
     }
     table.load(&[&table.file("b.jsonl", "{\"id\":1,\"v\":null}\n")], "").ok();
     assert_eq!(csv(&table), "1,");

@@ -37,6 +37,7 @@ mod others_columns;
 mod project;
 mod read;
 mod restarts;
+mod row_rules;
 mod skipping;
 mod source;
 mod source_histories;

@@ -124,9 +124,10 @@ fn an_appender_takes_outside_changes_but_not_a_feature_it_lacks() {
     let constrained = outside(&table, "table.alter.add_constraint({'small': 'k < 5'})");
     assert_refused(
         around(&options, vec![], constrained, vec![(pair(7, "b"), 1)]),
-        ErrorKind::Table,
-        &["checkConstraints"],
+        ErrorKind::Conflict,
+        &["its constraints", "start again"],
     );
+    assert_refused(insert_all(&options, [pair(7, "b")]), ErrorKind::Data, &["the constraint `small`"]);
     assert_eq!(table.rows(), ["2|b"]);
 }
 

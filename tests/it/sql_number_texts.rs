@@ -235,7 +235,10 @@ fn a_json_number_has_its_text_too() {
 #[test]
 fn a_whole_json_number_is_one_value_however_it_is_written() {
     let table = Table::new();
-    table.file("in/1.json", "{\"k\": 10, \"x\": 1}\n{\"k\": 10.0, \"x\": 2}\n{\"k\": 2.5, \"x\": 4}\n{\"k\": 3.0, \"x\": 8}\n");
+    table.file(
+        "in/1.json",
+        "{\"k\": 10, \"x\": 1}\n{\"k\": 10.0, \"x\": 2}\n{\"k\": 2.5, \"x\": 4}\n{\"k\": 3.0, \"x\": 8}\n",
+    );
     insert(&table, "SELECT 'v' || k AS k, sum(x) AS x FROM s GROUP BY s.k", "").ok();
     assert_eq!(table.rows(), ["v10|3", "v2.5|4", "v3.0|8"]);
 }

@@ -111,13 +111,13 @@ fn an_active_feature_is_refused_by_name_and_a_listed_one_is_not() {
     let listed = json!(["appendOnly", "invariants", "checkConstraints", "generatedColumns", "changeDataFeed"]);
     attempt(listed.clone(), none.clone(), none.clone(), WriteMode::Upsert).unwrap();
     for (result, name) in [
-        (attempt(listed.clone(), json!({"delta.constraints.c": "k > 0"}), none.clone(), append), "checkConstraints"),
-        (attempt(listed.clone(), none.clone(), json!({"delta.invariants": "{}"}), append), "invariants"),
-        (attempt(listed.clone(), none.clone(), json!({"delta.generationExpression": "1"}), append), "generatedColumns"),
+        (attempt(listed.clone(), json!({"delta.constraints.c": "hash(k) > 0"}), none.clone(), append), "hash(long)"),
+        (attempt(listed.clone(), none.clone(), json!({"delta.invariants": "{}"}), append), "the invariant of `k`"),
+        (attempt(listed.clone(), none.clone(), json!({"delta.generationExpression": "rand()"}), append), "rand()"),
         (attempt(listed.clone(), json!({"delta.appendOnly": "true"}), none.clone(), WriteMode::Upsert), "appendOnly"),
         (
             attempt(json!(["identityColumns"]), none.clone(), json!({"delta.identity.start": 1}), append),
-            "identityColumns",
+            "identity column `k`",
         ),
         (
             attempt(json!(["icebergCompatV2"]), json!({"delta.enableIcebergCompatV2": "true"}), none.clone(), append),
@@ -143,23 +143,16 @@ fn create(features: Value, writer_features: Value, configuration: Value, value_t
 }
 
 #[test]
-fn variant_and_catalog_managed_tables_are_refused_by_name_by_every_command() {
+fn a_catalog_managed_table_is_refused_by_every_command_without_its_catalog() {
     let (info, timestamps) =
         (json!({"commitInfo": {"inCommitTimestamp": 1}}), json!({"delta.enableInCommitTimestamps": "true"}));
-    for (feature, value_type) in [("variantType", "variant"), ("catalogManaged", "string")] {
-        let table = create(
-            json!([feature]),
-            json!([feature, "inCommitTimestamp"]),
-            timestamps.clone(),
-            value_type,
-            info.clone(),
-        );
-        assert_refused(run(&table.pairs(WriteMode::Append), 1, [put(1, "a", 0)]), ErrorKind::Table, &[feature]);
-        for (command, flags) in [("optimize", ""), ("vacuum", ""), ("restore", "--version 0")] {
-            table.ddlake(command, flags).refused(&[feature]);
-        }
-        assert_eq!(files_in(&table.path).len(), 1);
+    let table =
+        create(json!(["catalogManaged"]), json!(["catalogManaged", "inCommitTimestamp"]), timestamps, "string", info);
+    assert_refused(run(&table.pairs(WriteMode::Append), 1, [put(1, "a", 0)]), ErrorKind::Table, &["set `catalog`"]);
+    for (command, flags) in [("optimize", ""), ("vacuum", ""), ("restore", "--version 0")] {
+        table.ddlake(command, flags).refused(&["set `catalog`"]);
     }
+    assert_eq!(files_in(&table.path).len(), 1);
 }
 
 #[test]

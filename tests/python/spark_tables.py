@@ -3,21 +3,12 @@
 import base64
 import datetime
 import json
-import subprocess
 from decimal import Decimal
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from golden import load, run
-
-# The tables that a writer refuses, and the feature that it names.
-UNWRITABLE = {
-    "check_constraint": "checkConstraints",
-    "generated": "generatedColumns",
-    "identity": "identityColumns",
-    "variant": "variant",
-}
 
 
 def parsed(value: object, kind: pa.DataType) -> object:
@@ -51,23 +42,20 @@ def assert_holds(rows: pa.Table, expected: list[dict[str, object]], name: str) -
         raise AssertionError(f"{name}: {rows.to_pylist()} is not {wanted.to_pylist()}")
 
 
-def assert_refused(word: str, *command: object) -> None:
-    ran = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
-    if ran.returncode == 0 or word not in ran.stderr:
-        raise AssertionError(f"{command} should be refused for {word}: {ran.stderr}")
-
-
 def check(ddlake: str, table: Path) -> None:
     expected = json.loads(table.with_suffix(".json").read_text(), parse_float=Decimal)
+    rows = read(ddlake, table)
+    # Arrow has a variant as its bytes, so these are compared as JSON.
     if table.name == "variant":
-        assert_refused("variant", ddlake, "load", table, "--table", table.with_name("copy"))
-    rows = read(ddlake, table, *(["--columns", "id,v,n"] if table.name == "variant" else []))
-    assert_holds(rows, expected, table.name)
-    if table.name in UNWRITABLE:
-        pq.write_table(rows, table.with_name("input.parquet"))
-        assert_refused(UNWRITABLE[table.name], ddlake, "load", table.with_name("input.parquet"), "--table", table)
+        load(ddlake, table, rows.slice(0, 1), "merge_keys=id")
+        run(ddlake, "optimize", table)
+        run(ddlake, "read", table, "--output", table.with_name("rows.jsonl"))
+        found = map(json.loads, table.with_name("rows.jsonl").read_text().splitlines())
+        assert sorted(found, key=lambda row: row["id"]) == expected
         return
-    load(ddlake, table, rows.slice(0, 1), "merge_keys=id", "checkpoint_interval=1")
+    assert_holds(rows, expected, table.name)
+    first = rows.slice(0, 1).drop_columns(["g"] if table.name == "identity" else [])
+    load(ddlake, table, first, "merge_keys=id", "checkpoint_interval=1")
     for command in ["optimize", "verify"]:
         run(ddlake, command, table)
     assert_holds(read(ddlake, table), expected, table.name)

@@ -27,7 +27,7 @@ pub struct LoadArguments {
     /// Parquet, and may be compressed with gzip or zstd
     #[arg(required = true, value_name = "INPUT")]
     inputs: Vec<PathBuf>,
-    /// The table's folder or URL. It is created if it does not exist
+    /// The table's folder or URL, or its name in a catalog. It is created if it does not exist
     #[arg(long, value_hint = ValueHint::DirPath)]
     table: String,
     /// An integer column that gives each row's epoch, in order [default: each file is one epoch]

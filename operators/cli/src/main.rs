@@ -101,9 +101,9 @@ fn main() -> ExitCode {
 /// The table that a command works on.
 #[derive(clap::Args)]
 struct TableArguments {
-    /// The table's folder or URL
+    /// The table's folder or URL, or its name in a catalog
     table: String,
-    /// An option, such as storage.aws_region=eu-west-1
+    /// An option, such as storage.aws_region=eu-west-1 or catalog=glue
     #[arg(long = "set", value_name = "KEY=VALUE")]
     settings: Vec<String>,
 }
@@ -114,12 +114,15 @@ impl TableArguments {
     fn open(&self, others: &[&str]) -> Result<(TableLocation, Vec<(&str, &str)>)> {
         let (mut location, mut rest) = (TableLocation::new(&self.table), Vec::new());
         for (key, value) in properties(&self.settings)? {
-            match key.strip_prefix("storage.") {
-                Some(key) => location = location.storage_option(key, value),
-                None if others.contains(&key) => rest.push((key, value)),
-                None => {
+            match key.split('.').next() {
+                Some("storage" | "catalog") if location.set(key, value)? => {}
+                _ if others.contains(&key) => rest.push((key, value)),
+                _ => {
                     let others: String = others.iter().map(|other| format!("`{other}`, ")).collect();
-                    bail!(Options, "this command takes only {others}`storage.*` options; leave {key:?} out")
+                    bail!(
+                        Options,
+                        "this command takes only {others}`catalog`, `catalog.*` and `storage.*` options; leave {key:?} out"
+                    )
                 }
             }
         }

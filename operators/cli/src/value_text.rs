@@ -8,6 +8,7 @@ use arrow::error::Result;
 use arrow::json::writer::{Encoder, EncoderFactory, EncoderOptions, NullableEncoder, make_encoder};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use differential_deltalake_core::row::variant::{self, is_variant};
 
 /// The text of each value of a column. `None` is null.
 type Texts = Vec<Option<String>>;
@@ -46,6 +47,7 @@ impl EncoderFactory for ExactValues {
     ) -> Result<Option<NullableEncoder<'a>>> {
         let quoted = |text: String| serde_json::Value::from(text).to_string();
         let values = match array.data_type() {
+            own if is_variant(own) => variant::to_json(array)?.iter().map(|json| json.map(String::from)).collect(),
             DataType::Binary => {
                 array.as_binary::<i32>().iter().map(|bytes| Some(quoted(BASE64_STANDARD.encode(bytes?)))).collect()
             }

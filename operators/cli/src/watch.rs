@@ -17,7 +17,7 @@ Examples:
   ddlake monitor lake/orders lake/revenue
   ddlake monitor s3://lake/orders --set storage.aws_region=eu-west-1 --webhook https://chat.example/hook")]
 pub struct MonitorArguments {
-    /// Folders or URLs. A table that does not exist yet counts as unreadable until it does
+    /// Folders, URLs or names in a catalog. A table that does not exist yet counts as unreadable until it does
     #[arg(required = true, value_name = "TABLE")]
     tables: Vec<String>,
     /// An option of the object store, such as storage.aws_region=eu-west-1, for the tables that have one
@@ -45,7 +45,8 @@ impl MonitorArguments {
         let is_remote = |table: &str| table.contains("://") && !table.starts_with("file:");
         let (any_remote, mut tables) = (self.tables.iter().any(|table| is_remote(table)), Vec::new());
         for (nth, table) in self.tables.iter().enumerate() {
-            let settings = if is_remote(table) || !any_remote { self.settings.clone() } else { Vec::new() };
+            let applies = |setting: &&String| is_remote(table) || !any_remote || setting.starts_with("catalog");
+            let settings = self.settings.iter().filter(applies).cloned().collect();
             if !self.tables[..nth].contains(table) {
                 tables.push(TableArguments { table: table.clone(), settings }.open(&[])?.0);
             }

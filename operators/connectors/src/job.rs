@@ -99,7 +99,9 @@ impl Job {
                 Some(("file", _)) if !reads_files => {
                     bail!(Options, "{} is for files; leave it out", spell(&format!("`{key}`")))
                 }
-                Some(("source", rest)) if !reads_table && !rest.starts_with("storage.") => {
+                Some(("source", rest))
+                    if !reads_table && !rest.starts_with("storage.") && !rest.starts_with("catalog") =>
+                {
                     bail!(Options, "`{key}` needs a Delta table as the input; leave it out")
                 }
                 _ => {}

@@ -68,7 +68,7 @@ impl Job {
         sink.anew = sink.write_mode == WriteMode::Overwrite;
         if sink.anew && sink.app_id == DEFAULT_APP_ID {
             let place = |path: &str| Position::path(&SourceConfig::new(path));
-            let is_itself = |input: &JobInput| matches!(input, JobInput::Paths(paths) if place(&paths[0].to_string_lossy()) == place(sink.location.path()));
+            let is_itself = |input: &JobInput| matches!(input, JobInput::Paths(paths) if place(&paths[0].to_string_lossy()) == Position::path(&SourceConfig::new(&sink.location)));
             sink.app_id = if self.inputs.iter().any(is_itself) { REWRITE_APP_ID } else { OVERWRITE_APP_ID }.into();
         }
         sink.follows_overwrites = !sink.write_mode.mirrors() && !sink.anew;
@@ -153,16 +153,27 @@ impl Settings {
 
     /// An input's location. A URL with no storage options of its own takes the table's, if their schemes match.
     pub fn location(&self, path: &str) -> TableLocation {
+        if !path.contains("://") && !self.is_in_catalog(path) {
+            let local = TableLocation::new(path);
+            return self.source.location.file_cache().into_iter().fold(local, TableLocation::cache);
+        }
         let scheme = |path: &str| path.split_once("://").map(|(scheme, _)| scheme.to_owned());
         let (own, table) = (&self.source.location, &self.sink.location);
         let storage = match scheme(path) {
-            None => Default::default(),
-            of_input if own.storage_options().is_empty() && of_input == scheme(table.path()) => {
+            of_input
+                if own.storage_options().is_empty() && (of_input.is_none() || of_input == scheme(table.path())) =>
+            {
                 table.storage_options().clone()
             }
             _ => own.storage_options().clone(),
         };
-        own.with_path(path, storage)
+        own.with_path(path, storage).or_catalog_of(table)
+    }
+
+    /// Whether an input is a table's name in a catalog. A file or folder of that name comes first.
+    pub fn is_in_catalog(&self, path: &str) -> bool {
+        let location = self.source.location.with_path(path, Default::default()).or_catalog_of(&self.sink.location);
+        location.in_catalog().is_some() && !std::path::Path::new(path).exists()
     }
 
     pub fn source(&self, location: TableLocation, follow: bool) -> SourceConfig {

@@ -91,7 +91,7 @@ impl History {
     #[doc(hidden)]
     pub fn read_from(store: &Store) -> Result<Self> {
         let listing = store.block(LogListing::read(store))?;
-        let Some(latest) = listing.latest() else { bail!(Table, "there is no Delta table here; check the path") };
+        let Some(latest) = listing.latest() else { return Err(store.no_table()) };
         // The first version after which the log has no gap.
         let unbroken = (0..=latest).rev().take_while(|version| listing.commits.contains(version)).last();
         let unbroken = unbroken.unwrap_or(latest + 1);

@@ -9,7 +9,9 @@
 //! | `store` | Requests to a local folder or an object store, with retries |
 //! | `log` | Actions, commits, snapshots and checkpoints in `_delta_log` |
 //! | `table_metadata`, `table_features` | The protocol and metadata, and which features are refused |
-//! | `data_files`, `deletion_vectors`, `change_feed`, `others_values`, `checksum` | The files that commits reference |
+//! | `row_rules` | Constraints, generated columns and defaults |
+//! | `catalog` | Unity Catalog and AWS Glue |
+//! | `data_files`, `deletion_vectors`, `change_feed`, `new_rows`, `checksum` | The files that commits reference |
 //! | `stream` | Fencing, and each stream's progress, state and run records |
 //! | `stored_index` | The runs that map fingerprints to rows |
 //! | `committer_io` | A sink's commits, as its committer requests them |
@@ -19,6 +21,8 @@
 //! | `history`, `table_statistics` | The version-to-epoch map, and counts of the live files |
 //! | `runtime`, `spill`, `positioned`, `log_context` | The I/O threads, temporary and local files, and the fields of log events |
 
+#[cfg(feature = "catalogs")]
+mod catalog;
 mod change_feed;
 mod checksum;
 mod committer_io;
@@ -26,11 +30,14 @@ pub mod compaction;
 pub mod data_files;
 mod deletion_vectors;
 pub mod history;
-mod kept_values;
 pub mod log;
 pub mod log_context;
 pub mod maintenance;
+mod new_rows;
+#[cfg(feature = "deltalake")]
+mod opened_table;
 mod positioned;
+pub mod row_rules;
 pub mod runtime;
 mod sample_lake;
 pub mod source;
@@ -50,5 +57,7 @@ pub use maintenance::progress::Progress;
 pub use maintenance::restore::{Restore, Restored};
 pub use maintenance::vacuum::{Vacuum, Vacuumed};
 pub use maintenance::verify::{Verified, Verify};
+#[cfg(feature = "deltalake")]
+pub use opened_table::DeltaTableLocation;
 pub use source::options::SourceOptions;
 pub use source::read_plan::SourceSummary;

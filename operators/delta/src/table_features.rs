@@ -5,7 +5,9 @@
 
 use arrow::datatypes::DataType;
 use differential_deltalake_core::error::{Result, bail};
-use differential_deltalake_core::options::{ENABLE_LOCAL_TIMES, ENABLE_WIDENING, SinkConfig};
+use differential_deltalake_core::options::{
+    CONSTRAINT_PREFIX, ENABLE_LOCAL_TIMES, ENABLE_VARIANTS, ENABLE_WIDENING, SinkConfig,
+};
 use differential_deltalake_core::row::column_mapping::TYPE_CHANGES;
 use differential_deltalake_core::row::schema::{self, contains, same_name};
 use differential_deltalake_core::row::{evolution, field_rules};
@@ -17,6 +19,7 @@ use crate::table_metadata::{NEVER_PARTITIONED, TableMetadata};
 const ACCEPTED_FEATURES: &[&str] = &[
     "allowColumnDefaults",
     "appendOnly",
+    "catalogManaged",
     "changeDataFeed",
     "checkConstraints",
     "checkpointProtection",
@@ -46,13 +49,6 @@ const ACCEPTED_FEATURES: &[&str] = &[
 const PROPERTY_FEATURES: &[(&str, &str)] =
     &[("delta.enableIcebergCompatV1", "icebergCompatV1"), ("delta.enableIcebergCompatV2", "icebergCompatV2")];
 
-/// Features that are active while a column's metadata has a key with this prefix.
-const COLUMN_FEATURES: &[(&str, &str)] = &[
-    ("delta.invariants", "invariants"),
-    ("delta.generationExpression", "generatedColumns"),
-    ("delta.identity.", "identityColumns"),
-];
-
 impl TableMetadata {
     /// Refuses a table that this library cannot write.
     pub fn check(&self) -> Result<()> {
@@ -63,26 +59,15 @@ impl TableMetadata {
         let mut lacking: Vec<_> =
             self.writer_features().into_iter().filter(|name| !ACCEPTED_FEATURES.contains(&&**name)).collect();
         lacking.extend(PROPERTY_FEATURES.iter().filter(|(key, _)| self.is_on(key)).map(|(_, name)| name.to_string()));
-        if self.metadata.configuration().keys().any(|key| key.starts_with("delta.constraints.")) {
-            lacking.push("checkConstraints".into());
-        }
-        let schema = self.metadata.schema_string();
-        lacking.extend(field_rules::variant_columns(schema).first().map(|_| "variantType".into()));
-        field_rules::for_each_field(schema, &mut |_, field| {
-            for key in field["metadata"].as_object().into_iter().flat_map(|metadata| metadata.keys()) {
-                let used = COLUMN_FEATURES.iter().filter(|(start, _)| key.starts_with(start));
-                lacking.extend(used.map(|(_, name)| name.to_string()));
-            }
-        });
         lacking.sort();
         lacking.dedup();
         if !lacking.is_empty() {
-            let remedy = if lacking == ["checkConstraints"] {
-                "have Spark drop each with `ALTER TABLE … DROP CONSTRAINT`, or write to a new table"
-            } else {
-                "write to a new table, and have Spark merge that into this one"
-            };
-            bail!(Table, "the table uses {}, which this library cannot honour; {remedy}", lacking.join(", "));
+            bail!(
+                Table,
+                "the table uses {}, which this library cannot honour; write to a new table, and have Spark merge that into \
+                 this one",
+                lacking.join(", ")
+            );
         }
         self.check_type_changes()
     }
@@ -196,13 +181,21 @@ impl TableMetadata {
     pub fn check_properties(&self, options: &SinkConfig) -> Result<()> {
         // Ignore a retention that cannot be parsed. Checkpoints and vacuum report it.
         let plain = self.clone().with_plain_retention().unwrap_or_else(|_| self.clone());
-        let name = options.table_name.iter().map(|name| ("table_name", name, self.metadata.name()));
+        let name = options
+            .table_name
+            .iter()
+            .filter(|_| options.location.in_catalog().is_none())
+            .map(|name| ("table_name", name, self.metadata.name()));
         let properties = options
             .table_properties
             .iter()
-            .filter(|(key, _)| ![ENABLE_LOCAL_TIMES, ENABLE_WIDENING].contains(&key.as_str()))
+            .filter(|(key, _)| ![ENABLE_LOCAL_TIMES, ENABLE_VARIANTS, ENABLE_WIDENING].contains(&key.as_str()))
             .map(|(key, value)| (key.as_str(), value, plain.property(key)));
-        match name.chain(properties).find(|(_, asked, ours)| Some(asked.as_str()) != *ours) {
+        // Spark stores a constraint with spaces between all its words.
+        let is_same = |key: &str, asked: &str, ours: &str| {
+            asked == ours || (key.starts_with(CONSTRAINT_PREFIX) && asked.replace(' ', "") == ours.replace(' ', ""))
+        };
+        match name.chain(properties).find(|(key, asked, ours)| !ours.is_some_and(|ours| is_same(key, asked, ours))) {
             Some((key, asked, ours)) => bail!(
                 Options,
                 "`{key}` is {asked:?}, but it applies only to a new table, and this one has {}; leave it out",

@@ -7,11 +7,12 @@ use arrow::datatypes::{Fields, Schema};
 use delta_kernel::actions::{Metadata, Protocol};
 use differential_deltalake_core::error::{Result, bail, error};
 use differential_deltalake_core::options::{
-    CLEAN_LOG, ENABLE_LOCAL_TIMES, ENABLE_ROW_TRACKING, ENABLE_WIDENING, FILE_RETENTION, LOG_RETENTION, RETENTIONS,
-    SinkConfig, durations, size,
+    CLEAN_LOG, CONSTRAINT_PREFIX, ENABLE_LOCAL_TIMES, ENABLE_ROW_TRACKING, ENABLE_VARIANTS, ENABLE_WIDENING,
+    FILE_RETENTION, LOG_RETENTION, RETENTIONS, SinkConfig, constraints_among, durations, size,
 };
 use differential_deltalake_core::row::column_mapping::{ColumnMappingMode, TYPE_CHANGES};
 use differential_deltalake_core::row::field_rules;
+use differential_deltalake_core::row::identity_columns::{self, HighWaterMarks};
 use differential_deltalake_core::row::layout::Layout;
 use differential_deltalake_core::row::schema;
 use differential_deltalake_core::row::table_layout::TableLayout;
@@ -55,7 +56,7 @@ impl TableMetadata {
     /// A new table, with the lowest protocol that it needs.
     pub fn create(columns: &Schema, options: &SinkConfig, now: i64) -> Result<Self> {
         let mut configuration = options.table_properties.clone();
-        configuration.remove(ENABLE_LOCAL_TIMES);
+        configuration.retain(|key, _| ![ENABLE_LOCAL_TIMES, ENABLE_VARIANTS].contains(&key.as_str()));
         configuration.insert(CREATED.into(), "true".into());
         if let Some(interval) = options.checkpoint_interval {
             configuration.entry("delta.checkpointInterval".into()).or_insert(interval.min(i32::MAX as u64).to_string());
@@ -81,14 +82,21 @@ impl TableMetadata {
             }
         }
         table_metadata.follow(&table_metadata.replacement(columns, options)?)?;
-        if options.deletion_vectors.is_none() && options.write_mode.deletes() {
+        // Spark 4.0 cannot read a variant from a file that has a deletion vector.
+        let has_variants = table_metadata.supports_variants() || options.table_properties.contains_key(ENABLE_VARIANTS);
+        if options.deletion_vectors.is_none() && options.write_mode.deletes() && !has_variants {
             table_metadata.enable(ENABLE_VECTORS, "deletionVectors")?;
         }
         if table_metadata.is_on(ENABLE_WIDENING) {
             table_metadata.support("typeWidening")?;
         }
-        if options.table_properties.contains_key(ENABLE_LOCAL_TIMES) {
-            table_metadata.support("timestampNtz")?;
+        for (key, feature) in [(ENABLE_LOCAL_TIMES, "timestampNtz"), (ENABLE_VARIANTS, "variantType")] {
+            if options.table_properties.contains_key(key) {
+                table_metadata.support(feature)?;
+            }
+        }
+        if options.table_properties.keys().any(|key| key.starts_with(CONSTRAINT_PREFIX)) {
+            table_metadata.support("checkConstraints")?;
         }
         table_metadata.grant(options)?;
         Ok(table_metadata)
@@ -118,7 +126,7 @@ impl TableMetadata {
         self.property(key).is_some_and(|value| value.eq_ignore_ascii_case("true"))
     }
 
-    fn set(&mut self, key: &str, value: Option<String>) -> Result<()> {
+    pub(crate) fn set(&mut self, key: &str, value: Option<String>) -> Result<()> {
         if self.property(key) != value.as_deref() {
             let mut configuration = self.metadata.configuration().clone();
             configuration.remove(key);
@@ -245,6 +253,7 @@ impl TableMetadata {
         Ok(TableSpec {
             widening,
             local_times: table_spec.local_times || asked(ENABLE_LOCAL_TIMES).is_some(),
+            variants: table_spec.variants || asked(ENABLE_VARIANTS).is_some(),
             ..table_spec
         })
     }
@@ -274,7 +283,8 @@ impl TableMetadata {
             })
         };
         Ok(TableSpec {
-            schema: self.metadata.schema_string().clone(),
+            schema: identity_columns::split_marks(self.metadata.schema_string()).0,
+            constraints: constraints_among(self.metadata.configuration()),
             partition_columns: self.metadata.partition_columns().to_vec(),
             buckets: buckets.transpose()?.filter(is_whole),
             cluster_columns: self.cluster_columns.clone(),
@@ -287,6 +297,7 @@ impl TableMetadata {
             deletion_vectors: self.has_vectors(),
             widening: self.is_on(ENABLE_WIDENING) && self.supports("typeWidening"),
             local_times: self.supports("timestampNtz"),
+            variants: self.supports_variants(),
             others_columns: BTreeSet::new(),
         })
     }
@@ -306,6 +317,7 @@ impl TableMetadata {
             buckets: options.bucket_count.map(|count| Buckets { columns: options.bucket_columns.clone(), count }),
             cluster_columns: Vec::new(),
             local_times: old.local_times || has_local_times(columns),
+            variants: old.variants || schema::has_variants(columns.fields()),
             ..old
         };
         let mut table_spec = table_spec.with_columns(&Schema::new(
@@ -325,7 +337,12 @@ impl TableMetadata {
     /// Gives the table the columns and layout of `table_spec`. Column-mapping ids are never reused.
     pub fn follow(&mut self, table_spec: &TableSpec) -> Result<()> {
         let old = self.table_spec()?;
-        self.alter("schemaString", json!(table_spec.schema))?;
+        if table_spec.schema != old.schema {
+            self.alter(
+                "schemaString",
+                json!(identity_columns::with_marks(&table_spec.schema, &self.high_water_marks())),
+            )?;
+        }
         self.alter("partitionColumns", json!(table_spec.partition_columns))?;
         let buckets = table_spec.buckets.as_ref();
         self.set(BUCKET_COLUMNS, buckets.map(|buckets| json!(buckets.columns).to_string()))?;
@@ -354,10 +371,36 @@ impl TableMetadata {
             }
             self.enable(ENABLE_WIDENING, "typeWidening")?;
         }
-        if has_local_times(&table_spec.columns()?) {
+        let columns = table_spec.columns()?;
+        if has_local_times(&columns) {
             self.support("timestampNtz")?;
         }
+        if schema::has_variants(columns.fields()) && !self.supports_variants() {
+            self.support("variantType")?;
+        }
         self.support_not_null()
+    }
+
+    pub fn high_water_marks(&self) -> HighWaterMarks {
+        identity_columns::split_marks(self.metadata.schema_string()).1
+    }
+
+    /// Records that the identity columns have given out the values up to `marks`.
+    pub fn advance_identities(&mut self, marks: &HighWaterMarks) -> Result<()> {
+        if *marks == self.high_water_marks() {
+            return Ok(());
+        }
+        self.alter("schemaString", json!(identity_columns::with_marks(self.metadata.schema_string(), marks)))
+    }
+
+    /// Makes the table's CHECK constraints those of `other`.
+    pub fn take_constraints(&mut self, other: &Self) -> Result<()> {
+        let keys = [&*self, other].into_iter().flat_map(|own| own.metadata.configuration().keys().cloned());
+        for key in keys.filter(|key| key.starts_with(CONSTRAINT_PREFIX)).collect::<Vec<_>>() {
+            self.set(&key, other.property(&key).map(String::from))?;
+            self.support("checkConstraints")?;
+        }
+        Ok(())
     }
 
     /// The actions that give a table this protocol and metadata, if it has those of `before`.

@@ -32,14 +32,18 @@ impl TableMetadata {
         self.writer_features().contains(feature)
     }
 
+    pub fn supports_variants(&self) -> bool {
+        self.supports("variantType") || self.supports("variantType-preview")
+    }
+
     /// Raises the protocol as far as a feature needs.
     pub(crate) fn support(&mut self, feature: &str) -> Result<()> {
         let (mut writers, mut protocol) = (self.writer_features(), json!(self.protocol));
         if !writers.insert(feature.into()) {
             return Ok(());
         }
-        let is_legacy = ["changeDataFeed", "invariants"].contains(&feature);
-        if !is_legacy && !["clustering", "domainMetadata", "rowTracking"].contains(&feature) {
+        let is_legacy = ["changeDataFeed", "checkConstraints", "invariants"].contains(&feature);
+        if !is_legacy && !["clustering", "domainMetadata", "inCommitTimestamp", "rowTracking"].contains(&feature) {
             let mut readers: BTreeSet<_> =
                 self.protocol.reader_features().into_iter().flatten().map(ToString::to_string).collect();
             readers.extend(writers.get("columnMapping").cloned().into_iter().chain([feature.into()]));

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use differential_deltalake_core::error::Error;
+use differential_deltalake_core::row::identity_columns::HighWaterMarks;
 use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_core::row::wire::WireBatch;
 use roaring::RoaringBitmap;
@@ -67,6 +68,8 @@ pub struct Proposal {
     pub added: Vec<DataFile>,
     /// The table's row ids, once `added` have taken theirs.
     pub row_ids: Option<RowIdCounter>,
+    /// The marks that `added` advance.
+    pub high_water_marks: HighWaterMarks,
     pub change_files: Vec<DataFile>,
     /// The deletion vectors that workers have stored, in place of the staging.
     pub vectors: BTreeMap<FileId, StoredVector>,
@@ -137,6 +140,8 @@ pub struct LogEntry {
     pub table_spec: Option<TableSpec>,
     /// Set if the versions gave out row ids.
     pub row_ids: Option<RowIdCounter>,
+    /// Set if the versions gave out values of identity columns.
+    pub high_water_marks: Option<HighWaterMarks>,
     /// The removed files, among those that the stream keeps track of.
     pub removed: Vec<FileId>,
     /// The added files. A file that only gets another deletion vector keeps its id.

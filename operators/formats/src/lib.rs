@@ -33,7 +33,7 @@ pub use inference::value_types::{ObservedFields, ObservedType};
 pub use inference::{InferenceRequest, InferredColumns, InferredFile, infer_schema};
 pub use options::{FileOptions, OnAmbiguous, OnChanged};
 pub use parse_error::{BadRecord, IncompleteFile, ParseError};
-pub use reader::{InputReader, TargetColumn, is_text_column, text_column};
+pub use reader::{InputReader, TableRules, TargetColumn, is_text_column, text_column};
 pub use rows::FileRows;
 
 /// The limit on a record's length. An unclosed quote would otherwise swallow the rest of the file.

@@ -10,11 +10,11 @@ use differential_dataflow::operators::{CountTotal, ThresholdTotal};
 use differential_deltalake_core::diff_batch::DiffBatch;
 use differential_deltalake_core::error::{Result, bail, error};
 
-use crate::comparison::sort_key;
 use crate::rows::{Collection, EpochBatches, Row, RowCodec, batches, collect};
 use crate::step::row_error;
 use crate::sums::Sums;
-use crate::types::INTERVAL;
+use differential_deltalake_expressions::comparison::sort_key;
+use differential_deltalake_expressions::types::INTERVAL;
 
 /// `min` and `max` are a hierarchical reduction, with this many hash buckets per group at each level. A change then
 /// reads only a few hundred values, however large its group is.

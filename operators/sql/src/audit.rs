@@ -8,9 +8,9 @@ use sqlparser::ast::*;
 use sqlparser::keywords::Keyword;
 use sqlparser::tokenizer::{Location, TokenWithSpan};
 
-use crate::functions::{FUNCTIONS, VOLATILE};
 use crate::limits::check_size;
 use crate::statement::{describe_location, is_keyword};
+use differential_deltalake_expressions::functions::{FUNCTIONS, VOLATILE};
 
 pub const AGGREGATES: [&str; 5] = ["count", "sum", "avg", "min", "max"];
 

@@ -19,18 +19,18 @@ use sqlparser::ast::{self, VisitMut};
 
 use crate::aggregate::{Aggregate, AggregateCall, SUM_OF_SECONDS};
 use crate::audit::AGGREGATES;
-use crate::bind::{bind, condition};
-use crate::casts::cast;
-use crate::comparison::comparable;
-use crate::expression::Expression;
-use crate::functions::{self, FUNCTIONS};
 use crate::join::Join;
 use crate::number_texts::WantsText;
 use crate::resolve::plan_query;
 use crate::rewrite::{conditions, rewrite};
 use crate::step::Step;
 use crate::syntax::{SyntaxPlanner, SyntaxRewriter};
-use crate::types::INTERVAL;
+use differential_deltalake_expressions::bind::{bind, condition};
+use differential_deltalake_expressions::casts::cast;
+use differential_deltalake_expressions::comparison::comparable;
+use differential_deltalake_expressions::expression::Expression;
+use differential_deltalake_expressions::functions::{self, FUNCTIONS};
+use differential_deltalake_expressions::types::INTERVAL;
 
 pub enum PlanNode {
     /// Reads these columns of the input with this index.

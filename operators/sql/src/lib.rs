@@ -4,20 +4,13 @@
 //! script ─► statements ─ audit, resolve ─► DataFusion's logical plan ─ rewrite, compile ─► plan nodes ─► dataflow
 //! ```
 //!
-//! DataFusion parses and plans. Expressions get their types and meaning in `bind` and `functions`, and are evaluated by
-//! Arrow's kernels, some of DataFusion's, and our own. DataFusion's execution engine is not used. Rows flow as Arrow
-//! batches, and only joins and aggregates turn them into differential collections.
+//! DataFusion parses and plans. Expressions get their types and meaning in the crate `expressions`. DataFusion's execution
+//! engine is not used. Rows flow as Arrow batches, and only joins and aggregates turn them into differential collections.
 
 mod aggregate;
 mod audit;
-mod bind;
-mod calendar;
-mod casts;
-mod comparison;
 mod compile;
 mod dataflow;
-mod expression;
-mod functions;
 mod join;
 mod limits;
 mod lineage;
@@ -31,7 +24,6 @@ mod statement;
 mod step;
 mod sums;
 mod syntax;
-mod types;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;

@@ -11,7 +11,7 @@ use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::{Location, Token, TokenWithSpan};
 
 use crate::statement::{describe_location, is_keyword, syntax_error};
-use crate::types::MAX_PRECISION;
+use differential_deltalake_expressions::types::MAX_PRECISION;
 
 /// The parser's recursion limit. It is above the audit's limit on expressions, whose message is more helpful.
 const RECURSION_LIMIT: usize = 1024;

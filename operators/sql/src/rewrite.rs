@@ -14,9 +14,9 @@ use datafusion_expr::{
 };
 use datafusion_optimizer::{Optimizer, OptimizerContext};
 
-use crate::bind::bind;
 use crate::number_texts::{self, WantsText, carry_texts};
-use crate::types::common;
+use differential_deltalake_expressions::bind::bind;
+use differential_deltalake_expressions::types::common;
 
 /// The search for join keys in WHERE takes time in the fourth power of the number of joins. Above `FEW_JOINS` it runs
 /// only if some join has no keys, and above `MAX_JOINS` such a query is refused.

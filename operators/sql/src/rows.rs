@@ -16,8 +16,8 @@ use timely::dataflow::operators::Capability;
 use timely::dataflow::operators::generic::builder_rc::OperatorBuilder;
 use timely::dataflow::operators::vec::Map;
 
-use crate::comparison::sort_key;
 use crate::step::{batch, row_error};
+use differential_deltalake_expressions::comparison::sort_key;
 
 /// The most rows in a batch that is made of a collection.
 const BATCH_ROWS: usize = 8192;

@@ -223,7 +223,7 @@ impl Script<'_> {
                 .map(|settings| (Position::path(&SourceConfig::new(settings.sink.location)), settings.sink.app_id))
         };
         let sink = job.settings(false)?.sink;
-        if sink.location.path().trim().is_empty() {
+        if sink.location.is_missing() {
             bail!(
                 Options,
                 "`table_path` is missing; give the table's folder or URL in WITH (…), or name a `connection` that has it"

@@ -11,9 +11,9 @@ use differential_deltalake_core::error::{Error, ErrorKind, Result, catch_panic, 
 use differential_deltalake_core::options::widening_remedy;
 use differential_deltalake_core::row::conform::{Conformer, UnfitValue};
 
-use crate::casts::convert;
+use differential_deltalake_expressions::casts::convert;
 
-pub type SharedExpression = Arc<crate::expression::Expression>;
+pub type SharedExpression = Arc<differential_deltalake_expressions::expression::Expression>;
 
 #[derive(Clone)]
 pub enum Step {

@@ -9,8 +9,8 @@ use datafusion_expr::{Expr, ExprSchemable, ScalarUDF};
 use differential_deltalake_core::row::schema::{TIMESTAMP_NTZ, timestamp};
 use sqlparser::ast::{self, BinaryOperator, ExactNumberInfo, VisitorMut};
 
-use crate::functions::find;
-use crate::types::MAX_PRECISION;
+use differential_deltalake_expressions::functions::find;
+use differential_deltalake_expressions::types::MAX_PRECISION;
 
 /// Plans the syntax for which DataFusion has a planner hook.
 #[derive(Debug)]

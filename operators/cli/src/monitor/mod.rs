@@ -59,6 +59,9 @@ impl Monitor {
         let (listener, address) = http::bind(&self.listen)?;
         for location in &self.tables {
             let store = Store::open(location).map_err(|error| error.at(location))?;
+            if store.log.needs_creation() {
+                return Err(store.no_table().at(location));
+            }
             let view = TableView::new(location.to_string(), every, stall_after);
             let shared = Arc::new(SharedView(Mutex::new(Arc::new(view.clone()))));
             tables.push(shared.clone());

@@ -5,8 +5,8 @@ use std::time::{Duration, SystemTime};
 
 use differential_deltalake_core::error::{Error, ErrorKind, Result, catch_panic};
 use differential_deltalake_delta::history::{self, Version};
+use differential_deltalake_delta::log::CommitFile;
 use differential_deltalake_delta::log::snapshot::Snapshot;
-use differential_deltalake_delta::log::{CommitFile, commit_path};
 use differential_deltalake_delta::runtime;
 use differential_deltalake_delta::store::{ListedFile, PARALLEL, Store};
 use differential_deltalake_delta::stream::run_record::{self, RunRecord};
@@ -66,7 +66,7 @@ impl TableWatcher {
     }
 
     fn read_log(&mut self) -> Result<()> {
-        let size = |store: &Store, version| store.block(store.size(&commit_path(version)));
+        let size = |store: &Store, version| store.block(store.log.size(store, version));
         let (mut version, mut table_statistics) = match self.head {
             // If the size differs, the table has been replaced, or its log was cleaned up past that version.
             Some((version, known @ Some(_), table_statistics)) if size(&self.store, version)? == known => {
@@ -107,7 +107,7 @@ impl TableWatcher {
             self.push(digest, then);
         }
         self.view.name = snapshot.table_metadata().metadata.name().map(String::from);
-        self.head = Some((latest, self.store.block(self.store.size(&commit_path(latest)))?, table_statistics));
+        self.head = Some((latest, self.store.block(self.store.log.size(&self.store, latest))?, table_statistics));
         Ok((latest, table_statistics))
     }
 

@@ -179,6 +179,7 @@ impl Feeder {
             let PlannedFile { reader, has_truncate, unchanged, is_of_events, .. } = planned;
             let needs_worker_0 = self.settings.files.epoch_column.is_some()
                 || reader.rejects
+                || reader.needs_rules()
                 || *has_truncate
                 || !unchanged.is_empty()
                 || (self.holds_state && (*is_of_events || self.counts.is_some()));

@@ -66,7 +66,7 @@ fn local(path: &Path) -> PathBuf {
 pub fn is_table(path: &Path, settings: &Settings) -> Result<bool> {
     match local(path) {
         url if url.to_string_lossy().contains("://") => remote::is_table(&url.to_string_lossy(), settings),
-        path => Ok(path.join(log::FOLDER).is_dir()),
+        path => Ok(settings.is_in_catalog(&path.to_string_lossy()) || path.join(log::FOLDER).is_dir()),
     }
 }
 

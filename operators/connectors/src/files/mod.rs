@@ -18,5 +18,6 @@ mod remote;
 pub(crate) mod selection;
 pub(crate) mod split_assigner;
 pub(crate) mod split_reader;
+mod table_rules;
 pub(crate) mod watcher;
 mod widening;

@@ -10,6 +10,7 @@ use differential_deltalake_core::options::spell;
 use differential_deltalake_core::row::column_mapping::retyped;
 use differential_deltalake_core::row::evolution::Evolution;
 use differential_deltalake_core::row::schema::{self, ByName, position, same_name};
+use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_delta::maintenance::progress::Progress;
 use differential_deltalake_formats::{
     Conventions, DELETE_MARKER, EventOptions, FileOptions, IncompleteFile, InferenceRequest, InferredColumns,
@@ -22,6 +23,7 @@ use super::hive_folders;
 use super::input_file::{FileRange, InputFile};
 use super::left_out::SkipReason;
 use super::selection::FileSelector;
+use super::table_rules::table_rules;
 use crate::job::Observer;
 use crate::query::Query;
 use crate::settings::Settings;
@@ -58,6 +60,8 @@ pub struct FilePlanner {
     /// Whether the input's existing types may have been inferred. Those of another program's table were not.
     pub is_inferred: bool,
     pub evolution: Evolution,
+    /// The specification of the table, if the rows go straight into it. A new table's has no columns.
+    pub table_spec: Option<TableSpec>,
     /// The columns that the next file must suit: the table's, or those of the files so far.
     pub expected: Option<Fields>,
     /// The types of the table's columns that a query passes through unchanged.
@@ -269,6 +273,8 @@ impl FilePlanner {
             };
             observer.note(&format!("{whose}: {}", columns.collect::<Vec<_>>().join(", ")));
         }
+        let rules =
+            self.table_spec.as_ref().map(|own| table_rules(own, &expected, &self.settings)).transpose()?.flatten();
         let (mut planned, folder_names) =
             (Vec::new(), folders.iter().flatten().map(|(name, _)| name.to_lowercase()).collect());
         for ((((part, _), mut inferred), own), folders) in
@@ -290,9 +296,10 @@ impl FilePlanner {
             let columns = self.columns(&own, &expected, &types);
             let marker = (inferred.has_column(DELETE_MARKER) && self.is_delete_marker(DELETE_MARKER, &inferred))
                 .then(|| TargetColumn::plain(&types.field(DELETE_MARKER)));
-            let reader = self
+            let mut reader = self
                 .build_reader(&mut inferred, columns, marker, &folders)
                 .map_err(|error| error.at(&part.file.shown))?;
+            reader.rules.clone_from(&rules);
             self.noted += usize::from(!inferred.notes.is_empty());
             match self.noted {
                 ..=NOTED_FILES => {
@@ -396,8 +403,11 @@ impl FilePlanner {
             widens_to_text: self.widens_to_text(name),
             truncate_timestamps: sink.truncate_timestamps,
         };
-        let not_null: HashSet<_> =
-            expected.iter().filter(|field| !field.is_nullable()).map(|field| field.name().to_lowercase()).collect();
+        let not_null: HashSet<_> = expected
+            .iter()
+            .filter(|field| !field.is_nullable() && !self.evolution.replaces_null(field.name()))
+            .map(|field| field.name().to_lowercase())
+            .collect();
         let is_required = |name: &str| {
             self.is_direct()
                 && ((files.diff_column.is_none() && not_null.contains(&name.to_lowercase()))

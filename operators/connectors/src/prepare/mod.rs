@@ -19,7 +19,7 @@ use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_delta::maintenance::inline_vectors;
 use differential_deltalake_delta::runtime;
 use differential_deltalake_delta::store::Store;
-use differential_deltalake_delta::stream::peek::{StreamPreview, TableUsage};
+use differential_deltalake_delta::stream::peek::{self, StreamPreview, TableUsage};
 use differential_deltalake_formats::Conventions;
 
 use crate::files::file_log::{FileLog, as_note};
@@ -49,6 +49,7 @@ pub struct JobPreparation {
     /// Whether a full refresh is known to include all the files of the previous one.
     has_earlier_files: bool,
     is_blank: bool,
+    may_be_unregistered: bool,
     /// The table's columns that are to be widened before the run, by lower-case name.
     wider: BTreeMap<String, DataType>,
     /// One for each input. `None` for a Delta table.
@@ -98,7 +99,12 @@ impl JobPreparation {
         let table = table_spec.as_ref().map(TableSpec::columns).transpose()?;
         let table: Option<Fields> =
             table.map(|table| table.fields().iter().filter(|field| is_own(field.name())).cloned().collect());
-        let evolution = Evolution::new(sink, table_spec.as_ref().unwrap_or(&TableSpec::of_new_table(sink)));
+        let table_spec = table_spec.unwrap_or_else(|| {
+            // A table keeps its constraints when its columns are replaced.
+            let (new, old) = (TableSpec::of_new_table(sink), peek.as_ref().map(|peek| &peek.table_spec.constraints));
+            TableSpec { constraints: old.unwrap_or(&new.constraints).clone(), ..new }
+        });
+        let evolution = Evolution::new(sink, &table_spec);
         let files = paths.into_iter().enumerate().map(|(nth, paths)| {
             let (Some(paths), reader) = (paths, job.reader(nth)) else { return Ok(None) };
             let own = stream.conventions(&reader, &settings)?.filter(|_| !is_blank);
@@ -125,6 +131,7 @@ impl JobPreparation {
                 query: job.query.clone(),
                 is_inferred,
                 evolution,
+                table_spec: job.query.is_none().then(|| table_spec.clone()),
                 expected,
                 hints: hints.collect(),
                 schema: None,
@@ -135,6 +142,7 @@ impl JobPreparation {
         });
         let (files, (has_earlier_files, wider, rewrites)) = (files.collect::<Result<_>>()?, Default::default());
         Ok(Self {
+            may_be_unregistered: sink.location.in_catalog().is_some(),
             files,
             settings,
             peek,
@@ -193,10 +201,13 @@ impl JobPreparation {
         Ok(())
     }
 
-    /// Does the sink's upkeep for a job that has nothing to write, and so has no sink. It replaces inline deletion
-    /// vectors, and stops a mirror once another program changes its rows.
+    /// Does the sink's upkeep for a job that has nothing to write, and so has no sink. It registers the table,
+    /// replaces inline deletion vectors, and stops a mirror once another program changes its rows.
     pub fn check_standing_by(&mut self) -> Result<()> {
         let (Some(peek), options) = (&mut self.peek, &self.settings.sink) else { return Ok(()) };
+        if std::mem::take(&mut self.may_be_unregistered) {
+            peek::register(&options.location)?;
+        }
         if std::mem::take(&mut peek.may_have_inline_vectors) {
             runtime::on_own_thread(|| inline_vectors::replace(&Store::open(&options.location)?, options))?;
         }

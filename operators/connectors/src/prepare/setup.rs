@@ -52,11 +52,13 @@ impl JobSetup {
         settings.sink.partition_columns = settings.sink.partition_columns.or(self.partition_columns.clone());
         settings.sink.table_id.clone_from(&self.table_id);
         settings.sink.replaces_blank = self.is_blank;
-        if self.is_blank && settings.sink.write_mode.deletes() {
-            settings.sink.deletion_vectors.get_or_insert(true);
-        }
         let inputs =
             self.inputs.iter().map(|(_, json)| schema::from_json(json).map(Arc::new)).collect::<Result<Vec<_>>>()?;
+        // A blank table gets the default of a new one.
+        let has_variants = inputs.iter().any(|input| schema::has_variants(input.fields()));
+        if self.is_blank && settings.sink.write_mode.deletes() && !has_variants {
+            settings.sink.deletion_vectors.get_or_insert(true);
+        }
         let table = self.table.as_deref().map(schema::from_json).transpose()?.map(|table| table.fields);
         let keys =
             [&settings.sink.merge_keys[..], settings.sink.partition_columns.as_deref().unwrap_or_default()].concat();

@@ -1,11 +1,10 @@
 //! The `schema` property: columns as Spark SQL declares them, or Delta's schema JSON.
 
 use arrow::datatypes::Schema;
-use delta_kernel::engine::arrow_conversion::TryIntoArrow;
-use delta_kernel::schema::StructType;
 use serde_json::{Value, json};
 
 use crate::error::{Result, error};
+use crate::row::schema::described_by;
 
 /// The deepest nesting of types.
 const MAX_DEPTH: usize = 32;
@@ -23,9 +22,7 @@ pub fn parse(text: &str) -> Result<Schema> {
     } else {
         SchemaParser(text).columns()
     };
-    let parsed: StructType =
-        serde_json::from_value(json.map_err(refuse)?).map_err(|cause| refuse(cause.to_string()))?;
-    (&parsed).try_into_arrow().map_err(|cause| refuse(cause.to_string()))
+    json.and_then(described_by).map_err(refuse)
 }
 
 /// One column as the `schema` property declares it, with quotes around a name that needs them.
@@ -128,7 +125,7 @@ impl<'a> SchemaParser<'a> {
             "bool" => "boolean".into(),
             "text" | "varchar" => "string".into(),
             "byte" | "short" | "integer" | "long" | "float" | "double" | "boolean" | "string" | "binary" | "date"
-            | "timestamp" | "timestamp_ntz" => name.into(),
+            | "timestamp" | "timestamp_ntz" | "variant" => name.into(),
             _ => return Err(format!("{name:?} is no type")),
         })
     }

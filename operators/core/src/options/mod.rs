@@ -21,8 +21,8 @@ pub use sink::SinkOptions;
 pub use sink_config::SinkConfig;
 pub use spelling::{set_spelling, spell, spell_option, widening_remedy};
 pub use validate::{
-    CLEAN_LOG, ENABLE_LOCAL_TIMES, ENABLE_ROW_TRACKING, ENABLE_WIDENING, FILE_RETENTION, LOG_RETENTION, RETENTIONS,
-    check_sizes, distinct,
+    CLEAN_LOG, CONSTRAINT_PREFIX, ENABLE_LOCAL_TIMES, ENABLE_ROW_TRACKING, ENABLE_VARIANTS, ENABLE_WIDENING,
+    FILE_RETENTION, LOG_RETENTION, RETENTIONS, check_sizes, constraints_among, distinct,
 };
 
 /// The `app_id` of a stream that was given none.

@@ -13,6 +13,7 @@ use crate::error::{Result, bail, error, suggestion};
 const PROPERTIES: &[&str] = &[
     "table_path",
     "table_name",
+    "catalog",
     "write_mode",
     "merge_keys",
     "sequence_column",
@@ -49,7 +50,7 @@ const PROPERTIES: &[&str] = &[
 ];
 
 impl SinkOptions {
-    /// Options from string properties, of which `table_path` is required.
+    /// Options from string properties, which must name the table.
     pub fn from_properties(properties: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>) -> Result<Self> {
         let set = |options: Self, (key, value): (_, _)| options.set(AsRef::as_ref(&key), AsRef::as_ref(&value));
         let options = properties.into_iter().try_fold(Self::new(""), set)?;

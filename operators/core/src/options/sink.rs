@@ -5,7 +5,8 @@ use std::time::Duration;
 use arrow::datatypes::SchemaRef;
 
 use super::{
-    AfterRestore, Compression, RETENTIONS, Restart, SinkConfig, TableLocation, Trigger, WriteMode, durations, strings,
+    AfterRestore, CONSTRAINT_PREFIX, Compression, RETENTIONS, Restart, SinkConfig, TableLocation, Trigger, WriteMode,
+    durations, strings,
 };
 
 /// How a sink writes its table.
@@ -55,20 +56,32 @@ impl SinkOptions {
     }
 
     /// The name kept in a new table's metadata. It also stands for the table in metrics and logs.
+    ///
+    /// If the [location](TableLocation::catalog) has a catalog, it is the table's name there.
     pub fn table_name(mut self, name: impl Into<String>) -> Self {
         self.0.table_name = Some(name.into());
+        self.0.location.name.clone_from(&self.0.table_name);
         self
     }
 
     /// Sets a `delta.*` property of a new table, such as `delta.logRetentionDuration`.
     ///
-    /// The retention properties, `delta.enableTypeWidening` and `delta.feature.timestampNtz` also apply to an existing
-    /// table.
+    /// The retention properties, `delta.enableTypeWidening`, `delta.feature.timestampNtz` and `delta.feature.variantType`
+    /// also apply to an existing table.
     pub fn table_property(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
         let (key, value) = (key.into(), value.into());
+        // Spark finds a constraint only by its name in lower case.
+        let key = if key.starts_with(CONSTRAINT_PREFIX) { key.to_lowercase() } else { key };
         let duration = durations::parse(&value).filter(|_| RETENTIONS.contains(&key.as_str()));
         self.0.table_properties.insert(key, duration.map_or(value, durations::plain));
         self
+    }
+
+    /// Gives a new table a CHECK constraint: a condition in Spark SQL that every row must make true.
+    ///
+    /// It needs the cargo feature `constraints`. Property: `delta.constraints.NAME`.
+    pub fn constraint(self, name: &str, condition: impl Into<String>) -> Self {
+        self.table_property(format!("{CONSTRAINT_PREFIX}{name}"), condition)
     }
 
     /// Sets an option of the object store, such as `aws_region`. Property: `storage.KEY`.

@@ -1,6 +1,6 @@
 //! The checks on options that need neither rows nor a table.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use delta_kernel::table_properties::TableProperties;
 
@@ -15,6 +15,10 @@ pub const CLEAN_LOG: &str = "delta.enableExpiredLogCleanup";
 pub const ENABLE_WIDENING: &str = "delta.enableTypeWidening";
 pub const ENABLE_ROW_TRACKING: &str = "delta.enableRowTracking";
 pub const ENABLE_LOCAL_TIMES: &str = "delta.feature.timestampNtz";
+pub const ENABLE_VARIANTS: &str = "delta.feature.variantType";
+
+/// Begins the property of a CHECK constraint. The rest is its name.
+pub const CONSTRAINT_PREFIX: &str = "delta.constraints.";
 
 /// The table properties whose demands on a writer this library meets.
 const TABLE_PROPERTIES: &[&str] = &[
@@ -26,6 +30,7 @@ const TABLE_PROPERTIES: &[&str] = &[
     ENABLE_ROW_TRACKING,
     ENABLE_WIDENING,
     ENABLE_LOCAL_TIMES,
+    ENABLE_VARIANTS,
     LOG_RETENTION,
     TRANSACTION_RETENTION,
 ];
@@ -45,7 +50,7 @@ impl SinkOptions {
 
 impl SinkConfig {
     pub fn validate(&self) -> Result<()> {
-        if self.location.path.trim().is_empty() && self.location.store.is_none() {
+        if self.location.is_missing() {
             bail!(Options, "`table_path` is missing; give the table's folder or URL");
         }
         if self.app_id.is_empty() {
@@ -146,8 +151,16 @@ impl SinkConfig {
                 "delta.enableChangeDataFeed" => {
                     bail!(Options, "`{key}` follows from `change_data_feed`; set that instead")
                 }
-                ENABLE_LOCAL_TIMES if value == "supported" => continue,
-                ENABLE_LOCAL_TIMES => bail!(Options, "`{key}` cannot be {value:?}; use supported, or leave it out"),
+                _ if let Some(name) = key.strip_prefix(CONSTRAINT_PREFIX) => {
+                    if name.is_empty() || !name.chars().all(|letter| letter.is_alphanumeric() || letter == '_') {
+                        bail!(Options, "a constraint cannot be called {name:?}; use letters, digits and underscores");
+                    }
+                    continue;
+                }
+                ENABLE_LOCAL_TIMES | ENABLE_VARIANTS if value == "supported" => continue,
+                ENABLE_LOCAL_TIMES | ENABLE_VARIANTS => {
+                    bail!(Options, "`{key}` cannot be {value:?}; use supported, or leave it out")
+                }
                 _ if RETENTIONS.contains(&key.as_str()) && durations::parse(value).is_none() => {
                     bail!(Options, "`{key}` cannot be {value:?}; write a duration such as `interval 7 days`")
                 }
@@ -174,6 +187,14 @@ impl SinkConfig {
     pub fn deleter(&self) -> String {
         if self.replace_partitions { "`replace_partitions`".into() } else { format!("`{}`", self.write_mode) }
     }
+}
+
+/// The CHECK constraints among a table's properties.
+pub fn constraints_among<'a>(
+    properties: impl IntoIterator<Item = (&'a String, &'a String)>,
+) -> BTreeMap<String, String> {
+    let constraint = |(key, sql): (&String, &String)| Some((key.strip_prefix(CONSTRAINT_PREFIX)?.into(), sql.clone()));
+    properties.into_iter().filter_map(constraint).collect()
 }
 
 pub fn check_sizes(target_file_size: u64, memory_limit: Option<u64>) -> Result<()> {

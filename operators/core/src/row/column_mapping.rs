@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::schema::{ByName, map_fields};
+use super::variant::is_variant;
 use crate::error::{Result, error};
 
 const ID: &str = "delta.columnMapping.id";
@@ -58,7 +59,7 @@ fn physical_fields(fields: &Fields, described: &Value) -> Result<Fields> {
 fn physical_type(data_type: &DataType, described: &Value) -> Result<DataType> {
     let inner = |field: &FieldRef, key: &str| Ok(retyped(field, physical_type(field.data_type(), &described[key])?));
     Ok(match data_type {
-        DataType::Struct(fields) => DataType::Struct(physical_fields(fields, described)?),
+        DataType::Struct(fields) if !is_variant(data_type) => DataType::Struct(physical_fields(fields, described)?),
         DataType::List(item) => DataType::List(inner(item, "elementType")?),
         DataType::Map(entries, sorted) => {
             let pair =
@@ -95,6 +96,7 @@ impl ColumnMappingMode {
             retyped(a, self.logical(a.data_type(), b.data_type(), c.data_type()))
         };
         match (in_file, physical, logical) {
+            _ if is_variant(logical) => in_file.clone(),
             (Struct(in_file), Struct(physical), Struct(logical)) => {
                 let mut named: Vec<_> = in_file.iter().map(|field| Field::clone(field).with_name("")).collect();
                 let find = self.finder(in_file);

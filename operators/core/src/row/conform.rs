@@ -12,6 +12,7 @@ use arrow::util::display::{ArrayFormatter, FormatOptions};
 
 use super::schema::{ByName, map_fields, type_name};
 use super::text::{self, ConversionError};
+use super::variant::{self, is_variant};
 use crate::error::{Error, Result, error};
 
 /// Converts one column.
@@ -35,6 +36,12 @@ impl Conformer<'_> {
             },
             (Dictionary(_, values), _) => self.conform(&self.cast(array, values)?, target),
             (RunEndEncoded(_, values), _) => self.conform(&self.cast(array, values.data_type())?, target),
+            (Struct(_), _) if is_variant(target) => variant::from_struct(array).map_err(|cause| self.refuse(cause)),
+            (Utf8, _) if is_variant(target) => self.variants(array.as_string()),
+            (source, Utf8) if is_variant(source) => {
+                let json = variant::from_struct(array).and_then(|variants| variant::to_json(&variants));
+                Ok(Arc::new(json.map_err(|cause| self.refuse(cause))?))
+            }
             (Struct(_), Struct(fields)) => Ok(Arc::new(self.structs(array.as_struct(), fields)?)),
             (LargeList(item) | ListView(item) | LargeListView(item) | FixedSizeList(item, _), List(_)) => {
                 self.conform(&self.cast(array, &List(item.clone()))?, target)
@@ -65,6 +72,18 @@ impl Conformer<'_> {
             (source, _) if source.is_nested() || target.is_nested() => Err(self.mismatch(source, target)),
             _ => self.round_trip(array, target),
         }
+    }
+
+    fn variants(self, texts: &StringArray) -> Result<ArrayRef> {
+        let mut first = None;
+        let variants = variant::from_json(texts.iter(), &mut |row, cause| _ = first.get_or_insert((row, cause)));
+        first.map_or(Ok(variants), |(row, cause)| {
+            let (column, value) = (self.column, show(texts, row));
+            Err(error!(
+                Data,
+                "column `{column}` holds {value}, which is not JSON as a variant needs ({cause}); correct it"
+            ))
+        })
     }
 
     fn structs(self, array: &StructArray, fields: &Fields) -> Result<StructArray> {

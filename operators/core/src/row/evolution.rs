@@ -2,16 +2,18 @@
 //!
 //! Order and nullability never count as a difference. A table only ever gains fields, at the end, and widens.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema};
 
 use super::column_mapping::retyped;
 use super::field_rules;
-use super::schema::{ByName, TIMESTAMP_NTZ, enforceable, has_local_times, paths, same_name, type_name};
+use super::identity_columns::IdentityColumn;
+use super::schema::{ByName, TIMESTAMP_NTZ, contains, enforceable, has_local_times, paths, same_name, type_name};
 use super::table_spec::TableSpec;
+use super::variant::is_variant;
 use crate::error::{Result, bail};
-use crate::options::{ENABLE_LOCAL_TIMES, ENABLE_WIDENING, SinkConfig, WriteMode, spell_option};
+use crate::options::{ENABLE_LOCAL_TIMES, ENABLE_VARIANTS, ENABLE_WIDENING, SinkConfig, WriteMode, spell_option};
 
 /// The schema differences that are accepted. The default accepts none.
 #[derive(Clone, Debug, Default)]
@@ -31,6 +33,8 @@ pub struct Evolution {
     pub can_replace_table: bool,
     widens: bool,
     local_times: bool,
+    variants: bool,
+    is_upsert: bool,
     /// The merge keys and the sequence column.
     keys: Vec<String>,
     /// Whether rows are identified by all their columns.
@@ -39,8 +43,10 @@ pub struct Evolution {
     placement_columns: Vec<String>,
     /// The paths of the fields that the input may lack, because other programs added them.
     others_columns: BTreeSet<String>,
-    /// The columns that the input must have because they have a default, by lower-case name, with that default.
-    defaults: BTreeMap<String, String>,
+    /// The lower-case names of the columns that have a default, and of those that are generated.
+    defaults: BTreeSet<String>,
+    generated: BTreeSet<String>,
+    identity_columns: Vec<IdentityColumn>,
 }
 
 /// The schema differences that were refused, and their remedies.
@@ -66,23 +72,34 @@ impl Evolution {
             can_replace_table: !options.overwrite_schema,
             widens: table.widening,
             local_times: table.local_times,
+            variants: table.variants,
+            is_upsert: options.write_mode == WriteMode::Upsert,
             keys: options.merge_keys.iter().chain(&options.sequence_column).cloned().collect(),
             whole_rows: options.merge_keys.is_empty() && options.write_mode != WriteMode::Append,
             placement_columns: table.partition_columns.iter().chain(bucketing).cloned().collect(),
             others_columns: table.others_columns.clone(),
-            defaults: field_rules::defaults(&table.schema).into_iter().collect(),
+            defaults: field_rules::defaults(&table.schema).into_iter().map(|(name, _)| name).collect(),
+            generated: field_rules::generated(&table.schema).into_iter().map(|(name, _)| name).collect(),
+            // The table's layout reports one that is damaged.
+            identity_columns: IdentityColumn::all(&table.schema).unwrap_or_default(),
             ..Self::default()
         }
     }
 
     /// Whether the table declares a default for the column.
     pub fn has_default(&self, column: &str) -> bool {
-        self.defaults.contains_key(&column.to_lowercase())
+        self.defaults.contains(&column.to_lowercase())
     }
 
-    /// Whether another program added the field at this lower-case path, and the input has never had it.
+    /// Whether the table gives a value to a row that has a null in the column.
+    pub fn replaces_null(&self, column: &str) -> bool {
+        self.generated.contains(&column.to_lowercase())
+            || self.identity_columns.iter().any(|own| same_name(&own.name, column))
+    }
+
+    /// Whether the values of the field at this lower-case path come from another program or from the table.
     pub fn is_others(&self, path: &str) -> bool {
-        self.others_columns.contains(path)
+        self.others_columns.contains(path) || self.generated.contains(path)
     }
 
     /// Records that the input has these fields, which makes them the stream's own.
@@ -99,8 +116,10 @@ impl Evolution {
 
     /// Whether the column as it `is` can hold every value of the column as it `was`.
     pub fn has_only_grown(was: &FieldRef, is: &FieldRef) -> bool {
-        let (any, is) =
-            (Self { adds: true, widens: true, local_times: true, ..Self::default() }, Fields::from([is.clone()]));
+        let (any, is) = (
+            Self { adds: true, widens: true, local_times: true, variants: true, ..Self::default() },
+            Fields::from([is.clone()]),
+        );
         any.fit(&[was.clone()].into(), &is).is_ok_and(|grown| Self::default().fit(&grown, &is).is_ok())
     }
 
@@ -164,10 +183,12 @@ impl Evolution {
             let (lacking, path) = (format!("the input has no column `{path}`"), path.to_lowercase());
             if within.is_none() && names(&self.keys, field.name()) {
                 mismatches.add(format!("{lacking}, which every update needs"), None);
-            } else if let Some(default) = self.defaults.get(&path) {
-                let remedy = "add the column to the input".to_owned();
-                mismatches
-                    .add(format!("{lacking}, whose default {default} this library does not fill in"), Some(remedy));
+            } else if within.is_none() && (self.has_default(&path) || self.replaces_null(&path)) {
+                if self.is_upsert && !self.fills && !self.is_others(&path) {
+                    let remedy = set("merge_schema")
+                        .map(|set| set + " to have the table fill it in, also in the rows that it replaces");
+                    mismatches.add(format!("{lacking}, which it has had before"), remedy);
+                }
             } else if !self.fills && !self.others_columns.contains(&path) && !field.data_type().is_null() {
                 let remedy =
                     set("merge_schema").map(|set| set + " to store null there, also in the rows that it replaces");
@@ -189,6 +210,9 @@ impl Evolution {
         use DataType::*;
         let (ours, theirs) = (input.data_type(), table.data_type());
         let data_type = match (theirs, ours) {
+            // Text is parsed as JSON.
+            _ if is_variant(theirs) && (is_variant(ours) || *ours == Utf8) => theirs.clone(),
+            _ if is_variant(theirs) || is_variant(ours) => self.flat(theirs, ours, within, mismatches).clone(),
             (Struct(theirs), Struct(ours)) => Struct(self.fields(theirs, ours, Some(within), mismatches)),
             (List(theirs), List(ours)) => List(self.field(theirs, ours, within, mismatches)),
             (Map(theirs, sorted), Map(ours, _)) => Map(self.field(theirs, ours, within, mismatches), *sorted),
@@ -241,13 +265,15 @@ impl Evolution {
 
     /// The cause and the remedy, if the table's protocol does not allow a column of this type.
     pub fn missing_feature(&self, data_type: &DataType, path: &str) -> Option<(String, String)> {
-        (!self.local_times && has_local_times(data_type)).then(|| {
-            let remedy = spell_option(ENABLE_LOCAL_TIMES, "supported");
-            (
-                format!("`{path}` needs timestamp_ntz, which the table's protocol lacks"),
-                format!("set {remedy}, which raises the table's protocol"),
-            )
-        })
+        let (name, option) = match () {
+            () if !self.local_times && has_local_times(data_type) => ("timestamp_ntz", ENABLE_LOCAL_TIMES),
+            () if !self.variants && contains(data_type, &is_variant) => ("variant", ENABLE_VARIANTS),
+            () => return None,
+        };
+        Some((
+            format!("`{path}` needs {name}, which the table's protocol lacks"),
+            format!("set {}, which raises the table's protocol", spell_option(option, "supported")),
+        ))
     }
 }
 

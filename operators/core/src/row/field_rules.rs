@@ -1,8 +1,10 @@
-//! What a table's schema declares about its fields beyond their Arrow types, such as defaults and variants.
+//! What a table's schema declares about its fields beyond their Arrow types, such as defaults and invariants.
 
 use serde_json::Value;
 
 const DEFAULT: &str = "CURRENT_DEFAULT";
+const GENERATION: &str = "delta.generationExpression";
+const INVARIANT: &str = "delta.invariants";
 
 /// Spark keeps the type here, as in `array<varchar(3)>`, if it has a `char` or `varchar` in it.
 pub const LENGTHS: &str = "__CHAR_VARCHAR_TYPE_STRING";
@@ -43,21 +45,16 @@ pub fn defaults(schema: &str) -> Vec<(String, String)> {
     all.map(|(path, sql)| (path.join(".").to_lowercase(), sql)).collect()
 }
 
-/// The top-level columns that are a variant or hold one.
-pub fn variant_columns(schema: &str) -> Vec<String> {
-    fn is_variant(described: &Value) -> bool {
-        described == "variant"
-            || ["elementType", "keyType", "valueType"].iter().filter_map(|key| described.get(key)).any(is_variant)
-    }
-    let mut columns = Vec::new();
-    if schema.contains("\"variant\"") {
-        for_each_field(schema, &mut |path, field| {
-            if is_variant(&field["type"]) {
-                columns.push(path[0].to_owned());
-            }
-        });
-    }
-    columns
+/// The generated columns, each as its name in lower case and its SQL.
+pub fn generated(schema: &str) -> Vec<(String, String)> {
+    with_metadata(schema, GENERATION).into_iter().map(|(path, sql)| (path.join(".").to_lowercase(), sql)).collect()
+}
+
+/// Each invariant, as the path of its field and its SQL. The SQL is empty if it cannot be found.
+pub fn invariants(schema: &str) -> Vec<(String, String)> {
+    let sql = |json: &str| Some(serde_json::from_str::<Value>(json).ok()?["expression"]["expression"].as_str()?.into());
+    let all = with_metadata(schema, INVARIANT).into_iter();
+    all.map(|(path, json)| (path.join("."), sql(&json).unwrap_or_default())).collect()
 }
 
 /// The paths of the fields whose names Spark accepts only with column mapping.

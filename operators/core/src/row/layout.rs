@@ -1,5 +1,6 @@
 //! The roles that a sink gives to a table's columns, and the conversion of its input to those columns.
 
+use std::collections::BTreeSet;
 use std::ops::Deref;
 use std::sync::Arc;
 
@@ -13,10 +14,10 @@ use super::conform::Conformer;
 use super::evolution::Evolution;
 use super::field_path::FieldPath;
 use super::fingerprint::Zeros;
-use super::partition;
 use super::schema::{ByName, position, type_name};
 use super::table_layout::{TableLayout, find, find_arranging};
 use super::table_spec::TableSpec;
+use super::{field_rules, partition};
 use crate::error::{Result, bail, error};
 use crate::options::{SinkConfig, WriteMode};
 
@@ -48,6 +49,11 @@ pub struct Layout {
     pub zorder: Vec<FieldPath>,
     /// A change log's `_epoch` and `_diff`.
     pub changelog: Option<(usize, usize)>,
+    /// In a mode that deletes, the default and identity columns that the table fills in because the input lacks them.
+    pub filled: Vec<usize>,
+    /// The fields whose values a row takes from the row that it replaces, as in `others_columns`.
+    pub kept_fields: BTreeSet<String>,
+    has_conditions: bool,
 }
 
 impl Deref for Layout {
@@ -63,6 +69,21 @@ impl Layout {
         let options = options.into();
         let mut columns = TableLayout::with_keys(table_spec, &options.merge_keys)?;
         columns.zeros = if options.is_serde { Zeros::Equal } else { Zeros::Signed };
+        let (table_spec, mut filled, mut kept_fields) = (columns.table_spec.clone(), Vec::new(), BTreeSet::new());
+        if options.write_mode.deletes() {
+            let lacking = &table_spec.optional_columns()? & &table_spec.others_columns;
+            let generated = field_rules::generated(&table_spec.schema).into_iter().map(|(name, _)| name);
+            let find = |name: &str| position(columns.table.fields(), name);
+            filled.extend(lacking.iter().filter_map(|name| find(name)));
+            columns.ignored = generated.filter_map(|name| find(&name)).chain(filled.iter().copied()).collect();
+            if options.write_mode == WriteMode::Upsert {
+                kept_fields.clone_from(&table_spec.others_columns);
+            } else if columns.keyed {
+                kept_fields = lacking;
+            } else {
+                columns.identity.retain(|at| !columns.ignored.contains(at));
+            }
+        }
         let TableLayout { partitions, buckets, .. } = &columns;
         let fields = columns.table.fields();
         let find = |property, name: &str| find(fields, property, name);
@@ -93,7 +114,8 @@ impl Layout {
         if changelog.is_some_and(|(_, diff)| partitions.contains(&diff) || buckets.contains(&diff)) {
             bail!(Options, "a change log cannot be partitioned or bucketed by `{DIFF_COLUMN}`; use another column");
         }
-        Ok(Self { columns, options, sequence, zorder, changelog })
+        let has_conditions = table_spec.has_conditions();
+        Ok(Self { columns, options, sequence, zorder, changelog, filled, kept_fields, has_conditions })
     }
 
     /// The schema evolution rules for rows that arrive once the run has begun.
@@ -109,9 +131,9 @@ impl Layout {
         evolved.map_or(Ok(self.clone()), |table_spec| Self::new(table_spec, self.options.clone()).map(Arc::new))
     }
 
-    /// Whether a row that replaces another takes that row's values of the columns that other programs added.
+    /// Whether a row that replaces another takes some of that row's values.
     pub fn keeps_others_values(&self) -> bool {
-        self.options.write_mode == WriteMode::Upsert && !self.table_spec.others_columns.is_empty()
+        !self.kept_fields.is_empty()
     }
 
     /// Whether a row that replaces another takes that row's id.
@@ -119,15 +141,23 @@ impl Layout {
         self.keyed && self.table_spec.row_tracking.columns().is_some()
     }
 
-    /// Whether a commit must read the rows that it replaces, to complete the new ones.
+    /// Whether a commit that replaces rows must complete its new ones.
     pub fn completes_new_rows(&self) -> bool {
-        self.keeps_others_values() || self.keeps_row_ids()
+        self.keeps_others_values() || self.keeps_row_ids() || self.always_completes_new_rows()
+    }
+
+    /// Whether every commit must do so: to give out identity values, or to check conditions on values that are kept.
+    pub fn always_completes_new_rows(&self) -> bool {
+        !self.identity_columns.is_empty() || (self.has_conditions && self.keeps_others_values())
     }
 
     /// Whether a retraction deletes only a row with exactly its values, so that it can stand for that row.
     pub fn retracts_whole_rows(&self) -> bool {
         let has_floats = || self.table.flattened_fields().iter().any(|field| field.data_type().is_floating());
-        !self.keyed && self.lengths.is_empty() && (self.zeros == Zeros::Signed || !has_floats())
+        !self.keyed
+            && self.lengths.is_empty()
+            && self.ignored.is_empty()
+            && (self.zeros == Zeros::Signed || !has_floats())
     }
 
     /// Describes all that decides a row's fingerprint and sequence. A stored index is valid while this stays the same.
@@ -179,7 +209,8 @@ impl Layout {
             while let Some((_, limit)) = lengths.next_if(|(column, _)| *column == at) {
                 array = limit.apply(name, array, &stored)?;
             }
-            let nulls = array.nulls().filter(|nulls| !field.is_nullable() && nulls.null_count() > 0);
+            let is_required = !field.is_nullable() && !self.is_identity_column(at);
+            let nulls = array.nulls().filter(|nulls| is_required && nulls.null_count() > 0);
             if nulls.is_some_and(|nulls| (0..nulls.len()).any(|row| nulls.is_null(row) && stored(row))) {
                 bail!(Data, "column `{name}` is NOT NULL, and a row has a null in it; give it a value");
             }

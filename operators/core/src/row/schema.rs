@@ -1,16 +1,17 @@
 //! Delta's types as Arrow types.
 //!
 //! Several Arrow types can represent one Delta type. A *stored* schema uses exactly one of them for each, and carries
-//! no metadata.
+//! no metadata but the mark of a [variant].
 
 use std::cell::OnceCell;
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, TimeUnit};
 use delta_kernel::engine::arrow_conversion::{TryIntoArrow, TryIntoKernel};
 use delta_kernel::schema::StructType;
 
+use super::variant::{self, is_variant};
 use crate::error::{Result, bail, error};
 
 /// Delta's `timestamp`.
@@ -96,9 +97,15 @@ fn stored_fields(fields: &Fields, parent: &str, untyped: &DataType) -> Result<Fi
             bail!(Schema, "two columns are called `{path}`, and Delta ignores letter case; rename one");
         }
         let nullable = field.is_nullable() || field.data_type().is_null();
-        Ok(Field::new(field.name(), stored_type(field.data_type(), &path, untyped)?, nullable))
+        Ok(Field::new(field.name(), stored_type(type_of(field), &path, untyped)?, nullable))
     });
     stored.collect()
+}
+
+/// A field's type, which is a variant if Arrow's extension type says so.
+fn type_of(field: &Field) -> &DataType {
+    static VARIANT: LazyLock<DataType> = LazyLock::new(variant::data_type);
+    if field.extension_type_name() == Some(variant::EXTENSION) { &VARIANT } else { field.data_type() }
 }
 
 fn stored_type(data_type: &DataType, path: &str, untyped: &DataType) -> Result<DataType> {
@@ -127,12 +134,13 @@ fn stored_type(data_type: &DataType, path: &str, untyped: &DataType) -> Result<D
         Dictionary(_, values) => inner(values)?,
         RunEndEncoded(_, values) => inner(values.data_type())?,
         List(item) | LargeList(item) | ListView(item) | LargeListView(item) | FixedSizeList(item, _) => {
-            list_of(inner(item.data_type())?, item.is_nullable())
+            list_of(inner(type_of(item))?, item.is_nullable())
         }
         Map(entries, _) => match map_fields(entries) {
-            Some((key, value)) => map_of(inner(key.data_type())?, inner(value.data_type())?, value.is_nullable()),
+            Some((key, value)) => map_of(inner(key.data_type())?, inner(type_of(value))?, value.is_nullable()),
             None => bail!(Schema, "the map `{path}` does not have a key and a value; rebuild it"),
         },
+        Struct(_) if is_variant(data_type) => variant::data_type(),
         Struct(fields) => Struct(stored_fields(fields, path, untyped)?),
         _ => bail!(Schema, "column `{path}` is {data_type}, for which Delta has no type; convert it, or leave it out"),
     })
@@ -158,6 +166,7 @@ pub fn type_name(data_type: &DataType) -> String {
         Decimal128(precision, scale) => format!("decimal({precision},{scale})"),
         List(item) => format!("array<{}>", type_name(item.data_type())),
         Map(entries, _) => type_name(entries.data_type()).replacen("struct", "map", 1),
+        Struct(_) if is_variant(data_type) => "variant".into(),
         Struct(fields) => {
             let fields = fields.iter().map(|field| format!("{}: {}", field.name(), type_name(field.data_type())));
             format!("struct<{}>", fields.collect::<Vec<_>>().join(", "))
@@ -201,7 +210,7 @@ pub fn enforceable(field: &Field) -> FieldRef {
     fn loosened(field: &Field, may_be_absent: bool) -> Field {
         let inner = |inner: &FieldRef| Arc::new(loosened(inner, true));
         let data_type = match field.data_type() {
-            DataType::Struct(fields) => {
+            DataType::Struct(fields) if !is_variant(field.data_type()) => {
                 let may_be_absent = may_be_absent || field.is_nullable();
                 let member =
                     |own: &FieldRef| loosened(own, may_be_absent).with_nullable(may_be_absent || own.is_nullable());
@@ -222,7 +231,7 @@ pub fn enforceable(field: &Field) -> FieldRef {
 pub fn paths(fields: &Fields) -> Vec<String> {
     fn inside(data_type: &DataType) -> Vec<String> {
         match data_type {
-            DataType::Struct(fields) => paths(fields),
+            DataType::Struct(fields) if !is_variant(data_type) => paths(fields),
             DataType::List(inner) | DataType::Map(inner, _) => inside(inner.data_type()),
             _ => Vec::new(),
         }
@@ -245,13 +254,29 @@ pub fn has_local_times(data_type: &DataType) -> bool {
 pub fn to_json(schema: &Schema) -> Result<String> {
     let refuse = |cause: String| error!(Schema(cause), "Delta cannot describe these columns: {cause}");
     let delta: StructType = schema.try_into_kernel().map_err(|cause| refuse(cause.to_string()))?;
-    serde_json::to_string(&delta).map_err(|cause| refuse(cause.to_string()))
+    if !has_variants(schema.fields()) {
+        return serde_json::to_string(&delta).map_err(|cause| refuse(cause.to_string()));
+    }
+    let mut json = serde_json::json!(delta);
+    variant::collapse(&mut json);
+    Ok(json.to_string())
+}
+
+pub fn has_variants(fields: &Fields) -> bool {
+    fields.iter().any(|field| contains(field.data_type(), &is_variant))
+}
+
+/// The Arrow schema that Delta's schema JSON describes, or else why it describes none.
+pub fn described_by(mut json: serde_json::Value) -> Result<Schema, String> {
+    variant::expand(&mut json);
+    let delta: StructType = serde_json::from_value(json).map_err(|cause| cause.to_string())?;
+    (&delta).try_into_arrow().map_err(|cause: arrow::error::ArrowError| cause.to_string())
 }
 
 /// The stored schema that a `schemaString` describes. Unlike an input, a table may have `void` columns.
 pub fn from_json(json: &str) -> Result<Schema> {
     let refuse = |cause: String| error!(Table(cause), "the table's schema cannot be read: {cause}");
-    let delta: StructType = serde_json::from_str(json).map_err(|cause| refuse(cause.to_string()))?;
-    let schema: Schema = (&delta).try_into_arrow().map_err(|cause| refuse(cause.to_string()))?;
+    let schema =
+        serde_json::from_str(json).map_err(|cause| cause.to_string()).and_then(described_by).map_err(refuse)?;
     stored_fields(schema.fields(), "", &DataType::Null).map(Schema::new)
 }

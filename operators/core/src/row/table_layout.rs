@@ -8,11 +8,12 @@ use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, SchemaRef};
 use super::conform::show;
 use super::field_path::FieldPath;
 use super::fingerprint::{Fingerprinter, Zeros};
+use super::identity_columns::IdentityColumn;
 use super::layout::CHANGE_TYPE_COLUMN;
-use super::schema::{ByName, names, position, type_name};
+use super::schema::{ByName, contains, names, position, type_name};
 use super::table_spec::TableSpec;
 use super::text_lengths::{self, LengthLimit};
-use super::{column_mapping, partition};
+use super::{column_mapping, partition, variant};
 use crate::error::{Result, bail, error, suggestion};
 
 /// What readers of a change feed add to the table's columns.
@@ -27,9 +28,12 @@ pub struct TableLayout {
     pub physical: Fields,
     /// The schema of updates: the table's, all nullable, since a retraction may hold only its key.
     pub updates: SchemaRef,
-    /// The columns that identify a row: the merge keys, or else all columns.
+    /// The columns that identify a row: the merge keys, or else all columns that are not `ignored`.
     pub identity: Vec<usize>,
     pub keyed: bool,
+    /// The columns that play no part when whole rows are compared, because their values do not come from the input.
+    pub(super) ignored: Vec<usize>,
+    pub identity_columns: Vec<IdentityColumn>,
     /// Whether rows that differ only in the sign of a zero are the same row.
     pub(super) zeros: Zeros,
     pub partitions: Vec<usize>,
@@ -86,6 +90,15 @@ impl TableLayout {
         let table = table_spec.columns()?;
         let fields = table.fields();
         let keys = find_all(fields, "merge_keys", merge_keys)?;
+        if let Some(key) =
+            keys.iter().map(|at| &fields[*at]).find(|key| contains(key.data_type(), &variant::is_variant))
+        {
+            bail!(
+                Options,
+                "`merge_keys` names `{}`, which holds a variant and cannot be compared; name another",
+                key.name()
+            );
+        }
         let partitions = find_all(fields, "partition_columns", &table_spec.partition_columns)?;
         for at in &partitions {
             partition::check_type(&fields[*at])?;
@@ -102,13 +115,21 @@ impl TableLayout {
             bail!(Options, "`partition_columns` names every column; leave at least one for the data files");
         }
         let updates: Fields = fields.iter().map(|field| Field::clone(field).with_nullable(true)).collect();
-        let physical = column_mapping::physical(fields, &table_spec.schema, table_spec.mapping)?;
+        let identity_columns = IdentityColumn::all(&table_spec.schema)?;
+        let mut physical = column_mapping::physical(fields, &table_spec.schema, table_spec.mapping)?.to_vec();
+        // A writer's file has nulls there, until its commit gives out the values.
+        for column in &identity_columns {
+            Arc::make_mut(&mut physical[column.at]).set_nullable(true);
+        }
+        let physical = Fields::from(physical);
         let find_path = |names: &Vec<String>| FieldPath::find(&physical, names.iter().map(String::as_str));
         Ok(Self {
             clustering: table_spec.cluster_columns.iter().filter_map(find_path).collect(),
             updates: Arc::new(Schema::new(updates)),
             keyed: !keys.is_empty(),
             zeros: Zeros::Signed,
+            ignored: Vec::new(),
+            identity_columns,
             identity: if keys.is_empty() { (0..fields.len()).collect() } else { keys },
             physical,
             lengths: text_lengths::of_columns(&table_spec.schema, fields),
@@ -210,6 +231,20 @@ impl TableLayout {
         batch: &RecordBatch,
         seed: u64,
     ) -> Fingerprinter {
+        if self.ignored.is_empty() {
+            return self.all_values(columns, batch, seed);
+        }
+        let compared = (0..batch.num_columns()).zip(columns).filter(|(_, at)| !self.ignored.contains(at));
+        let (in_batch, columns): (Vec<_>, Vec<_>) = compared.unzip();
+        self.all_values(columns, &batch.project(&in_batch).expect("they are the batch's columns"), seed)
+    }
+
+    fn all_values(
+        &self,
+        columns: impl IntoIterator<Item = usize> + Clone,
+        batch: &RecordBatch,
+        seed: u64,
+    ) -> Fingerprinter {
         // Both zeros are one partition.
         let zeros =
             columns.clone().into_iter().map(|at| if self.partitions.contains(&at) { Zeros::Equal } else { self.zeros });
@@ -218,6 +253,10 @@ impl TableLayout {
         }
         let padded = RecordBatch::try_new(batch.schema(), self.padded(columns, batch.columns()));
         Fingerprinter::whole(&padded.expect("padding keeps types and nulls"), seed, zeros)
+    }
+
+    pub fn is_identity_column(&self, column: usize) -> bool {
+        self.identity_columns.iter().any(|own| own.at == column)
     }
 
     /// Whether a column is a `char(n)`, which files hold with and without padding.
@@ -260,7 +299,12 @@ impl TableLayout {
 
     /// The values that identify a row, for messages.
     pub fn describe_columns(&self, columns: impl Iterator<Item = usize>, batch: &RecordBatch, row: usize) -> String {
-        let values = columns.map(|at| format!("{} = {}", self.table.field(at).name(), show(batch.column(at), row)));
-        format!("{} ({})", if self.keyed { "key" } else { "row" }, values.collect::<Vec<_>>().join(", "))
+        format!("{} ({})", if self.keyed { "key" } else { "row" }, self.describe_values(columns, batch.columns(), row))
+    }
+
+    /// Some of a row's values with their names, for messages. `arrays` has all the table's columns.
+    pub fn describe_values(&self, columns: impl Iterator<Item = usize>, arrays: &[ArrayRef], row: usize) -> String {
+        let values = columns.map(|at| format!("{} = {}", self.table.field(at).name(), show(&arrays[at], row)));
+        values.collect::<Vec<_>>().join(", ")
     }
 }

@@ -1,13 +1,15 @@
 //! The table specification: what a table's metadata says about its rows and files, in a form that can cross processes.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use arrow::datatypes::Schema;
 use serde::{Deserialize, Serialize};
 
 use super::column_mapping::{self, ColumnMappingMode};
-use super::schema;
+use super::identity_columns::IdentityColumn;
+use super::{field_rules, schema};
 use crate::error::Result;
+use crate::options::{ENABLE_WIDENING, SinkConfig, constraints_among};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Buckets {
@@ -34,8 +36,10 @@ impl RowTracking {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TableSpec {
-    /// The table's `schemaString`.
+    /// The table's `schemaString`, without the high water marks of its identity columns.
     pub schema: String,
+    /// The SQL of each CHECK constraint, by name.
+    pub constraints: BTreeMap<String, String>,
     pub partition_columns: Vec<String>,
     pub buckets: Option<Buckets>,
     /// Each clustering column, as the physical names of the fields that lead to it.
@@ -53,16 +57,32 @@ pub struct TableSpec {
     pub widening: bool,
     /// Whether the protocol has `timestamp_ntz`.
     pub local_times: bool,
-    /// The fields that other programs added since the stream began, as [`schema::paths`]. Its input need not have them.
+    /// Whether the protocol has `variant`.
+    pub variants: bool,
+    /// The fields that the stream's input need not have, as [`schema::paths`]: those that other programs added since the
+    /// stream began, and the [optional columns](Self::optional_columns) that the input has never had.
     pub others_columns: BTreeSet<String>,
 }
 
 impl TableSpec {
     /// What `options` say of a table that does not exist yet, apart from its columns.
-    pub fn of_new_table(options: &crate::options::SinkConfig) -> Self {
-        let widening =
-            options.table_properties.get(crate::options::ENABLE_WIDENING).is_some_and(|value| value == "true");
-        Self { widening, local_times: true, ..Self::default() }
+    pub fn of_new_table(options: &SinkConfig) -> Self {
+        let widening = options.table_properties.get(ENABLE_WIDENING).is_some_and(|value| value == "true");
+        let constraints = constraints_among(&options.table_properties);
+        Self { widening, constraints, local_times: true, variants: true, ..Self::default() }
+    }
+
+    /// The lower-case names of the columns that have a default or are identity columns. The table fills them in.
+    pub fn optional_columns(&self) -> Result<BTreeSet<String>> {
+        let identities = IdentityColumn::all(&self.schema)?.into_iter().map(|column| column.name.to_lowercase());
+        Ok(field_rules::defaults(&self.schema).into_iter().map(|(name, _)| name).chain(identities).collect())
+    }
+
+    /// Whether it has a constraint, an invariant or a generated column.
+    pub fn has_conditions(&self) -> bool {
+        !self.constraints.is_empty()
+            || !field_rules::generated(&self.schema).is_empty()
+            || !field_rules::invariants(&self.schema).is_empty()
     }
 
     /// The stored schema.

@@ -17,7 +17,7 @@ use differential_deltalake_delta::log_context::LogContext;
 use differential_deltalake_delta::maintenance::{inline_vectors, vacuum};
 use differential_deltalake_delta::runtime;
 use differential_deltalake_delta::store::{PARALLEL, Store};
-use differential_deltalake_delta::stream::fencing::{ResumeState, SinkInput, claim};
+use differential_deltalake_delta::stream::fencing::{ResumeState, SinkInput, claim, open_for_claim};
 use differential_deltalake_delta::table_statistics::TableStatistics;
 use differential_deltalake_engine::committer::Claimed;
 use differential_deltalake_engine::compaction::job::JobResult;
@@ -111,8 +111,9 @@ impl LogThread {
         let stopped = stop.0.clone();
         events.spawn("ddlake-log", move |events| {
             let _running: Sender<()> = running;
-            let store = Store::open_on(&options.location, &log_context)?;
-            let (resume_state, claimed, mut log) = claim(&store, &options, &input, now.as_millis() as i64)?;
+            let now = now.as_millis() as i64;
+            let store = open_for_claim(&options, &input, &log_context, now)?;
+            let (resume_state, claimed, mut log) = claim(&store, &options, &input, now)?;
             // The committer treats the commits that replace inline deletion vectors as another program's compactions.
             if log.may_have_inline_vectors {
                 inline_vectors::replace(&store, &options)?;

@@ -129,7 +129,7 @@ impl SinkNode {
         let SinkState::Starting { offsets, messages } = &mut self.state else { return Ok(()) };
         let SinkWiring { worker, workers, .. } = self.wiring;
         let run = resume_state.writer_config(&self.options, workers)?;
-        let router = Router::new(run.layout.clone(), &resume_state, &self.options, worker, workers);
+        let router = Router::new(run.layout.clone(), &resume_state, &self.options, worker, workers)?;
         let mut writer = Writer::new(worker, run, Box::<TemporaryFiles>::default());
         for offset in offsets.drain(..) {
             writer.on_offset(offset)?;
@@ -154,7 +154,7 @@ impl SinkNode {
     /// Fails the sink on every worker, for a cause found on this one.
     pub fn fail(&mut self, error: Error) {
         if !self.has_ended() {
-            let error = if self.options.location.path().is_empty() { error } else { error.at(&self.options.location) };
+            let error = if self.options.location.is_missing() { error } else { error.at(&self.options.location) };
             self.wiring.control.broadcast(&SinkMessage::Failed(error.clone()));
             self.end(Err(error));
         }

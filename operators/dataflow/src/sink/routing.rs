@@ -1,6 +1,7 @@
 //! Converts a sink's input, serde rows or Arrow batches, into chunks for the workers that own the rows.
 
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -13,6 +14,7 @@ use differential_deltalake_core::row::layout::{Layout, table_schema};
 use differential_deltalake_core::row::schema::{self, ByName};
 use differential_deltalake_core::row::serde_rows::RowEncoder;
 use differential_deltalake_core::row::wire::{WireBatch, bytes_of};
+use differential_deltalake_delta::row_rules::RowRules;
 use differential_deltalake_delta::stream::fencing::ResumeState;
 use differential_deltalake_engine::committer::Announcement;
 use differential_deltalake_engine::message::Fault;
@@ -54,6 +56,7 @@ impl DataMessage {
 pub struct Router {
     /// The layout at the start of the run.
     layout: Arc<Layout>,
+    rules: Rc<RowRules>,
     partitioner: Partitioner,
     worker: usize,
     memory_share: usize,
@@ -78,11 +81,12 @@ impl Router {
         options: &SinkConfig,
         worker: usize,
         workers: usize,
-    ) -> Self {
+    ) -> Result<Self> {
         let beginning = resume_state.beginning;
         // Without `schema_evolution` the input cannot have a column that is added during the run.
         let may_adopt = options.schema_evolution || !layout.table_spec.others_columns.is_empty();
-        Self {
+        Ok(Self {
+            rules: RowRules::new(&layout)?.into(),
             announces_input: may_adopt && options.write_mode == WriteMode::Upsert,
             announced: None,
             layout,
@@ -94,14 +98,14 @@ impl Router {
             output: Vec::new(),
             skipped: 0,
             fault: None,
-        }
+        })
     }
 
     /// Routes the rows that `batch` returns, which are in epoch order. A bad row fails its own epoch, and the epochs
     /// before it still go through.
     fn route(
         &mut self,
-        layout: &Layout,
+        (layout, rules): (&Layout, &RowRules),
         epochs: &[i64],
         diffs: &[i64],
         first_line: u64,
@@ -117,6 +121,7 @@ impl Router {
             if self.announces_input {
                 self.announce_input(batch.schema_ref(), epochs, diffs)?;
             }
+            let batch = rules.enforce(layout, &batch, |row| diffs[row] > 0 || layout.changelog.is_some())?;
             for (to, routed) in self.partitioner.route(layout, &batch, (epochs, diffs, lines))? {
                 let bytes = if let Routed::Updates(chunk) = &routed { chunk.bytes() } else { 0 };
                 self.output.push(DataMessage { from: self.worker, to, bytes, payload: DataPayload::Routed(routed) });
@@ -220,7 +225,7 @@ impl<T: Epoch, D: Serialize + 'static, R: TryInto<i64> + 'static> InputAdapter<T
             self.updates.sort_by_key(|(_, epoch, _)| *epoch);
         }
         let (epochs, diffs): (Vec<_>, Vec<_>) = self.updates.iter().map(|(_, epoch, diff)| (*epoch, *diff)).unzip();
-        router.route(&router.layout.clone(), &epochs, &diffs, 0, |rows| {
+        router.route((&router.layout.clone(), &router.rules.clone()), &epochs, &diffs, 0, |rows| {
             self.encoder.encode(self.updates[rows].iter().map(|(row, ..)| row))
         });
         self.updates.clear();
@@ -230,8 +235,8 @@ impl<T: Epoch, D: Serialize + 'static, R: TryInto<i64> + 'static> InputAdapter<T
 pub struct ArrowAdapter {
     /// The stored form of the schema that the sink was built with.
     declared: SchemaRef,
-    /// The schema of the last batch, and the layout that fits it.
-    checked: Option<(SchemaRef, Arc<Layout>)>,
+    /// The schema of the last batch, and the layout and rules that fit it.
+    checked: Option<(SchemaRef, Arc<Layout>, Rc<RowRules>)>,
     /// The last epoch for which the committer was told of that layout.
     announced: Option<i64>,
 }
@@ -243,10 +248,11 @@ impl ArrowAdapter {
 
     /// Evolves the run's first layout to fit a batch. The result depends on no other batch, so their order does not
     /// matter.
-    fn layout(&mut self, batch: &RecordBatch, first: &Arc<Layout>) -> Result<Arc<Layout>> {
-        if let Some((_, layout)) = self.checked.as_ref().filter(|(schema, _)| schema == batch.schema_ref()) {
-            return Ok(layout.clone());
+    fn layout(&mut self, batch: &RecordBatch, router: &Router) -> Result<(Arc<Layout>, Rc<RowRules>)> {
+        if let Some((_, layout, rules)) = self.checked.as_ref().filter(|(schema, ..)| schema == batch.schema_ref()) {
+            return Ok((layout.clone(), rules.clone()));
         }
+        let first = &router.layout;
         let (own, options) = (schema::stored(batch.schema_ref().fields())?, &first.options);
         // If the options override a column's type, convert the column, provided that it arrives with its declared type.
         let (declared, given) =
@@ -260,8 +266,9 @@ impl ArrowAdapter {
         let fits = Evolution::new(options, &first.table_spec).fit(first.table.fields(), wanted.fields())?
             == *first.table.fields();
         let layout = if fits { first.clone() } else { first.evolve(wanted.fields())? };
-        (self.checked, self.announced) = (Some((batch.schema(), layout.clone())), None);
-        Ok(layout)
+        let rules = if fits { router.rules.clone() } else { router.rules.evolve(&layout)?.into() };
+        (self.checked, self.announced) = (Some((batch.schema(), layout.clone(), rules.clone())), None);
+        Ok((layout, rules))
     }
 }
 
@@ -272,10 +279,10 @@ impl<T: Epoch> InputAdapter<T> for ArrowAdapter {
         let epoch = to_epoch(time)?;
         for updates in items.drain(..) {
             let batch = updates.batch();
-            let layout = match self.layout(batch, &router.layout) {
-                Ok(layout) => layout,
+            let (layout, rules) = match self.layout(batch, router) {
+                Ok(fitting) => fitting,
                 // The table already holds this epoch, so its rows are skipped even if they no longer fit the schema.
-                Err(_) if epoch < router.skip_before => router.layout.clone(),
+                Err(_) if epoch < router.skip_before => (router.layout.clone(), router.rules.clone()),
                 Err(error) => {
                     router.reject(epoch, error);
                     continue;
@@ -288,7 +295,13 @@ impl<T: Epoch> InputAdapter<T> for ArrowAdapter {
             let step = (BYTES_PER_BATCH.min(router.memory_share / 16) / row_bytes).max(64);
             for (diffs, first) in updates.diffs().chunks(step).zip((0..).step_by(step)) {
                 let rows = |rows: Range<usize>| Ok(batch.slice(first + rows.start, rows.len()));
-                router.route(&layout, &vec![epoch; diffs.len()], diffs, updates.first_line() + first as u64, rows);
+                router.route(
+                    (&layout, &rules),
+                    &vec![epoch; diffs.len()],
+                    diffs,
+                    updates.first_line() + first as u64,
+                    rows,
+                );
             }
         }
         Ok(())

@@ -105,11 +105,14 @@ impl RunRecorder {
         let (location, path) = (options.location.clone(), run_record::new_path(record.started));
         runtime::spawn("ddlake-record", move || {
             let _running: Sender<()> = running;
-            let Ok(store) = Store::open_on(&location, &meter.log_context) else { return };
+            let Ok(mut store) = Store::open_on(&location, &meter.log_context) else { return };
             while !record.ended {
                 // A timeout is the heartbeat, so every result leads to a write.
                 woken.recv_timeout(period).unwrap_or_default();
                 update(&mut record, &meter);
+                if store.log.needs_creation() {
+                    store = Store::open_on(&location, &meter.log_context).unwrap_or(store);
+                }
                 if let Err(error) = store.block(write(&store, &record, &path)) {
                     log!(WARN, meter.log_context, error = error.to_string(), "the run's record could not be written");
                 }

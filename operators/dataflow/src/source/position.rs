@@ -50,7 +50,8 @@ impl Position {
 
     pub fn path(options: &SourceConfig) -> String {
         let location = &options.location;
-        let is_local = location.store().is_none() && !location.path().contains("://");
+        let is_local =
+            location.store().is_none() && location.in_catalog().is_none() && !location.path().contains("://");
         let local = is_local.then(|| std::fs::canonicalize(location.path()).ok()).flatten();
         local.map_or_else(|| location.to_string().trim_end_matches('/').into(), |path| path.display().to_string())
     }

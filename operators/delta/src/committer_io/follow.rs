@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use differential_deltalake_core::error::{Result, bail, error};
 use differential_deltalake_core::options::AfterRestore;
+use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_core::row::{field_rules, schema};
 use differential_deltalake_engine::log_requests::LogEntry;
 
@@ -124,10 +125,7 @@ impl CommitLog {
     fn apply_metadata_change(&mut self, commit: &CommitFile, entry: &mut LogEntry) -> Result<()> {
         let table_metadata = commit.apply_to(self.table_metadata.clone());
         table_metadata.check_for(&self.options)?;
-        let (layout, schemas) = (
-            table_metadata.layout()?,
-            [&self.table_metadata, &table_metadata].map(|table_metadata| table_metadata.metadata.schema_string()),
-        );
+        let layout = table_metadata.layout()?;
         let (old, new) = (&self.layout.table_spec, &layout.table_spec);
         if old.cluster_columns != new.cluster_columns || old.row_tracking != new.row_tracking {
             bail!(
@@ -141,18 +139,27 @@ impl CommitLog {
         if !is_compatible {
             bail!(Conflict, "its columns or partitions are now different; start again with rows that have its columns");
         }
-        // The workers validate their input with the defaults and lengths from the start of the run.
-        let [before, after] = schemas.map(|schema| {
+        // The workers validate their input with the rules from the start of the run.
+        let [before, after] = [&**old, &**new].map(|TableSpec { schema, constraints, .. }| {
             let mut lengths = field_rules::with_metadata(schema, field_rules::LENGTHS);
             lengths.retain(|(path, _)| {
                 self.options.schema_evolution || self.layout.table.fields().find(&path[0]).is_some()
             });
-            (field_rules::defaults(schema), lengths)
+            let expressions = [field_rules::defaults, field_rules::generated, field_rules::invariants];
+            (constraints, expressions.map(|of| of(schema)), lengths)
         });
-        if before != after {
-            bail!(Conflict, "a column has another default or length now; start again, which takes that in");
+        if before != after || self.layout.identity_columns != layout.identity_columns {
+            bail!(
+                Conflict,
+                "its constraints, or a column's default, length or generation, are now different; start again, which takes \
+                 that in"
+            );
         }
-        if schemas[0] != schemas[1] {
+        let marks = table_metadata.high_water_marks();
+        if marks != self.table_metadata.high_water_marks() {
+            entry.high_water_marks = Some(marks);
+        }
+        if old.schema != new.schema {
             self.manifest.note_columns(&schema::paths(self.layout.table.fields()).into_iter().collect(), &layout.table);
             let table_spec = entry.table_spec.insert(table_metadata.table_spec_for(&self.options)?);
             table_spec.others_columns.clone_from(self.manifest.others_columns());

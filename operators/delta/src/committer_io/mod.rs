@@ -203,10 +203,13 @@ impl CommitLog {
     fn put(&mut self, proposal: Proposal) -> Result<LogReply> {
         let staged = self.staged.as_mut().expect("a put follows a staging");
         let (app_id, version, now) = (&self.options.app_id, proposal.version, staged.now);
-        let altered = proposal.table_spec.as_ref().map(|table_spec| {
+        let alter = || {
             let mut table_metadata = self.table_metadata.clone();
-            table_metadata.follow(table_spec).and_then(|()| Ok((table_metadata.clone(), table_metadata.layout()?)))
-        });
+            proposal.table_spec.iter().try_for_each(|table_spec| table_metadata.follow(table_spec))?;
+            table_metadata.advance_identities(&proposal.high_water_marks)?;
+            table_metadata.layout().map(|layout| (table_metadata, layout))
+        };
+        let altered = (proposal.table_spec.is_some() || !proposal.high_water_marks.is_empty()).then(alter);
         let altered = altered.transpose()?.filter(|(table_metadata, _)| *table_metadata != self.table_metadata);
         let (layout, data_change) =
             (altered.as_ref().map_or(&self.layout, |(_, layout)| layout), proposal.epochs.is_some());

@@ -53,6 +53,7 @@ pub fn run(
             let Some(mut changes) = changes else { return Ok(result) };
             if layout.completes_new_rows() {
                 result.completed = rewriter.complete_new_rows(&mut changes)?;
+                result.high_water_marks.clone_from(&changes.high_water_marks);
             }
             if changes.needs_change_files {
                 result.change_files = rewriter.change_files(&changes)?;

@@ -15,6 +15,7 @@ use roaring::RoaringBitmap;
 use super::rewrite::Rewriter;
 use crate::committer_io::{RECHECK_STAGED_AFTER_MS, check_staged};
 use crate::data_files::{encode, statistics};
+use crate::log::Maintenance;
 use crate::log::actions::{Action, Provenance, VectorDescriptor};
 use crate::log::head::TableHead;
 use crate::log::live_files::{LiveFiles, is_inside};
@@ -126,6 +127,7 @@ impl Optimize {
         on_table(&self.options.location, |store| {
             let mut head = TableHead::of(store, &Snapshot::existing(store)?)?;
             head.table_metadata.check()?;
+            store.log.check_allows(Maintenance::Compaction, "optimize")?;
             head.table_metadata.check_data_files()?;
             let mut optimized = Optimized { version: head.version, ..Optimized::default() };
             let mut again = None;

@@ -12,6 +12,7 @@ use differential_deltalake_core::row::partition::{MICROS_A_DAY, PRINTABLE_DAYS};
 use differential_deltalake_core::row::schema::same_name;
 use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_core::row::text;
+use differential_deltalake_core::row::variant::is_variant;
 use parquet::file::metadata::ParquetMetaData;
 use parquet::file::statistics::{Statistics, ValueStatistics};
 use serde::{Serialize, Serializer};
@@ -78,6 +79,12 @@ fn of_fields<'a>(
         let required: Vec<_> =
             required.filter(|(name, _)| same_name(name, field.name())).map(|(_, rest)| rest).collect();
         let values = match field.data_type() {
+            variant if is_variant(variant) => {
+                let [.., nulls] =
+                    (*columns > 0).then(|| of_leaf(&DataType::Binary, footer, *leaf)).flatten().unwrap_or_default();
+                (*leaf, *columns) = (*leaf + leaves(variant), columns.saturating_sub(1));
+                [None, None, nulls]
+            }
             DataType::Struct(fields) => of_fields(fields, footer, leaf, columns, &required)
                 .map(|children| (!children.0.is_empty()).then_some(Statistic::Struct(children))),
             other => {
@@ -97,10 +104,11 @@ fn of_fields<'a>(
 
 /// How many columns a field counts as towards `delta.dataSkippingNumIndexedCols`.
 pub fn columns_in(field: &arrow::datatypes::Field) -> usize {
-    if let DataType::Struct(fields) = field.data_type() {
-        fields.iter().map(|field| columns_in(field)).sum()
-    } else {
-        1
+    match field.data_type() {
+        DataType::Struct(fields) if !is_variant(field.data_type()) => {
+            fields.iter().map(|field| columns_in(field)).sum()
+        }
+        _ => 1,
     }
 }
 

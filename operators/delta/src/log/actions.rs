@@ -161,6 +161,8 @@ pub struct CommitInfo {
     pub engine_info: Value,
     #[serde(skip_serializing_if = "Value::is_null")]
     pub tags: Value,
+    #[serde(skip_serializing_if = "Value::is_null")]
+    pub txn_id: Value,
     pub ddlake: Option<Provenance>,
 }
 
@@ -175,6 +177,7 @@ impl CommitInfo {
             is_blind_append: blind_append.into(),
             engine_info: concat!("differential-deltalake/", env!("CARGO_PKG_VERSION")).into(),
             tags: Value::Null,
+            txn_id: Value::Null,
             ddlake: Some(Provenance { format: FORMAT, crc32: Some(checksum::BLANK.into()), ..provenance }),
         }
     }
@@ -183,6 +186,9 @@ impl CommitInfo {
     pub(crate) fn for_table(mut self, table: &TableMetadata, previous: i64) -> Self {
         let timestamp = previous.saturating_add(1).max(self.timestamp.as_i64().unwrap_or_default());
         self.in_commit_timestamp = table.has_timestamps().then_some(timestamp).into();
+        if table.supports("catalogManaged") {
+            self.txn_id = self.ddlake.as_ref().map(|provenance| provenance.token.as_str()).into();
+        }
         if table.row_tracking().columns().is_some() {
             self.tags = serde_json::json!({ "delta.rowTracking.preserved": "true" });
         }
@@ -230,6 +236,16 @@ pub fn encode(mut info: CommitInfo, actions: &[Action]) -> bytes::Bytes {
         bytes.push(b'\n');
     }
     checksum::seal_json(bytes)
+}
+
+/// The lines of one of our own commits that are not about files.
+pub fn table_changes(commit: &[u8]) -> impl Iterator<Item = CommitLine> {
+    let is_of_file =
+        |line: &&[u8]| [&b"{\"add\""[..], b"{\"remove\"", b"{\"cdc\""].iter().any(|kind| line.starts_with(kind));
+    commit
+        .split(|byte| *byte == b'\n')
+        .filter(move |line| !is_of_file(line))
+        .filter_map(|line| serde_json::from_slice(line).ok())
 }
 
 /// A commit's `operationMetrics`, under the names that Spark uses in DESCRIBE HISTORY.

@@ -150,6 +150,7 @@ impl CheckpointWriter {
     fn write(&mut self, version: u64) {
         let Self { store, task, .. } = self;
         let work = || {
+            store.block(store.log.publish(store, version))?;
             let snapshot = Snapshot::at(store, version)?;
             if snapshot.checkpoint_version() != Some(version) {
                 write(store, &snapshot)?;

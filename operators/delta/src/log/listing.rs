@@ -25,6 +25,9 @@ impl LogListing {
                 listing.checkpoints.insert(version);
             }
         }
+        if let Some(commits) = store.log.catalog_commits().await? {
+            listing.commits.extend(commits.ratified.iter().map(|commit| commit.version));
+        }
         Ok(listing)
     }
 

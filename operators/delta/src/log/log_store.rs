@@ -9,51 +9,131 @@ use differential_deltalake_engine::log_requests::PutOutcome;
 use super::{CommitFile, commit_path};
 use crate::store::{BACKOFF, Store, no_conditional_put};
 use crate::stream::side_files;
+use crate::table_metadata::TableMetadata;
 
-/// The authority on which commit each version of a table is. Sinks, claims and maintenance all commit through it.
-#[async_trait]
-pub trait LogStore: Send + Sync {
-    /// The bytes of a version's commit. `None` if there is no such version.
-    async fn read(&self, store: &Store, version: u64) -> Result<Option<Bytes>>;
-
-    /// At most the first `length` bytes of a version's commit. `None` if there is no such version.
-    async fn read_start(&self, store: &Store, version: u64, length: u64) -> Result<Option<Bytes>>;
-
-    async fn exists(&self, store: &Store, version: u64) -> Result<bool>;
-
-    /// Tries once to make `commit` the table's `version`. Of all the commits put for one version, at most one is stored.
-    async fn put(&self, store: &Store, version: u64, commit: Bytes) -> Result<PutOutcome>;
-
-    /// Takes back a commit that was just put, because the table was replaced or its log was cleaned up meanwhile.
-    async fn remove(&self, store: &Store, version: u64) -> Result<()>;
+/// What the catalog of a catalog-managed table says of its log.
+pub struct CatalogCommits {
+    pub latest: u64,
+    /// The last versions, in order. They may not be published yet.
+    pub ratified: Vec<RatifiedCommit>,
 }
 
-/// The log of a table that has no catalog: a version is the file that first took its name in `_delta_log`.
-pub struct ConditionalPutLog;
+pub struct RatifiedCommit {
+    pub version: u64,
+    /// The name of its staged file.
+    pub name: String,
+    pub size: u64,
+    /// In milliseconds since 1970.
+    pub modified: i64,
+}
 
+/// The kinds of maintenance that a catalog can forbid.
+#[derive(Clone, Copy)]
+pub enum Maintenance {
+    Compaction,
+    Vacuum,
+    LogCleanup,
+}
+
+/// The authority on which commit each version of a table is. Sinks, claims and maintenance all commit through it.
+///
+/// The default methods are those of a table without a catalog: a version is the file that first took its name in
+/// `_delta_log`.
 #[async_trait]
-impl LogStore for ConditionalPutLog {
-    async fn read(&self, store: &Store, version: u64) -> Result<Option<Bytes>> {
-        store.get(&commit_path(version)).await
-    }
-
-    async fn read_start(&self, store: &Store, version: u64, length: u64) -> Result<Option<Bytes>> {
-        let parts = store.get_ranges(&commit_path(version), std::slice::from_ref(&(0..length))).await?;
-        Ok(parts.and_then(|mut parts| parts.pop()))
-    }
-
-    async fn exists(&self, store: &Store, version: u64) -> Result<bool> {
-        store.exists(&commit_path(version)).await
-    }
-
+pub trait LogStore: Send + Sync {
+    /// Tries once to make `commit` the table's `version`. Of all the commits put for one version, at most one is stored.
     async fn put(&self, store: &Store, version: u64, commit: Bytes) -> Result<PutOutcome> {
         store.put_if_absent(&commit_path(version), commit).await
     }
 
+    /// Takes back a commit that was just put, because the table was replaced or its log was cleaned up meanwhile.
     async fn remove(&self, store: &Store, version: u64) -> Result<()> {
         store.delete(&commit_path(version)).await
     }
+
+    /// Where to read a version that was not found under its usual name. `None` if there is no such version.
+    async fn unpublished_path(&self, _version: u64) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    /// `None` unless the table is catalog-managed.
+    async fn catalog_commits(&self) -> Result<Option<CatalogCommits>> {
+        Ok(None)
+    }
+
+    /// Makes sure that all versions up to this one have their usual names.
+    async fn publish(&self, _: &Store, _version: u64) -> Result<()> {
+        Ok(())
+    }
+
+    /// Enters the table in its catalog, or brings its entry up to date.
+    async fn register(&self, _: &Store, _: &TableMetadata) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether the table has no folder until [`Self::create`] has its catalog choose one.
+    fn needs_creation(&self) -> bool {
+        false
+    }
+
+    /// Creates the table through its catalog. Its store must then be opened again.
+    fn create(&self, _: &Store, _: TableMetadata) -> Result<()> {
+        Ok(())
+    }
+
+    fn allows(&self, _: Maintenance) -> bool {
+        true
+    }
 }
+
+impl dyn LogStore {
+    /// Makes a request for a version's commit, wherever that is. `None` if there is no such version.
+    async fn request<T, F>(&self, version: u64, request: impl Fn(String) -> F) -> Result<Option<T>>
+    where
+        F: Future<Output = Result<Option<T>>>,
+    {
+        if let Some(found) = request(commit_path(version)).await? {
+            return Ok(Some(found));
+        }
+        let Some(path) = self.unpublished_path(version).await? else { return Ok(None) };
+        request(path).await
+    }
+
+    /// The bytes of a version's commit.
+    pub async fn read(&self, store: &Store, version: u64) -> Result<Option<Bytes>> {
+        self.request(version, |path| async move { store.get(&path).await }).await
+    }
+
+    /// At most the first `length` bytes of a version's commit.
+    pub async fn read_start(&self, store: &Store, version: u64, length: u64) -> Result<Option<Bytes>> {
+        let read = |path: String| async move { store.get_ranges(&path, std::slice::from_ref(&(0..length))).await };
+        Ok(self.request(version, read).await?.and_then(|mut parts| parts.pop()))
+    }
+
+    pub async fn size(&self, store: &Store, version: u64) -> Result<Option<u64>> {
+        self.request(version, |path| async move { store.size(&path).await }).await
+    }
+
+    pub async fn exists(&self, store: &Store, version: u64) -> Result<bool> {
+        Ok(self.size(store, version).await?.is_some())
+    }
+
+    /// Refuses maintenance that the table's catalog keeps for itself. `what` names it.
+    pub fn check_allows(&self, maintenance: Maintenance, what: &str) -> Result<()> {
+        if !self.allows(maintenance) {
+            bail!(
+                Table,
+                "the table's catalog does not let other programs {what} it; leave that to the catalog's engine"
+            );
+        }
+        Ok(())
+    }
+}
+
+/// The log of a table that has no catalog.
+pub struct ConditionalPutLog;
+
+impl LogStore for ConditionalPutLog {}
 
 /// Retries the put of a commit until the version is known to exist. Returns `None` if the store confirmed the put, and
 /// otherwise the commit that is there, which may still be ours.

@@ -21,7 +21,9 @@ use serde::Deserialize;
 use self::actions::{Add, decode_path};
 pub use self::commit_file::{CommitFile, start_of, token_text};
 pub use self::listing::LogListing;
-pub use self::log_store::{ConditionalPutLog, LogStore, check_conditional_put, put_commit};
+pub use self::log_store::{
+    CatalogCommits, ConditionalPutLog, LogStore, Maintenance, RatifiedCommit, check_conditional_put, put_commit,
+};
 use crate::store::Store;
 
 pub const FOLDER: &str = "_delta_log";
@@ -48,6 +50,11 @@ pub async fn hinted_checkpoint(store: &Store) -> Result<Option<u64>> {
 
 pub fn commit_path(version: u64) -> String {
     format!("{FOLDER}/{version:020}.json")
+}
+
+/// The path of a commit that is proposed to a catalog.
+pub fn staged_path(name: &str) -> String {
+    format!("{FOLDER}/_staged_commits/{name}")
 }
 
 /// Live files, by path in the store.

@@ -10,7 +10,7 @@ use delta_kernel::engine::arrow_data::ArrowEngineData;
 use delta_kernel::scan::StatsOptions;
 use delta_kernel::schema::{DataType, StructField, StructType};
 use delta_kernel::table_configuration::TableConfiguration;
-use delta_kernel::{DeltaResult, Engine, EngineData, SnapshotRef};
+use delta_kernel::{DeltaResult, Engine, EngineData, LogPath, SnapshotRef};
 use delta_kernel_engine::DefaultEngineBuilder;
 use delta_kernel_engine::executor::tokio::TokioMultiThreadExecutor;
 use differential_deltalake_core::error::{Error, Result, error};
@@ -21,7 +21,7 @@ use serde::de::DeserializeOwned;
 
 use super::actions::{Add, StringMap, Txn, VectorDescriptor};
 use super::domains::{CLUSTERING, DomainMetadata, ROW_TRACKING};
-use super::{CommitFile, FOLDER, LogListing};
+use super::{CatalogCommits, CommitFile, FOLDER, LogListing};
 use crate::data_files::open_file::CheckedParquetFile;
 use crate::store::{Store, is_transient};
 use crate::table_metadata::TableMetadata;
@@ -67,7 +67,7 @@ fn struct_type(fields: &[(&str, DataType)]) -> DeltaResult<StructType> {
 impl Snapshot {
     /// The latest version of a table that must exist.
     pub fn existing(store: &Store) -> Result<Self> {
-        Self::latest(store)?.ok_or_else(|| error!(Table, "there is no Delta table here; check the path"))
+        Self::latest(store)?.ok_or_else(|| store.no_table())
     }
 
     /// The latest version, or `None` if there is no table.
@@ -125,10 +125,17 @@ impl Snapshot {
         let engine = Arc::new(
             engine.with_buffer_size(if store.is_local { LOCAL_READ_AHEAD } else { REMOTE_READ_AHEAD }).build(),
         );
+        let of_catalog = store.block(store.log.catalog_commits())?;
         let inner = call_kernel(store, || {
             let mut builder = delta_kernel::Snapshot::builder_for(ROOT);
             if let Some(version) = version {
                 builder = builder.at_version(version);
+            }
+            if let Some(CatalogCommits { latest, ratified }) = &of_catalog {
+                let root = url::Url::parse(ROOT)?;
+                let staged =
+                    ratified.iter().map(|own| LogPath::staged_commit(root.clone(), &own.name, own.modified, own.size));
+                builder = builder.with_log_tail(staged.collect::<DeltaResult<_>>()?).with_max_catalog_version(*latest);
             }
             builder.build(&*engine)
         })?;
@@ -339,10 +346,14 @@ fn explain(store: &Store, error: &delta_kernel::Error) -> Error {
     match (store_error(error), error) {
         (Some(cause), _) => store.explain("read", "the log", cause),
         (None, delta_kernel::Error::Backtraced { source, .. }) => explain(store, source),
-        (None, delta_kernel::Error::MaxCatalogVersion(_)) => error!(
-            Table,
-            "the table uses catalogManaged, which this library cannot honour; use the table through its catalog's engine, or name another table"
-        ),
+        (None, delta_kernel::Error::MaxCatalogVersion(_))
+            if store.block(store.log.catalog_commits()).is_ok_and(|own| own.is_none()) =>
+        {
+            error!(
+                Table,
+                "the table uses catalogManaged, so only its catalog knows its latest version; set `catalog`, and give the table's name there"
+            )
+        }
         (None, delta_kernel::Error::Unsupported(what)) => {
             error!(
                 Table,

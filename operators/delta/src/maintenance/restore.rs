@@ -154,6 +154,9 @@ impl Restore {
             }
             let mut table_metadata = head.table_metadata.clone();
             table_metadata.follow(&target.table_metadata.table_spec()?)?;
+            table_metadata.advance_identities(&target.table_metadata.high_water_marks())?;
+            // The old rows need not meet a constraint that was added since.
+            table_metadata.take_constraints(&target.table_metadata)?;
             for (app_id, current) in StreamCounter::State.all(&head.transactions) {
                 if states.get(app_id).is_none_or(|id| *id <= current) {
                     states.insert(app_id.to_owned(), self.state(store, target, app_id, current)?);

@@ -13,6 +13,7 @@ use super::log_cleanup::LogFiles;
 use super::progress::{Progress, ProgressListener};
 use super::unreferenced_files::MAX_UNCOMMITTED_AGE_MS;
 use super::{on_table, unreferenced_files};
+use crate::log::Maintenance;
 use crate::log::checkpoint::MaintenanceTask;
 use crate::log::parse_name;
 use crate::log::snapshot::Snapshot;
@@ -130,11 +131,13 @@ impl Vacuum {
     pub(super) fn run_in(&self, store: &Store) -> Result<Vacuumed> {
         // Validate first: the listing may take long, and the folder may not even be a table.
         self.retention(&Snapshot::existing(store)?)?;
+        store.log.check_allows(Maintenance::Vacuum, "vacuum")?;
         let stage = self.listener.stage("listing files", 1);
         let now = runtime::now();
         let all = store.block(store.list_files(""))?;
         let (latest, log) = (Snapshot::existing(store)?, LogFiles::among(&all));
         let (retention, log_retention) = self.retention(&latest)?;
+        let log_retention = log_retention.filter(|_| store.log.allows(Maintenance::LogCleanup));
         let cutoff = |retention: Duration| now.saturating_sub(retention.as_millis().try_into().unwrap_or(i64::MAX));
         let files = unreferenced_files::find(store, &all, &log, &latest, cutoff(retention), now)?;
         let protected_before = latest.table_metadata().protected_before()?;
@@ -192,6 +195,7 @@ pub fn automatic(asked: Option<bool>) -> MaintenanceTask {
             thread.is_finished() && began.elapsed() >= retention.min(DAY) / 4
         };
         if !asked.unwrap_or(table_metadata.is_ours())
+            || !store.log.allows(Maintenance::Vacuum)
             || i128::from(age) < retention.min(CHECKPOINT_RETENTION).as_millis() as i128
             || !background.0.as_ref().is_none_or(is_due)
         {

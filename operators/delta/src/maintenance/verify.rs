@@ -19,11 +19,12 @@ use crate::log::actions::{Add, Cdc, decode_path};
 use crate::log::live_files::LiveFiles;
 use crate::log::snapshot::Snapshot;
 use crate::log::{AddsByPath, CommitFile, LogListing, by_path};
+use crate::row_rules::{RowRules, Violation};
 use crate::store::{PARALLEL, Store};
 use crate::stream::progress::StreamCounter;
 use crate::stream::state_manifest::StateManifest;
 
-/// Checks a table's log and side files, and every row, statistic and deletion vector of its latest version.
+/// Checks a table's log and side files, and every row, statistic, deletion vector and constraint of its latest version.
 ///
 /// It writes nothing, and is safe beside a live sink.
 ///
@@ -109,7 +110,7 @@ impl Verify {
     /// Checks every commit. Returns the live files that replaying them gives, or `None` if they cannot all be replayed.
     fn log(&self, store: &Store, verified: &mut Verified) -> Result<Option<AddsByPath>> {
         let listing = store.block(LogListing::read(store))?;
-        let Some(latest) = listing.latest() else { bail!(Table, "there is no Delta table here; check the path") };
+        let Some(latest) = listing.latest() else { return Err(store.no_table()) };
         verified.version = latest;
         let stage = self.listener.stage("reading the log", listing.commits.len() as u64);
         let oldest = listing.checkpoints.first().copied().filter(|_| !listing.commits.contains(&0));
@@ -181,6 +182,7 @@ impl Verify {
         let stage = self
             .listener
             .stage("reading rows", adds.iter().filter_map(|add| statistics::rows(add.stats.as_deref())).sum());
+        let rules = verified.note(RowRules::new(&layout))?;
         let (mut paths, mut keys, mut sound) = (HashSet::new(), Vec::new(), Vec::new());
         // Read all deletion vectors at once. The error is dropped because each file is then read alone, which reports
         // the damaged one.
@@ -204,7 +206,7 @@ impl Verify {
                         live.file.path
                     );
                 }
-                check_file(store, &layout, add, &live, &mut keys, &stage).map(|()| live)
+                check_file(store, &layout, rules.as_ref(), add, &live, &mut keys, &stage).map(|()| live)
             });
             sound.extend(verified.note(checked)?);
         }
@@ -226,6 +228,7 @@ async fn check_change_file(store: &Store, cdc: &Cdc) -> Result<()> {
 fn check_file(
     store: &Store,
     layout: &TableLayout,
+    rules: Option<&RowRules>,
     add: &Add,
     live: &LiveFile,
     keys: &mut Vec<Fingerprint>,
@@ -258,6 +261,11 @@ fn check_file(
             let mut columns = layout.table.fields().iter().zip(batch.columns());
             if let Some((field, _)) = columns.find(|(field, column)| !field.is_nullable() && column.null_count() > 0) {
                 return Err(wrong(format!("has a null in the NOT NULL column `{}`", field.name())));
+            }
+            let violations = rules.map(|rules| rules.check_stored(layout, batch.columns())).unwrap_or_default();
+            if let Some(Violation { row, cause }) = violations.first() {
+                let row = layout.describe_columns(layout.identity.iter().copied(), &batch, *row);
+                bail!(Table, "in the data file {}, the {row} {cause}; update or delete it", file.path);
             }
             if file
                 .group

@@ -22,6 +22,7 @@ use crate::log::actions::{Action, Provenance};
 use crate::log::head::TableHead;
 use crate::log::live_files::LiveFiles;
 use crate::log::snapshot::Snapshot;
+use crate::row_rules::RowRules;
 use crate::runtime;
 use crate::stream::stored_stream::StoredStream;
 
@@ -51,6 +52,7 @@ pub fn widen(options: &SinkConfig, types: &BTreeMap<String, DataType>) -> Result
         let new = TableSpec { schema: column_mapping::without_type_changes(&new.schema)?, ..new };
         let (mut table_metadata, layout) = (before.clone(), &Layout::new(new.clone(), options.clone())?);
         table_metadata.follow(&new)?;
+        RowRules::new(&before.layout()?)?.evolve(layout)?;
         // Tombstones that the new types would not match must stop this before the table has changed.
         if let Some(mut manifest) = StoredStream::read(store, options, None)?.and_then(|stream| stream.manifest) {
             store.block(manifest.read_tombstones(store, layout, options.tombstone_expiry(runtime::now())))?;

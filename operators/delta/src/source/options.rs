@@ -212,7 +212,7 @@ impl SourceOptions {
     pub fn from_properties(properties: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>) -> Result<Self> {
         let set = |options: Self, (key, value): (_, _)| options.set(AsRef::as_ref(&key), AsRef::as_ref(&value));
         let options = properties.into_iter().try_fold(Self::new(""), set)?;
-        if options.location().path().is_empty() {
+        if options.location().is_missing() {
             bail!(Options, "a source has no `table_path`; set it to a folder or a URL");
         }
         Ok(options)

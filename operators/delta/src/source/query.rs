@@ -8,9 +8,9 @@ use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema};
 use differential_deltalake_core::error::{Result, bail};
 use differential_deltalake_core::row::evolution::Evolution;
 use differential_deltalake_core::row::layout::{DIFF_COLUMN, EPOCH_COLUMN};
+use differential_deltalake_core::row::partition;
 use differential_deltalake_core::row::schema::{ByName, position, same_name, type_name};
 use differential_deltalake_core::row::table_layout::{TableLayout, find_all};
-use differential_deltalake_core::row::{field_rules, partition};
 use differential_deltalake_engine::message::DataFile;
 use serde_json::value::RawValue;
 
@@ -60,13 +60,6 @@ impl SourceQuery {
             }
         }
         let fields: Fields = columns.iter().map(|at| Field::clone(&all[*at]).with_nullable(true)).collect();
-        let variants = field_rules::variant_columns(&layout.table_spec.schema);
-        if let Some(name) = variants.iter().find(|name| position(&fields, name).is_some()) {
-            bail!(
-                Table,
-                "column `{name}` holds a variant, which this library cannot read; name the others with `columns`"
-            );
-        }
         let filter = parse(&fields)?;
         let by_buckets =
             layout.table_spec.buckets.as_ref().filter(|_| !layout.buckets.iter().any(|at| layout.is_char(*at)));

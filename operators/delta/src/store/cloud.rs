@@ -23,11 +23,10 @@ fn is_sendable(key: &str, value: &str) -> bool {
         || !value.contains(|letter: char| letter.is_control() || (in_url && !letter.is_ascii_graphic()))
 }
 
-/// Opens the store of a URL. Returns it with the table's folder in it.
+/// Checks a URL and its storage options, and returns the factory of its store.
 #[cfg(any(feature = "s3", feature = "azure", feature = "gcs"))]
-pub fn open(url: &Url, location: &TableLocation) -> Result<(Arc<dyn ObjectStore>, Path)> {
-    use deltalake::logstore::{ObjectStoreFactory, StorageConfig};
-    use differential_deltalake_core::error::error;
+pub fn check_options(url: &Url, location: &TableLocation) -> Result<Box<dyn deltalake::logstore::ObjectStoreFactory>> {
+    use deltalake::logstore::ObjectStoreFactory;
 
     type KnowsOption = fn(&str) -> bool;
     let (factory, prefix, knows): (Box<dyn ObjectStoreFactory>, _, KnowsOption) = match url.scheme() {
@@ -67,7 +66,16 @@ pub fn open(url: &Url, location: &TableLocation) -> Result<(Arc<dyn ObjectStore>
     if let Some((name, ..)) = options.chain(variables).find(|(_, key, value)| knows(key) && !is_sendable(key, value)) {
         bail!(Options, "{name} has a line end or another character that cannot be sent; remove that from its value");
     }
-    StorageConfig::parse_options(location.storage_options())
+    Ok(factory)
+}
+
+/// Opens the store of a URL. Returns it with the table's folder in it.
+#[cfg(any(feature = "s3", feature = "azure", feature = "gcs"))]
+pub fn open(url: &Url, location: &TableLocation) -> Result<(Arc<dyn ObjectStore>, Path)> {
+    use differential_deltalake_core::error::error;
+
+    let factory = check_options(url, location)?;
+    deltalake::logstore::StorageConfig::parse_options(location.storage_options())
         .and_then(|config| factory.parse_url_opts(url, &config))
         .map_err(|cause| error!(Options, "the store cannot be set up ({cause}); check the `storage.*` options"))
 }

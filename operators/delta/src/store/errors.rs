@@ -4,13 +4,19 @@ use std::fmt::Display;
 
 use differential_deltalake_core::error::{Error, error};
 
-use super::secrets::redact;
 use super::{Store, local};
 
 impl Store {
     /// Formats an error's cause, with credentials redacted.
     pub fn describe(&self, cause: &dyn Display) -> String {
-        redact(cause, &self.secrets)
+        self.secrets.redact(cause)
+    }
+
+    pub fn no_table(&self) -> Error {
+        match self.log.needs_creation() {
+            true => error!(Table, "the catalog has no such table; check the name"),
+            false => error!(Table, "there is no Delta table here; check the path"),
+        }
     }
 
     /// The error for a failed request. It keeps `cause` as its source, unless that holds a credential.
@@ -78,7 +84,8 @@ mod tests {
 
     #[test]
     fn a_failure_keeps_its_source_unless_that_holds_a_credential() {
-        let store = super::Store { secrets: ["s3cr3t".into()].into(), ..super::Store::open(&"table".into()).unwrap() };
+        let store = super::Store::open(&"table".into()).unwrap();
+        store.secrets.add(["s3cr3t".into()]);
         let keeps_source = |text: &str| {
             let cause = object_store::Error::Generic { store: "S3", source: text.into() };
             store.failure("write", "a file", cause).cause::<object_store::Error>().is_some()

@@ -17,7 +17,7 @@ pub enum ExternalStores {
     /// The local file system.
     Local(Arc<dyn ObjectStore>),
     /// The table's URL and options, and the buckets that have been opened.
-    Cloud(Url, TableLocation, Mutex<HashMap<String, Arc<dyn ObjectStore>>>),
+    Cloud(Url, Box<TableLocation>, Mutex<HashMap<String, Arc<dyn ObjectStore>>>),
     /// A store that the program built, whose URL is not known.
     Unknown,
 }
@@ -82,7 +82,7 @@ mod tests {
         let cloud = |url: &str| {
             let url = Url::parse(url).unwrap();
             let opened = Mutex::new([(url.authority().to_owned(), store())].into());
-            ExternalStores::Cloud(url, TableLocation::new(""), opened)
+            ExternalStores::Cloud(url, TableLocation::new("").into(), opened)
         };
         let (local, s3) = (ExternalStores::Local(store()), cloud("s3://lake/t"));
         let azure = cloud("abfss://lake@ours.dfs.core.windows.net/t");

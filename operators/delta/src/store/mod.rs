@@ -1,6 +1,6 @@
 //! A table's folder in a local file system or an object store: opening it, and retrying its requests.
 
-mod cloud;
+pub(crate) mod cloud;
 mod errors;
 mod external_files;
 mod local;
@@ -28,7 +28,9 @@ pub use self::errors::{is_transient, no_conditional_put};
 use self::external_files::ExternalStores;
 use self::local::LocalStore;
 pub use self::requests::ListedFile;
-use self::secrets::{redact, secrets};
+pub(crate) use self::secrets::Secrets;
+#[cfg(feature = "catalogs")]
+pub(crate) use self::secrets::is_secret;
 use crate::data_files::open_file::FooterCache;
 use crate::log::{ConditionalPutLog, LogStore};
 use crate::log_context::{LogContext, log};
@@ -57,15 +59,22 @@ pub struct Store {
     external: Arc<ExternalStores>,
     /// A local table's folder, with symbolic links resolved.
     folder: Option<PathBuf>,
-    secrets: Arc<[String]>,
+    secrets: Secrets,
     /// The file cache, and a key prefix that keeps this table's files apart from other tables'.
     cache: Option<(FileCache, Arc<str>)>,
 }
 
 impl Store {
     pub fn open(location: &TableLocation) -> Result<Self> {
+        match location.in_catalog() {
+            #[cfg(feature = "catalogs")]
+            Some((catalog, name)) => return crate::catalog::open(location, catalog, name),
+            #[cfg(not(feature = "catalogs"))]
+            Some(_) => bail!(Options, "this build has no catalogs; turn on the cargo feature `catalogs`"),
+            None => {}
+        }
         let runtime = runtime::handle()?;
-        let secrets = secrets(location);
+        let secrets = Secrets::of(location);
         let url = Url::parse(location.path()).ok().filter(|_| location.path().contains("://"));
         let is_local = location.store().is_none() && url.as_ref().is_none_or(|url| url.scheme() == "file");
         if let Some(key) = location.storage_options().keys().next().filter(|_| is_local || location.store().is_some()) {
@@ -79,9 +88,9 @@ impl Store {
             (None, Some(url)) if !is_local => {
                 let _runtime = runtime.enter();
                 let opened =
-                    cloud::open(&url, location).map_err(|error| Error::new(error.kind(), redact(&error, &secrets)))?;
+                    cloud::open(&url, location).map_err(|error| Error::new(error.kind(), secrets.redact(&error)))?;
                 let buckets = HashMap::from([(url.authority().to_owned(), opened.0.clone())]);
-                external = ExternalStores::Cloud(url, location.clone(), buckets.into());
+                external = ExternalStores::Cloud(url, location.clone().into(), buckets.into());
                 opened
             }
             (None, url) => {
@@ -114,6 +123,29 @@ impl Store {
     /// Opens the store for a sink. Its events and retries are attributed to the sink's `log_context`.
     pub fn open_on(location: &TableLocation, log_context: &Arc<LogContext>) -> Result<Self> {
         Ok(Self { log_context: log_context.clone(), ..Self::open(location)? })
+    }
+
+    #[cfg(feature = "catalogs")]
+    pub(crate) fn with_log(self, log: impl LogStore + 'static) -> Self {
+        Self { log: Arc::new(log), ..self }
+    }
+
+    /// Gives the store its name in a catalog, and the credentials that the catalog adds to.
+    #[cfg(feature = "catalogs")]
+    pub(crate) fn in_catalog(self, log_context: Arc<LogContext>, secrets: Secrets) -> Self {
+        Self { log_context, secrets, ..self }
+    }
+
+    /// The one URL of a path or URL, without a last slash.
+    #[cfg(feature = "catalogs")]
+    pub(crate) fn url_of(path: &str) -> Result<String> {
+        let local = match Url::parse(path) {
+            Ok(url) if url.scheme() == "file" => url.to_file_path().ok(),
+            _ if path.contains("://") => return Ok(path.trim_end_matches('/').into()),
+            _ => Some(path.into()),
+        };
+        let url = local.and_then(|path| Url::from_file_path(resolve(&path).ok()?).ok());
+        url.map(String::from).ok_or_else(|| error!(Options, "{path:?} is no folder; correct it"))
     }
 
     /// The file for a path in the table's folder, if the table is local.

@@ -5,6 +5,7 @@
 //! the log, in the engine's `committer/foreign_commits.rs`.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
@@ -27,7 +28,8 @@ use crate::log::actions::{self, Action, CommitInfo, Provenance};
 use crate::log::continuity::LogAnchor;
 use crate::log::live_files::LiveFiles;
 use crate::log::snapshot::Snapshot;
-use crate::log::{self, CommitFile, check_conditional_put, put_commit, token_text};
+use crate::log::{self, CommitFile, Maintenance, check_conditional_put, put_commit, token_text};
+use crate::log_context::{LogContext, log};
 use crate::store::Store;
 use crate::stored_index::IndexFolder;
 
@@ -44,6 +46,25 @@ pub struct SinkInput {
     pub first_epoch: i64,
 }
 
+/// Opens a sink's store. A catalog that chooses its tables' folders first creates the table, if it has none.
+pub fn open_for_claim(
+    options: &SinkConfig,
+    input: &SinkInput,
+    log_context: &Arc<LogContext>,
+    now: i64,
+) -> Result<Store> {
+    let store = Store::open_on(&options.location, log_context)?;
+    if !store.log.needs_creation() {
+        return Ok(store);
+    }
+    store.log.create(&store, validate_table(&store, options, input, None, now)?.table_metadata)?;
+    let store = Store::open_on(&options.location, log_context)?;
+    if store.log.needs_creation() {
+        bail!(Conflict, "the table was dropped from its catalog just after it was created; start again");
+    }
+    Ok(store)
+}
+
 /// Validates or creates the table, and claims the stream. Returns the starting state of the workers, that of the
 /// committer, and the log for the run's commits.
 pub fn claim(
@@ -52,12 +73,27 @@ pub fn claim(
     input: &SinkInput,
     now: i64,
 ) -> Result<(ResumeState, Claimed, CommitLog)> {
+    let allows_compaction = store.log.allows(Maintenance::Compaction);
+    if !allows_compaction || !store.log.allows(Maintenance::Vacuum) {
+        log!(
+            WARN,
+            store.log_context,
+            "the table's catalog keeps compaction or vacuum for itself, so this sink leaves that to it"
+        );
+    }
+    let options = &SinkConfig { auto_compact: options.auto_compact && allows_compaction, ..options.clone() };
     for _ in 0..MAX_CLAIMS {
         let mut table = validate_table(store, options, input, None, now)?;
+        if let Some(snapshot) = &table.snapshot {
+            store.block(store.log.register(store, &snapshot.table_metadata()))?;
+        }
         let expected = table.snapshot.as_ref().map_or(0, |snapshot| snapshot.version() + 1);
         let token: Token = uuid::Uuid::new_v4().as_u128();
         let Some((version, commit)) = commit_claim(store, options, &mut table, expected, token, now)? else { continue };
         store.block(store.put_fresh(&claim_marker_path(&options.app_id), Bytes::new()))?;
+        if version == 0 {
+            store.block(store.log.register(store, &table.table_metadata))?;
+        }
         if table.altered {
             table
                 .table_metadata
@@ -96,6 +132,7 @@ pub fn claim(
         let row_ids = snapshot.as_ref().map(Snapshot::row_ids).transpose()?.unwrap_or_default();
         let claimed = Claimed {
             row_ids: (table_spec.row_tracking != RowTracking::Off).then_some(row_ids),
+            high_water_marks: table_metadata.high_water_marks(),
             beginning,
             version,
             files: live,
@@ -105,7 +142,7 @@ pub fn claim(
             runs,
             seed: random_seed(),
         };
-        let start = ResumeState { beginning, seed, version, table_id, offsets, token, table_spec };
+        let start = ResumeState { beginning, seed, version, table_id, offsets, token, table_spec, allows_compaction };
         let is_writable_by_trino = side_files::is_writable_by_trino(store, &table_metadata);
         let opened = ClaimedTable {
             anchor: LogAnchor::new(version, Some(&commit), table_metadata.metadata.id()),

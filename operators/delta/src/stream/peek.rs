@@ -10,10 +10,12 @@ use differential_deltalake_engine::restart::{self, ForeignEdits, StreamDefinitio
 use futures::TryStreamExt;
 
 use super::progress::StreamCounter;
+use super::start_checks::others_columns;
 use super::stored_stream::{StoredStream, changes_since};
 use crate::log::actions::Add;
 use crate::log::snapshot::Snapshot;
 use crate::log::{CommitFile, LogListing};
+use crate::maintenance::on_table;
 use crate::runtime;
 use crate::store::Store;
 
@@ -79,6 +81,11 @@ pub fn exists(location: &TableLocation) -> Result<bool> {
     })
 }
 
+/// Enters an existing table in its catalog, as a sink does when it starts.
+pub fn register(location: &TableLocation) -> Result<()> {
+    on_table(location, |store| store.block(store.log.register(store, &Snapshot::existing(store)?.table_metadata())))
+}
+
 impl StreamPreview {
     /// `None` if there is no table. It makes the same checks on the table's history as a claim, because a program that
     /// finds no new input never claims.
@@ -94,7 +101,7 @@ impl StreamPreview {
             table_metadata.check_for(options)?;
             table_metadata.grant(options)?;
             let mut table_spec = table_metadata.table_spec_for(options)?;
-            table_spec.others_columns.extend(manifest.iter().flat_map(|manifest| manifest.others_columns().clone()));
+            table_spec.others_columns = others_columns(&table_spec, options, manifest.as_ref())?;
             let stream = manifest.map(|manifest| (manifest.definition.clone(), manifest.offsets()));
             let resumes = options.write_mode.mirrors()
                 && options.on_restart.is_some_and(|restart| restart != Restart::Reconcile)

@@ -26,6 +26,8 @@ pub struct ResumeState {
     pub(super) token: Token,
     /// The table's specification, as it will be once the run's first rows are committed.
     pub(super) table_spec: TableSpec,
+    /// A catalog may keep that for itself.
+    pub(super) allows_compaction: bool,
 }
 
 impl ResumeState {
@@ -42,7 +44,8 @@ impl ResumeState {
     }
 
     pub fn writer_config(&self, options: &SinkConfig, workers: usize) -> Result<WriterConfig> {
-        let layout = Layout::new(self.table_spec.clone(), options.clone())?.into();
+        let options = SinkConfig { auto_compact: options.auto_compact && self.allows_compaction, ..options.clone() };
+        let layout = Layout::new(self.table_spec.clone(), options)?.into();
         let RunStart { start, reconcile, .. } = self.beginning;
         Ok(WriterConfig { layout, seed: self.seed, workers, start, reconcile })
     }

@@ -1,12 +1,15 @@
 //! The checks that a run must pass before it claims a stream: the table's features and schema, and the restart rules.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
+use arrow::array::RecordBatch;
 use arrow::datatypes::Schema;
 use differential_deltalake_core::error::{Result, bail};
-use differential_deltalake_core::options::SinkConfig;
+use differential_deltalake_core::options::{SinkConfig, WriteMode};
 use differential_deltalake_core::row::evolution::Evolution;
 use differential_deltalake_core::row::layout::{Layout, table_schema};
+use differential_deltalake_core::row::schema::position;
+use differential_deltalake_core::row::table_layout::TableLayout;
 use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_engine::restart::{self, ForeignEdits, RunStart, StreamDefinition};
 
@@ -20,6 +23,7 @@ use crate::log;
 use crate::log::actions::Add;
 use crate::log::live_files::is_tracked;
 use crate::log::snapshot::Snapshot;
+use crate::row_rules::RowRules;
 use crate::store::Store;
 use crate::table_metadata::TableMetadata;
 use crate::table_statistics::TableStatistics;
@@ -88,7 +92,8 @@ pub fn validate_table(
         }
     };
     let altered = snapshot.as_ref().is_none_or(|snapshot| snapshot.table_metadata() != table_metadata);
-    let layout = Layout::new(evolved.clone().map_or_else(|| table_metadata.table_spec(), Ok)?, options.clone())?;
+    let table_spec = evolved.clone().map_or_else(|| table_metadata.table_spec(), Ok)?;
+    let layout = Layout::new(table_spec.clone(), options.clone())?;
     let definition = StreamDefinition {
         write_mode: mode,
         merge_keys: if layout.keyed { layout.names(&layout.identity) } else { Vec::new() },
@@ -114,11 +119,20 @@ pub fn validate_table(
     // A new state replaces a stored one only with the run's first commit, so a run that fails destroys nothing.
     let mut manifest = manifest.unwrap_or_else(|| StateManifest::new(app_id, definition.clone()));
     manifest.last_id = get(StreamCounter::State).unwrap_or(0);
-    if manifest.is_new() {
+    let is_new = manifest.is_new();
+    if is_new {
         manifest.definition = definition;
     } else {
         definition.check(&manifest.definition, app_id)?;
     }
+    // An upsert owns such a column from the first epoch that has it. In other modes each run's input decides.
+    for column in table_spec.optional_columns()?.into_iter().filter(|_| mode != WriteMode::Upsert || is_new) {
+        let is_filled = mode == WriteMode::Upsert || position(wanted.fields(), &column).is_none();
+        manifest.set_filled(column, is_filled);
+    }
+    let others_columns = manifest.others_columns().clone();
+    let layout = Layout::new(TableSpec { others_columns, ..table_spec }, options.clone())?;
+    RowRules::new(&layout)?.apply(&layout, &RecordBatch::new_empty(input.schema.clone()))?;
     if options.anew {
         manifest.overwrite = Some(uuid::Uuid::new_v4().simple().to_string());
     }
@@ -165,7 +179,7 @@ fn validate_existing(
     table_metadata.grant(options)?;
     table_metadata.check_properties(options)?;
     let mut table_spec = table_metadata.table_spec_for(options)?;
-    table_spec.others_columns.extend(manifest.iter().flat_map(|manifest| manifest.others_columns().clone()));
+    table_spec.others_columns = others_columns(&table_spec, options, manifest)?;
     let evolved = if replaced {
         Some(table_metadata.replacement(wanted, options)?).filter(|new| *new != table_spec)
     } else {
@@ -174,7 +188,24 @@ fn validate_existing(
         evolution.any_decimal = options.is_serde;
         // An earlier run's batches may have added columns. This run's batches are each checked as they arrive.
         evolution.fills |= evolution.adds && !options.is_serde;
-        evolution.evolve(&table_spec, wanted.fields())?
+        let evolved = evolution.evolve(&table_spec, wanted.fields())?;
+        if let Some(evolved) = &evolved {
+            RowRules::new(&table_metadata.layout()?)?.evolve(&TableLayout::new(evolved.clone())?)?;
+        }
+        evolved
     };
     Ok((table_metadata, evolved))
+}
+
+/// The fields that a run's input may lack.
+pub(super) fn others_columns(
+    table_spec: &TableSpec,
+    options: &SinkConfig,
+    manifest: Option<&StateManifest>,
+) -> Result<BTreeSet<String>> {
+    let mut all = manifest.map(|manifest| manifest.others_columns().clone()).unwrap_or_default();
+    if options.write_mode != WriteMode::Upsert || manifest.is_none_or(StateManifest::is_new) {
+        all.extend(table_spec.optional_columns()?);
+    }
+    Ok(all)
 }

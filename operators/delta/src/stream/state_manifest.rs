@@ -154,6 +154,12 @@ impl StateManifest {
         }
     }
 
+    /// Records whether the table fills in a default or identity column for the stream.
+    pub fn set_filled(&mut self, column: String, is_filled: bool) {
+        self.is_unsaved |=
+            if is_filled { self.others_columns.insert(column) } else { self.others_columns.remove(&column) };
+    }
+
     pub fn set_columns(&mut self, table_spec: &TableSpec) -> Result<()> {
         let columns = Some(BTreeSet::from_iter(schema::paths(table_spec.columns()?.fields())));
         self.is_unsaved |= self.columns != columns;

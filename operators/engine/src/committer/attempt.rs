@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use differential_deltalake_core::error::Result;
+use differential_deltalake_core::row::identity_columns::HighWaterMarks;
 use differential_deltalake_core::row::wire::WireBatch;
 use roaring::RoaringBitmap;
 
@@ -29,6 +30,7 @@ pub struct FileChanges {
     pub rewritten: Vec<DataFile>,
     /// The files that stand for some of those that the writers stored.
     pub completed: BTreeMap<FileId, DataFile>,
+    pub high_water_marks: HighWaterMarks,
     pub change_files: Vec<DataFile>,
     pub rows_removed: u64,
     /// None of its files was started before this time.
@@ -147,6 +149,7 @@ impl Committer {
             rows_removed: changes.rows_removed,
             added: new_files.into_iter().chain(&changes.rewritten).map(with_row_ids).collect(),
             row_ids,
+            high_water_marks: changes.high_water_marks.clone(),
             change_files: changes.change_files.clone(),
             vectors: stored_vectors.clone(),
             begun: changes.begun.as_millis() as i64,

@@ -83,7 +83,7 @@ impl Batcher {
     /// The next barrier to send again. It carries its schema, because the writers may have a later one.
     pub fn next_replay(&mut self) -> Option<SentBarrier> {
         let mut replay = self.replays.pop_front()?;
-        replay.barrier.table_spec = Some((*replay.layout.table_spec).clone());
+        replay.barrier.table_spec = Some(Box::new((*replay.layout.table_spec).clone()));
         Some(replay)
     }
 

@@ -44,6 +44,9 @@ impl Committer {
         let changes_deleting = entry.deleting.is_some_and(|deleting| deleting != self.table.deleting);
         self.table.deleting = entry.deleting.unwrap_or(self.table.deleting);
         self.table.row_ids = self.table.row_ids.map(|known| entry.row_ids.unwrap_or(known));
+        // The identity values that a job has given out may now be taken.
+        let takes_identities = entry.high_water_marks.is_some();
+        self.table.high_water_marks.extend(entry.high_water_marks.into_iter().flatten());
         let has_files = !(entry.removed.is_empty() && entry.added.is_empty());
         let changes_live_files =
             !entry.removed.is_empty() || entry.added.iter().any(|live| self.table.live.get(live.file.id).is_some());
@@ -51,6 +54,7 @@ impl Committer {
             // The stream's stored state names the columns, so a new schema means that it is staged again.
             attempt.has_conflict |= changes_schema
                 || changes_deleting
+                || takes_identities
                 || (has_files && self.options.removes_rows())
                 || (changes_live_files && attempt.changes.compacts);
         }
@@ -58,7 +62,7 @@ impl Committer {
         debug_assert!(!matches!(self.state, CommitterState::Preparing(_)));
         // A new file with a vector counts towards the limit, for which the job chose the files to purge.
         let adds_vectors = entry.added.iter().any(|live| !live.dead.is_empty());
-        if (changes_deleting || changes_live_files || adds_vectors)
+        if (changes_deleting || takes_identities || changes_live_files || adds_vectors)
             && let Some(interval) = self.batcher.queue.front_mut()
         {
             interval.job_outcome = None;

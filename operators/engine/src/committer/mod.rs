@@ -49,6 +49,7 @@ use attempt::CommitAttempt;
 use batcher::Batcher;
 use differential_deltalake_core::error::Result;
 use differential_deltalake_core::options::{SinkConfig, Trigger};
+use differential_deltalake_core::row::identity_columns::HighWaterMarks;
 use differential_deltalake_core::row::wire::WireBatch;
 use index_repair::IndexRepair;
 use interval::merge_partition_overwrites;
@@ -86,6 +87,7 @@ pub struct Claimed {
     pub deleting: DeleteStrategy,
     /// Set if the table's new files get row ids.
     pub row_ids: Option<RowIdCounter>,
+    pub high_water_marks: HighWaterMarks,
     /// Whether the run's schema differs from the table's. The first commit that has rows then sets it.
     pub evolved: bool,
     /// A random number, from which the run's commit tokens are derived.

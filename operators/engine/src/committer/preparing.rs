@@ -1,5 +1,5 @@
-//! The state `Preparing`, in which the workers write what an interval needs before it can delete rows: copy-on-write
-//! files, change files, and new files with the row ids and other programs' values that their rows keep.
+//! The state `Preparing`, in which the workers write what an interval needs before its commit: copy-on-write files,
+//! change files, and new files with the values that their rows keep from replaced rows or get from identity columns.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -75,7 +75,8 @@ impl Committer {
             inserted,
             updated: updated.clone(),
             reinserted: if layout.completes_new_rows() { changeset.reinserted.clone() } else { Vec::new() },
-            needs_change_files: self.table.deleting.change_feed,
+            needs_change_files: self.table.deleting.change_feed && dead > 0,
+            high_water_marks: self.table.high_water_marks.clone(),
         };
         deleted.zip(inserted).map(share).collect()
     }
@@ -94,6 +95,7 @@ impl Committer {
             let done = done?;
             all.tasks.extend(done.tasks);
             all.completed.extend(done.completed);
+            all.high_water_marks.extend(done.high_water_marks);
             all.change_files.extend(done.change_files);
             Ok(all)
         });

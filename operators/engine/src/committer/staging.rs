@@ -88,7 +88,8 @@ impl Committer {
         };
         let Interval { changeset, layout, .. } = interval;
         let keeps_values = layout.completes_new_rows() && !changeset.added.is_empty();
-        let reads_changes = (self.table.deleting.change_feed || keeps_values) && !changeset.dead.is_empty();
+        let reads_changes = ((self.table.deleting.change_feed || keeps_values) && !changeset.dead.is_empty())
+            || (keeps_values && layout.always_completes_new_rows());
         if reads_changes && self.table.stored_files(&interval.changeset).is_none() {
             return Ok(());
         }
@@ -104,6 +105,7 @@ impl Committer {
         if let Some((result, _)) = prepared {
             changes.rewritten = result.tasks.iter().flat_map(|task| task.files.clone()).collect();
             changes.completed = result.completed.iter().map(|file| (file.id, file.clone())).collect();
+            changes.high_water_marks = result.high_water_marks.clone();
             changes.change_files = result.change_files.clone();
         } else if reads_changes || !to_copy.is_empty() {
             self.begin_preparing(to_copy, purged, reads_changes);

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use differential_deltalake_core::options::SinkConfig;
+use differential_deltalake_core::row::identity_columns::HighWaterMarks;
 use differential_deltalake_core::row::layout::Layout;
 use roaring::RoaringBitmap;
 
@@ -21,6 +22,7 @@ pub struct KnownTable {
     pub layout: Option<Arc<Layout>>,
     pub deleting: DeleteStrategy,
     pub row_ids: Option<RowIdCounter>,
+    pub high_water_marks: HighWaterMarks,
     pub live: TrackedFiles,
     /// Data files that are stored, and that no commit names yet.
     pub uncommitted: HashMap<FileId, DataFile>,
@@ -38,6 +40,7 @@ impl KnownTable {
             layout: (!claimed.evolved).then_some(layout),
             deleting: claimed.deleting,
             row_ids: claimed.row_ids,
+            high_water_marks: claimed.high_water_marks.clone(),
             live,
             uncommitted: HashMap::new(),
         }
@@ -65,6 +68,7 @@ impl KnownTable {
             }
         }
         self.row_ids = proposal.row_ids;
+        self.high_water_marks.extend(proposal.high_water_marks.clone());
         (self.version, self.own_version) = (proposal.version, proposal.version);
     }
 }

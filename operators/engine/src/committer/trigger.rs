@@ -137,7 +137,7 @@ impl BarrierTrigger {
             _ => (lower, last, Grouping::ByEpoch, EndBefore::AdoptedColumn),
         };
         let fault = schemas.advance(from, &mut upper, end);
-        let table_spec = schemas.take_changed_spec();
+        let table_spec = schemas.take_changed_spec().map(Box::new);
         self.ended = self.finishing() && grouping != Grouping::Reconcile && upper == last;
         self.upper = upper;
         let (start, skip_from, now) = (self.start, self.skip_from, now.as_millis() as i64);

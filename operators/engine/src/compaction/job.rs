@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use differential_deltalake_core::row::fingerprint::Fingerprint;
+use differential_deltalake_core::row::identity_columns::HighWaterMarks;
 use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_core::row::wire::WireBatch;
 use roaring::RoaringBitmap;
@@ -37,6 +38,7 @@ pub struct ChangedRows {
     /// The keys whose inserted row does not replace their deleted one.
     pub reinserted: Vec<Fingerprint>,
     pub needs_change_files: bool,
+    pub high_water_marks: HighWaterMarks,
 }
 
 /// Work that the committer gives to a worker, which does it on a thread of its own.
@@ -122,9 +124,11 @@ impl Rewritten {
 pub struct JobResult {
     /// One for each task.
     pub tasks: Vec<Rewritten>,
-    /// Inserted files that were written again with the values that their rows keep. Each has the id of the file that it
+    /// Inserted files that were written again with the values that their rows keep or get. Each has the id of the file that it
     /// stands for, and the same keys at the same positions.
     pub completed: Vec<DataFile>,
+    /// The marks of the identity columns that gave out values for those.
+    pub high_water_marks: HighWaterMarks,
     pub change_files: Vec<DataFile>,
     pub vectors: Vec<(FileId, StoredVector)>,
     pub run: Option<IndexRun>,

@@ -21,7 +21,7 @@ pub struct Barrier {
     /// Milliseconds since 1970, for tombstones.
     pub now: i64,
     /// The table's schema from this barrier on, if it changes.
-    pub table_spec: Option<TableSpec>,
+    pub table_spec: Option<Box<TableSpec>>,
     /// The first epoch whose columns the table cannot take.
     pub fault: Option<Fault>,
 }

@@ -155,6 +155,7 @@ impl SimulatedRun {
             deleting,
             evolved: false,
             row_ids: None,
+            high_water_marks: Default::default(),
             seed: world.rng.random(),
         };
         let mut run = Self {

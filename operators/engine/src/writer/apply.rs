@@ -97,7 +97,7 @@ impl Writer {
     fn begin_barrier(&mut self, mut barrier: Barrier) -> Result<ActiveBarrier> {
         if let Some(table_spec) = barrier.table_spec.take() {
             self.undo_eager_inserts();
-            self.config.layout = Arc::new(Layout::new(table_spec, self.config.layout.options.clone())?);
+            self.config.layout = Arc::new(Layout::new(*table_spec, self.config.layout.options.clone())?);
         }
         self.input.waiting_epochs = self.input.waiting_epochs.split_off(&barrier.upper);
         let mut report = BarrierReport {

@@ -2,11 +2,13 @@
 
 use std::fs::File;
 
+use arrow::datatypes::{Fields, Schema};
 use differential_deltalake_core::diff_batch::DiffBatch;
 use differential_deltalake_core::error::{Result, bail};
-use differential_deltalake_core::row::field_rules;
+use differential_deltalake_core::row::column_mapping::retyped;
 use differential_deltalake_core::row::parquet_decoding::Decoding;
-use differential_deltalake_core::row::schema::position;
+use differential_deltalake_core::row::schema::{self, ByName, contains, position};
+use differential_deltalake_core::row::variant::{self, is_variant};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ParquetRecordBatchReaderBuilder};
 use parquet::basic::LogicalType;
@@ -40,28 +42,38 @@ pub fn open_parquet(file: File) -> Result<(ParquetRecordBatchReaderBuilder<File>
     ))
 }
 
-/// Finds a column that holds a variant. Arrow would read it as a struct of two binaries.
-fn variant_column(footer: &FileMetaData) -> Option<String> {
-    fn has_variant(node: &Type) -> bool {
+/// A file's columns with their variants marked. Arrow reads one as a plain struct.
+fn with_variants(fields: &Fields, footer: &FileMetaData) -> Result<Fields> {
+    fn is_annotated(node: &Type) -> bool {
         matches!(node.get_basic_info().logical_type_ref(), Some(LogicalType::Variant { .. }))
-            || (node.is_group() && node.get_fields().iter().any(|inner| has_variant(inner)))
     }
-    let marked = footer.schema().get_fields().iter().find(|column| has_variant(column));
+    fn has_annotated(node: &Type) -> bool {
+        is_annotated(node) || (node.is_group() && node.get_fields().iter().any(|inner| has_annotated(inner)))
+    }
     // Spark 4.0 does not annotate the Parquet type, but stores its own schema in the footer.
     let mut entries = footer.key_value_metadata().into_iter().flatten();
     let noted = entries.find(|entry| entry.key == "org.apache.spark.sql.parquet.row.metadata");
-    let noted = || field_rules::variant_columns(noted?.value.as_deref()?).pop();
-    marked.map(|column| column.name().to_owned()).or_else(noted)
+    let noted = noted.and_then(|entry| schema::from_json(entry.value.as_ref()?).ok()).unwrap_or_else(Schema::empty);
+    let noted = ByName::new(noted.fields());
+    let marked = fields.iter().zip(footer.schema().get_fields()).map(|(field, node)| {
+        let name = field.name();
+        Ok(match noted.field(name).filter(|noted| contains(noted.data_type(), &is_variant)) {
+            Some(noted) => retyped(field, noted.data_type().clone()),
+            None if is_annotated(node) => retyped(field, variant::data_type()),
+            None if has_annotated(node) => {
+                bail!(Data, "column `{name}` has a variant inside it; save that as JSON text")
+            }
+            None => field.clone(),
+        })
+    });
+    marked.collect()
 }
 
 impl SchemaInferrer<'_> {
     pub(super) fn parquet(&self, file: File) -> Result<InferredFile> {
         let (reader, _) = open_parquet(file)?;
-        let fields = reader.schema().fields().clone();
-        check_limits(&fields)?;
-        if let Some(name) = variant_column(reader.metadata().file_metadata()) {
-            bail!(Data, "column `{name}` holds a variant, which this library cannot store; save it as JSON text");
-        }
+        check_limits(reader.schema().fields())?;
+        let fields = with_variants(reader.schema().fields(), reader.metadata().file_metadata())?;
         let mut inferred =
             InferredFile { has_rows: reader.metadata().file_metadata().num_rows() > 0, ..InferredFile::default() };
         if let Some((name, at)) = self.request.epoch_column.and_then(|name| Some((name, position(&fields, name)?))) {

@@ -7,6 +7,7 @@ use arrow::datatypes::{DataType, Field, Fields};
 use differential_deltalake_core::error::{Error, Result, bail};
 use differential_deltalake_core::row::evolution::Evolution;
 use differential_deltalake_core::row::schema::{ByName, list_of, map_of};
+use differential_deltalake_core::row::variant::is_variant;
 
 use super::text_type::TypeCandidates;
 use crate::parse_error::ParseError;
@@ -220,6 +221,7 @@ impl ObservedType {
     pub fn data_type(&self, known: Option<&DataType>) -> DataType {
         let (no_members, no_item) = (ObservedFields::default(), Self::default());
         match (known.or(self.declared.as_ref()), &self.members, self.item.as_deref()) {
+            (Some(known), ..) if is_variant(known) => known.clone(),
             (Some(DataType::Struct(fields)), members, _) => {
                 DataType::Struct(members.as_ref().unwrap_or(&no_members).fields(fields))
             }

@@ -11,6 +11,8 @@ use arrow::error::ArrowError;
 use arrow::temporal_conversions::date32_to_datetime;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use differential_deltalake_core::row::schema::map_fields;
+use differential_deltalake_core::row::variant::{self, is_variant};
+use serde::de::IgnoredAny;
 
 use crate::debezium::connect_schema::infinity;
 use crate::json;
@@ -79,6 +81,23 @@ impl JsonConverter<'_> {
         let nulls = || Some(values.iter().map(Option::is_some).collect::<NullBuffer>());
         let not_null = |raw| Some(raw).filter(|raw: &&str| *raw != "null");
         Ok(match target {
+            _ if is_variant(target) => {
+                // An event has a database's JSON as a string.
+                let inner =
+                    |raw| json::string(raw).ok().filter(|inner| serde_json::from_str::<IgnoredAny>(inner).is_ok());
+                let text = |raw| if self.is_of_events { inner(raw) } else { None }.unwrap_or(raw.into());
+                let texts: Vec<_> = values.iter().map(|raw| raw.map(text)).collect();
+                variant::from_json(texts.iter().map(Option::as_deref), &mut |row, cause| {
+                    report(
+                        row,
+                        ParseError::of_value(
+                            path,
+                            values[row],
+                            format!("is not JSON as a variant needs ({cause}); correct it"),
+                        ),
+                    )
+                })
+            }
             DataType::Struct(fields) if values.len() * fields.len() > MAX_STRUCT_VALUES => {
                 let cause = format!(
                     "`{path}` has too many objects for its {} fields; make it a map or a string with `schema`",

@@ -8,12 +8,11 @@ use arrow::datatypes::DataType;
 use differential_deltalake_core::error::Result;
 use differential_deltalake_core::row::schema::{ByName, same_name};
 
-use super::{BoundColumn, ErrorReporter, InputReader, TargetColumn, keep_first_error, unsuited};
+use super::{BoundColumn, ErrorReporter, InputReader, keep_first_error, unsuited};
 use crate::blocks::Block;
 use crate::debezium::{self, EventOptions};
 use crate::json::columns::{JsonConverter, MemberRouter};
 use crate::json::{self, JsonLayout};
-use crate::parse_error::ParseError;
 use crate::rows::FileRows;
 
 impl InputReader {
@@ -35,14 +34,6 @@ impl InputReader {
         for (at, row) in all.iter().enumerate() {
             router.route(at, row.pairs(), "", report);
         }
-        for TargetColumn { name, .. } in self.columns.iter().map(|own| &own.column).filter(|column| column.has_default)
-        {
-            let lacks = |at: &usize| all[*at].diff > 0 && !all[*at].pairs().any(|(own, _)| same_name(own, name));
-            let cause = "is left out, and this library does not fill in the table's default; give it a value, or null";
-            for at in (0..all.len()).filter(lacks) {
-                report(at, ParseError::of_value(name, None, cause));
-            }
-        }
         let by_name = &ByName::new(fields);
         let columns = self.columns.iter().zip(&router.columns).map(|(BoundColumn { column, as_text, .. }, values)| {
             if *as_text && let Some(number) = by_name.position(&column.name) {
@@ -53,14 +44,20 @@ impl InputReader {
                 let texts = router.columns[number].iter().map(|raw| json::string(raw.filter(needs_text)?).ok());
                 return Ok(Arc::new(texts.collect::<StringArray>()) as _);
             }
-            JsonConverter { column, is_of_events: events.is_some() }.convert(
-                values,
-                &column.data_type,
-                &column.name,
-                report,
-            )
+            let (name, converter) = (&column.name, JsonConverter { column, is_of_events: events.is_some() });
+            let converted = converter.convert(values, &column.data_type, name, report).map_err(unsuited)?;
+            if !column.has_default {
+                return Ok(converted);
+            }
+            let left_out = all.iter().map(|row| Some(!row.pairs().any(|(own, _)| same_name(own, name))));
+            let report: ErrorReporter = &mut |row, parse_error| {
+                if all[row].diff > 0 {
+                    report(row, parse_error)
+                }
+            };
+            self.with_default(name, converted, &left_out.collect(), report)
         });
-        let columns = columns.collect::<Result<_, _>>().map_err(unsuited)?;
+        let columns = columns.collect::<Result<_>>()?;
         let unchanged = all
             .iter()
             .enumerate()

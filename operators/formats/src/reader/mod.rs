@@ -3,8 +3,10 @@
 mod csv;
 mod json;
 mod parquet;
+mod table_rules;
 mod target_column;
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::sync::Arc;
@@ -27,6 +29,7 @@ use crate::parse_error::{ParseError, damaged};
 use crate::rows::FileRows;
 use crate::{NA, NULL_MARK};
 
+pub use table_rules::TableRules;
 pub use target_column::{ErrorReporter, TargetColumn};
 
 /// The most values in a batch of JSON. The block size is no bound, because records may leave most columns out.
@@ -80,6 +83,10 @@ pub struct InputReader {
     folder_texts: Vec<(String, Option<String>)>,
     /// Which of how many ranges of a Parquet file's row groups is read.
     part: (usize, usize),
+    /// The rules of the table that the rows go straight into. They do not travel to other processes, whose sink then
+    /// finds a violation without its line.
+    #[serde(skip)]
+    pub rules: Option<Arc<dyn TableRules>>,
 }
 
 impl InputReader {
@@ -142,6 +149,7 @@ impl InputReader {
             rejects: options.rejects.is_some(),
             folder_texts: Vec::new(),
             part: (0, 1),
+            rules: None,
         }
     }
 
@@ -215,7 +223,8 @@ impl InputReader {
         extent: &Extent,
         deliver: &mut dyn FnMut(FileRows, u64) -> Result<()>,
     ) -> Result<()> {
-        let deliver = &mut |rows, read| deliver(self.with_added(rows)?, read);
+        let deliver =
+            &mut |rows: FileRows, read| deliver(FileRows { batch: self.with_added(&rows.batch)?, ..rows }, read);
         let encoding = self.encoding.as_ref().and_then(|name| Encoding::for_label(name.as_bytes()));
         match (blocks::open(&Arc::new(file), extent, encoding)?, &self.format) {
             (FileContent::Parquet(file), FileFormat::Parquet) => self.parquet(file, deliver),
@@ -231,13 +240,12 @@ impl InputReader {
         }
     }
 
-    fn with_added(&self, mut rows: FileRows) -> Result<FileRows> {
-        for added in &self.added {
-            let columns: Vec<_> = rows.batch.columns().iter().cloned().chain([added.values(&rows.batch)?]).collect();
+    fn with_added(&self, batch: &RecordBatch) -> Result<RecordBatch> {
+        self.added.iter().try_fold(batch.clone(), |batch, added| {
+            let columns: Vec<_> = batch.columns().iter().cloned().chain([added.values(&batch)?]).collect();
             let schema = Arc::new(Schema::new(self.schema.fields()[..columns.len()].to_vec()));
-            rows.batch = RecordBatch::try_new(schema, columns).map_err(damaged)?;
-        }
-        Ok(rows)
+            RecordBatch::try_new(schema, columns).map_err(damaged)
+        })
     }
 
     fn rows(&self, columns: Vec<ArrayRef>, count: usize) -> Result<FileRows> {
@@ -281,29 +289,42 @@ impl InputReader {
             }
         }
         rows.lines = records.iter().map(|(line, _)| *line).collect();
-        if !errors.is_empty() {
-            let mut kept = vec![true; records.len()];
-            for (row, parse_error) in errors {
-                let (line, text) = records[row];
-                if kept[row] || parse_error.is_fatal {
-                    rows.bad.push(parse_error.at(line, text));
-                }
-                // An update's two rows come from one record, and are dropped together.
-                let pair = row.saturating_sub(1)..records.len().min(row + 2);
-                for other in pair {
-                    if std::ptr::eq(records[other].1, text) {
-                        kept[other] = false;
-                    }
-                }
-            }
-            rows = rows.only(&kept)?;
-        }
+        let records = drop_records(&mut rows, records, errors)?;
+        let violations = self.violations(&rows)?;
+        drop_records(&mut rows, &records, violations)?;
         rows.bad.sort_by_key(|bad| bad.line);
         match rows.bad.iter().find(|bad| !self.rejects || bad.parse_error.is_fatal) {
             Some(bad) => Err(bad.clone().into()),
             None => Ok(rows),
         }
     }
+}
+
+/// Moves the rows with errors to `rows.bad`, and returns the records that are left.
+fn drop_records<'a, 'r>(
+    rows: &mut FileRows,
+    records: &'a [(u64, &'r str)],
+    errors: BTreeMap<usize, ParseError>,
+) -> Result<Cow<'a, [(u64, &'r str)]>> {
+    if errors.is_empty() {
+        return Ok(records.into());
+    }
+    let mut kept = vec![true; records.len()];
+    for (row, parse_error) in errors {
+        let (line, text) = records[row];
+        if kept[row] || parse_error.is_fatal {
+            rows.bad.push(parse_error.at(line, text));
+        }
+        // An update's two rows come from one record, and are dropped together.
+        let pair = row.saturating_sub(1)..records.len().min(row + 2);
+        for other in pair {
+            if std::ptr::eq(records[other].1, text) {
+                kept[other] = false;
+            }
+        }
+    }
+    *rows = rows.only(&kept)?;
+    Ok(records.iter().zip(kept).filter_map(|(record, kept)| kept.then_some(*record)).collect())
 }
 
 /// Keeps a row's first error. An ordinary error in another column replaces a fatal one, because a record that is

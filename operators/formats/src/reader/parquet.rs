@@ -35,8 +35,9 @@ impl InputReader {
                 let columns = columns
                     .collect::<Result<_>>()
                     .map_err(|error| error.at(format_args!("rows {} to {}", done + 1, done + batch.num_rows())))?;
+                let rows = self.reject_violations(self.rows(columns, batch.num_rows())?, done)?;
                 done += batch.num_rows();
-                deliver(self.rows(columns, batch.num_rows())?, (size as f64 * done as f64 / all) as u64)?;
+                deliver(rows, (size as f64 * done as f64 / all) as u64)?;
             }
         }
         Ok(())

@@ -1,35 +1,12 @@
 //! The checks that stop a query in which two texts of one number would count as equal.
 
-use arrow::array::AsArray;
-use arrow::datatypes::DataType::{Null, Utf8};
 use datafusion_common::tree_node::{Transformed, TreeNode};
 use datafusion_common::{DataFusionError, Result, plan_err};
 use datafusion_expr::{BinaryExpr, Expr, Operator, lit};
-use differential_deltalake_core::error::error;
 
 use super::expressions::TextRewriter;
-use crate::expression::Expression;
-use crate::functions::{Rule, typed};
 use crate::syntax::planned_call;
-
-const TWO_TEXTS: &str = "two texts";
-
-pub const RULES: &[(&str, Rule)] = &[(TWO_TEXTS, two_texts)];
-
-/// Always fails. The arguments are a column's name and its two texts, which are null if they are not known.
-fn two_texts(arguments: Vec<Expression>) -> Result<Expression> {
-    Ok(Expression::of_arrays(typed(arguments, 3, &[Utf8, Utf8, Utf8])?, Null, |values| {
-        let text = |at: usize| values[at].as_string::<i32>().iter().next().flatten();
-        let name = text(0).unwrap_or_default();
-        let quoted = format!("\"{}\"", name.replace('"', "\"\""));
-        let texts = text(1).zip(text(2)).map_or("two texts".into(), |(one, other)| format!("{one} and {other}"));
-        Err(DataFusionError::External(Box::new(error!(
-            Data,
-            "the query compares `{name}`, where {texts} are the same number; there write `CAST({quoted} AS string)` to \
-             keep the two apart, or `CAST({quoted} AS double)` to make them one, and cast what it is compared with alike"
-        ))))
-    }))
-}
+use differential_deltalake_expressions::functions::TWO_TEXTS;
 
 /// Two texts of one number, in the rows for which `condition` holds.
 pub struct Ambiguity {

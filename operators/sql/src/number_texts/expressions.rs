@@ -8,10 +8,10 @@ use datafusion_common::{Column, DFSchema, Result, ScalarValue, plan_err};
 use datafusion_expr::{BinaryExpr, Expr, ExprSchemable, cast, lit};
 use differential_deltalake_connectors::text_column;
 
-use crate::expression::Expression;
-use crate::functions::find;
 use crate::syntax::planned_call;
-use crate::types::standard;
+use differential_deltalake_expressions::expression::Expression;
+use differential_deltalake_expressions::functions::find;
+use differential_deltalake_expressions::types::standard;
 
 /// The most expression nodes, other than literals, that one plan node may gain. A text repeats its number's conditions,
 /// so each level of nested conditions can double them.

@@ -215,7 +215,11 @@ impl Expression {
     }
 
     pub fn evaluate(&self, rows: &RecordBatch) -> Result<ArrayRef> {
-        self.array(&SelectedRows { columns: rows.columns(), selected: None, count: rows.num_rows() })
+        self.evaluate_columns(rows.columns(), rows.num_rows())
+    }
+
+    pub fn evaluate_columns(&self, columns: &[ArrayRef], count: usize) -> Result<ArrayRef> {
+        self.array(&SelectedRows { columns, selected: None, count })
     }
 
     fn value(&self, rows: &SelectedRows) -> Result<ColumnarValue> {

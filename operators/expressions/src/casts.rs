@@ -264,7 +264,7 @@ fn parse_boolean(text: &str) -> Option<bool> {
 }
 
 /// Parses a decimal into its unscaled value. A half is rounded away from zero.
-fn parse_decimal<T: ArrowNativeTypeOp>(text: &str, precision: u8, scale: i8) -> Option<T> {
+pub(crate) fn parse_decimal<T: ArrowNativeTypeOp>(text: &str, precision: u8, scale: i8) -> Option<T> {
     let (number, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
     let unsigned = number.strip_prefix(['+', '-']).unwrap_or(number);
     let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use arrow::array::{AsArray, StringArray};
-use arrow::datatypes::DataType::{Int64, Utf8};
+use arrow::datatypes::DataType::{Int64, Null, Utf8};
 use arrow::datatypes::Int64Type;
-use datafusion_common::{Result, exec_err, plan_err};
+use datafusion_common::{DataFusionError, Result, exec_err, plan_err};
+use differential_deltalake_core::error::error;
 
 use super::{Rule, each_row, typed};
 use crate::expression::Expression;
@@ -19,6 +20,26 @@ pub const RULES: &[(&str, Rule)] = &[
     ("substring", substring),
     ("to_hex", to_hex),
 ];
+
+/// The function that stops a query in which two texts of one number would count as equal.
+pub const TWO_TEXTS: &str = "two texts";
+
+pub const SYNTAX: &[(&str, Rule)] = &[(TWO_TEXTS, two_texts)];
+
+/// Always fails. The arguments are a column's name and its two texts, which are null if they are not known.
+fn two_texts(arguments: Vec<Expression>) -> Result<Expression> {
+    Ok(Expression::of_arrays(typed(arguments, 3, &[Utf8, Utf8, Utf8])?, Null, |values| {
+        let text = |at: usize| values[at].as_string::<i32>().iter().next().flatten();
+        let name = text(0).unwrap_or_default();
+        let quoted = format!("\"{}\"", name.replace('"', "\"\""));
+        let texts = text(1).zip(text(2)).map_or("two texts".into(), |(one, other)| format!("{one} and {other}"));
+        Err(DataFusionError::External(Box::new(error!(
+            Data,
+            "the query compares `{name}`, where {texts} are the same number; there write `CAST({quoted} AS string)` to \
+             keep the two apart, or `CAST({quoted} AS double)` to make them one, and cast what it is compared with alike"
+        ))))
+    }))
+}
 
 /// The characters from `start`, which counts from 1, or from the end if it is negative. A negative `length` takes the
 /// characters before `start`.

@@ -35,7 +35,7 @@ pub fn null_test(value: Expression) -> Expression {
     Expression::of_arrays(vec![value], DataType::Boolean, |values| Ok(Arc::new(is_null(&values[0])?))).infallible()
 }
 
-fn inverted(value: Expression, inverts: bool) -> Expression {
+pub fn inverted(value: Expression, inverts: bool) -> Expression {
     if !inverts {
         return value;
     }

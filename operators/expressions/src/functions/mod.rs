@@ -30,7 +30,8 @@ use datafusion_expr::{
 use crate::bind::standardized;
 use crate::casts::{cast, convert};
 use crate::expression::Expression;
-use crate::number_texts::checks;
+
+pub use text::TWO_TEXTS;
 
 /// Functions whose result would change from one run to the next.
 pub const VOLATILE: [&str; 8] =
@@ -77,7 +78,7 @@ pub static FUNCTIONS: LazyLock<BTreeMap<&str, ScalarFunction>> = LazyLock::new(|
 /// Looks up a function, including those that stand for syntax, such as `+` and `case`.
 pub fn find(name: &str) -> Option<ScalarFunction> {
     FUNCTIONS.get(name).cloned().or_else(|| {
-        let mut syntax = [operators::RULES, conditional::SYNTAX, dates::SYNTAX, checks::RULES].into_iter().flatten();
+        let mut syntax = [operators::RULES, conditional::SYNTAX, dates::SYNTAX, text::SYNTAX].into_iter().flatten();
         syntax
             .find(|(own, _)| *own == name)
             .map(|&(name, rule)| ScalarFunction { name, definition: FunctionDefinition::Own(rule) })
@@ -228,7 +229,7 @@ fn call_datafusion(function: &Arc<ScalarUDF>, arguments: Vec<Expression>) -> Res
 }
 
 /// The arguments, if there are `N`.
-fn exactly<const N: usize>(arguments: Vec<Expression>) -> Result<[Expression; N]> {
+pub(crate) fn exactly<const N: usize>(arguments: Vec<Expression>) -> Result<[Expression; N]> {
     arguments.try_into().map_err(|_| plan_datafusion_err!("the number of arguments is wrong"))
 }
 
@@ -263,7 +264,7 @@ pub fn apply_kernel<T>(left: &ColumnarValue, right: &ColumnarValue, kernel: Bina
 }
 
 /// Builds a column by calling `value` for each row. A row is null if any of the `arguments` is null there.
-fn each_row<T, A: FromIterator<Option<T>>>(
+pub(crate) fn each_row<T, A: FromIterator<Option<T>>>(
     arguments: &[ArrayRef],
     mut value: impl FnMut(usize) -> Result<T>,
 ) -> Result<A> {
