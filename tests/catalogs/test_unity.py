@@ -122,6 +122,41 @@ def test_a_managed_table_commits_through_the_catalog(spark: Spark, named: Named,
     assert "set `catalog`" in refusal("load", named.files.inbox, "--table", named.folder())
 
 
+@pytest.mark.parametrize("is_managed", [True, False])
+def test_the_catalog_takes_arrays_and_maps(named: Named, is_managed: bool) -> None:
+    where = ["--table", named.name] if is_managed else ["--table", str(named.files.path), f"table_name={named.name}"]
+    options = [*where, named.catalog, "schema_evolution=true"]
+    (named.files.inbox / "1.jsonl").write_text('{"tags": [{"a": 1}]}\n')
+    ddlake("load", named.files.inbox, *options)
+    (named.files.inbox / "2.jsonl").write_text('{"tags": [], "counts": {"b": 2}}\n')
+    assert "WARN" not in ddlake("load", named.files.inbox, *options, "schema=counts map<string, long>").stderr
+    assert (named.columns(), len(named.rows())) == (["tags", "counts"], 2)
+
+
+def test_a_file_that_the_catalog_has_not_ratified_is_no_version(named: Named) -> None:
+    named.load("id 1")
+    table = Table(named.folder())
+    (add,) = table.actions(table.version(), "add")
+    stray = table.log / f"{table.version() + 1:020}.json"
+    stray.write_text(json.dumps({"remove": {"path": add["path"], "dataChange": True}}) + "\n")
+    assert named.rows() == [(1,)]
+    named.files.put("id 2")
+    assert "delete that file" in refusal("load", named.files.inbox, "--table", named.name, named.catalog)
+    stray.unlink()
+    named.load("id 3")
+    assert named.rows() == [(1,), (2,), (3,)]
+
+
+def test_log_cleanup_removes_staged_commits(named: Named) -> None:
+    for key in range(3):
+        named.load(f"id {key}", "checkpoint_interval=2", "delta.logRetentionDuration=0 seconds", "auto_vacuum=false")
+    staged = named.folder() / "_delta_log/_staged_commits"
+    before = len(list(staged.iterdir()))
+    ddlake("vacuum", named.name, named.catalog, "--retain", "0s", "--force")
+    assert len(list(staged.iterdir())) < before
+    assert len(named.rows()) == 3
+
+
 def test_a_commit_that_is_ratified_and_not_published_counts(named: Named) -> None:
     named.load("id,v 1,a", UPSERT)
     folder = named.folder()
@@ -141,10 +176,11 @@ def test_every_row_is_committed_once_whatever_becomes_of_the_catalogs_replies(na
     def unreliable(exchange: Exchange) -> Reply | None:
         if not exchange.body:
             return None if dice.random() < 0.1 else exchange.send()
-        fates.append(["reply lost", "done, then 500", "request lost", "passed"][len(fates) % 4])
-        reply = None if fates[-1] == "request lost" else exchange.send()
+        fates.append(["reply lost", "done, then 500", "request lost", "a gateway's page", "passed"][len(fates) % 5])
+        reply = None if fates[-1] in ("request lost", "a gateway's page") else exchange.send()
+        page = as_reply(200, "Please log in") if exchange.is_commit() else None
         unknown = as_reply(500, {"error": {"type": "CommitStateUnknownException", "message": "?"}})
-        return {"passed": reply, "done, then 500": unknown}.get(fates[-1])
+        return {"passed": reply, "done, then 500": unknown, "a gateway's page": page}.get(fates[-1])
 
     catalog = f"catalog={proxy(named.unity.port, unreliable)}"
     for key in range(12):
@@ -173,9 +209,7 @@ def test_two_writers_and_a_reader_share_a_managed_table(named: Named, tmp_path: 
 def test_a_query_reads_and_writes_by_name(named: Named, tmp_path: Path) -> None:
     named.load("id,n 1,2 1,3")
     script = tmp_path / "sums.sql"
-    script.write_text(
-        f"INSERT INTO s SELECT id, sum(n) AS n FROM t GROUP BY id WITH (table_name = '{named.name}_sums')"
-    )
+    script.write_text(f"INSERT INTO {named.name}_sums SELECT id, sum(n) AS n FROM t GROUP BY id")
     ddlake("sql", script, f"--input=t={named.name}", named.catalog)
     named.name += "_sums"
     assert named.rows() == [(1, 5)]

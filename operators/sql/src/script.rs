@@ -191,7 +191,12 @@ impl Script<'_> {
             .collect::<Result<_>>()?;
         let query = (!statement.is_plain_copy()).then(|| Arc::new(statement) as Arc<dyn Query>);
         let count = own.iter().filter(|(key, _)| !is_statement_property(key)).count();
-        let properties = self.properties(own).map_err(|error| error.at(describe_location(at)))?;
+        let mut properties = self.properties(own).map_err(|error| error.at(describe_location(at)))?;
+        let has = |keys: &[&str]| properties.iter().any(|(key, _)| keys.contains(&key.as_str()));
+        if has(&["catalog"]) && !has(&["table_name", "table_path"]) {
+            let parts: Vec<_> = target.0.iter().filter_map(|part| Some(part.as_ident()?.value.as_str())).collect();
+            properties.insert(0, ("table_name".into(), parts.join(".")));
+        }
         let job =
             Job { place: Some(describe_location(at)), inputs, shared: properties.len() - count, properties, query };
         let name = self.check(&job).map_err(|error| error.at(describe_location(at)))?;

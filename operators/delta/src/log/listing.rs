@@ -26,6 +26,9 @@ impl LogListing {
             }
         }
         if let Some(commits) = store.log.catalog_commits().await? {
+            // A file that the catalog has not ratified is no version.
+            listing.commits.retain(|version| *version <= commits.latest);
+            listing.checkpoints.retain(|version| *version <= commits.latest);
             listing.commits.extend(commits.ratified.iter().map(|commit| commit.version));
         }
         Ok(listing)

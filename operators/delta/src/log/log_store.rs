@@ -51,9 +51,9 @@ pub trait LogStore: Send + Sync {
         store.delete(&commit_path(version)).await
     }
 
-    /// Where to read a version that was not found under its usual name. `None` if there is no such version.
-    async fn unpublished_path(&self, _version: u64) -> Result<Option<String>> {
-        Ok(None)
+    /// Where a version's commit may be, in the order in which to look.
+    async fn paths(&self, version: u64) -> Result<Vec<String>> {
+        Ok(vec![commit_path(version)])
     }
 
     /// `None` unless the table is catalog-managed.
@@ -92,11 +92,12 @@ impl dyn LogStore {
     where
         F: Future<Output = Result<Option<T>>>,
     {
-        if let Some(found) = request(commit_path(version)).await? {
-            return Ok(Some(found));
+        for path in self.paths(version).await? {
+            if let Some(found) = request(path).await? {
+                return Ok(Some(found));
+            }
         }
-        let Some(path) = self.unpublished_path(version).await? else { return Ok(None) };
-        request(path).await
+        Ok(None)
     }
 
     /// The bytes of a version's commit.

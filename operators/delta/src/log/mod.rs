@@ -57,6 +57,11 @@ pub fn staged_path(name: &str) -> String {
     format!("{FOLDER}/_staged_commits/{name}")
 }
 
+/// The version that the file at this path was proposed for, if it is a staged commit.
+pub fn staged_version(path: &str) -> Option<u64> {
+    path.strip_prefix(&staged_path(""))?.split_once('.')?.0.parse().ok()
+}
+
 /// Live files, by path in the store.
 pub type AddsByPath = HashMap<String, Add>;
 

@@ -6,7 +6,7 @@ use differential_deltalake_core::error::Result;
 
 use crate::log::actions::decode_path;
 use crate::log::snapshot::Snapshot;
-use crate::log::{FOLDER, hinted_checkpoint, parse_name};
+use crate::log::{FOLDER, hinted_checkpoint, parse_name, staged_version};
 use crate::store::{ListedFile, Store};
 use crate::table_metadata::DAY;
 
@@ -67,7 +67,7 @@ impl<'a> LogFiles<'a> {
     }
 
     /// The log files that precede the checkpoint from which the version at `cutoff` is loaded, oldest first. They are
-    /// followed by the sidecars older than `long_ago` that only expired checkpoints reference.
+    /// followed by their staged commits, and by the sidecars older than `long_ago` that only expired checkpoints reference.
     ///
     /// The versions before `protected_before` expire only together, and their checkpoints after their commits.
     pub fn expired(&self, store: &Store, cutoff: i64, long_ago: i64, protected_before: u64) -> Result<Vec<ListedFile>> {
@@ -97,6 +97,8 @@ impl<'a> LogFiles<'a> {
                 |(version, kind): (u64, &str)| version < protected_before && kind.starts_with("checkpoint.");
             (parse_name(&file.path).is_some_and(is_protected), file.path.clone())
         });
+        let is_staged = |file: &&ListedFile| staged_version(&file.path).is_some_and(|version| version < kept);
+        expired.extend(self.all.iter().filter(is_staged).cloned());
         let folder = format!("{FOLDER}/_sidecars/");
         let old: Vec<_> = self
             .all

@@ -5,7 +5,7 @@ use differential_deltalake_core::error::{Result, bail, error};
 use percent_encoding::utf8_percent_encode;
 use reqwest::Method;
 use serde::Deserialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use unity_catalog_delta_client_api::{CreateStagingTableResponse, CredentialsResponse, LoadTableResponse};
 use url::{Host, Url};
@@ -55,6 +55,42 @@ impl LoadedTable {
 
 fn escaped(name: &str) -> String {
     utf8_percent_encode(name, UNRESERVED).to_string()
+}
+
+/// The members of Delta's schema JSON that the API spells differently.
+const MEMBERS: [[&str; 2]; 5] = [
+    ["elementType", "element-type"],
+    ["containsNull", "contains-null"],
+    ["keyType", "key-type"],
+    ["valueType", "value-type"],
+    ["valueContainsNull", "value-contains-null"],
+];
+
+fn rename_members(described: &mut Value, [from, to]: [&str; 2]) {
+    match described {
+        Value::Array(fields) => fields.iter_mut().for_each(|field| rename_members(field, [from, to])),
+        Value::Object(members) => {
+            if let Some(value) = members.remove(from) {
+                members.insert(to.into(), value);
+            }
+            let inner = members.iter_mut().filter(|(key, _)| *key != "metadata");
+            inner.for_each(|(_, inner)| rename_members(inner, [from, to]));
+        }
+        _ => {}
+    }
+}
+
+/// A `schemaString` in the form of the API.
+pub fn columns_json(schema: &str) -> Value {
+    let mut columns = serde_json::from_str(schema).unwrap_or_default();
+    MEMBERS.into_iter().for_each(|names| rename_members(&mut columns, names));
+    columns
+}
+
+/// Undoes [`columns_json`].
+pub fn schema_string(mut columns: Value) -> String {
+    MEMBERS.into_iter().for_each(|[own, of_api]| rename_members(&mut columns, [of_api, own]));
+    columns.to_string()
 }
 
 pub fn protocol_json(protocol: &Protocol) -> Value {
@@ -146,7 +182,8 @@ impl UnityTable {
     /// Applies `updates` atomically, provided that the table is still the one with this id.
     pub async fn update(&self, table_id: &str, updates: &[Value]) -> Result<(), Refusal> {
         let body = json!({ "requirements": [{ "type": "assert-table-uuid", "uuid": table_id }], "updates": updates });
-        self.send(&self.path(), Some(&body)).await.map(|IgnoredAny| ())
+        // Only a reply that describes the table shows that the catalog gave it.
+        self.send::<LoadedTable>(&self.path(), Some(&body)).await.map(drop)
     }
 
     /// Has the catalog choose the folder and the id of a new managed table.
@@ -161,7 +198,7 @@ impl UnityTable {
             "name": self.name,
             "location": url,
             "table-type": kind,
-            "columns": serde_json::from_str::<Value>(table.metadata.schema_string()).unwrap_or_default(),
+            "columns": columns_json(table.metadata.schema_string()),
             "partition-columns": table.metadata.partition_columns(),
             "protocol": protocol_json(&table.protocol),
             "properties": table.metadata.configuration(),
@@ -174,7 +211,7 @@ impl UnityTable {
             body["domain-metadata"][ROW_TRACKING] = json!({ "rowIdHighWaterMark": -1 });
         }
         let path = format!("{}/tables", self.schema);
-        with_retries(|| self.send(&path, Some(&body))).await.map(|IgnoredAny| ())
+        with_retries(|| self.send::<LoadedTable>(&path, Some(&body))).await.map(drop)
     }
 
     /// The requests for the table's credentials, to be made in turn. A user may be allowed only to read it.

@@ -80,19 +80,28 @@ impl ManagedLog {
 }
 
 async fn publish_one(store: &Store, version: u64, commit: Bytes) -> Result<()> {
-    match store.put_if_absent(&commit_path(version), commit).await? {
+    let path = commit_path(version);
+    match store.put_if_absent(&path, commit.clone()).await? {
         PutOutcome::Unclear(error) => Err(error),
+        PutOutcome::Exists if store.get(&path).await?.is_some_and(|found| found != commit) => {
+            bail!(Table, "{path} is not the commit that the catalog has ratified; delete that file")
+        }
         PutOutcome::Stored | PutOutcome::Exists => Ok(()),
     }
 }
 
 #[async_trait]
 impl LogStore for ManagedLog {
-    async fn unpublished_path(&self, version: u64) -> Result<Option<String>> {
+    async fn paths(&self, version: u64) -> Result<Vec<String>> {
+        if version <= *self.published.lock().await {
+            return Ok(vec![commit_path(version)]);
+        }
         let CatalogCommits { latest, ratified } = self.commits().await?;
+        let mut published = self.published.lock().await;
+        *published = ratified.first().map_or(latest, |first| first.version.saturating_sub(1)).max(*published);
         let staged = ratified.iter().find(|commit| commit.version == version).map(|commit| staged_path(&commit.name));
-        // Without a staged file it has been published just now.
-        Ok(staged.or((version <= latest).then(|| commit_path(version))))
+        // A staged file is removed only after it has been published.
+        Ok(staged.into_iter().chain((version <= latest).then(|| commit_path(version))).collect())
     }
 
     async fn catalog_commits(&self) -> Result<Option<CatalogCommits>> {
@@ -136,7 +145,9 @@ impl LogStore for ManagedLog {
             Ok(()) => {}
             Err(refusal) if refusal.is_transient() => return Ok(PutOutcome::Unclear(refusal.explain("commit"))),
             Err(_) if self.commits().await?.latest >= version => return Ok(PutOutcome::Exists),
-            Err(refusal) if refusal.status == Some(409) => return Ok(PutOutcome::Unclear(refusal.explain("commit"))),
+            Err(refusal) if matches!(refusal.status, Some(200..300 | 409)) => {
+                return Ok(PutOutcome::Unclear(refusal.explain("commit")));
+            }
             Err(refusal) => return Err(refusal.explain("commit")),
         }
         // The commit stands whether or not this succeeds, and the next one tries again.

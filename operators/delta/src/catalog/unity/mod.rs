@@ -17,7 +17,7 @@ use differential_deltalake_core::row::identity_columns::split_marks;
 use differential_deltalake_core::row::schema;
 use serde_json::{Value, json};
 
-use self::client::UnityTable;
+use self::client::{UnityTable, columns_json, schema_string};
 use self::creation::AbsentTable;
 use self::managed_log::ManagedLog;
 use super::external::{CatalogEntry, ExternalLog, check_same_place};
@@ -45,9 +45,8 @@ pub fn open(named: &NamedTable, catalog: &str) -> Result<Store> {
 
 /// The updates that give a table's entry the columns of `metadata`.
 fn column_updates(metadata: &Metadata) -> [Value; 2] {
-    let columns: Value = serde_json::from_str(metadata.schema_string()).unwrap_or_default();
     [
-        json!({ "action": "set-columns", "columns": columns }),
+        json!({ "action": "set-columns", "columns": columns_json(metadata.schema_string()) }),
         json!({ "action": "set-partition-columns", "partition-columns": metadata.partition_columns() }),
     ]
 }
@@ -73,7 +72,7 @@ impl CatalogEntry for ExternalTable {
     async fn describe(&self, metadata: &Metadata) -> Result<()> {
         let Some(found) = self.table.load().await?.map(|found| found.table.metadata) else { return Ok(()) };
         let columns = |json: &str| schema::from_json(&split_marks(json).0);
-        if columns(&found.columns.to_string()) == columns(metadata.schema_string()) {
+        if columns(&schema_string(found.columns)) == columns(metadata.schema_string()) {
             return Ok(());
         }
         let updates = column_updates(metadata);
