@@ -3,12 +3,12 @@
 //! The readers of files must know the columns behind a merge key, where `NA` is text and `1.0` is not `1`. That decides
 //! the inputs' types, so the analysis comes before planning. It matches names alone, across all `SELECT`s.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::ControlFlow;
 
 use sqlparser::ast::{
-    self, BinaryOperator, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, SelectItem, SetExpr, TableFactor,
-    Value, Visit, Visitor,
+    self, BinaryOperator, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, GroupByExpr, SelectItem, SetExpr,
+    TableFactor, Value, ValueWithSpan, Visit, Visitor,
 };
 
 /// The functions that pass text through, each with the number of leading arguments whose text reaches the result.
@@ -33,6 +33,8 @@ pub struct Lineage {
     aliases: HashMap<String, Vec<String>>,
     /// The columns and aliases that stand where a text would not do as well as a number or a date.
     computed: Vec<String>,
+    /// The addresses of the expressions for which it would.
+    in_text_places: HashSet<usize>,
     /// Whether columns are renamed by position, so that any of them may be computed with.
     renames: bool,
 }
@@ -41,34 +43,47 @@ fn is_text_type(data_type: &ast::DataType) -> bool {
     ["STRING", "TEXT", "CHAR"].iter().any(|name| data_type.to_string().contains(name))
 }
 
-/// The operands whose type decides an expression's value, as it does in `9 < 10`.
-fn computed_operands(expr: &Expr) -> Vec<&Expr> {
-    let is_text = |expr: &Expr| matches!(expr, Expr::Value(own) if matches!(own.value, Value::SingleQuotedString(_)));
+/// Whether an expression is a quoted text that is no number, date or boolean.
+fn is_word(expr: &Expr) -> bool {
+    let Expr::Value(ValueWithSpan { value: Value::SingleQuotedString(text), .. }) = expr else { return false };
+    !text.trim().starts_with(|first: char| first.is_ascii_digit() || "+-.".contains(first))
+        && !["true", "false", "nan", "inf", "infinity"].contains(&&*text.to_lowercase())
+}
+
+/// The operands for which a text does as well as a number or a date. The type of any other may decide the value, as it
+/// does in `9 < 10`. `is_text` says whether the same holds for the expression itself.
+fn text_operands(expr: &Expr, is_text: bool) -> Vec<&Expr> {
     match expr {
-        Expr::BinaryOp { op: BinaryOperator::StringConcat, .. } => Vec::new(),
+        Expr::BinaryOp { left, op: BinaryOperator::StringConcat, right } => vec![left, right],
         Expr::BinaryOp { left, op: BinaryOperator::Eq | BinaryOperator::NotEq, right }
-            if is_text(left) || is_text(right) =>
+            if is_word(left) || is_word(right) =>
         {
-            Vec::new()
+            vec![left, right]
         }
-        Expr::BinaryOp { left, right, .. } => vec![left, right],
-        Expr::Between { expr, low, high, .. } => vec![expr, low, high],
-        Expr::InList { expr, list, .. } if !list.iter().any(is_text) => vec![expr],
-        Expr::Cast { expr, data_type, .. } if !is_text_type(data_type) => vec![expr],
-        Expr::UnaryOp { expr, .. }
-        | Expr::Extract { expr, .. }
-        | Expr::Floor { expr, .. }
-        | Expr::Ceil { expr, .. } => vec![expr],
-        Expr::Function(function) => {
-            let name = function.name.to_string().to_lowercase();
-            let passes_text = match &*name {
-                "coalesce" | "ifnull" | "nvl" => !alternatives(arguments(function)).is_empty(),
-                name => name == "count" || TEXT_FUNCTIONS.iter().any(|(own, _)| *own == name),
-            };
-            arguments(function).filter(|_| !passes_text).collect()
+        Expr::InList { expr, list, .. } if list.iter().all(is_word) => vec![expr],
+        Expr::Cast { expr, data_type, .. } if is_text_type(data_type) => vec![expr],
+        Expr::Like { expr, pattern, .. } | Expr::ILike { expr, pattern, .. } | Expr::RLike { expr, pattern, .. } => {
+            vec![expr, pattern]
         }
+        Expr::IsNull(expr) | Expr::IsNotNull(expr) | Expr::Trim { expr, .. } | Expr::Substring { expr, .. } => {
+            vec![expr]
+        }
+        Expr::Nested(inner) if is_text => vec![inner],
+        Expr::Case { conditions, else_result, .. } if is_text => {
+            alternatives(conditions.iter().map(|branch| &branch.result).chain(else_result.as_deref()))
+        }
+        Expr::Function(function) => match &*function.name.to_string().to_lowercase() {
+            "coalesce" | "ifnull" | "nvl" if is_text => alternatives(arguments(function)),
+            "nullif" => arguments(function).filter(|_| is_text && arguments(function).any(is_word)).collect(),
+            "count" => arguments(function).collect(),
+            name => arguments(function).take(text_arguments(name)).collect(),
+        },
         _ => Vec::new(),
     }
+}
+
+fn text_arguments(function: &str) -> usize {
+    TEXT_FUNCTIONS.iter().find(|(own, _)| *own == function).map_or(0, |(_, count)| *count)
 }
 
 fn text_sources(expr: &Expr) -> Vec<String> {
@@ -86,10 +101,7 @@ fn text_sources(expr: &Expr) -> Vec<String> {
                 .extend(alternatives(conditions.iter().map(|branch| &branch.result).chain(else_result.as_deref()))),
             Expr::Function(function) => match &*function.name.to_string().to_lowercase() {
                 "coalesce" | "ifnull" | "nvl" => pending.extend(alternatives(arguments(function))),
-                name => {
-                    let count = TEXT_FUNCTIONS.iter().find(|(own, _)| *own == name).map_or(0, |(_, count)| *count);
-                    pending.extend(arguments(function).take(count));
-                }
+                name => pending.extend(arguments(function).take(text_arguments(name))),
             },
             _ => {}
         }
@@ -144,6 +156,10 @@ fn result_name(item: &SelectItem) -> Option<&str> {
     }
 }
 
+fn address(expr: &Expr) -> usize {
+    std::ptr::from_ref(expr).addr()
+}
+
 impl Visitor for Lineage {
     type Break = ();
 
@@ -153,6 +169,10 @@ impl Visitor for Lineage {
         let results = selects.iter().take(1).flat_map(|first| &first.projection);
         let is_new = |item: &SelectItem| selects.len() > 1 || matches!(item, SelectItem::ExprWithAlias { .. });
         self.name_results(results.map(|item| result_name(item).filter(|_| is_new(item))), &selects);
+        for select in &selects {
+            let groups = if let GroupByExpr::Expressions(all, _) = &select.group_by { &all[..] } else { &[] };
+            self.in_text_places.extend(select.projection.iter().filter_map(result).chain(groups).map(address));
+        }
         self.renames |= query.with.iter().flat_map(|with| &with.cte_tables).any(|cte| !cte.alias.columns.is_empty());
         ControlFlow::Continue(())
     }
@@ -165,7 +185,11 @@ impl Visitor for Lineage {
     }
 
     fn pre_visit_expr(&mut self, expr: &Expr) -> ControlFlow<()> {
-        self.computed.extend(computed_operands(expr).into_iter().flat_map(text_sources));
+        let is_text = self.in_text_places.contains(&address(expr));
+        self.in_text_places.extend(text_operands(expr, is_text).into_iter().map(address));
+        if !is_text && matches!(expr, Expr::Identifier(_) | Expr::CompoundIdentifier(_)) {
+            self.computed.extend(text_sources(expr));
+        }
         ControlFlow::Continue(())
     }
 }
