@@ -4,32 +4,50 @@ use std::collections::BTreeMap;
 
 use differential_deltalake::DeltaTableLocation;
 use rand::prelude::*;
-use serde_json::json;
+use serde_json::{Value, json};
 
+use crate::sql_statements::insert;
 use crate::support::spy::Spy;
 use crate::support::*;
 
-/// An empty table for pairs, with `id` as an identity, `state` and `at` as defaults, and `twice` as generated.
-fn with_filled_columns(properties: serde_json::Value) -> Table {
-    let table = Table::new();
-    let column =
-        |name, kind, metadata| json!({"name": name, "type": kind, "nullable": name != "id", "metadata": metadata});
-    let identity =
-        json!({"delta.identity.start": 100, "delta.identity.step": 5, "delta.identity.allowExplicitInsert": false});
-    let fields = [
-        column("k", "long", json!({})),
-        column("v", "string", json!({})),
-        column("twice", "long", json!({"delta.generationExpression": "k * 2"})),
-        column("state", "string", json!({"CURRENT_DEFAULT": "'new'"})),
-        column("id", "long", identity),
-        column("at", "timestamp", json!({"CURRENT_DEFAULT": "current_timestamp()"})),
-    ];
+fn column(name: &str, kind: &str, metadata: Value) -> Value {
+    json!({"name": name, "type": kind, "nullable": name != "id", "metadata": metadata})
+}
+
+fn identity(allows_explicit: bool) -> Value {
+    let metadata = json!({"delta.identity.start": 100, "delta.identity.step": 5, "delta.identity.allowExplicitInsert": allows_explicit});
+    column("id", "long", metadata)
+}
+
+fn generated(name: &str, sql: &str) -> Value {
+    column(name, "long", json!({"delta.generationExpression": sql}))
+}
+
+/// An empty table with the column `k` before these.
+fn with_columns(fields: &[Value], properties: Value) -> Table {
+    let (table, fields) = (Table::new(), [&[column("k", "long", json!({}))], fields].concat());
     let features = ["allowColumnDefaults", "checkConstraints", "generatedColumns", "identityColumns", "invariants"];
     let protocol = json!({"protocol": {"minReaderVersion": 1, "minWriterVersion": 7, "writerFeatures": features}});
     let metadata = json!({"metaData": {"id": "1", "format": {"provider": "parquet", "options": {}}, "partitionColumns": [],
         "schemaString": json!({"type": "struct", "fields": fields}).to_string(), "configuration": properties}});
     table.file(&format!("table/_delta_log/{:020}.json", 0), format!("{protocol}\n{metadata}\n"));
     table
+}
+
+/// An empty table for pairs, with `id` as an identity, `state` and `at` as defaults, and `twice` as generated.
+fn with_filled_columns(properties: Value) -> Table {
+    let fields = [
+        column("v", "string", json!({})),
+        generated("twice", "k * 2"),
+        column("state", "string", json!({"CURRENT_DEFAULT": "'new'"})),
+        identity(false),
+        column("at", "timestamp", json!({"CURRENT_DEFAULT": "current_timestamp()"})),
+    ];
+    with_columns(&fields, properties)
+}
+
+fn load(table: &Table, text: &str, flags: &str) -> Ran {
+    table.load(&[&table.file(&format!("{}.csv", files_in(table.scratch.path()).len()), text)], flags)
 }
 
 /// For each key, its value and what the table gave it: its id and its time.
@@ -91,6 +109,64 @@ fn a_reconcile_and_a_restore_give_no_id_again() {
     Restore::new(&table.path, version).run().unwrap();
     insert_all(&options, [pair(1, "a"), pair(3, "c")]).unwrap();
     assert_eq!(by_key(&table).values().map(|(_, (id, _))| *id).collect::<Vec<_>>(), [100, 110]);
+}
+
+#[test]
+fn files_replace_the_rows_of_a_table_with_an_identity() {
+    let table = with_filled_columns(json!({}));
+    load(&table, "k,v\n1,a\n", "--set write_mode=mirror").ok();
+    let version = table.version();
+    load(&table, "k,v\n2,b\n", "--set write_mode=overwrite --rejects /dev/null").ok();
+    assert_eq!(by_key(&table)[&2].1.0, 105);
+
+    load(&table, "other\n1\n", "--set write_mode=overwrite --set overwrite_schema=true").ok();
+    Restore::new(&table.path, version).run().unwrap();
+    load(&table, "k,v\n3,c\n", "--set app_id=other").ok();
+    assert_eq!(by_key(&table)[&3].1.0, 110);
+}
+
+#[test]
+fn a_constraint_sees_a_generated_column_as_it_is_stored() {
+    let count = column("count", "long", json!({"CURRENT_DEFAULT": "100"}));
+    let fields = [column("price", "long", json!({})), count, generated("total", "price * count")];
+    for flags in ["", "--set merge_schema=true", "--set trigger=10s"] {
+        let table = with_columns(&fields, json!({"delta.constraints.cap": "total <= 100"}));
+        load(&table, "k,price,count\n1,1,50\n", "--set app_id=other").ok();
+        let flags = format!("--set merge_keys=k {flags}");
+        load(&table, "k,price\n1,2\n", &flags).ok();
+        load(&table, "k,price,total\n1,1,7\n", &flags).refused(&["has 7 where the generated column `total`"]);
+        let files = [table.file("a.csv", "k,price\n1,10\n"), table.file("b.csv", "k,price\n1,1\n")];
+        table.load(&[&files[0], &files[1]], &flags).refused(&["the constraint `cap`", "total = 500"]);
+        assert_eq!(table.rows(), ["1|2|50|100"]);
+    }
+}
+
+#[test]
+fn a_rule_that_reads_an_identity_waits_only_in_the_rows_that_lack_it() {
+    let mut tenfold = generated("tenfold", "id * 10");
+    tenfold["nullable"] = false.into();
+    let table = with_columns(&[identity(true), tenfold], json!({"delta.constraints.c": "tenfold BETWEEN 0 AND 1000"}));
+    load(&table, "k,id,tenfold\n1,,\n2,5,999\n3,-5,\n4,6,\n", "--rejects /dev/null").ok();
+    load(&table, "k\n5\n", "").refused(&["the constraint `c`", "tenfold = 1050"]);
+    assert_eq!(table.rows(), ["1|100|1000", "4|6|60"]);
+}
+
+#[test]
+fn a_query_copies_a_variant_and_does_not_show_its_bytes() {
+    let table = Table::new();
+    table
+        .load(
+            &[&table.file("a.jsonl", r#"{"k": 1, "v": ["x"]}"#)],
+            r#"--set schema={"type":"struct","fields":[{"name":"v","type":"variant","nullable":true,"metadata":{}}]}"#,
+        )
+        .ok();
+    let copy = Table::new();
+    std::os::unix::fs::symlink(&table.path, copy.scratch.path().join("in")).unwrap();
+    for result in ["CAST(v AS string)", "v.value", "named_struct('a', v).a.value"] {
+        insert(&copy, &format!("SELECT {result} AS x FROM s"), "").refused(&["only copy a variant"]);
+    }
+    insert(&copy, "SELECT v FROM s WHERE k = 1", "").ok();
+    assert_says(&copy.ddlake("read", "").ok().stdout, &[r#"["x"]"#]);
 }
 
 #[test]

@@ -8,12 +8,16 @@ use arrow::error::Result;
 use arrow::json::writer::{Encoder, EncoderFactory, EncoderOptions, NullableEncoder, make_encoder};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use differential_deltalake_core::row::schema::contains;
 use differential_deltalake_core::row::variant::{self, is_variant};
 
 /// The text of each value of a column. `None` is null.
 type Texts = Vec<Option<String>>;
 
 pub fn as_text(column: &dyn Array) -> Result<Texts> {
+    if contains(column.data_type(), &is_variant) {
+        return as_json(column);
+    }
     let formatter = ArrayFormatter::try_new(column, &FormatOptions::new().with_null("null"))?;
     let nulls = column.logical_nulls();
     let is_valid = |row| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row));

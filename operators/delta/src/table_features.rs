@@ -193,7 +193,7 @@ impl TableMetadata {
             .map(|(key, value)| (key.as_str(), value, plain.property(key)));
         // Spark stores a constraint with spaces between all its words.
         let is_same = |key: &str, asked: &str, ours: &str| {
-            asked == ours || (key.starts_with(CONSTRAINT_PREFIX) && asked.replace(' ', "") == ours.replace(' ', ""))
+            asked == ours || (key.starts_with(CONSTRAINT_PREFIX) && without_spaces(asked) == without_spaces(ours))
         };
         match name.chain(properties).find(|(key, asked, ours)| !ours.is_some_and(|ours| is_same(key, asked, ours))) {
             Some((key, asked, ours)) => bail!(
@@ -204,4 +204,19 @@ impl TableMetadata {
             None => Ok(()),
         }
     }
+}
+
+/// Removes the spaces outside quotes.
+fn without_spaces(sql: &str) -> String {
+    let (mut quote, mut is_escaped) = (None, false);
+    let is_kept = |letter: &char| {
+        match quote {
+            Some(open) if open == *letter && !is_escaped => quote = None,
+            None if "'\"`".contains(*letter) => quote = Some(*letter),
+            _ => {}
+        }
+        is_escaped = *letter == '\\' && !is_escaped;
+        quote.is_some() || *letter != ' '
+    };
+    sql.chars().filter(is_kept).collect()
 }

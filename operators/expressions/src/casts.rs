@@ -9,6 +9,8 @@ use arrow::datatypes::*;
 use arrow::util::display::array_value_to_string;
 use datafusion_common::{Result, exec_err, plan_err};
 use datafusion_expr::ColumnarValue;
+use differential_deltalake_core::row::schema::contains;
+use differential_deltalake_core::row::variant::is_variant;
 
 use crate::calendar::*;
 use crate::expression::Expression;
@@ -16,6 +18,8 @@ use crate::types::{MAX_PRECISION, digits, standard};
 
 /// The type through which a timestamp is cast to or from a number, which counts seconds.
 const SECONDS: DataType = DataType::Decimal128(MAX_PRECISION, 6);
+
+pub const ONLY_COPIED: &str = "a query can only copy a variant; load the values that it needs as columns of their own";
 
 pub fn cast(value: Expression, to: &DataType) -> Result<Expression> {
     let (from, target) = (value.data_type().clone(), to.clone());
@@ -36,6 +40,9 @@ pub fn try_cast(value: Expression, to: &DataType) -> Result<Expression> {
 
 fn check(from: &DataType, to: &DataType) -> Result<()> {
     use DataType::*;
+    if contains(from, &is_variant) && !contains(to, &is_variant) {
+        return plan_err!("{ONLY_COPIED}");
+    }
     let is_number = |of: &DataType| of.is_numeric() || *of == Boolean;
     let is_defined = match (&standard(from), &standard(to)) {
         (Null, _) | (List(_) | Struct(_) | Map(..), Utf8) => true,

@@ -29,10 +29,7 @@ pub fn table_rules(
         return Ok(None);
     }
     let columns = table_schema(&Schema::new(columns.clone()), settings.sink.write_mode)?;
-    let mut table_spec = table_spec.with_columns(&columns)?;
-    // Which columns a mirror fills in is for its sink to check.
-    table_spec.others_columns.retain(|_| !settings.sink.write_mode.mirrors());
-    let layout = Layout::new(table_spec, settings.sink.clone())?;
+    let layout = Layout::new(table_spec.with_columns(&columns)?, settings.sink.clone())?;
     Ok(Some(Arc::new(LoadRules {
         rules: RowRules::new(&layout)?,
         layout,

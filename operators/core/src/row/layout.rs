@@ -148,7 +148,18 @@ impl Layout {
 
     /// Whether every commit must do so: to give out identity values, or to check conditions on values that are kept.
     pub fn always_completes_new_rows(&self) -> bool {
-        !self.identity_columns.is_empty() || (self.has_conditions && self.keeps_others_values())
+        !self.identity_columns.is_empty() || self.checks_kept_values()
+    }
+
+    /// Whether the table's conditions may read values that a row keeps from the row that it replaces.
+    pub fn checks_kept_values(&self) -> bool {
+        self.has_conditions && (self.keeps_others_values() || self.checks_all_at_commit())
+    }
+
+    /// With `merge_schema`, a worker may take a column for kept that has become the stream's own. The rules that it
+    /// leaves to the commit are then not known, so the commit applies all.
+    pub fn checks_all_at_commit(&self) -> bool {
+        self.options.merge_schema && self.options.write_mode == WriteMode::Upsert
     }
 
     /// Whether a retraction deletes only a row with exactly its values, so that it can stand for that row.
@@ -209,7 +220,8 @@ impl Layout {
             while let Some((_, limit)) = lengths.next_if(|(column, _)| *column == at) {
                 array = limit.apply(name, array, &stored)?;
             }
-            let is_required = !field.is_nullable() && !self.is_identity_column(at);
+            // The table's rules check the columns that it computes.
+            let is_required = !field.is_nullable() && !self.computed.contains(&at);
             let nulls = array.nulls().filter(|nulls| is_required && nulls.null_count() > 0);
             if nulls.is_some_and(|nulls| (0..nulls.len()).any(|row| nulls.is_null(row) && stored(row))) {
                 bail!(Data, "column `{name}` is NOT NULL, and a row has a null in it; give it a value");

@@ -13,7 +13,7 @@ use super::layout::CHANGE_TYPE_COLUMN;
 use super::schema::{ByName, contains, names, position, type_name};
 use super::table_spec::TableSpec;
 use super::text_lengths::{self, LengthLimit};
-use super::{column_mapping, partition, variant};
+use super::{column_mapping, field_rules, partition, variant};
 use crate::error::{Result, bail, error, suggestion};
 
 /// What readers of a change feed add to the table's columns.
@@ -34,6 +34,8 @@ pub struct TableLayout {
     /// The columns that play no part when whole rows are compared, because their values do not come from the input.
     pub(super) ignored: Vec<usize>,
     pub identity_columns: Vec<IdentityColumn>,
+    /// The identity and the generated columns.
+    pub(super) computed: Vec<usize>,
     /// Whether rows that differ only in the sign of a zero are the same row.
     pub(super) zeros: Zeros,
     pub partitions: Vec<usize>,
@@ -117,9 +119,12 @@ impl TableLayout {
         let updates: Fields = fields.iter().map(|field| Field::clone(field).with_nullable(true)).collect();
         let identity_columns = IdentityColumn::all(&table_spec.schema)?;
         let mut physical = column_mapping::physical(fields, &table_spec.schema, table_spec.mapping)?.to_vec();
-        // A writer's file has nulls there, until its commit gives out the values.
-        for column in &identity_columns {
-            Arc::make_mut(&mut physical[column.at]).set_nullable(true);
+        let generated = field_rules::generated(&table_spec.schema).into_iter();
+        let generated = generated.filter_map(|(name, _)| position(fields, &name));
+        let computed: Vec<_> = identity_columns.iter().map(|column| column.at).chain(generated).collect();
+        // A writer's file may have nulls there, until its commit gives them values.
+        for at in &computed {
+            Arc::make_mut(&mut physical[*at]).set_nullable(true);
         }
         let physical = Fields::from(physical);
         let find_path = |names: &Vec<String>| FieldPath::find(&physical, names.iter().map(String::as_str));
@@ -130,6 +135,7 @@ impl TableLayout {
             zeros: Zeros::Signed,
             ignored: Vec::new(),
             identity_columns,
+            computed,
             identity: if keys.is_empty() { (0..fields.len()).collect() } else { keys },
             physical,
             lengths: text_lengths::of_columns(&table_spec.schema, fields),

@@ -54,24 +54,23 @@ fn refuse(cause: impl std::error::Error + Send + Sync + 'static) -> Error {
 
 impl<L: Deref<Target = Layout>> NewFile<L> {
     pub fn data(layout: L, group: FileGroup, is_cell: bool) -> Self {
-        Self { is_cell, ..Self::new(layout, group, Vec::new()) }
+        Self { is_cell, ..Self::new(layout, group, Vec::new(), false) }
     }
 
     /// A data file for rows that have been in the table. If that keeps row ids, the batches end with [`row_id_fields`].
     pub fn rewritten(layout: L, group: FileGroup, is_cell: bool) -> Self {
         let extra = row_id_fields(&layout);
-        Self { is_cell, ..Self::new(layout, group, extra) }
+        Self { is_cell, ..Self::new(layout, group, extra, false) }
     }
 
     /// A change file. Its batches have the change type as their last column.
     pub fn changes(layout: L, group: FileGroup) -> Self {
         let change_type = Arc::new(Field::new(CHANGE_TYPE_COLUMN, DataType::Utf8, true));
-        Self::new(layout, FileGroup { bucket: None, ..group }, vec![change_type])
+        Self::new(layout, FileGroup { bucket: None, ..group }, vec![change_type], true)
     }
 
-    fn new(layout: L, group: FileGroup, extra: Vec<FieldRef>) -> Self {
-        let (extra_columns, is_change_file) =
-            (extra.len(), extra.iter().any(|field| field.name() == CHANGE_TYPE_COLUMN));
+    fn new(layout: L, group: FileGroup, extra: Vec<FieldRef>, is_change_file: bool) -> Self {
+        let extra_columns = extra.len();
         let fields = layout.data.iter().map(|at| layout.physical[*at].clone()).chain(extra);
         let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
         let TableSpec { change_feed, deletion_vectors, .. } = *layout.table_spec;

@@ -4,12 +4,13 @@ use std::collections::{BTreeSet, HashMap};
 
 use differential_deltalake_core::error::{ErrorKind, Result, bail, error};
 use differential_deltalake_core::options::{SinkConfig, TableLocation};
+use differential_deltalake_core::row::identity_columns::{HighWaterMarks, IdentityColumn, split_marks};
 use differential_deltalake_engine::log_requests::RESTORE;
 
 use super::{inline_vectors, on_table};
 use crate::data_files::statistics;
 use crate::log::LogListing;
-use crate::log::actions::{Action, Add, Provenance, decode_path};
+use crate::log::actions::{self, Action, Add, Provenance, decode_path};
 use crate::log::head::TableHead;
 use crate::log::live_files::{LiveFiles, count_rows};
 use crate::log::snapshot::Snapshot;
@@ -154,7 +155,9 @@ impl Restore {
             }
             let mut table_metadata = head.table_metadata.clone();
             table_metadata.follow(&target.table_metadata.table_spec()?)?;
-            table_metadata.advance_identities(&target.table_metadata.high_water_marks())?;
+            for marks in marks_since(store, target, head)? {
+                table_metadata.advance_identities(&marks)?;
+            }
             // The old rows need not meet a constraint that was added since.
             table_metadata.take_constraints(&target.table_metadata)?;
             for (app_id, current) in StreamCounter::State.all(&head.transactions) {
@@ -223,4 +226,19 @@ impl Restore {
         })?;
         if self.dry_run { Ok(current) } else { store.block(manifest.store_copy(store)) }
     }
+}
+
+/// The high-water marks of the target's identity columns. If the table has lost such a column since, they include all that
+/// it had in between.
+fn marks_since(store: &Store, target: &TableHead, head: &TableHead) -> Result<Vec<HighWaterMarks>> {
+    let columns = |own: &TableHead| IdentityColumn::all(own.table_metadata.metadata.schema_string());
+    let (mut all, kept) = (vec![target.table_metadata.high_water_marks()], columns(head)?);
+    if columns(target)?.iter().any(|column| kept.iter().all(|own| own.name != column.name)) {
+        for version in target.version + 1..=head.version {
+            let commit = store.block(store.log.read(store, version))?.unwrap_or_default();
+            let metadata = actions::table_changes(&commit).find_map(|line| line.meta_data);
+            all.extend(metadata.map(|own| split_marks(own.schema_string()).1));
+        }
+    }
+    Ok(all)
 }

@@ -3,16 +3,17 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, NullArray, RecordBatch, RecordBatchOptions, new_null_array};
-use arrow::datatypes::{Field, Schema};
-use differential_deltalake_core::error::{Result, bail, error};
-use differential_deltalake_core::options::WriteMode;
+use arrow::array::{Array, ArrayRef, BooleanArray, NullArray, RecordBatch, RecordBatchOptions, new_null_array};
+use arrow::buffer::BooleanBuffer;
+use arrow::compute::kernels::zip::zip;
+use arrow::datatypes::{Field, Fields, Schema};
+use arrow::error::ArrowError;
+use differential_deltalake_core::error::{Error, Result, bail, error};
 use differential_deltalake_core::row::conform::Conformer;
 use differential_deltalake_core::row::layout::Layout;
-use differential_deltalake_core::row::schema::{self, ByName};
+use differential_deltalake_core::row::schema::{self, ByName, position};
 
-use super::rule::Rule;
-use super::{RowRules, Violation, has_nulls, kept_in};
+use super::{RowRules, Violation, kept_in};
 
 /// A batch of input, with the table's columns as far as they have been needed.
 struct InputColumns<'a> {
@@ -53,15 +54,13 @@ impl<'a> InputColumns<'a> {
         self.known.insert(at);
     }
 
-    /// Whether a rule reads a value that some of these rows get only when they are committed.
-    fn must_wait(&self, rule: &Rule) -> bool {
-        // With `merge_schema` the column may have become the stream's own, and then no commit would apply the rule.
-        let may_keep = !self.layout.options.merge_schema || self.layout.options.write_mode != WriteMode::Upsert;
-        let is_lacking = |path: &String| !schema::paths(self.input.schema_ref().fields()).contains(path);
-        rule.columns().iter().any(|at| {
-            (self.layout.is_identity_column(*at) && has_nulls(&self.values[*at]))
-                || (may_keep && kept_in(self.layout, *at).any(is_lacking))
-        })
+    /// Which rows get a value of one of these columns only when they are committed.
+    fn waiting_rows(&self, sources: &[usize]) -> BooleanArray {
+        let (layout, paths) = (self.layout, schema::paths(self.input.schema_ref().fields()));
+        let is_kept = sources.iter().any(|at| kept_in(layout, *at).any(|path| !paths.contains(path)));
+        let identities: Vec<_> = sources.iter().filter(|at| layout.is_identity_column(**at)).collect();
+        let waits = |row| is_kept || identities.iter().any(|at| self.values[**at].is_null(row));
+        BooleanBuffer::collect_bool(self.input.num_rows(), waits).into()
     }
 
     /// Refuses a column whose value may change at the commit, if that value decides the row's key or file.
@@ -74,8 +73,8 @@ impl<'a> InputColumns<'a> {
             let name = layout.table.field(at).name();
             bail!(
                 Schema,
-                "`{name}` decides where a row is stored, and would come from the row that it replaces; give the input \
-                 that column, and those that it is generated from"
+                "`{name}` decides where a row is stored, and its value would be known only at the commit; give the \
+                 input that column, and those that it is generated from"
             );
         }
         Ok(())
@@ -94,20 +93,12 @@ impl<'a> InputColumns<'a> {
             }
         }
         let options = RecordBatchOptions::new().with_row_count(Some(self.input.num_rows()));
-        RecordBatch::try_new_with_options(Arc::new(Schema::new(fields)), columns, &options)
-            .map_err(|cause| error!(Schema(cause), "the rows do not suit the table ({cause}); give them its columns"))
+        RecordBatch::try_new_with_options(Arc::new(Schema::new(fields)), columns, &options).map_err(unsuited)
     }
 
-    /// Checks who gives the values of the identity columns, and of the others that the table fills in.
-    fn check_ownership(&mut self, violations: &mut Vec<Violation>) -> Result<()> {
+    /// Checks the values that the input has for the identity columns.
+    fn check_identities(&mut self, violations: &mut Vec<Violation>) -> Result<()> {
         let (layout, mode) = (self.layout, self.layout.options.write_mode);
-        if let Some(at) = layout.filled.iter().find(|at| self.in_input[**at].is_some() && mode.mirrors()) {
-            let name = layout.table.field(*at).name();
-            bail!(
-                Schema,
-                "the table has filled in `{name}` so far, and now the input has it; start again with that input"
-            );
-        }
         for column in &layout.identity_columns {
             let (name, is_given) = (&column.name, self.in_input[column.at].is_some());
             if is_given && !column.allows_explicit {
@@ -118,14 +109,35 @@ impl<'a> InputColumns<'a> {
             }
             self.load(&[column.at])?;
             // A mode that deletes must know its rows by what the input says of them.
-            if mode.deletes() && (is_given || (mode.mirrors() && !layout.filled.contains(&column.at))) {
+            if mode.deletes() && is_given {
                 let cause = format!("has no value for the identity column `{name}`, as other rows of the input have");
                 let rows = (0..self.input.num_rows()).filter(|row| self.values[column.at].is_null(*row));
                 violations.extend(rows.map(|row| Violation { row, cause: cause.clone() }));
+            } else if self.values[column.at].null_count() > 0 {
+                self.check_movable(column.at)?;
             }
         }
         Ok(())
     }
+}
+
+fn unsuited(cause: ArrowError) -> Error {
+    error!(Schema(cause), "the rows do not suit the table ({cause}); give them its columns")
+}
+
+/// A mirror compares its rows by the columns that its input had at the start, so the same ones must be filled in.
+fn check_mirror(layout: &Layout, input: &Fields) -> Result<()> {
+    let identities = layout.identity_columns.iter().map(|column| &column.at);
+    for at in layout.filled.iter().chain(identities).filter(|_| layout.options.write_mode.mirrors()) {
+        let name = layout.table.field(*at).name();
+        if layout.filled.contains(at) == position(input, name).is_some() {
+            bail!(
+                Schema,
+                "some of the input has `{name}`, which the table fills in for the rest; give it to all or none"
+            );
+        }
+    }
+    Ok(())
 }
 
 impl RowRules {
@@ -137,7 +149,7 @@ impl RowRules {
             return Ok((input.clone(), Vec::new()));
         }
         let (mut columns, mut filled, mut violations) = (InputColumns::new(layout, input), BTreeSet::new(), Vec::new());
-        columns.check_ownership(&mut violations)?;
+        columns.check_identities(&mut violations)?;
         for (at, rule) in &self.defaults {
             if columns.in_input[*at].is_none() {
                 if kept_in(layout, *at).next().is_some() {
@@ -149,24 +161,25 @@ impl RowRules {
         }
         for (at, rule) in &self.generated {
             columns.load(rule.columns())?;
-            let mut own = Vec::new();
-            let values = rule.evaluate(layout, &columns.values, &mut own);
-            if columns.must_wait(rule) {
+            columns.load(&[*at])?;
+            let (waiting, mut own) = (columns.waiting_rows(&self.sources(rule)), Vec::new());
+            let mut values = rule.generate(layout, *at, &columns.values, &mut own);
+            if waiting.true_count() > 0 {
                 columns.check_movable(*at)?;
-            } else {
-                columns.load(&[*at])?;
-                let is_given = |row| columns.values[*at].is_valid(row);
-                rule.compare(layout, (*at, &values), &columns.values, is_given, &mut own);
-                violations.extend(own);
+                // The commit checks what the input gave.
+                values = zip(&waiting, &columns.values[*at], &values).map_err(unsuited)?;
             }
+            violations.extend(own.into_iter().filter(|own| !waiting.value(own.row)));
             columns.set(*at, values);
             filled.insert(*at);
         }
         for rule in &self.conditions {
             columns.load(rule.columns())?;
-            if !columns.must_wait(rule) {
-                rule.check(layout, &columns.values, &mut violations);
+            let (waiting, mut own) = (columns.waiting_rows(&self.sources(rule)), Vec::new());
+            if waiting.false_count() > 0 {
+                rule.check(layout, &columns.values, &mut own);
             }
+            violations.extend(own.into_iter().filter(|own| !waiting.value(own.row)));
         }
         violations.sort_by_key(|violation| violation.row);
         violations.dedup_by_key(|violation| violation.row);
@@ -180,6 +193,7 @@ impl RowRules {
         input: &RecordBatch,
         is_stored: impl Fn(usize) -> bool,
     ) -> Result<RecordBatch> {
+        check_mirror(layout, input.schema_ref().fields())?;
         let (batch, violations) = self.apply(layout, input)?;
         let Some(Violation { row, cause }) = violations.into_iter().find(|violation| is_stored(violation.row)) else {
             return Ok(batch);

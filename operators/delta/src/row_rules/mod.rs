@@ -7,7 +7,7 @@
 mod input;
 mod rule;
 
-use arrow::array::{Array, ArrayRef};
+use arrow::array::ArrayRef;
 use arrow::datatypes::{DataType, FieldRef, Fields};
 use differential_deltalake_core::error::{Result, bail, error};
 use differential_deltalake_core::row::field_rules;
@@ -39,7 +39,7 @@ impl RowRules {
             })
         };
         let constraints = table_spec.constraints.iter().map(|(name, sql)| {
-            let remedy = "write it another way, or have Spark drop it with `ALTER TABLE … DROP CONSTRAINT`";
+            let remedy = "write it another way or, if the table exists, have Spark run `ALTER TABLE … DROP CONSTRAINT`";
             Rule::new(layout, format!("the constraint `{name}`"), sql.clone(), &DataType::Boolean, remedy)
         });
         const NEW_TABLE: &str = "write to a new table, and have Spark merge that into this one";
@@ -86,10 +86,10 @@ impl RowRules {
     /// Applies the rules that had to wait to complete rows, which have all the table's `columns`.
     pub fn apply_late(&self, layout: &Layout, columns: &mut [ArrayRef]) -> Result<()> {
         let mut violations = Vec::new();
-        for (at, rule) in self.generated.iter().filter(|(_, rule)| is_late(layout, rule)) {
-            columns[*at] = rule.evaluate(layout, columns, &mut violations);
+        for (at, rule) in self.generated.iter().filter(|(_, rule)| self.is_late(layout, rule)) {
+            columns[*at] = rule.generate(layout, *at, columns, &mut violations);
         }
-        for rule in self.conditions.iter().filter(|rule| is_late(layout, rule)) {
+        for rule in self.conditions.iter().filter(|rule| self.is_late(layout, rule)) {
             rule.check(layout, columns, &mut violations);
         }
         violations.first().map_or(Ok(()), |Violation { row, cause }| {
@@ -99,7 +99,18 @@ impl RowRules {
     }
 
     pub fn has_late_rules(&self, layout: &Layout) -> bool {
-        self.generated.iter().map(|(_, rule)| rule).chain(&self.conditions).any(|rule| is_late(layout, rule))
+        self.generated.iter().map(|(_, rule)| rule).chain(&self.conditions).any(|rule| self.is_late(layout, rule))
+    }
+
+    /// The columns that a rule reads, itself or through generated columns.
+    fn sources(&self, rule: &Rule) -> Vec<usize> {
+        let through = self.generated.iter().filter(|(at, _)| rule.columns().contains(at));
+        through.flat_map(|(_, own)| own.columns()).chain(rule.columns()).copied().collect()
+    }
+
+    fn is_late(&self, layout: &Layout, rule: &Rule) -> bool {
+        let is_given_late = |at: usize| layout.is_identity_column(at) || kept_in(layout, at).next().is_some();
+        layout.checks_all_at_commit() || self.sources(rule).into_iter().any(is_given_late)
     }
 
     /// The violations among stored rows, which have all the table's `columns`.
@@ -133,12 +144,4 @@ fn kept_in(layout: &Layout, column: usize) -> impl Iterator<Item = &String> {
     let is_inside =
         move |path: &&String| path.strip_prefix(&name).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'));
     layout.kept_fields.iter().filter(is_inside)
-}
-
-fn is_late(layout: &Layout, rule: &Rule) -> bool {
-    rule.columns().iter().any(|at| layout.is_identity_column(*at) || kept_in(layout, *at).next().is_some())
-}
-
-fn has_nulls(array: &dyn Array) -> bool {
-    array.logical_null_count() > 0
 }

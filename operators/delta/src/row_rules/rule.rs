@@ -110,6 +110,22 @@ impl Rule {
         }
     }
 
+    /// The values of the generated column `at`. Those that it has already must be equal to them, or be null.
+    pub fn generate(
+        &self,
+        layout: &TableLayout,
+        at: usize,
+        columns: &[ArrayRef],
+        violations: &mut Vec<Violation>,
+    ) -> ArrayRef {
+        let values = self.evaluate(layout, columns, violations);
+        self.compare(layout, (at, &values), columns, |row| columns[at].is_valid(row), violations);
+        let nulls = (0..values.len()).filter(|row| !layout.table.field(at).is_nullable() && values.is_null(*row));
+        let what = format!("gets a null from {self}, which is NOT NULL,");
+        violations.extend(nulls.map(|row| self.violation(layout, columns, row, &what)));
+        values
+    }
+
     /// Finds those of the rows that `is_compared` whose column `at` differs from the `values` that the rule gives.
     pub fn compare(
         &self,

@@ -64,12 +64,13 @@ impl SchemaTracker {
         (!Arc::ptr_eq(&given, &self.layout)).then(|| (*self.layout.table_spec).clone())
     }
 
-    /// Whether an upsert keeps another program's field inside one of the stream's own columns. A row that sets that
-    /// column to null ends the field's value, so no epoch's row may be passed over for a later one.
-    pub fn keeps_nested_fields(&self) -> bool {
+    /// Whether no epoch's row may be passed over for a later one. A row that sets one of the stream's columns to null
+    /// ends the value of another program's field inside it. And only its commit shows whether a row that keeps values
+    /// violates a constraint.
+    pub fn commits_each_epoch(&self) -> bool {
         let others = &self.layout.table_spec.others_columns;
         let is_nested = |path: &String| path.rsplit_once('.').is_some_and(|(parent, _)| !others.contains(parent));
-        self.layout.keeps_others_values() && others.iter().any(is_nested)
+        self.layout.checks_kept_values() || (self.layout.keeps_others_values() && others.iter().any(is_nested))
     }
 
     pub fn announce(&mut self, epoch: i64, announcement: Announcement, fields: Fields) {
@@ -144,7 +145,7 @@ fn adopt(layout: Arc<Layout>, inputs: &[Fields], were_others: &BTreeSet<String>)
         bail!(
             Schema,
             "some rows have no column `{path}`, which other rows of this stream have had; give them that column, or set \
-             `merge_schema = true` to store null in it"
+             `merge_schema = true` to store null or its default in it"
         );
     }
     if others_columns == layout.table_spec.others_columns {

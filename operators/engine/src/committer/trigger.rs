@@ -130,7 +130,7 @@ impl BarrierTrigger {
                 (i64::MIN, epoch.saturating_add(1), Grouping::Reconcile, EndBefore::Nothing)
             }
             NextBarrier::Replaces(Some(epoch)) => (lower, epoch.saturating_add(1), Grouping::Whole, EndBefore::Nothing),
-            _ if !self.by_epoch && !schemas.keeps_nested_fields() => {
+            _ if !self.by_epoch && !schemas.commits_each_epoch() => {
                 (lower, last, Grouping::Whole, EndBefore::AdoptedColumn)
             }
             _ if self.trigger == Trigger::Epoch => (lower, last, Grouping::ByEpoch, EndBefore::AnyChange),

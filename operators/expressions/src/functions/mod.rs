@@ -26,8 +26,10 @@ use datafusion_expr::{
     ColumnarValue, Expr, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, TypeSignature,
     Volatility,
 };
+use differential_deltalake_core::row::variant::is_variant;
 
 use crate::bind::standardized;
+use crate::casts::ONLY_COPIED;
 use crate::casts::{cast, convert};
 use crate::expression::Expression;
 
@@ -89,6 +91,7 @@ impl ScalarFunction {
     pub fn apply(&self, arguments: Vec<Expression>) -> Result<Expression> {
         let types: Vec<_> = arguments.iter().map(|argument| argument.data_type().clone()).collect();
         let call = match &self.definition {
+            _ if self.name == "get_field" && reads_inside_variant(&arguments) => plan_err!("{ONLY_COPIED}"),
             FunctionDefinition::Own(rule) => rule(arguments),
             FunctionDefinition::DataFusion(function) => call_datafusion(function, arguments),
         };
@@ -101,6 +104,16 @@ impl ScalarFunction {
         }
         Ok(call)
     }
+}
+
+/// `arguments` are a struct and the names along a path in it.
+fn reads_inside_variant(arguments: &[Expression]) -> bool {
+    let mut data_type = arguments.first().map(Expression::data_type);
+    arguments.iter().skip(1).any(|name| {
+        let Some(outer @ DataType::Struct(fields)) = data_type.take() else { return false };
+        data_type = name.as_text().and_then(|name| fields.find(name)).map(|(_, field)| field.data_type());
+        is_variant(outer)
+    })
 }
 
 fn count_fields(data_type: &DataType) -> usize {
