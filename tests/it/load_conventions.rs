@@ -43,7 +43,9 @@ fn a_key_that_is_written_as_1_and_as_1_point_0_needs_a_type() {
         let table = Table::new();
         let files = [table.file("a.csv", "k,v\n1,a\n"), table.file("b.csv", "k,v\n1.0,b\n2.0,c\n")];
         let (files, schema) = ([&*files[0], &*files[1]], format!("schema=k {data_type}"));
-        table.load(&files, "--set merge_keys=k").refused(&["like 1 and like 1.0", &schema]);
+        table.load(&files, "--set merge_keys=k").refused(&["like 1.0", &schema]);
+        table.load(&files[1..], "--set merge_keys=k").refused(&["like 1.0", &schema]);
+        table.load(&[&table.file("c.csv", "k;v\n1,0;a\n")], "--set merge_keys=k").refused(&["like 1.0", &schema]);
         ddlake(&["load", files[0], files[1], "--table", table.name(), "--set", "merge_keys=k", "--set", &schema]).ok();
         assert_eq!(table.rows(), expected);
     }

@@ -232,3 +232,17 @@ fn an_upsert_by_name_refuses_a_late_file_anywhere_in_its_input_and_not_an_archiv
     table.load(&[&late], &format!("{flags} --on-late load")).ok();
     assert_eq!(table.rows(), ["1|01/b"]);
 }
+
+#[test]
+fn an_upsert_asks_which_file_is_newer_if_names_and_times_disagree() {
+    for (order, row) in [("name", "1|jan"), ("time", "1|feb")] {
+        let table = Table::new();
+        for (month, day) in [("jan", 31), ("feb", 59)] {
+            set_time(&table.file(&format!("in/{month}.csv"), format!("k,v\n1,{month}\n")), day * 86400);
+        }
+        let folder = format!("{}/in", table.scratch.path().display());
+        table.load(&[&folder], "--set merge_keys=k").refused(&["feb.csv sorts before", &format!("--order {order}")]);
+        table.load(&[&folder], &format!("--set merge_keys=k --order {order}")).ok();
+        assert_eq!(table.rows(), [row]);
+    }
+}

@@ -357,3 +357,25 @@ fn a_placeholder_is_never_upserted_even_if_nothing_else_marks_its_file_as_events
         table.load(&[&file], KEYED).refused(&["as unchanged"]);
     }
 }
+
+#[test]
+fn an_event_that_is_sent_again_never_counts_twice() {
+    let create = |op, lsn, key| event(op, lsn, Value::Null, json!({"k": key}));
+    let first = [create("r", 5, 1), create("c", 10, 2), create("c", 10, 2), create("c", 11, 3)];
+    for (again, cause) in [(create("c", 11, 3), "sent before"), (create("r", 50, 1), "second snapshot")] {
+        let (mirror, flags) = (Table::new(), "--set write_mode=mirror --set on_restart=resume");
+        load(&mirror, &first, flags).ok();
+        load(&mirror, std::slice::from_ref(&again), flags).refused(&[cause, "`merge_keys`"]);
+        load(&mirror, &[create("c", 12, 3)], flags).ok();
+        assert_eq!(mirror.rows(), ["1", "2", "2", "3", "3"]);
+
+        let (view, query) = (Table::new(), "SELECT count(*) AS n FROM s");
+        view.file("in/1.jsonl", first.iter().map(|event| format!("{event}\n")).collect::<String>());
+        for _ in 0..2 {
+            crate::sql_statements::insert(&view, query, "").ok();
+        }
+        view.file("in/2.jsonl", format!("{again}\n"));
+        crate::sql_statements::insert(&view, query, "").refused(&[cause]);
+        assert_eq!(view.rows(), ["4"]);
+    }
+}

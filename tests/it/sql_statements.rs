@@ -164,6 +164,9 @@ fn a_column_that_had_no_value_takes_the_type_of_its_first_ones() {
         ("SELECT id FROM s WHERE paid >= due", &["3"][..]),
         ("SELECT id, paid FROM s WHERE paid >= due", &["3|1100.50"]),
         ("SELECT max(due) AS due FROM s", &["100"]),
+        ("SELECT id FROM s WHERE (paid, id) > (due, id)", &["3"]),
+        ("SELECT id FROM s WHERE CASE paid WHEN 9.5 THEN true ELSE false END", &["2"]),
+        ("SELECT id FROM s WHERE 9.5 IN (paid, due)", &["2"]),
         ("SELECT id FROM (SELECT * FROM s) t(id, a, b, c) WHERE a >= b", &["3"]),
         ("SELECT id FROM (SELECT id, paid AS a, due AS b FROM s) WHERE a >= b", &["3"]),
         ("SELECT trim(note) AS note FROM s WHERE note IS NOT NULL AND note <> ''", &["5", "6", "word"]),
@@ -175,5 +178,25 @@ fn a_column_that_had_no_value_takes_the_type_of_its_first_ones() {
             insert(&table, query, "").ok();
         }
         assert_eq!(table.rows(), rows, "{query}");
+    }
+}
+
+#[test]
+fn schema_says_that_a_querys_key_1_point_0_is_1() {
+    for is_one_run in [true, false] {
+        let table = Table::new();
+        let run = |schema: &str| {
+            let flags = format!("--set merge_keys=id --set write_mode=upsert {schema}");
+            insert(&table, "SELECT k AS id, v FROM s", &flags)
+        };
+        table.file("in/1.csv", "k,v\n1,a\n");
+        if !is_one_run {
+            run("").ok();
+        }
+        table.file("in/2.csv", "k,v\n1.0,b\n");
+        run("").refused(&["schema=id long"]);
+        run(r#"--set schema={"type":"struct","fields":[{"name":"id","type":"long","nullable":true,"metadata":{}}]}"#)
+            .ok();
+        assert_eq!(table.rows(), ["1|b"]);
     }
 }

@@ -47,6 +47,9 @@ struct FileFlags {
     /// What an upsert with no sequence does with a new file that sorts before a loaded one [default: error]
     #[arg(long, value_parser = ["error", "skip", "load"])]
     on_late: Option<String>,
+    /// Which of a run's files such an upsert takes for the newest [default: they must agree]
+    #[arg(long, value_parser = ["name", "time"])]
+    order: Option<String>,
     /// How long a local file must stay unchanged before --follow takes it [default: 2s]
     #[arg(long, value_name = "DURATION")]
     settle: Option<String>,
@@ -164,6 +167,7 @@ impl JobFlags {
             ("on_changed", &flags.on_changed),
             ("on_duplicate", &flags.on_duplicate),
             ("on_late", &flags.on_late),
+            ("order", &flags.order),
             ("settle", &flags.settle),
             ("no_folder_columns", &switch(flags.no_folder_columns)),
             ("allow_unmatched_deletes", &switch(flags.allow_unmatched_deletes)),

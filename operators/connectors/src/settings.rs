@@ -186,10 +186,18 @@ impl Settings {
         match job.sources_of(&self.sink.merge_keys).filter(|_| is_upsert) {
             Some(keys) => {
                 let sequence = self.sequence.iter().map(|name| job.source_of(name).unwrap_or(name.clone()));
-                let trusts_keys = self.files.allow_unmatched_deletes;
-                EventOptions { is_upsert, keys, sequence: sequence.collect(), has_unmarked_events: false, trusts_keys }
+                let allow_unmatched_deletes = self.files.allow_unmatched_deletes;
+                EventOptions {
+                    is_upsert,
+                    keys,
+                    sequence: sequence.collect(),
+                    allow_unmatched_deletes,
+                    ..EventOptions::default()
+                }
             }
-            None => EventOptions { is_upsert, ..EventOptions::default() },
+            None => {
+                EventOptions { is_upsert, counts_repeats: self.sink.write_mode.mirrors(), ..EventOptions::default() }
+            }
         }
     }
 }

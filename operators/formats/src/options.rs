@@ -14,6 +14,7 @@ const PROPERTIES: &[&str] = &[
     "on_changed",
     "on_duplicate",
     "on_late",
+    "order",
     "null",
     "separator",
     "quote",
@@ -49,6 +50,13 @@ pub enum OnAmbiguous {
     Load,
 }
 
+/// Which of a run's files is the newest, in an `upsert` with no sequence column.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FileOrder {
+    Name,
+    Time,
+}
+
 /// How to read input files. A format option that is `None` is detected from the file.
 #[derive(Clone, Debug, Default)]
 pub struct FileOptions {
@@ -57,6 +65,8 @@ pub struct FileOptions {
     pub on_changed: OnChanged,
     pub on_duplicate: OnAmbiguous,
     pub on_late: OnAmbiguous,
+    /// `None` if the names and the times must agree.
+    pub order: Option<FileOrder>,
     /// The unquoted text that stands for null in CSV.
     pub null: Option<String>,
     pub separator: Option<u8>,
@@ -97,6 +107,9 @@ impl FileOptions {
             ("on_changed", _) => return Err(bad("error, skip or reload")),
             ("on_duplicate", _) => self.on_duplicate = on_ambiguous()?,
             ("on_late", _) => self.on_late = on_ambiguous()?,
+            ("order", "name") => self.order = Some(FileOrder::Name),
+            ("order", "time") => self.order = Some(FileOrder::Time),
+            ("order", _) => return Err(bad("name or time")),
             ("quote", "double" | "\"") => self.quotes = Some(true),
             ("quote", "none" | "") => self.quotes = Some(false),
             ("quote", _) => return Err(bad("double or none")),

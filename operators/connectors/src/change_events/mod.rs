@@ -1,4 +1,5 @@
-//! Completes the change events that need the table's current rows.
+//! Checks and completes the change events that need more than their own file.
 
+pub(crate) mod redelivery;
 pub(crate) mod truncate;
 pub(crate) mod unchanged_values;

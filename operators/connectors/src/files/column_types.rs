@@ -54,7 +54,13 @@ impl ColumnTypes {
             !is_untyped
         });
         let of_table: Vec<_> = of_table.collect();
-        for field in of_table.into_iter().chain(parquet.flatten()).filter(|field| !field.data_type().is_null()) {
+        let integer_keys = planner.integer_keys();
+        for field in of_table
+            .into_iter()
+            .chain(&integer_keys)
+            .chain(parquet.flatten())
+            .filter(|field| !field.data_type().is_null())
+        {
             known.entry(field.name().to_lowercase()).or_insert_with(|| {
                 names.push(field.name().clone());
                 stored(field)
@@ -87,15 +93,17 @@ impl ColumnTypes {
                 observed.add_candidates(name, text.map(TypeCandidates::of).unwrap_or_default());
             }
         }
-        let is_mixed = |key: &&String| observed.get(key).is_some_and(|own| own.candidates.mixes_forms_of_integers());
-        let mut untyped_keys =
-            keys.iter().filter(|key| planner.is_direct() && !known.contains_key(&key.to_lowercase()));
-        if let Some(key) = untyped_keys.find(is_mixed) {
+        let is_unclear = |(key, source): &(&String, String)| {
+            observed.get(source).is_some_and(|own| own.candidates.has_integers_with_point())
+                && !known.contains_key(&source.to_lowercase())
+                && planner.declared_type(key).is_none()
+        };
+        if let Some((key, _)) = planner.copied_keys().find(is_unclear) {
             let [long, string] = ["long", "string"].map(|to| spell_option("schema", &declaration(key, to)));
             let error = error!(
                 Data,
-                "the files write whole numbers in the key `{key}` both like 1 and like 1.0; give {long} if those are \
-                 one key, or {string} to keep them apart"
+                "`{key}` has whole numbers that are written like 1.0; give {long} if that is the same as 1, or \
+                 {string} to keep the two apart"
             );
             return Err((inferred_files.len() - 1, error));
         }

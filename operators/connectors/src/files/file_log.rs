@@ -48,6 +48,11 @@ pub struct LoadedFile {
     pub has_moved: bool,
     #[serde(default, skip_serializing_if = "Not::not")]
     pub has_no_rows: bool,
+    /// Where change events count twice if they are sent again: the hashes of its last event, and of its snapshot's position.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_event: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub snapshot: Option<u64>,
 }
 
 /// The offset that removes a source from the table's state.

@@ -2,10 +2,42 @@
 //! before a loaded one may hold older rows.
 
 use std::collections::HashMap;
+use std::time::Duration;
+
+use differential_deltalake_core::error::{Result, bail};
+use differential_deltalake_core::options::spell;
+use differential_deltalake_formats::FileOrder;
 
 use super::file_log::FileLog;
-use super::input_file::InputFile;
+use super::input_file::{FileRange, InputFile};
 use super::listing::{InputRoot, natural_order};
+
+/// A copy or a download gives files their times in any order, so times that lie closer than this say nothing.
+const TIME_TO_COPY: Duration = Duration::from_secs(600);
+
+/// Puts the new files of each argument in order. They come in that of their names.
+pub fn arrange(parts: &mut [FileRange], order: Option<FileOrder>) -> Result<()> {
+    let time = |part: &FileRange| Duration::from_nanos(part.file.signature.modified);
+    for parts in parts.chunk_by_mut(|a, b| a.file.argument == b.file.argument) {
+        if order == Some(FileOrder::Time) {
+            parts.sort_by_key(time);
+        }
+        let mut newest = &parts[0];
+        for part in parts.iter().filter(|_| order.is_none()) {
+            if time(part) + TIME_TO_COPY < time(newest) {
+                bail!(
+                    Data,
+                    "{} sorts before {}, but was modified later, so either may have a key's newest row; {}",
+                    newest.file.shown,
+                    part.file.shown,
+                    spell("give `file.order = name` or `file.order = time`")
+                );
+            }
+            newest = std::cmp::max_by_key(newest, part, |own| time(own));
+        }
+    }
+    Ok(())
+}
 
 pub struct LoadedOrder<'a> {
     /// For each argument's folder: the last argument that covers its own files, and the last that covers its

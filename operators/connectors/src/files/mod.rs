@@ -19,5 +19,6 @@ pub(crate) mod selection;
 pub(crate) mod split_assigner;
 pub(crate) mod split_reader;
 mod table_rules;
+mod target_columns;
 pub(crate) mod watcher;
 mod widening;

@@ -1,6 +1,6 @@
 //! Plans how an input's files are read: infers their schemas and fixes their columns, before the table is touched.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -24,6 +24,7 @@ use super::input_file::{FileRange, InputFile};
 use super::left_out::SkipReason;
 use super::selection::FileSelector;
 use super::table_rules::table_rules;
+use crate::change_events::redelivery;
 use crate::job::Observer;
 use crate::query::Query;
 use crate::settings::Settings;
@@ -222,6 +223,8 @@ impl FilePlanner {
         if parts.is_empty() {
             return Ok(Vec::new());
         }
+        let events = parts.iter().zip(&inferred_files).map(|((part, _), inferred)| (part, &inferred.positions));
+        redelivery::check(&self.selector.file_log, &events.collect::<Vec<_>>())?;
         let (shown, unwanted) = (|nth: usize| &parts[nth].0.file.shown, &mut BTreeMap::new());
         let mut folders: Vec<_> = parts.iter().map(|(part, _)| self.folders(&part.file, unwanted)).collect();
         for (values, inferred) in folders.iter_mut().zip(&inferred_files) {
@@ -231,7 +234,9 @@ impl FilePlanner {
             ColumnTypes::new(self, &mut inferred_files, &folders).map_err(|(nth, error)| error.at(shown(nth)))?;
         self.adopt_first_types(&types)?;
         self.widen(&mut types);
-        let given = self.given().into_iter().flat_map(|given| given.fields()).map(|field| field.name().to_lowercase());
+        let integer_keys = self.integer_keys();
+        let given = self.given().into_iter().flat_map(|given| given.fields()).chain(&integer_keys);
+        let given = given.map(|field| field.name().to_lowercase());
         let is_new = |name: &String| self.expected.as_ref().is_none_or(|expected| position(expected, name).is_none());
         let declared: Vec<_> = given.chain(types.declared().filter(|name| is_new(name)).cloned()).collect();
         self.conventions.declared.extend(declared);
@@ -312,7 +317,7 @@ impl FilePlanner {
                 }
                 _ => {}
             }
-            let record = self.selector.record_planned(&part, inferred.has_rows || inferred.has_truncate, observer)?;
+            let record = self.selector.record_planned(&part, &inferred, observer)?;
             let InferredFile { epochs, has_rows, is_of_events, has_truncate, unchanged, .. } = inferred;
             planned.push(PlannedFile { part, record, reader, epochs, has_rows, is_of_events, has_truncate, unchanged });
         }
@@ -383,38 +388,6 @@ impl FilePlanner {
     /// The `schema` option. It describes the table's columns, so it does not apply to a query's input.
     pub fn given(&self) -> Option<&Arc<Schema>> {
         self.settings.sink.schema.as_ref().filter(|_| self.is_direct())
-    }
-
-    /// The types and constraints that a file's values must meet.
-    fn columns(&self, own: &Fields, expected: &Fields, types: &ColumnTypes) -> Vec<TargetColumn> {
-        let (sink, files) = (&self.settings.sink, &self.settings.files);
-        let given = self.given().map(|given| ByName::new(given.fields()));
-        let column = |name: &String, data_type: &DataType, required| TargetColumn {
-            name: name.clone(),
-            data_type: data_type.clone(),
-            required,
-            has_default: self.is_direct() && self.evolution.has_default(name),
-            exact: types.known.contains_key(&name.to_lowercase())
-                && given.as_ref().is_none_or(|given| given.position(name).is_none()),
-            is_key: self.is_key(name),
-            is_inferred: self.is_inferred
-                && !self.conventions.declared.contains(&name.to_lowercase())
-                && !self.is_control(name),
-            widens_to_text: self.widens_to_text(name),
-            truncate_timestamps: sink.truncate_timestamps,
-        };
-        let not_null: HashSet<_> = expected
-            .iter()
-            .filter(|field| !field.is_nullable() && !self.evolution.replaces_null(field.name()))
-            .map(|field| field.name().to_lowercase())
-            .collect();
-        let is_required = |name: &str| {
-            self.is_direct()
-                && ((files.diff_column.is_none() && not_null.contains(&name.to_lowercase()))
-                    || self.settings.sequence.iter().any(|sequence| same_name(sequence, name)))
-        };
-        let stored = own.iter().map(|field| column(field.name(), field.data_type(), is_required(field.name())));
-        stored.chain(files.control_columns().map(|name| column(name, &DataType::Int64, true))).collect()
     }
 }
 

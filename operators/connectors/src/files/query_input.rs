@@ -24,6 +24,31 @@ impl FilePlanner {
         Some(Schema::new(fields.iter().cloned().chain(fields.iter().filter_map(text)).collect::<Fields>()))
     }
 
+    /// The merge keys and partition columns that are copies of input columns, each with that column.
+    pub(super) fn copied_keys(&self) -> impl Iterator<Item = (&String, String)> {
+        let source = |key: &String| self.query.as_ref().map_or(Some(key.clone()), |query| query.source_of(key));
+        let sink = &self.settings.sink;
+        sink.merge_keys
+            .iter()
+            .chain(sink.partition_columns.iter().flatten())
+            .filter_map(move |key| Some((key, source(key)?)))
+    }
+
+    /// The type that the option `schema` gives a column of the table.
+    pub(super) fn declared_type(&self, name: &str) -> Option<&DataType> {
+        let fields = self.settings.sink.schema.as_ref()?.fields();
+        Some(fields[position(fields, name)?].data_type())
+    }
+
+    /// The input columns that a query copies to keys which `schema` makes integers. Their `1.0` is read as 1.
+    pub(super) fn integer_keys(&self) -> Fields {
+        let field = |(key, source)| {
+            let is_integer = self.declared_type(key as &String).is_some_and(DataType::is_integer);
+            (is_integer && !self.is_direct()).then(|| Field::new(source, DataType::Int64, true))
+        };
+        self.copied_keys().filter_map(field).collect()
+    }
+
     /// Whether the column can become a string without a change to the table.
     pub(super) fn widens_to_text(&self, name: &str) -> bool {
         !self.is_direct() && position(&self.hints, name).is_none_or(|at| self.hints[at].data_type().is_string())

@@ -8,16 +8,17 @@ use std::time::Instant;
 use differential_deltalake_core::error::{Error, Result, bail, error};
 use differential_deltalake_core::options::WriteMode;
 use differential_deltalake_core::options::spell;
-use differential_deltalake_formats::{Extent, OnAmbiguous, OnChanged};
+use differential_deltalake_formats::{Extent, InferredFile, OnAmbiguous, OnChanged};
 
 use super::file_log::{FileLog, LoadedFile};
 use super::input_file::{FileOrigin, FileRange, InputFile, hash_bytes};
-use super::late::LoadedOrder;
+use super::late::{self, LoadedOrder};
 use super::left_out::{SkipReason, SkippedFiles};
 use super::listing::{self, FoundFiles};
 use super::matching::{FileMatch, FileMatcher, FileRelation};
 use super::moved_files;
 use super::watcher::{DEFAULT_SETTLE, FileWatcher};
+use crate::change_events::redelivery;
 use crate::job::Observer;
 use crate::settings::Settings;
 
@@ -156,11 +157,12 @@ impl FileSelector {
         // The unread end of a rotated log is older than the new file at its path.
         parts.sort_by_key(|part| part.was.is_none());
         if in_order && !parts.is_empty() {
+            late::arrange(&mut parts, self.settings.files.order)?;
             let order = LoadedOrder::new(&self.file_log, &roots, all());
-            let late = |part: &FileRange| {
+            let overtaken = |part: &FileRange| {
                 Some((part.file.shown.clone(), order.overtaken_by(&part.file, part.was.as_deref())?.to_owned()))
             };
-            for (shown, last) in parts.iter().filter_map(late).collect::<Vec<_>>() {
+            for (shown, last) in parts.iter().filter_map(overtaken).collect::<Vec<_>>() {
                 match self.settings.files.on_late {
                     OnAmbiguous::Error => bail!(
                         Data,
@@ -326,7 +328,7 @@ impl FileSelector {
     pub fn record_planned(
         &mut self,
         FileRange { file, extent, was, .. }: &FileRange,
-        has_rows: bool,
+        inferred: &InferredFile,
         observer: &dyn Observer,
     ) -> Result<Option<LoadedFile>> {
         self.left_out.read(&file.shown);
@@ -337,6 +339,8 @@ impl FileSelector {
             self.unfinished.insert(name.into());
         }
         let before = self.file_log.get(name).filter(|_| extent.start > 0);
+        let has_rows = inferred.has_rows || inferred.has_truncate;
+        let (last_event, snapshot) = before.map(|own| (own.last_event.clone(), own.snapshot)).unwrap_or_default();
         let (has_no_rows, last_part) =
             (!has_rows && before.is_none_or(|own| own.has_no_rows), before.and_then(|own| own.last_part));
         let (xxh3, reader, was) = (file.hash()?.into(), Some(self.reader.clone()), was.clone());
@@ -347,6 +351,8 @@ impl FileSelector {
         let record =
             LoadedFile { size: file.length, head, xxh3, reader, was, has_no_rows, last_part, ..LoadedFile::default() }
                 .with_signature(&file.signature);
+        let mut record = LoadedFile { last_event, snapshot, ..record };
+        redelivery::remember(&inferred.positions, &mut record);
         self.file_log.add(name, record.clone());
         Ok(Some(record))
     }

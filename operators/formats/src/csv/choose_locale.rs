@@ -116,14 +116,17 @@ impl LocaleResolver<'_> {
         let quotes_words = columns.iter().any(|column| column.has_quoted_word);
         let quotes_text_only =
             header.quoted.contains(&false) && (columns.iter().any(|own| own.has_bare) || !quotes_words);
+        let decimal_comma = self.decimal_comma(header.dialect.separator);
         let kind = |column: &mut CsvColumn| {
             let is_text = self.is_text(column, quotes_text_only);
-            column.candidates = column.evidence.candidates(0);
-            // Whether a key's `1.0` is text or the number 1 depends on the other files too.
-            let is_open = (self.is_key)(&column.name) && column.candidates.is_whole() && column.has_bare;
-            if is_text && (column.has_na || !is_open) {
-                column.candidates = TypeCandidates::text();
-            }
+            // Whether a key's `1.0` is text or the number 1 is for the user to say, once all files are known.
+            let may_be_integers = (self.is_key)(&column.name) && column.has_bare && !column.has_na;
+            let integers = [false, true].into_iter().filter(|comma| decimal_comma.is_none_or(|own| own == *comma));
+            let mut integers = integers.map(|comma| column.evidence.candidates(comma.into()));
+            column.candidates = match integers.find(|own| may_be_integers && own.has_integers_with_point()) {
+                _ if !is_text => column.evidence.candidates(0),
+                integers => integers.unwrap_or(TypeCandidates::text()),
+            };
             let type_of =
                 |variant| (self.typed)(&column.name).unwrap_or_else(|| column.evidence.candidates(variant).data_type());
             let kind = |of: DataType| [of.is_numeric(), of.is_temporal()].iter().position(|is| *is);

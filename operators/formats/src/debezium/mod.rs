@@ -2,6 +2,7 @@
 
 pub(crate) mod connect_schema;
 pub(crate) mod flattened;
+pub(crate) mod positions;
 
 use std::borrow::Cow;
 use std::sync::LazyLock;
@@ -12,6 +13,7 @@ use connect_schema::ConnectSchema;
 use differential_deltalake_core::diff_batch::{DOUBTFUL_DELETE_DIFF, SNAPSHOT_DIFF};
 use differential_deltalake_core::row::schema::same_name;
 use flattened::{DELETED, OPERATION};
+use positions::EventPositions;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -67,7 +69,9 @@ pub struct EventOptions {
     /// Whether a record with none of Debezium's fields is a flattened event too.
     pub has_unmarked_events: bool,
     /// Whether a key such as 0 is real in a delete, and no filler.
-    pub trusts_keys: bool,
+    pub allow_unmatched_deletes: bool,
+    /// Whether an event that is sent again would count twice.
+    pub counts_repeats: bool,
 }
 
 enum RecordKind {
@@ -142,11 +146,13 @@ pub struct EventReader<'a> {
     pub tables: Vec<String>,
     /// Whether any event was not flattened.
     pub has_envelopes: bool,
+    /// If it is set, the events' positions are added to it.
+    pub positions: Option<EventPositions>,
 }
 
 impl<'a> EventReader<'a> {
     pub fn new(events: &'a EventOptions) -> Self {
-        Self { events, schema: None, declared: Vec::new(), tables: Vec::new(), has_envelopes: false }
+        Self { events, schema: None, declared: Vec::new(), tables: Vec::new(), has_envelopes: false, positions: None }
     }
 
     pub fn rows(&mut self, text: &'a str) -> Result<Vec<JsonRow<'a>>, ParseError> {
@@ -163,6 +169,9 @@ impl<'a> EventReader<'a> {
         self.note_table(&source.and_then(|raw| json::members(raw).ok()).unwrap_or_default(), "");
         if op == "t" {
             return self.truncate(&envelope).map(|row| vec![row]);
+        }
+        if let Some(positions) = &mut self.positions {
+            positions.note(op, &envelope);
         }
         self.note_schema(schema, false)?;
         let image = |name| member(&envelope, name).map(|raw| self.image(raw, &envelope)).transpose();
@@ -354,7 +363,10 @@ impl<'a> EventReader<'a> {
         let is_filler =
             |raw: &str| ["null", "\"\"", "0", "0.0", "false"].contains(&raw) || raw.starts_with("\"1970-01-01");
         let has_other = before.pairs().any(|(name, raw)| is_other(name) && !is_filler(raw));
-        if !self.events.trusts_keys && has_other && keys.iter().any(|key| before.get(key).is_some_and(is_filler)) {
+        if !self.events.allow_unmatched_deletes
+            && has_other
+            && keys.iter().any(|key| before.get(key).is_some_and(is_filler))
+        {
             before.diff = DOUBTFUL_DELETE_DIFF;
         }
         before.members.retain(|(name, _)| keys.iter().chain(sequence).any(|kept| same_name(kept, name)));

@@ -26,6 +26,9 @@ impl SchemaInferrer<'_> {
         let work = |block: Block| {
             let (mut summary, mut members, mut count) = (BlockSummary::new(&block), ObservedFields::default(), 0);
             let (mut reader, mut unchanged) = (events.map(debezium::EventReader::new), Vec::new());
+            if let Some(reader) = reader.as_mut().filter(|_| self.request.events.counts_repeats) {
+                reader.positions = Some(Default::default());
+            }
             let is_suspect = is_upsert && events.is_none();
             for (line, record) in layout.records(&block) {
                 let rows = match debezium::rows(&mut reader, record) {
@@ -49,6 +52,7 @@ impl SchemaInferrer<'_> {
                 }
             }
             summary.has_envelopes = reader.as_ref().is_some_and(|reader| reader.has_envelopes);
+            summary.positions = reader.as_mut().and_then(|reader| reader.positions.take()).unwrap_or_default();
             let (declared, tables) = reader.map(|reader| (reader.declared, reader.tables)).unwrap_or_default();
             for fields in &declared {
                 check_limits(fields)?;
@@ -58,7 +62,8 @@ impl SchemaInferrer<'_> {
             }
             Ok((summary, members, unchanged, tables))
         };
-        text.each_block(framing, work, |(summary, later, unchanged, tables), position| {
+        text.each_block(framing, work, |(mut summary, later, unchanged, tables), position| {
+            inferred.positions.extend(std::mem::take(&mut summary.positions));
             inferred.has_unmarked_placeholder |= summary.has_unmarked_placeholder;
             inferred.has_envelopes |= summary.has_envelopes;
             self.take(&mut inferred, summary, position)?;

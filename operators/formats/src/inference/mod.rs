@@ -25,6 +25,7 @@ use crate::conventions::Conventions;
 use crate::csv::Escape;
 use crate::csv::columns::CsvColumn;
 use crate::csv::table::CsvHeader;
+use crate::debezium::positions::EventPositions;
 use crate::debezium::{EventOptions, flattened};
 use crate::json::JsonLayout;
 use crate::options::FileOptions;
@@ -78,6 +79,8 @@ pub struct InferredFile {
     pub is_of_events: bool,
     /// Whether some of those are not flattened.
     pub has_envelopes: bool,
+    /// It is empty unless an event that is sent again would count twice.
+    pub positions: EventPositions,
     /// Whether a record that was not taken for an event has Debezium's placeholder.
     pub(crate) has_unmarked_placeholder: bool,
     pub has_truncate: bool,
@@ -98,6 +101,7 @@ pub struct BlockSummary {
     needs_encoding: bool,
     pub has_rows: bool,
     has_envelopes: bool,
+    positions: EventPositions,
     has_unmarked_placeholder: bool,
     has_truncate: bool,
 }

@@ -13,9 +13,8 @@ const INSTANT: u16 = 1 << 5;
 const LOCAL_TIME: u16 = 1 << 6;
 /// Not a type: every value is an integer in canonical form, so that no two different texts are the same number.
 const PLAIN: u16 = 1 << 7;
-/// Not types either: every value is a whole number, such as `1` or `1.0`; and every value has digits after a point.
+/// Not a type either: every value is a whole number, such as `1` or `1.0`.
 const WHOLE: u16 = 1 << 8;
-const POINTED: u16 = 1 << 9;
 
 /// The types that can hold all the values observed so far.
 #[derive(Clone, Copy, Debug)]
@@ -69,13 +68,8 @@ impl TypeCandidates {
     }
 
     /// Whether all values are whole numbers, and some are written with a point.
-    pub fn is_whole(&self) -> bool {
+    pub fn has_integers_with_point(&self) -> bool {
         self.allowed & WHOLE != 0 && self.scale() > 0
-    }
-
-    /// Whether all values are whole numbers, of which some are written as `1` and others as `1.0`.
-    pub fn mixes_forms_of_integers(&self) -> bool {
-        self.is_whole() && self.allowed & POINTED == 0
     }
 
     /// The type that holds both these values and a column's earlier integers.
@@ -157,7 +151,7 @@ impl TypeCandidates {
         self.digits = (self.digits.0.max(whole.len()), self.digits.1.max(fraction.len()));
         let long = if rest.is_empty() && (whole.len() < 19 || value.parse::<i64>().is_ok()) { LONG } else { 0 };
         let is_whole = exponent.is_empty() && fraction.bytes().all(|digit| digit == b'0');
-        let form = if is_whole { WHOLE } else { 0 } | if fraction.is_empty() { 0 } else { POINTED };
+        let form = if is_whole { WHOLE } else { 0 };
         if exponent.is_empty() && whole.len() + fraction.len() <= 15 {
             return Some(long | form | DOUBLE | DECIMAL);
         }

@@ -30,6 +30,8 @@ pub struct TargetColumn {
     /// Whether to refuse a value that the type would not preserve as it is written.
     pub exact: bool,
     pub is_key: bool,
+    /// The table's key that is a copy of this column. A query may give it another name.
+    pub key_name: Option<String>,
     /// Whether the type was inferred from earlier input. A number that does not fit then calls for widening, and is not
     /// a bad record.
     pub is_inferred: bool,
@@ -48,6 +50,7 @@ impl TargetColumn {
             has_default: false,
             exact: false,
             is_key: false,
+            key_name: None,
             is_inferred: false,
             widens_to_text: false,
             truncate_timestamps: false,
@@ -130,10 +133,10 @@ impl TargetColumn {
             let remedy = widening_remedy(name);
             let expected = type_with_article(target);
             let cause = format!("is not {expected}, which is the type that earlier values gave the column; {remedy}");
-            let is_same_key = self.is_key && text::float::<f64>(text).is_some_and(|number| number.fract() == 0.0);
-            let declaration = spell_option("schema", &declaration(name, &type_));
-            let other = format!(" to make it another key, or {declaration} if it is that number");
-            ParseError::of_value(path, Some(text), if is_same_key { cause + &other } else { cause }).fatal()
+            let key = self.key_name.as_ref().filter(|_| text::float::<f64>(text).is_some_and(|own| own.fract() == 0.0));
+            let declaration = key.map(|key| spell_option("schema", &declaration(key, &type_)));
+            let other = declaration.map(|own| format!(" to make it another key, or {own} if it is that number"));
+            ParseError::of_value(path, Some(text), cause + &other.unwrap_or_default()).fatal()
         })
     }
 }
