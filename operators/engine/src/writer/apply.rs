@@ -44,8 +44,6 @@ struct ActiveChangeset {
     continuation: FileContinuation,
     /// The updates of the next pass, if their keys have been looked up in the stored index.
     looked_up: Option<Vec<ChunkSlice>>,
-    /// How many keys the index had in memory before the pass in progress, if there are several passes.
-    keys_before: Option<u64>,
 }
 
 /// What a pass needs to know of its barrier.
@@ -163,13 +161,11 @@ impl Writer {
         match step {
             PassStep::Split => active.current = Some(current),
             PassStep::Pass(slices) => {
-                let ActiveChangeset { upper: changeset_upper, changeset, passes, continuation, keys_before, .. } =
-                    &mut current;
+                let ActiveChangeset { upper: changeset_upper, changeset, passes, continuation, .. } = &mut current;
                 continuation.has_next_pass = passes.has_next();
                 let scope = PassScope { grouping, upper, now, inserts_only: false };
                 self.run_pass(&slices, scope, changeset, &mut active.report.fault, continuation)?;
                 self.rows.pending_deletes.end_pass(*changeset_upper, &mut changeset.dead, &mut self.buffer)?;
-                *keys_before = keys_before.map(|before| self.rows.expect_growth(before, passes.left()));
                 active.current = Some(current);
             }
             PassStep::Done => {
@@ -233,12 +229,11 @@ impl Writer {
         }
         changeset.offsets = offsets;
         let passes = Passes::new(updates, &self.buffer, mode == WriteMode::Append)?;
-        let keys_before = (passes.left() > 1).then(|| self.rows.index_size().0);
         let stored = self.eager_flush.take_before(take_before, &mut changeset);
         if !stored.is_empty() {
             self.tell_committer(ToCommitter::Written(stored));
         }
-        Ok(Some(ActiveChangeset { upper, changeset, passes, continuation, looked_up: None, keys_before }))
+        Ok(Some(ActiveChangeset { upper, changeset, passes, continuation, looked_up: None }))
     }
 
     fn end_changeset(&mut self, current: ActiveChangeset, grouping: Grouping) -> Result<Changeset> {

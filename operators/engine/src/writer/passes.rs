@@ -83,11 +83,6 @@ impl Passes {
         !self.batches.is_empty() || !self.shares.is_empty()
     }
 
-    /// About how many passes are left.
-    pub fn left(&self) -> usize {
-        self.batches.len().max(self.shares.len())
-    }
-
     /// Splits some updates, or returns the next pass. `reduce` shrinks a share that gets far more than an even part of
     /// them.
     pub fn step(

@@ -69,14 +69,6 @@ impl RowLocations {
         self.index.size()
     }
 
-    /// Prepares the index to grow in each of the passes that are `left` as it has since it had `keys_before`. Many small
-    /// steps would leave about as much memory again in holes. Returns how many keys it has now.
-    pub(super) fn expect_growth(&mut self, keys_before: u64, left: usize) -> u64 {
-        let keys = self.index.size().0;
-        self.index.expect(keys + keys.saturating_sub(keys_before) * left as u64);
-        keys
-    }
-
     /// Looks up a batch of keys, as [`RowIndex::lookup`] does.
     pub(super) fn lookup(&self, keys: &[Fingerprint], entries: &mut [Option<IndexEntry>]) {
         self.index.lookup(keys, entries);
