@@ -157,7 +157,9 @@ impl FileSelector {
         // The unread end of a rotated log is older than the new file at its path.
         parts.sort_by_key(|part| part.was.is_none());
         if in_order && !parts.is_empty() {
-            late::arrange(&mut parts, self.settings.files.order)?;
+            if self.settings.files.epoch_column.is_none() {
+                late::arrange(&mut parts, self.settings.files.order)?;
+            }
             let order = LoadedOrder::new(&self.file_log, &roots, all());
             let overtaken = |part: &FileRange| {
                 Some((part.file.shown.clone(), order.overtaken_by(&part.file, part.was.as_deref())?.to_owned()))
