@@ -35,7 +35,7 @@ from spark_session import Spark
 
 IS_THOROUGH = os.environ.get("EXPRESSIONS") == "all"
 NOTES = Path(__file__).with_name("sparks_answers.json")
-SOURCE = Path(__file__).parents[2] / "operators/sql/src"
+SOURCE = Path(__file__).parents[2] / "operators"
 
 # Each list's type, and its values with `|` between them. Each also has a null.
 DOUBLES = "0.0|-0.0|0.5|-0.5|1.0|-1.0|2.5|-2.5|1.005|1234.5678|1e-5|1e16|9007199254740993|1e300|5e-324|inf|-inf|nan"
@@ -442,7 +442,8 @@ def test_an_expression_gives_duckdbs_answer_or_sparks(
 
 
 def test_every_function_is_compared_or_has_a_reason() -> None:
-    source = "".join(file.read_text() for file in [*SOURCE.glob("functions/*.rs"), SOURCE / "audit.rs"])
+    files = [*SOURCE.glob("expressions/src/functions/*.rs"), SOURCE / "sql/src/audit.rs"]
+    source = "".join(file.read_text() for file in files)
     rules = "".join(re.findall(r"const RULES: [^=]*=(.*?)\];\n\n", source, re.DOTALL))
     listed = " ".join(re.findall(r"const (?:DATAFUSION_FUNCTIONS|AGGREGATES): [^=]*=([^;]*);", source))
     offered = {*re.findall(r'\(\s*"([^"]+)",', rules), *re.findall(r"\w+", listed)}
