@@ -185,3 +185,25 @@ def test_flattened_events(postgres: Postgres, table: Table, other: Table, schema
     load_each_event(source, other, "merge_keys=id")
     assert_equal(postgres, name, table, "id, note, body")
     assert_equal(postgres, name, other, "id, note, body")
+
+
+def test_a_mirror_takes_equal_rows_and_refuses_a_redelivery(postgres: Postgres, table: Table) -> None:
+    postgres.sql(
+        """CREATE TABLE bag (id int, note text); ALTER TABLE bag REPLICA IDENTITY FULL;
+        INSERT INTO bag SELECT n % 7 FROM generate_series(1, 5000) n;"""
+    )
+    source, options = connect(postgres, "bag", table, **NO_SCHEMA), ["write_mode=mirror", "on_restart=resume"]
+    with source.running():
+        source.until("the snapshot is over", lambda: '"snapshot":"last"' in source.events())
+        postgres.sql(
+            """COPY bag (id) FROM PROGRAM 'yes 8 | head -n 3000';
+            INSERT INTO bag VALUES (8), (8); UPDATE bag SET id = 9 WHERE id = 1; DELETE FROM bag WHERE id = 2;
+            INSERT INTO bag VALUES (8, NULL), (0, 'the end');"""
+        )
+        source.until("the last change has come", lambda: "the end" in source.events())
+    load(table, *options)
+    assert_equal(postgres, "bag", table, "id, note")
+
+    events = [line for line in source.events().splitlines() if '"op"' in line]
+    (table.inbox / "again.jsonl").write_text("".join(line + "\n" for line in events[-3:]))
+    assert "sent before" in refusal("load", table.inbox, "--table", table.path, *options)

@@ -377,5 +377,7 @@ fn an_event_that_is_sent_again_never_counts_twice() {
         view.file("in/2.jsonl", format!("{again}\n"));
         crate::sql_statements::insert(&view, query, "").refused(&[cause]);
         assert_eq!(view.rows(), ["4"]);
+        crate::sql_statements::insert(&view, query, "--on-duplicate load").ok();
+        assert_eq!(view.rows(), ["5"]);
     }
 }

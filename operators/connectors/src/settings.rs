@@ -8,7 +8,7 @@ use differential_deltalake_core::options::{
 use differential_deltalake_core::row::schema::same_name;
 use differential_deltalake_dataflow::source::position::Position;
 use differential_deltalake_delta::source::options::SourceConfig;
-use differential_deltalake_formats::{EventOptions, FileOptions};
+use differential_deltalake_formats::{EventOptions, FileOptions, OnAmbiguous};
 
 use crate::job::{Job, JobInput};
 
@@ -196,7 +196,8 @@ impl Settings {
                 }
             }
             None => {
-                EventOptions { is_upsert, counts_repeats: self.sink.write_mode.mirrors(), ..EventOptions::default() }
+                let refuses_repeats = self.sink.write_mode.mirrors() && self.files.on_duplicate != OnAmbiguous::Load;
+                EventOptions { is_upsert, refuses_repeats, ..EventOptions::default() }
             }
         }
     }

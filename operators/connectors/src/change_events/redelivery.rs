@@ -3,16 +3,30 @@
 //! A connector that restarts sends all events since its last stored offset. So it also repeats the last event of some
 //! file, and a file's record need keep only that one.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
-use differential_deltalake_core::error::{Result, bail};
+use differential_deltalake_core::error::{Error, Result, error};
+use differential_deltalake_core::options::spell;
 use differential_deltalake_formats::EventPositions;
 
 use crate::files::file_log::{FileLog, LoadedFile};
 use crate::files::input_file::FileRange;
 
-const REMEDY: &str = "load the events into a table with `merge_keys` and a `sequence_column` such as `source.lsn`, and \
-                      use that table as the input";
+fn refuse(shown: &str, what: &str) -> Error {
+    error!(
+        Data,
+        "{shown} has {what}, which would count twice; load the events into a table with `merge_keys` and a \
+         `sequence_column` such as `source.lsn`, and use that table as the input, or {}",
+        spell("give `file.on_duplicate = load` if these are more rows")
+    )
+}
+
+/// The events that occur once at their position. A bulk insert gives equal rows one position, and may span files.
+fn single(together: &[(u64, u128)]) -> impl Iterator<Item = u128> {
+    let mut counts = HashMap::<_, usize>::new();
+    together.iter().for_each(|(_, event)| *counts.entry(*event).or_default() += 1);
+    together.iter().map(|(_, event)| *event).filter(move |event| counts[event] == 1)
+}
 
 pub fn check(file_log: &FileLog, files: &[(&FileRange, &EventPositions)]) -> Result<()> {
     if files.iter().all(|(_, own)| own.streamed.is_empty() && own.snapshots.is_empty()) {
@@ -26,14 +40,12 @@ pub fn check(file_log: &FileLog, files: &[(&FileRange, &EventPositions)]) -> Res
     let mut snapshot = loaded().find_map(|record| record.snapshot);
     for (FileRange { file, .. }, events) in files {
         if events.snapshots.iter().any(|own| *snapshot.get_or_insert(*own) != *own) {
-            bail!(Data, "{} has a second snapshot, whose rows would count twice; {REMEDY}", file.shown);
+            return Err(refuse(&file.shown, "a second snapshot"));
         }
-        // A bulk insert may give equal rows one position.
         for together in events.streamed.chunk_by(|a, b| a.0 == b.0) {
-            if together.iter().any(|(_, event)| seen.contains(event)) {
-                bail!(Data, "{} has an event that was sent before, which would count twice; {REMEDY}", file.shown);
+            if !single(together).all(|event| seen.insert(event)) {
+                return Err(refuse(&file.shown, "an event that was sent before"));
             }
-            seen.extend(together.iter().map(|(_, event)| event));
         }
     }
     Ok(())
@@ -41,6 +53,7 @@ pub fn check(file_log: &FileLog, files: &[(&FileRange, &EventPositions)]) -> Res
 
 /// Adds what later runs need to know of a file's events to its record.
 pub fn remember(events: &EventPositions, record: &mut LoadedFile) {
-    record.last_event = events.streamed.last().map(|(_, event)| format!("{event:x}")).or(record.last_event.take());
+    let last = events.streamed.chunk_by(|a, b| a.0 == b.0).rev().find_map(|together| single(together).last());
+    record.last_event = last.map(|event| format!("{event:x}")).or(record.last_event.take());
     record.snapshot = events.snapshots.first().copied().or(record.snapshot);
 }

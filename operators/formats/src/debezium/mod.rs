@@ -70,8 +70,8 @@ pub struct EventOptions {
     pub has_unmarked_events: bool,
     /// Whether a key such as 0 is real in a delete, and no filler.
     pub allow_unmatched_deletes: bool,
-    /// Whether an event that is sent again would count twice.
-    pub counts_repeats: bool,
+    /// Whether an event that is sent again is refused, because it would count twice.
+    pub refuses_repeats: bool,
 }
 
 enum RecordKind {

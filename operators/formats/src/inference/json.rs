@@ -26,7 +26,7 @@ impl SchemaInferrer<'_> {
         let work = |block: Block| {
             let (mut summary, mut members, mut count) = (BlockSummary::new(&block), ObservedFields::default(), 0);
             let (mut reader, mut unchanged) = (events.map(debezium::EventReader::new), Vec::new());
-            if let Some(reader) = reader.as_mut().filter(|_| self.request.events.counts_repeats) {
+            if let Some(reader) = reader.as_mut().filter(|_| self.request.events.refuses_repeats) {
                 reader.positions = Some(Default::default());
             }
             let is_suspect = is_upsert && events.is_none();
