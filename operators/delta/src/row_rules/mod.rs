@@ -39,7 +39,8 @@ impl RowRules {
             })
         };
         let constraints = table_spec.constraints.iter().map(|(name, sql)| {
-            let remedy = "write it another way or, if the table exists, have Spark run `ALTER TABLE … DROP CONSTRAINT`";
+            let remedy = "for a new table, write it another way or give its columns their types with `schema`, and for \
+                          an existing one, have Spark run `ALTER TABLE … DROP CONSTRAINT`";
             Rule::new(layout, format!("the constraint `{name}`"), sql.clone(), &DataType::Boolean, remedy)
         });
         const NEW_TABLE: &str = "write to a new table, and have Spark merge that into this one";
