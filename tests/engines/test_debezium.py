@@ -196,14 +196,20 @@ def test_a_mirror_takes_equal_rows_and_refuses_a_redelivery(postgres: Postgres, 
     with source.running():
         source.until("the snapshot is over", lambda: '"snapshot":"last"' in source.events())
         postgres.sql(
-            """COPY bag (id) FROM PROGRAM 'yes 8 | head -n 3000';
-            INSERT INTO bag VALUES (8), (8); UPDATE bag SET id = 9 WHERE id = 1; DELETE FROM bag WHERE id = 2;
+            """INSERT INTO bag VALUES (8), (8); UPDATE bag SET id = 9 WHERE id = 1; DELETE FROM bag WHERE id = 2;
             INSERT INTO bag VALUES (8, NULL), (0, 'the end');"""
         )
         source.until("the last change has come", lambda: "the end" in source.events())
-    load(table, *options)
-    assert_equal(postgres, "bag", table, "id, note")
+        load(table, *options)
+        assert_equal(postgres, "bag", table, "id, note")
 
-    events = [line for line in source.events().splitlines() if '"op"' in line]
-    (table.inbox / "again.jsonl").write_text("".join(line + "\n" for line in events[-3:]))
-    assert "sent before" in refusal("load", table.inbox, "--table", table.path, *options)
+        events, again = [line for line in source.events().splitlines() if '"op"' in line], table.inbox / "again.jsonl"
+        again.write_text("".join(line + "\n" for line in events[-3:]))
+        assert "sent before" in refusal("load", table.inbox, "--table", table.path, *options)
+        again.unlink()
+
+        postgres.sql("COPY bag (id) FROM PROGRAM 'yes 8 | head -n 3000'; INSERT INTO bag VALUES (0, 'copied');")
+        source.until("the copy has come", lambda: "copied" in source.events())
+    assert "--on-duplicate load" in refusal("load", table.inbox, "--table", table.path, *options)
+    load(table, *options, "--on-duplicate=load")
+    assert_equal(postgres, "bag", table, "id, note")

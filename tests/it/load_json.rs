@@ -361,7 +361,9 @@ fn a_placeholder_is_never_upserted_even_if_nothing_else_marks_its_file_as_events
 #[test]
 fn an_event_that_is_sent_again_never_counts_twice() {
     let create = |op, lsn, key| event(op, lsn, Value::Null, json!({"k": key}));
-    let first = [create("r", 5, 1), create("c", 10, 2), create("c", 10, 2), create("c", 11, 3)];
+    let first = [create("r", 5, 1), create("c", 9, 2), create("c", 10, 2), create("c", 11, 3)];
+    let twice = [create("c", 10, 2), create("c", 10, 2)];
+    load(&Table::new(), &twice, "--set write_mode=mirror").refused(&["sent before", "--on-duplicate load"]);
     for (again, cause) in [(create("c", 11, 3), "sent before"), (create("r", 50, 1), "second snapshot")] {
         let (mirror, flags) = (Table::new(), "--set write_mode=mirror --set on_restart=resume");
         load(&mirror, &first, flags).ok();

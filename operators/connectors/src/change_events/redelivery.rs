@@ -3,7 +3,7 @@
 //! A connector that restarts sends all events since its last stored offset. So it also repeats the last event of some
 //! file, and a file's record need keep only that one.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use differential_deltalake_core::error::{Error, Result, error};
 use differential_deltalake_core::options::spell;
@@ -17,15 +17,8 @@ fn refuse(shown: &str, what: &str) -> Error {
         Data,
         "{shown} has {what}, which would count twice; load the events into a table with `merge_keys` and a \
          `sequence_column` such as `source.lsn`, and use that table as the input, or {}",
-        spell("give `file.on_duplicate = load` if these are more rows")
+        spell("give `file.on_duplicate = load` if these are more rows, as a bulk insert of equal ones gives")
     )
-}
-
-/// The events that occur once at their position. A bulk insert gives equal rows one position, and may span files.
-fn single(together: &[(u64, u128)]) -> impl Iterator<Item = u128> {
-    let mut counts = HashMap::<_, usize>::new();
-    together.iter().for_each(|(_, event)| *counts.entry(*event).or_default() += 1);
-    together.iter().map(|(_, event)| *event).filter(move |event| counts[event] == 1)
 }
 
 pub fn check(file_log: &FileLog, files: &[(&FileRange, &EventPositions)]) -> Result<()> {
@@ -42,10 +35,8 @@ pub fn check(file_log: &FileLog, files: &[(&FileRange, &EventPositions)]) -> Res
         if events.snapshots.iter().any(|own| *snapshot.get_or_insert(*own) != *own) {
             return Err(refuse(&file.shown, "a second snapshot"));
         }
-        for together in events.streamed.chunk_by(|a, b| a.0 == b.0) {
-            if !single(together).all(|event| seen.insert(event)) {
-                return Err(refuse(&file.shown, "an event that was sent before"));
-            }
+        if !events.streamed.iter().all(|event| seen.insert(*event)) {
+            return Err(refuse(&file.shown, "an event that was sent before"));
         }
     }
     Ok(())
@@ -53,7 +44,6 @@ pub fn check(file_log: &FileLog, files: &[(&FileRange, &EventPositions)]) -> Res
 
 /// Adds what later runs need to know of a file's events to its record.
 pub fn remember(events: &EventPositions, record: &mut LoadedFile) {
-    let last = events.streamed.chunk_by(|a, b| a.0 == b.0).rev().find_map(|together| single(together).last());
-    record.last_event = last.map(|event| format!("{event:x}")).or(record.last_event.take());
+    record.last_event = events.streamed.last().map(|event| format!("{event:x}")).or(record.last_event.take());
     record.snapshot = events.snapshots.first().copied().or(record.snapshot);
 }

@@ -9,8 +9,8 @@ const POSITION: [&str; 7] = ["lsn", "file", "pos", "row", "change_lsn", "event_s
 
 #[derive(Clone, Debug, Default)]
 pub struct EventPositions {
-    /// For each streamed event in order, the hashes of its position and of the whole event.
-    pub streamed: Vec<(u64, u128)>,
+    /// For each streamed event in order, the hash of its position and its rows.
+    pub streamed: Vec<u128>,
     /// The hashes of the positions of the first two snapshots.
     pub snapshots: Vec<u64>,
 }
@@ -26,7 +26,7 @@ impl EventPositions {
         } else if !position.is_empty() {
             let [before, after] = ["before", "after"].map(|name| member(envelope, name).unwrap_or_default());
             let whole = [&position, op, before, after].join("\n");
-            self.streamed.push((xxh3_64(position.as_bytes()), xxh3_128(whole.as_bytes())));
+            self.streamed.push(xxh3_128(whole.as_bytes()));
         }
     }
 
