@@ -23,15 +23,15 @@ use crate::data_files::encode::NewFile;
 use crate::data_files::read::{DataFileReader, ReadExtras, ReadRows, RowSelector};
 use crate::row_rules::RowRules;
 
-/// The fields of a column that are another program's. Those inside an array or a map are left out, since the elements
+/// The fields of a column that a row keeps from the row that it replaces. Those inside an array or a map are left out, since the elements
 /// of a new array have no counterparts in the old one.
-enum OthersFields {
+enum KeptFields {
     All,
     /// Some fields of a struct, by position.
-    Some(Vec<(usize, OthersFields)>),
+    Some(Vec<(usize, KeptFields)>),
 }
 
-impl OthersFields {
+impl KeptFields {
     fn among(fields: &Fields, prefix: &str, others: &BTreeSet<String>) -> Vec<(usize, Self)> {
         let of_field = |field: &Field| {
             let path = format!("{prefix}{}", field.name().to_lowercase());
@@ -93,7 +93,7 @@ impl Rewriter<'_> {
     /// Replaces each inserted file that has a row to complete, and returns the replacements. It advances the marks.
     pub fn complete_new_rows(&self, changes: &mut ChangedRows) -> Result<Vec<DataFile>> {
         let Self { store, layout, on_rows, .. } = *self;
-        let others = OthersFields::among(layout.updates.fields(), "", &layout.kept_fields);
+        let others = KeptFields::among(layout.updates.fields(), "", &layout.kept_fields);
         let stored = self.read_kept_values(changes, &others)?;
         let rules = layout.always_completes_new_rows().then(|| RowRules::new(layout)).transpose()?;
         let rules = rules.filter(|rules| rules.has_late_rules(layout));
@@ -128,7 +128,7 @@ impl Rewriter<'_> {
         Ok(completed)
     }
 
-    fn read_kept_values(&self, changes: &ChangedRows, others: &[(usize, OthersFields)]) -> Result<StoredValues> {
+    fn read_kept_values(&self, changes: &ChangedRows, others: &[(usize, KeptFields)]) -> Result<StoredValues> {
         let Self { store, layout, on_rows, .. } = *self;
         let nulls = others.iter().map(|(at, _)| new_null_array(layout.updates.field(*at).data_type(), 1));
         let nulls: Vec<_> = nulls.chain(layout.keeps_row_ids().then(|| new_null_array(&DataType::Int64, 1))).collect();
@@ -171,7 +171,7 @@ impl Rewriter<'_> {
     fn complete(
         &self,
         file: &DataFile,
-        others: &[(usize, OthersFields)],
+        others: &[(usize, KeptFields)],
         stored: &StoredValues,
         finish: &mut dyn FnMut(&mut [ArrayRef]) -> Result<()>,
     ) -> Result<DataFile> {

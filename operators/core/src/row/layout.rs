@@ -156,8 +156,8 @@ impl Layout {
         self.has_conditions && (self.keeps_others_values() || self.checks_all_at_commit())
     }
 
-    /// With `merge_schema`, a worker may take a column for kept that has become the stream's own. The rules that it
-    /// leaves to the commit are then not known, so the commit applies all.
+    /// With `merge_schema`, a worker may leave a rule to the commit after the rule's column has stopped being kept. So
+    /// the commit applies every rule.
     pub fn checks_all_at_commit(&self) -> bool {
         self.options.merge_schema && self.options.write_mode == WriteMode::Upsert
     }
