@@ -7,12 +7,11 @@ use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, make_arr
 use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::compute::kernels::cmp;
 use arrow::compute::{SortOptions, and_kleene, or_kleene};
-use arrow::datatypes::{
-    DataType, Field, Float32Type, Float64Type, IntervalMonthDayNano, IntervalMonthDayNanoType, Schema,
-};
+use arrow::datatypes::{DataType, Field, IntervalMonthDayNano, IntervalMonthDayNanoType, Schema};
 use datafusion_common::{Result, exec_err};
 use datafusion_expr::{ColumnarValue, Operator};
 use datafusion_physical_expr::expressions::{Column, in_list, lit};
+use differential_deltalake_core::row::floats;
 
 use crate::calendar::NANOS_PER_DAY;
 use crate::casts::cast;
@@ -33,16 +32,7 @@ fn has_several_encodings(data_type: &DataType) -> bool {
 fn canonical(values: &ArrayRef) -> Result<ArrayRef> {
     Ok(match values.data_type() {
         other if !has_several_encodings(other) => values.clone(),
-        DataType::Float32 => Arc::new(
-            values
-                .as_primitive::<Float32Type>()
-                .unary::<_, Float32Type>(|x| if x.is_nan() { f32::NAN } else { x + 0.0 }),
-        ),
-        DataType::Float64 => Arc::new(
-            values
-                .as_primitive::<Float64Type>()
-                .unary::<_, Float64Type>(|x| if x.is_nan() { f64::NAN } else { x + 0.0 }),
-        ),
+        DataType::Float32 | DataType::Float64 => floats::canonical(values),
         DataType::Interval(_) => {
             let intervals = values.as_primitive::<IntervalMonthDayNanoType>();
             Arc::new(

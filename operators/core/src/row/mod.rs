@@ -9,6 +9,7 @@ pub mod evolution;
 pub mod field_path;
 pub mod field_rules;
 pub mod fingerprint;
+pub mod floats;
 pub mod gather;
 pub mod identity_columns;
 pub mod layout;

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, NullArray, make_comparator, new_null_array};
 use arrow::compute::{SortOptions, concat};
-use arrow::datatypes::{DataType, Float32Type, Float64Type};
+use arrow::datatypes::DataType;
 use differential_deltalake_core::error::{Result, error};
 use differential_deltalake_core::row::conform::show;
+use differential_deltalake_core::row::floats::canonical;
 use differential_deltalake_core::row::table_layout::TableLayout;
 #[cfg(feature = "constraints")]
 use differential_deltalake_expressions::spark::SparkExpression;
@@ -146,15 +147,5 @@ impl Rule {
     fn violation(&self, layout: &TableLayout, columns: &[ArrayRef], row: usize, what: &str) -> Violation {
         let values = layout.describe_values(self.columns().iter().copied(), columns, row);
         Violation { row, cause: if values.is_empty() { what.into() } else { format!("{what} with {values}") } }
-    }
-}
-
-/// Spark finds both zeros equal, and all NaNs.
-fn canonical(values: &ArrayRef) -> ArrayRef {
-    let one = |x: f64| if x.is_nan() { f64::NAN } else { x + 0.0 };
-    match values.data_type() {
-        DataType::Float32 => Arc::new(values.as_primitive::<Float32Type>().unary::<_, Float64Type>(|x| one(x.into()))),
-        DataType::Float64 => Arc::new(values.as_primitive::<Float64Type>().unary::<_, Float64Type>(one)),
-        _ => values.clone(),
     }
 }

@@ -9,8 +9,9 @@ use arrow::array::{Array, ArrayRef, AsArray, make_comparator, new_null_array};
 use arrow::compute::SortOptions;
 use arrow::datatypes::{DataType, Fields, Float32Type, Float64Type, TimestampMicrosecondType};
 use differential_deltalake_core::row::fingerprint::Fingerprinter;
+use differential_deltalake_core::row::floats::canonical;
 
-use super::filter::{Comparison, Filter, canonical};
+use super::filter::{Comparison, Filter};
 
 /// If a filter allows more combinations of bucket-column values than this, no bucket is skipped.
 const MAX_COMBINATIONS: usize = 10_000;

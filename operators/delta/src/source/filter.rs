@@ -1,13 +1,12 @@
 //! A source's row filter: comparisons of columns with literals, with SQL's syntax and null semantics.
 
-use std::sync::Arc;
-
-use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, Scalar, StringArray};
+use arrow::array::{ArrayRef, BooleanArray, RecordBatch, Scalar, StringArray};
 use arrow::compute::kernels::cmp;
 use arrow::compute::{and_kleene, is_not_null, is_null, or_kleene};
-use arrow::datatypes::{DataType, Fields, Float32Type, Float64Type};
+use arrow::datatypes::{DataType, Fields};
 use arrow::error::ArrowError;
 use differential_deltalake_core::error::{Error, Result, bail, error};
+use differential_deltalake_core::row::floats::canonical;
 use differential_deltalake_core::row::schema::type_name;
 use differential_deltalake_core::row::table_layout::find_all;
 use differential_deltalake_core::row::text;
@@ -51,23 +50,6 @@ impl Comparison {
             Greater => (Less, AtMost),
             AtLeast => (AtMost, Less),
         }
-    }
-}
-
-/// `array` with -0.0 turned into 0.0 and all NaNs into one, which then sorts above every number, as in SQL.
-pub fn canonical(array: &ArrayRef) -> ArrayRef {
-    match array.data_type() {
-        DataType::Float32 => Arc::new(
-            array
-                .as_primitive::<Float32Type>()
-                .unary::<_, Float32Type>(|x| if x.is_nan() { f32::NAN } else { x + 0.0 }),
-        ),
-        DataType::Float64 => Arc::new(
-            array
-                .as_primitive::<Float64Type>()
-                .unary::<_, Float64Type>(|x| if x.is_nan() { f64::NAN } else { x + 0.0 }),
-        ),
-        _ => array.clone(),
     }
 }
 
