@@ -136,3 +136,14 @@ def test_a_json_record_that_leaves_a_column_out_gets_its_default(spark: Spark, t
     (table.inbox / "a.jsonl").write_text('{"id": 1}\n{"id": 2, "status": "done", "n": null}\n')
     ddlake("load", table.inbox, "--table", table.path)
     spark.agrees(table, [(1, "open", 7), (2, "done", None)])
+
+
+def test_the_remedy_for_iceberg_compatibility_works(spark: Spark, table: Table, other: Table) -> None:
+    properties = "'delta.enableIcebergCompatV2' = true, 'delta.columnMapping.mode' = 'name'"
+    spark.sql(f"CREATE TABLE {table} (id long, v string) USING delta TBLPROPERTIES ({properties})")
+    spark.sql(f"INSERT INTO {table} VALUES (1, 'a')")
+    assert "have Spark merge" in table.refuses("id,v 1,b 2,b", UPSERT)
+    other.load("id,v 1,b 2,b", UPSERT)
+    actions = "WHEN MATCHED THEN UPDATE SET * WHEN NOT MATCHED THEN INSERT *"
+    spark.sql(f"MERGE INTO {table} t USING {other} s ON t.id = s.id {actions}")
+    assert spark.rows(table) == [(1, "b"), (2, "b")]
