@@ -1,12 +1,12 @@
 use differential_dataflow::input::Input;
-use differential_deltalake::{Cluster, Error, Restart, SinkDelta, SinkOptions};
+use differential_deltalake::{Cluster, Error, Persist, SinkDelta, SinkOptions};
 
 fn main() -> Result<(), Error> {
-    let options = SinkOptions::new("lake/words").column_names(["word", "count"]).on_restart(Restart::Reconcile);
+    let options = SinkOptions::new("lake/words").column_names(["word", "count"]);
     let summaries = Cluster::new(2).run(move |worker| {
         let (mut words, sink) = worker.dataflow::<u64, _, _>(|scope| {
             let (input, words) = scope.new_collection::<String, isize>();
-            (input, words.count().sink_delta(&options))
+            (input, words.persist("words").count().sink_delta(&options))
         });
         let epoch = sink.resume_epoch(worker)?;
         words.advance_to(epoch);

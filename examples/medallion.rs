@@ -12,7 +12,7 @@ use std::path::Path;
 use differential_dataflow::input::Input;
 use differential_dataflow::operators::CountTotal;
 use differential_deltalake::{
-    Cluster, Joins, Restart, SinkDelta, SinkOptions, SinkSummary, SourceDelta, SourceOptions, WriteMode,
+    Cluster, Joins, Persist, Restart, SinkDelta, SinkOptions, SinkSummary, SourceDelta, SourceOptions, WriteMode,
 };
 use serde::{Deserialize, Serialize};
 use timely::worker::Worker;
@@ -96,16 +96,15 @@ fn silver(worker: &mut Worker, lake: &Path, follow: bool) -> Result<SinkSummary,
     Ok(sink.finish(worker)?)
 }
 
-/// Each airline's arrivals and delay by month. The sums are state, so it reads a snapshot and reconciles.
+/// Each airline's arrivals and delay by month. It stores its sums, and so reads only new versions too.
 fn gold(worker: &mut Worker, lake: &Path, follow: bool) -> Result<SinkSummary, Failure> {
     let arrivals = SourceOptions::new(lake.join("silver")).columns(["airline", "month", "arr_delay"]).follow(follow);
-    let options = SinkOptions::new(lake.join("gold"))
-        .column_names(["airline", "month", "arrivals", "delay_minutes"])
-        .on_restart(Restart::Reconcile);
+    let options = SinkOptions::new(lake.join("gold")).column_names(["airline", "month", "arrivals", "delay_minutes"]);
     let sink = worker.dataflow::<u64, _, _>(|scope| {
         let (arrivals, _) = scope.source_delta::<(String, i32, isize)>(&arrivals);
         arrivals
             .explode(|(airline, month, delay)| Some(((airline, month), (1isize, delay))))
+            .persist("sums")
             .count_total()
             .sink_delta(&options)
     });

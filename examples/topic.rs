@@ -1,16 +1,18 @@
-//! Two tables fed exactly once from one Kafka-like topic, on any number of workers and processes.
+//! Three tables fed exactly once from one Kafka-like topic, on any number of workers and processes.
 //!
 //! `cargo run --release --example topic -- FOLDER RECORDS [-w WORKERS] [-n PROCESSES -p PROCESS -h HOSTFILE]`
 //!
-//! `FOLDER/payments` gets every record, and `FOLDER/latest` each account's last one. Kill any process at
-//! any moment, and start again with another number of workers or processes: both tables end the same.
-//! `latest` commits less often than `payments`, so a kill nearly always falls between their commits.
+//! `FOLDER/payments` gets every record, `FOLDER/latest` each account's last one, and `FOLDER/totals` each account's
+//! sum. The sums are stored state, so no run reads the topic from its beginning again. Kill any process at any moment,
+//! and start again with another number of workers or processes: the tables end the same. `latest` commits less often
+//! than the others, so a kill nearly always falls between their commits.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use differential_dataflow::input::Input;
-use differential_deltalake::{Cluster, SinkDelta, SinkOptions, Trigger, WriteMode, resume_together};
+use differential_dataflow::operators::CountTotal;
+use differential_deltalake::{Cluster, Persist, SinkDelta, SinkOptions, Trigger, WriteMode, resume_together};
 use rand::Rng;
 use serde::{Deserialize, Serialize};
 
@@ -48,22 +50,27 @@ fn main() -> Result<(), Failure> {
         .merge_keys(["account"])
         .sequence_column("position")
         .trigger(Trigger::Every(Duration::from_millis(200)));
+    let totals = SinkOptions::new(format!("{folder}/totals")).column_names(["account", "payments", "cents"]);
 
     let summaries = Cluster::from_args(std::env::args())?.run(move |worker| -> Result<_, Failure> {
         let (mut input, sinks) = worker.dataflow::<u64, _, _>(|scope| {
-            let (input, payments) = scope.new_collection();
-            (input, [payments.clone().sink_delta(&every), payments.sink_delta(&latest)])
+            let (input, payments) = scope.new_collection::<Payment, isize>();
+            let sums = payments.clone().explode(|payment| Some((payment.account, (1isize, payment.cents as isize))));
+            let sums = sums.persist("totals").count_total();
+            (input, [payments.clone().sink_delta(&every), payments.sink_delta(&latest), sums.sink_delta(&totals)])
         });
-        let mut points = resume_together(worker, &[&sinks[0], &sinks[1]])?.sinks;
+        let mut points = resume_together(worker, &sinks.each_ref())?.sinks;
         points.sort_by_key(|point| point.epoch);
+        points.dedup_by_key(|point| point.epoch);
         let mine = (worker.index()..PARTITIONS).step_by(worker.peers());
         let mut next = mine.map(|p| Ok((p, position(&points[0].offsets, p)?))).collect::<Result<Vec<_>, Failure>>()?;
         input.advance_to(points[0].epoch);
 
-        // The sink that is ahead drops the epochs before its frontier. So the records that it holds, and
+        // A sink that is ahead drops the epochs before its frontier. So the records that it holds, and
         // no others, are fed before that frontier.
-        let mut catch_up = Some(&points[1]).filter(|ahead| ahead.epoch > points[0].epoch);
-        while catch_up.is_some() || next.iter().any(|(_, offset)| *offset < end) {
+        let mut ahead = points[1..].iter();
+        while ahead.len() > 0 || next.iter().any(|(_, offset)| *offset < end) {
+            let catch_up = ahead.next();
             let epoch = catch_up.map_or(*input.time(), |ahead| ahead.epoch - 1);
             input.advance_to(epoch);
             for (partition, offset) in &mut next {
@@ -76,16 +83,19 @@ fn main() -> Result<(), Failure> {
                 *offset = until;
                 sinks.iter().try_for_each(|sink| sink.record_offset(epoch, format!("topic/{partition}"), until))?;
             }
-            catch_up = None;
             input.advance_to(epoch + 1);
             input.flush();
             // Workers keep in step, a few epochs ahead of the first table.
             sinks[0].wait_for(worker, epoch.saturating_sub(2))?;
-            sinks[1].wait_for_room(worker)?;
+            sinks[1..].iter().try_for_each(|sink| sink.wait_for_room(worker))?;
         }
         drop(input);
-        let [every, latest] = sinks;
-        Ok([("payments", every.finish(worker)?), ("latest", latest.finish(worker)?)])
+        let [every, latest, totals] = sinks;
+        Ok([
+            ("payments", every.finish(worker)?),
+            ("latest", latest.finish(worker)?),
+            ("totals", totals.finish(worker)?),
+        ])
     })?;
 
     for (name, summary) in &summaries[0] {

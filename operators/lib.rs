@@ -8,16 +8,17 @@
 //!
 //! ```
 //! use differential_dataflow::input::Input;
-//! use differential_deltalake::{Cluster, Restart, SinkDelta, SinkOptions};
+//! use differential_deltalake::{Cluster, Persist, SinkDelta, SinkOptions};
 //!
 //! # let folder = tempfile::tempdir().unwrap();
 //! # std::env::set_current_dir(&folder).unwrap();
-//! let options = SinkOptions::new("lake/words").column_names(["word", "count"]).on_restart(Restart::Reconcile);
+//! let options = SinkOptions::new("lake/words").column_names(["word", "count"]);
 //! let summaries = Cluster::new(2).run(move |worker| {
 //!     let (mut words, sink) = worker.dataflow::<u64, _, _>(|scope| {
 //!         let (input, words) = scope.new_collection::<String, isize>();
-//!         (input, words.count().sink_delta(&options))
+//!         (input, words.persist("words").count().sink_delta(&options))
 //!     });
+//!     words.advance_to(sink.resume_epoch(worker)?);
 //!     words.insert("delta".to_string());
 //!     drop(words);
 //!     sink.finish(worker)
@@ -41,6 +42,7 @@
 //! |---|---|
 //! | Write serde rows or Arrow batches | [`SinkDelta`] or [`SinkDeltaArrow`], with [`SinkOptions`] and a [`WriteMode`] |
 //! | Wait for commits, store offsets and restart | [`DeltaSink`], [`Restart`], [`resume_together`] |
+//! | Keep the state of joins and aggregates across restarts | [`Persist`] |
 //! | Read a table as a collection, or follow its changes | [`SourceDelta`], with [`SourceOptions`] |
 //! | Join without shuffling the large side | [`Joins`], [`SharedTable`] |
 //! | Run workers on one machine or several | [`Cluster`] |
@@ -74,8 +76,8 @@ pub use differential_deltalake_core::{Error, ErrorKind, Result};
 #[cfg(feature = "prometheus")]
 pub use differential_deltalake_dataflow::serve_metrics;
 pub use differential_deltalake_dataflow::{
-    Cluster, CommonEpoch, DeltaSink, DeltaSource, Epoch, Joins, Metrics, ResumePoint, ResumePoints, SharedTable,
-    SinkDelta, SinkDeltaArrow, SinkSummary, SourceDelta, common_epoch, resume_together,
+    Cluster, CommonEpoch, DeltaSink, DeltaSource, Epoch, Joins, Metrics, Persist, ResumePoint, ResumePoints,
+    SharedTable, SinkDelta, SinkDeltaArrow, SinkSummary, SourceDelta, common_epoch, resume_together,
 };
 #[cfg(feature = "deltalake")]
 pub use differential_deltalake_delta::DeltaTableLocation;

@@ -14,6 +14,7 @@ mod processes;
 mod stream;
 mod tpch;
 mod updates;
+mod views;
 mod ways;
 mod workload;
 
@@ -27,7 +28,7 @@ const WORKERS: usize = 2;
 
 type Part = fn(&mut Report) -> Result<(), Failure>;
 
-const PARTS: [(&str, Part); 17] = [
+const PARTS: [(&str, Part); 21] = [
     ("updates", updates::beside_merge),
     ("sustained", updates::sustained),
     ("feed", updates::change_feed),
@@ -44,6 +45,10 @@ const PARTS: [(&str, Part); 17] = [
     ("appends", appends::bulk),
     ("one-row", appends::one_row),
     ("tpch", tpch::query_3),
+    ("view", views::first_run),
+    ("restart", views::restart),
+    ("state", views::epoch),
+    ("followed", views::followed),
     ("sweep", updates::sweep),
 ];
 

@@ -122,6 +122,16 @@ def query_3(folder: str) -> object:
     return measured
 
 
+def sum_by_customer(query: str, files: str, table: str) -> object:
+    """The seconds of a query over files and of writing its result, once DuckDB has started."""
+    db, sums = duck(), f"SELECT customer, cents::BIGINT AS cents FROM ({query.replace('events', repr(files))})"
+    return timed(lambda: write_deltalake(table, db.sql(sums).to_arrow_table()))
+
+
+def sums_digest(table: str) -> object:
+    return duck().execute("SELECT sum((customer + 1) * cents)::VARCHAR FROM delta_scan(?)", [table]).fetchall()[0][0]
+
+
 def readers(table: str, fresh: str) -> object:
     """Each reader's seconds on two tables."""
     db = duck()

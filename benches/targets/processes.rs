@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::appends::Bulk;
 use crate::common::{self, Failure};
 use crate::stream::Stream;
-use crate::{appends, large, tpch};
+use crate::{appends, large, tpch, views};
 
 /// What this program does when it is started by itself.
 #[derive(Serialize, Deserialize)]
@@ -18,6 +18,8 @@ pub enum Task {
     Bulk(Bulk, PathBuf),
     Query3(PathBuf),
     Narrow(large::Narrow),
+    /// With whether the sums are stored.
+    Sums(PathBuf, bool),
 }
 
 /// One process's run of some epochs.
@@ -69,6 +71,7 @@ impl Task {
             Self::Stream(stream) => stream.measure()?,
             Self::Bulk(bulk, folder) => appends::measure(bulk, &folder)?,
             Self::Narrow(narrow) => narrow.measure()?,
+            Self::Sums(table, stores_state) => views::measure_epochs(&table, stores_state)?,
             Self::Query3(folder) => tpch::measure(&folder)?,
         };
         measured.peak_memory = common::peak_memory("self").ok_or("the system does not report peak memory")? as f64;

@@ -9,6 +9,7 @@ import os
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 SETTINGS = {
     "spark.master": "local[2]",
@@ -25,13 +26,17 @@ SETTINGS = {
 }
 
 
-def main(folder: str, shape: str) -> None:
+def session() -> Any:
     installation = os.environ.get("DDLAKE_SPARK_4") or sys.exit("Spark is not installed; install Java 17 and Maven")
     sys.path.insert(0, installation)
     os.environ.update(SPARK_HOME=f"{installation}/pyspark", SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
-    os.chdir(folder)
     # It lies in a folder of its own, where the type checker does not look.
-    spark = importlib.import_module("pyspark.sql").SparkSession.builder.config(map=SETTINGS).getOrCreate()
+    return importlib.import_module("pyspark.sql").SparkSession.builder.config(map=SETTINGS).getOrCreate()
+
+
+def main(folder: str, shape: str) -> None:
+    os.chdir(folder)
+    spark = session()
     table = Path(folder, "table")
     features = "CLUSTER BY (id) TBLPROPERTIES ('delta.enableRowTracking' = true)" if shape == "Tracked" else ""
     spark.read.parquet("first.parquet").createTempView("first")

@@ -37,7 +37,7 @@ fn kill_and_restart(kills: u64, rng: &mut StdRng) -> usize {
         .unwrap();
         let _command = Running::start(
             ddlake_command(&[command])
-                .arg(lake.path.join(["payments", "latest"].choose(rng).unwrap()))
+                .arg(lake.path.join(["payments", "latest", "totals"].choose(rng).unwrap()))
                 .args(flags.split(' ')),
         );
         std::thread::sleep(Duration::from_millis(rng.random_range(0..if at_work { 300 } else { 60 })));
@@ -48,9 +48,10 @@ fn kill_and_restart(kills: u64, rng: &mut StdRng) -> usize {
         between += usize::from(frontier("payments") != frontier("latest"));
     }
     // No epoch takes more than 200 records of a partition.
-    let each = (frontier("payments").max(frontier("latest")).unwrap_or(0) as u64 + 10) * 200;
+    let each =
+        (["payments", "latest", "totals"].map(frontier).into_iter().flatten().max().unwrap_or(0) as u64 + 10) * 200;
     start_topic(&lake, 6 * each, 2, 2).into_iter().for_each(|process| drop(process.wait().ok()));
-    for name in ["payments", "latest"] {
+    for name in ["payments", "latest", "totals"] {
         let table = lake.path.join(name);
         assert!(
             History::read(&table)
@@ -66,7 +67,8 @@ fn kill_and_restart(kills: u64, rng: &mut StdRng) -> usize {
 every = f'''SELECT (n * 7919 % 1000) * 6 + part AS account, part, n AS position, n * 31 % 10000 AS cents
     FROM range({sys.argv[2]}) t(n), range(6) u(part)'''
 assert_reads(sys.argv[1] + '/payments', every)
-assert_reads(sys.argv[1] + '/latest', f'SELECT DISTINCT ON (account) * FROM ({every}) ORDER BY account, position DESC')";
+assert_reads(sys.argv[1] + '/latest', f'SELECT DISTINCT ON (account) * FROM ({every}) ORDER BY account, position DESC')
+assert_reads(sys.argv[1] + '/totals', f'SELECT account, count(*) AS payments, sum(cents)::BIGINT AS cents FROM ({every}) GROUP BY 1')";
     python(code, &[lake.name(), &each.to_string()]);
     check_table(&lake.path.join("latest"));
     between

@@ -7,13 +7,13 @@ fn run_example(name: &str, arguments: &[&str], folder: &Table) -> Ran {
 }
 
 #[test]
-fn the_first_program_opens_the_readme_and_can_run_twice() {
+fn the_first_program_opens_the_readme_and_its_second_run_counts_on() {
     assert!(include_str!("../../README.md").contains(include_str!("../../examples/first.rs")));
     let folder = Table::new();
-    for _ in 0..2 {
+    for expected in [["be|3", "or|1", "to|2"], ["be|6", "or|2", "to|4"]] {
         run_example("first", &[], &folder);
         let table = folder.scratch.path().join("lake/words");
-        assert_eq!(rows_in(&table, None), ["be|3", "or|1", "to|2"]);
+        assert_eq!(rows_in(&table, None), expected);
         check_table(&table);
     }
 }

@@ -19,12 +19,12 @@ fn a_view_replaces_other_programs_rows_only_when_it_is_told_to() {
     let table = Table::new();
     let write = || table.python("write_deltalake(table, pa.table({'k': [9], 'x': [9]}), mode='append')");
     table.file("in/1.csv", "k,x\n1,5\n");
-    for _ in 0..2 {
+    for cure in ["reconcile", "repair"] {
         write();
         let before = table.rows();
-        insert(&table, SUMS, "").refused(&["`on_restart = reconcile`"]);
+        insert(&table, SUMS, "").refused(&[&format!("`on_restart = {cure}`")]);
         assert_eq!(table.rows(), before);
-        insert(&table, SUMS, "--set on_restart=reconcile").ok();
+        insert(&table, SUMS, &format!("--set on_restart={cure}")).ok();
         insert(&table, SUMS, "").ok();
         assert_eq!(table.rows(), ["1|5"]);
     }
@@ -46,26 +46,6 @@ fn a_view_does_not_replace_what_a_load_or_a_query_of_other_inputs_wrote() {
     insert(&table, &on_copy.replace("sum(x)", "sum(x + 1)"), &inputs).ok();
     insert(&table, &SUMS.replace(" s ", " f "), &inputs).refused(&["other inputs"]);
     assert_eq!(table.rows(), ["9|10"]);
-}
-
-#[test]
-fn a_view_is_not_committed_without_its_earlier_files() {
-    let table = Table::new();
-    let first = table.file("in/1.csv", "k,x\n1,5\n");
-    insert(&table, SUMS, "").ok();
-    let moved = first.replace("1.csv", "0.csv");
-    std::fs::rename(&first, &moved).unwrap();
-    table.file("in/0.csv", "k,x\n1,5\n1,1\n");
-    table.file("in/2.csv", "k,x\n2,7\n");
-    insert(&table, SUMS, "").ok();
-    table.file("in/0.csv", "k,x\n1,4\n");
-    insert(&table, SUMS, "").refused(&["0.csv is gone or has changed", "`--on-changed reload`"]);
-    std::fs::remove_file(moved).unwrap();
-    insert(&table, SUMS, "--follow --settle 0s").refused(&["0.csv is gone"]);
-    assert_eq!(table.rows(), ["1|6", "2|7"]);
-    insert(&table, SUMS, "--on-changed reload").ok();
-    insert(&table, SUMS, "").ok();
-    assert_eq!(table.rows(), ["2|7"]);
 }
 
 #[test]

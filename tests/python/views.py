@@ -128,16 +128,20 @@ def same(ours: tuple[object, ...], theirs: tuple[object, ...]) -> bool:
     return all(map(same_value, ours, theirs))
 
 
+def script(lake: Path, properties: str = "") -> Path:
+    inserts = (
+        f"INSERT INTO v{nth} {query} WITH (table_path = '{lake}/view{nth}'{properties});"
+        for nth, query in enumerate(QUERIES)
+    )
+    (lake / "views.sql").write_text("".join(inserts))
+    return lake / "views.sql"
+
+
 def check(ddlake: str, lake: Path, seed: int, rounds: int) -> None:
     rng, filled = random.Random(seed), set[int]()
     for table, size in SIZES.items():
         write_deltalake(lake / table, rows(rng, table, list(range(size))))
-    inserts = (
-        f"INSERT INTO v{nth} {query} WITH (table_path = '{lake}/view{nth}', allow_empty = true);"
-        for nth, query in enumerate(QUERIES)
-    )
-    (lake / "views.sql").write_text("".join(inserts))
-    command = [ddlake, "sql", str(lake / "views.sql"), *(f"--input={table}={lake / table}" for table in SIZES)]
+    command = [ddlake, "sql", str(script(lake, ", allow_empty = true")), *(f"--input={table}={lake / table}" for table in SIZES)]
 
     def settle(running: subprocess.Popen[bytes] | None) -> None:
         deadline = time.monotonic() + float(os.environ.get("VIEWS_PATIENCE", "240"))
@@ -165,7 +169,7 @@ def check(ddlake: str, lake: Path, seed: int, rounds: int) -> None:
     subprocess.run(command, check=True)
     settle(None)
     again = subprocess.run([*command, "--workers=4"], check=True, capture_output=True, text=True).stderr
-    if sum("added 0 and removed 0" in line or "nothing new" in line for line in again.splitlines()) != len(QUERIES):
+    if sum("nothing new" in line for line in again.splitlines()) != len(QUERIES):
         raise AssertionError(f"a second run changed something:\n{again}")
     if len(filled) < len(QUERIES):
         raise AssertionError(f"these views never had a row: {set(range(len(QUERIES))) - filled}")

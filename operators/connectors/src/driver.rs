@@ -18,18 +18,21 @@ use differential_deltalake_dataflow::sink::run_reporter::StandbyReporter;
 use differential_deltalake_dataflow::source::handle::DeltaSource;
 use differential_deltalake_dataflow::source::operators::SourceDelta;
 use differential_deltalake_delta::maintenance::progress::Progress;
+use differential_deltalake_delta::source::options::SourceConfig;
 use serde::{Deserialize, Serialize};
 use timely::dataflow::InputHandleVec;
 use timely::dataflow::operators::Inspect;
 use timely::dataflow::operators::vec::{Broadcast, Input as _};
 use timely::worker::Worker;
 
+use crate::change_events::row_counts::RowCounts;
 use crate::files::feeder::{DataflowInputs, Feeder};
 use crate::files::split_assigner::{SplitAssigner, SplitOutcomes};
 use crate::files::split_reader::read_splits;
 use crate::input_writer::JobContext;
 use crate::job::{Job, Loaded, Observer};
 use crate::prepare::{JobPlan, JobPreparation, JobSetup, Readiness};
+use crate::query::QueryInput;
 
 /// The shortest interval between listings of new files. A slow listing lengthens it, to take at most a fifth of the
 /// time.
@@ -193,7 +196,7 @@ impl Driver<'_> {
             && (self.jobs[nth].holds_state() || sources.iter().any(Option::is_none));
         let text_columns = |nth| query.iter().flat_map(|query| query.text_columns(nth)).collect();
         let (outcomes, text_columns) = (SplitOutcomes::default(), (0..sources.len()).map(text_columns).collect());
-        let (running, (inputs, start), clock) = self.worker.dataflow::<u64, _, _>(|scope| {
+        let (running, (inputs, start, counts), clock) = self.worker.dataflow::<u64, _, _>(|scope| {
             let context = DataflowContext::of(scope);
             context.has_feeder.set(shares_epochs);
             let (mut handles, mut streams, mut read) = (Vec::new(), Vec::new(), Vec::new());
@@ -211,8 +214,17 @@ impl Driver<'_> {
                 });
             }
             let (start, started) = scope.new_input();
+            let (stores_state, has_events) = (settings.sink.stores_state, setup.view.has_events);
+            let of_files = streams.iter().cloned().enumerate().filter(|(nth, _)| sources[*nth].is_none());
+            let counts = has_events
+                .then(|| if stores_state { RowCounts::stored(scope, of_files) } else { RowCounts::default() });
+            let input = |(batches, source): (_, &Option<SourceConfig>)| QueryInput {
+                batches,
+                is_append_only: source.is_none() && !has_events,
+                needs_state: stores_state && source.as_ref().is_none_or(|source| !source.is_state),
+            };
             let batches = match query {
-                Some(query) => query.build(streams, started),
+                Some(query) => query.build(streams.into_iter().zip(&sources).map(input).collect(), started),
                 None => streams.swap_remove(0),
             };
             let running = RunningJob {
@@ -220,13 +232,14 @@ impl Driver<'_> {
                 sources: read,
                 feeder: None,
             };
-            (running, (handles, start), shares_epochs.then_some(context))
+            (running, (handles, start, counts), shares_epochs.then_some(context))
         });
         self.running[nth] = Some(running);
         let assigner = SplitAssigner::new(self.worker.peers(), self.workers_per_process, outcomes);
         Ok(DataflowInputs {
             settings,
             holds_state: self.jobs[nth].holds_state(),
+            counts,
             inputs,
             start,
             assigner,

@@ -38,8 +38,8 @@ pub struct InputWriter {
     epoch: u64,
     /// Allocates the epochs, if the job shares them with Delta sources.
     clock: Option<Rc<DataflowContext>>,
-    /// Whether the open epoch is a full refresh. It replaces the table's content, so the clock must not close it.
-    pub is_full_refresh: bool,
+    /// Whether all files of the first listing form the open epoch, as in a full refresh. The clock must not close it.
+    pub keeps_epoch_open: bool,
 }
 
 impl InputWriter {
@@ -47,12 +47,12 @@ impl InputWriter {
         inputs: Vec<InputHandle>,
         epoch: u64,
         clock: Option<Rc<DataflowContext>>,
-        is_full_refresh: bool,
+        keeps_epoch_open: bool,
     ) -> Self {
         if let Some(clock) = &clock {
             clock.reserve_snapshot_epoch(epoch as i64);
         }
-        let mut writer = Self { inputs, epoch, clock, is_full_refresh };
+        let mut writer = Self { inputs, epoch, clock, keeps_epoch_open };
         writer.advance_to(epoch);
         writer
     }
@@ -71,13 +71,13 @@ impl InputWriter {
 
     /// Advances the inputs to the shared clock, so that they do not hold back the Delta sources.
     pub fn keep_up(&mut self) {
-        let next = self.clock.as_ref().filter(|_| !self.is_full_refresh).map_or(0, |clock| clock.next_epoch().max(0));
+        let next = self.clock.as_ref().filter(|_| !self.keeps_epoch_open).map_or(0, |clock| clock.next_epoch().max(0));
         self.advance_to(self.epoch.max(next as u64));
     }
 
     /// Opens an epoch that no Delta source uses too.
     pub fn reserve_epoch(&mut self) {
-        if let Some(clock) = self.clock.clone().filter(|_| !self.is_full_refresh) {
+        if let Some(clock) = self.clock.clone().filter(|_| !self.keeps_epoch_open) {
             self.keep_up();
             clock.advance_clock(self.epoch as i64 + 1);
         }

@@ -88,8 +88,13 @@ impl Job {
 
     /// The name of an input, and a hash of the query. Both are empty for a plain load.
     pub fn reader(&self, nth: usize) -> (String, String) {
-        let Some(query) = &self.query else { return Default::default() };
-        (query.input_name(nth).into(), format!("{:016x}", xxhash_rust::xxh3::xxh3_64(query.to_string().as_bytes())))
+        (self.query.as_ref().map_or("", |query| query.input_name(nth)).into(), self.query_hash())
+    }
+
+    pub(crate) fn query_hash(&self) -> String {
+        let hash =
+            |query: &Arc<dyn Query>| format!("{:016x}", xxhash_rust::xxh3::xxh3_64(query.to_string().as_bytes()));
+        self.query.as_ref().map(hash).unwrap_or_default()
     }
 
     /// Refuses properties for a kind of input that the job does not have.

@@ -21,5 +21,5 @@ mod stored_inputs;
 
 pub use driver::run;
 pub use job::{Job, JobInput, Loaded, Observer};
-pub use query::{Batches, PlannedQuery, Query, is_text_column, text_column};
+pub use query::{Batches, PlannedQuery, Query, QueryInput, is_text_column, text_column};
 pub use settings::Settings;

@@ -1,5 +1,6 @@
 //! The interface through which a query, such as a SQL statement, transforms a job's inputs.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::datatypes::{Fields, SchemaRef};
@@ -9,6 +10,15 @@ pub use differential_deltalake_formats::{is_text_column, text_column};
 use timely::dataflow::StreamVec;
 
 pub type Batches<'scope> = StreamVec<'scope, u64, DiffBatch>;
+
+/// One input of a query's dataflow.
+pub struct QueryInput<'scope> {
+    pub batches: Batches<'scope>,
+    /// Whether it never retracts a row.
+    pub is_append_only: bool,
+    /// Whether each run gives only its new rows, so that the query must store what it needs of the earlier ones.
+    pub needs_state: bool,
+}
 
 /// A transformation between a job's inputs and its table. These methods work before the inputs' columns are known.
 pub trait Query: Send + Sync + std::fmt::Display {
@@ -50,6 +60,15 @@ pub trait PlannedQuery {
     /// The columns that the query needs from an input, or `None` for all.
     fn columns(&self, nth: usize) -> Option<Vec<String>>;
 
-    /// Builds the query's dataflow. `start` carries one row, in the run's first epoch.
-    fn build<'scope>(self: Box<Self>, inputs: Vec<Batches<'scope>>, start: Batches<'scope>) -> Batches<'scope>;
+    /// The names and types of the columns that the query reads from an input, without text columns.
+    fn column_types(&self, nth: usize) -> BTreeMap<String, String>;
+
+    /// Whether the query's state would hold a copy of an input's rows, and not only their groups.
+    fn keeps_rows(&self, nth: usize) -> bool;
+
+    /// A text that differs between two plans of one query unless each can restore the other's state.
+    fn describe_state(&self) -> String;
+
+    /// Builds the query's dataflow. `start` carries one row, in the epoch of the restored state or else the run's first.
+    fn build<'scope>(self: Box<Self>, inputs: Vec<QueryInput<'scope>>, start: Batches<'scope>) -> Batches<'scope>;
 }

@@ -13,7 +13,7 @@ use differential_deltalake_formats::{EventOptions, FileOptions, OnAmbiguous};
 use crate::job::{Job, JobInput};
 
 /// Overwrites use a stream of their own, so that they can alternate with other loads on one table.
-const OVERWRITE_APP_ID: &str = "overwrite";
+pub const OVERWRITE_APP_ID: &str = "overwrite";
 
 /// An overwrite from the table's own rows must not disturb the state of the last real overwrite.
 const REWRITE_APP_ID: &str = "rewrite";
@@ -34,7 +34,7 @@ impl Job {
     pub fn settings(&self, reads_table: bool) -> Result<Settings> {
         let sink = SinkOptions::new("");
         let sink = match (self.holds_state(), reads_table) {
-            (true, _) => sink.on_restart(Restart::Reconcile),
+            (true, _) => sink.on_restart(Restart::Resume),
             (_, true) => {
                 sink.trigger(Trigger::Epoch).on_restart(Restart::Resume).schema_evolution(true).merge_schema(true)
             }
@@ -48,11 +48,11 @@ impl Job {
             .properties
             .iter()
             .try_fold(Settings::blank(sink.into()), |settings, (key, value)| settings.set(key, value))?;
-        if self.holds_state() && !(sink.write_mode.mirrors() && sink.on_restart == Some(Restart::Reconcile)) {
+        if self.holds_state() && (!sink.write_mode.mirrors() || sink.on_restart == Some(Restart::Replay)) {
             bail!(
                 Options,
-                "the query holds state, so each run reads its inputs again and reconciles, which needs `write_mode` mirror \
-                 or overwrite and `on_restart` reconcile; leave both out"
+                "the query holds state, so its table is a view, which needs `write_mode` mirror or overwrite, and cannot \
+                 `replay`; leave `write_mode` and `on_restart` out"
             );
         }
         if files.epoch_column.as_ref().zip(files.diff_column.as_ref()).is_some_and(|(a, b)| same_name(a, b)) {
@@ -72,7 +72,6 @@ impl Job {
             sink.app_id = if self.inputs.iter().any(is_itself) { REWRITE_APP_ID } else { OVERWRITE_APP_ID }.into();
         }
         sink.follows_overwrites = !sink.write_mode.mirrors() && !sink.anew;
-        sink.reconcile_is_implied = self.holds_state() && !sink.anew && !self.is_set("on_restart");
         sink.deletes_must_match =
             !files.allow_unmatched_deletes && sink.last_wins && self.sources_of(&sink.merge_keys).is_none();
         // Without an epoch column a file's earlier epoch is unknown, so the load resumes from the file log.
@@ -104,6 +103,7 @@ impl Job {
             }
         }
         source.purpose = self.query.as_ref().map(|query| query.to_string()).unwrap_or_default();
+        source.catches_up_at_once = self.holds_state();
         Ok(Settings { sink, files, sequence, source })
     }
 }
@@ -148,7 +148,12 @@ impl Settings {
 
     /// Whether input that the table already holds is skipped.
     pub fn resumes(&self) -> bool {
-        !self.is_full_refresh() && self.sink.on_restart.is_none_or(|restart| restart == Restart::Resume)
+        !self.is_full_refresh() && self.sink.on_restart.is_none_or(Restart::resumes)
+    }
+
+    /// Whether a query's stored state is restored.
+    pub fn restores_view(&self) -> bool {
+        self.sink.stores_state && self.resumes()
     }
 
     /// An input's location. A URL with no storage options of its own takes the table's, if their schemes match.

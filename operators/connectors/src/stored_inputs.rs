@@ -3,16 +3,15 @@
 use std::collections::{BTreeMap, HashSet};
 
 use differential_deltalake_core::error::{Result, bail, error};
-use differential_deltalake_core::options::spell;
 use differential_deltalake_dataflow::source::position::Position;
 use differential_deltalake_delta::source::follower::OpenedSourceTable;
 use differential_deltalake_delta::source::options::SourceConfig;
 use differential_deltalake_delta::stream::progress::DELTA_SOURCE;
-use differential_deltalake_formats::{Conventions, OnChanged};
+use differential_deltalake_formats::Conventions;
 
 use crate::files::file_log::{FileLog, removal_offset};
 use crate::job::Job;
-use crate::prepare::FileInput;
+use crate::prepare::{FileInput, VIEW_SOURCE};
 use crate::settings::{Settings, changed_query};
 
 const CONVENTIONS: &str = "ddlake:input:";
@@ -41,6 +40,11 @@ impl StoredInputs {
         known.map(|(name, offset)| Ok((name, serde_json::from_str(offset).map_err(unreadable)?))).collect()
     }
 
+    /// Whether every file that has given rows passes `test`.
+    pub fn has_only(&self, test: impl Fn(&str) -> bool) -> bool {
+        self.file_log().current().all(|(name, record)| record.has_no_rows || test(name))
+    }
+
     /// Whether the stream has loaded only files without rows, and no column type was declared.
     pub fn has_read_no_row(&self) -> Result<bool> {
         let inputs = self.inputs()?;
@@ -65,17 +69,17 @@ impl StoredInputs {
         }
     }
 
-    /// Whether a full refresh includes every file of the previous one. With `is_guarded`, a file that is gone or has
-    /// changed is an error. On success the old file records are removed, and new ones are written as the files are fed.
-    pub fn has_earlier_files(&self, inputs: &mut [&mut FileInput], is_guarded: bool, follow: bool) -> Result<bool> {
+    /// Whether a full refresh includes every file of the previous one. If a view is rebuilt for some `reason`,
+    /// a file that is gone or has changed is an error. On success the old file records are removed, and new ones are written as the files are fed.
+    pub fn has_earlier_files(&self, inputs: &mut [&mut FileInput], reason: Option<&str>, follow: bool) -> Result<bool> {
         let (earlier, mut present) = (self.file_log(), HashSet::new());
         for FileInput { planner, planned, .. } in inputs.iter().map(|files| &**files) {
             present.extend(planner.selector.present(&earlier, planned.iter().map(|planned| &planned.part))?);
         }
         for (name, record) in earlier.current().filter(|(name, own)| !own.has_no_rows && !present.contains(*name)) {
             let planners = || inputs.iter().map(|files| &files.planner);
-            let reader =
-                planners().find(|own| record.reader.as_ref().is_none_or(|(input, _)| *input == own.selector.reader.0));
+            let is_read =
+                planners().any(|own| record.reader.as_ref().is_none_or(|(input, _)| *input == own.selector.reader.0));
             if planners().any(|planner| planner.selector.is_unfinished(name)) {
                 if follow {
                     return Ok(false);
@@ -84,20 +88,19 @@ impl StoredInputs {
                     Data,
                     "{name} is being written, and the result would lack its rows; run it once that is complete"
                 );
-            } else if is_guarded && reader.is_some_and(|own| own.settings.files.on_changed != OnChanged::Reload) {
+            } else if let Some(reason) = reason.filter(|_| is_read) {
                 bail!(
                     Data,
-                    "{name} is gone or has changed, and the result would lose the rows that it gave; put it back, or {}",
-                    spell("give `file.on_changed = reload` to compute the result from the files as they are now")
+                    "{reason}, so all inputs must be read again, but {name} is gone or has changed, and the result would \
+                     lose its rows; undo that change or put the file back, or run once with `on_restart = reconcile` to \
+                     compute the result from the files as they are now"
                 );
             }
         }
         if let Some(files) = inputs.first_mut() {
-            let known = self
-                .0
-                .iter()
-                .flatten()
-                .filter(|(source, own)| !source.starts_with(DELTA_SOURCE) && **own != removal_offset());
+            let known = self.0.iter().flatten().filter(|(source, own)| {
+                !source.starts_with(DELTA_SOURCE) && *source != VIEW_SOURCE && **own != removal_offset()
+            });
             files.planner.selector.file_log.notes.extend(known.map(|(source, _)| (source.clone(), removal_offset())));
         }
         Ok(true)

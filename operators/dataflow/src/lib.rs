@@ -1,4 +1,4 @@
-//! The sink, the source, joins, clusters and metrics: thin wiring between timely, the engine and a Delta table.
+//! The sink, the source, stored state, joins, clusters and metrics: thin wiring between timely, the engine and a Delta table.
 
 pub mod cluster;
 pub mod context;
@@ -9,6 +9,7 @@ pub mod metrics;
 mod sealed;
 pub mod sink;
 pub mod source;
+pub mod state;
 mod teardown;
 
 pub use cluster::Cluster;
@@ -23,3 +24,4 @@ pub use sink::operators::{SinkDelta, SinkDeltaArrow};
 pub use source::handle::DeltaSource;
 pub use source::operators::SourceDelta;
 pub use source::shared::SharedTable;
+pub use state::Persist;

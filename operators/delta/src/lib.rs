@@ -14,6 +14,7 @@
 //! | `data_files`, `deletion_vectors`, `change_feed`, `new_rows`, `checksum` | The files that commits reference |
 //! | `stream` | Fencing, and each stream's progress, state and run records |
 //! | `stored_index` | The runs that map fingerprints to rows |
+//! | `stored_state` | The files that hold a dataflow's state |
 //! | `committer_io` | A sink's commits, as its committer requests them |
 //! | `compaction` | File rewrites, Z-order and [`Optimize`] |
 //! | `maintenance` | [`Vacuum`], [`Verify`], [`Restore`], [`Advise`] and type widening |
@@ -44,6 +45,7 @@ pub mod source;
 pub mod spill;
 pub mod store;
 pub mod stored_index;
+pub mod stored_state;
 pub mod stream;
 mod table_features;
 mod table_metadata;

@@ -36,6 +36,8 @@
 //! 9. A barrier has one schema, which the committer has settled before any writer applies it.
 //! 10. A writer's live row is in its memory, or in a run of the stored index, or in both. Before a pass, the live rows
 //!     of all its keys are in memory.
+//! 11. The state that a commit names is the sum of the dataflow's stored collections before the commit's frontier. A run
+//!     that restores it commits nothing until the view that it gives has been checked.
 //!
 //! Messages between two workers arrive in the order sent. Nothing else is assumed about their timing.
 

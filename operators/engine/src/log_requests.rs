@@ -14,7 +14,7 @@ use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_core::row::wire::WireBatch;
 use roaring::RoaringBitmap;
 
-use crate::message::{DataFile, FileId, LiveFile, RowIdCounter, StoredVector};
+use crate::message::{DataFile, FileId, LiveFile, RowIdCounter, StateChanges, StateRun, StoredVector};
 
 /// Unique to one attempt at a commit, and written into it.
 pub type Token = u128;
@@ -51,6 +51,8 @@ pub struct Staging {
     pub vectors: BTreeMap<FileId, Arc<RoaringBitmap>>,
     pub offsets: BTreeMap<String, String>,
     pub tombstones: Vec<WireBatch>,
+    /// The dataflow's whole state after the commit, and the commit's frontier. `None` if the commit leaves it alone.
+    pub state: Option<(StateChanges, i64)>,
     /// Milliseconds since 1970.
     pub now: i64,
 }
@@ -99,7 +101,8 @@ pub enum LogRequest {
 
 #[derive(Debug)]
 pub enum LogReply {
-    Staged,
+    /// The runs in which the updates of the state were stored.
+    Staged(Vec<StateRun>),
     /// The outcome, and the size in bytes of the commit and of what was staged for it.
     Put(PutOutcome, u64),
     /// `None` if the version does not exist, and so the one before it is the head.

@@ -1,6 +1,6 @@
 //! The restart rules: how a run begins, given what the table stores about its stream.
 
-use differential_deltalake_core::error::{Result, bail};
+use differential_deltalake_core::error::{Error, Result, bail, error};
 use differential_deltalake_core::options::{Restart, SinkConfig, WriteMode};
 use serde::{Deserialize, Serialize};
 
@@ -89,6 +89,50 @@ pub struct RunStart {
     pub reconcile: bool,
     /// Whether the first commit replaces the table's rows.
     pub replace: bool,
+    /// Whether the dataflow's stored state is restored. Otherwise the first commit replaces it.
+    pub restores: bool,
+    /// A version since the stream's last commit in which another program changed rows, if the state is restored.
+    pub edited_at: Option<u64>,
+}
+
+impl RunStart {
+    /// Whether the run begins by checking the view that the restored state gives.
+    pub fn checks(&self) -> bool {
+        self.restores && !self.reconcile
+    }
+
+    /// Whether the run begins by comparing a view with every row of the table.
+    pub fn compares_rows(&self, mode: WriteMode) -> bool {
+        self.reconcile || (self.restores && mode.mirrors())
+    }
+
+    /// The error for a restored view that fails its check. `difference` says how.
+    pub fn failed_check(&self, difference: impl std::fmt::Display, mode: WriteMode) -> Error {
+        let remedy = if mode.mirrors() {
+            "or start once with `on_restart = repair` if only the steps after `persist` have changed, or with \
+             `on_restart = reconcile` and the whole input"
+        } else {
+            "or write to a new table"
+        };
+        match self.edited_at {
+            Some(version) => error!(
+                Conflict,
+                "another program changed the table's rows in version {version}, and {difference}; start once with \
+                 `on_restart = repair`, which makes the table equal to the view again"
+            ),
+            None => error!(
+                Options,
+                "the stored state was restored, and {difference}. Either the logic has changed, or something that the \
+                 view depends on lacks `persist`, or input came before `resume_epoch()`; correct that, {remedy}"
+            ),
+        }
+    }
+}
+
+/// Whether a run restores the dataflow's stored state.
+pub fn restores(options: &SinkConfig, stored_frontier: Option<i64>) -> bool {
+    let resumes = options.on_restart.is_none_or(Restart::resumes);
+    options.stores_state && resumes && stored_frontier.is_some() && !replaces(options, stored_frontier)
 }
 
 /// Whether the run's first commit replaces the table's rows.
@@ -106,9 +150,20 @@ pub fn begin(
 ) -> Result<RunStart> {
     let (mode, app_id, restart) = (options.write_mode, &options.app_id, options.on_restart);
     let replace = replaces(options, stored_frontier);
-    let reconcile = restart == Some(Restart::Reconcile) && !replace;
+    let (restores, mut edited_at) = (restores(options, stored_frontier), None);
+    let repairs = restart == Some(Restart::Repair);
+    let reconcile = (restart == Some(Restart::Reconcile) && !replace) || (repairs && restores);
+    if repairs && !options.stores_state {
+        bail!(Options, "`on_restart = repair` needs stored state, and the dataflow has none; use reconcile instead");
+    }
     match stored_frontier {
         _ if !mode.mirrors() || replace || (reconcile && !options.reconcile_is_implied) => {}
+        // The check of the restored view decides, and the log only explains its failure.
+        Some(_) if restores => {
+            if let ForeignEdits::ChangedAt(version) = since()? {
+                edited_at = Some(version);
+            }
+        }
         None if has_rows && reconcile => bail!(
             Options,
             "the table has rows that this statement did not write, and its result would replace them; write to another \
@@ -124,10 +179,10 @@ pub fn begin(
             Options,
             "the table holds the stream {app_id:?} up to epoch {frontier}, and `{mode}` cannot guess what a \
              restarted program feeds; set `on_restart` to reconcile (its whole current input), replay (the same \
-             history again) or resume (only new updates, if it holds no state)"
+             history again) or resume (only new updates, if it holds no state), or store its state with `persist`"
         ),
         Some(_) => since()?.check()?,
     }
     let start = stored_frontier.unwrap_or(first_epoch);
-    Ok(RunStart { start, skip_early: restart == Some(Restart::Replay), reconcile, replace })
+    Ok(RunStart { start, skip_early: restart == Some(Restart::Replay), reconcile, replace, restores, edited_at })
 }

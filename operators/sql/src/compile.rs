@@ -21,6 +21,7 @@ use crate::aggregate::{Aggregate, AggregateCall, SUM_OF_SECONDS};
 use crate::audit::AGGREGATES;
 use crate::join::Join;
 use crate::number_texts::WantsText;
+use crate::plan_node::PlanNode;
 use crate::resolve::plan_query;
 use crate::rewrite::{conditions, rewrite};
 use crate::step::Step;
@@ -31,19 +32,6 @@ use differential_deltalake_expressions::comparison::comparable;
 use differential_deltalake_expressions::expression::Expression;
 use differential_deltalake_expressions::functions::{self, FUNCTIONS};
 use differential_deltalake_expressions::types::INTERVAL;
-
-pub enum PlanNode {
-    /// Reads these columns of the input with this index.
-    Scan(usize, SchemaRef),
-    /// One row with no columns, which a SELECT without FROM reads.
-    Start,
-    /// Rows of literals.
-    Rows(RecordBatch),
-    Step(Box<PlanNode>, Step),
-    Union(Vec<PlanNode>),
-    Join(Box<[PlanNode; 2]>, Join),
-    Aggregate(Box<PlanNode>, Aggregate),
-}
 
 /// An input's schema. DataFusion's own `LogicalTableSource` would claim to apply filters itself.
 struct InputSource(SchemaRef);
@@ -307,18 +295,18 @@ pub fn compile(plan: &LogicalPlan, names: &[&str]) -> Result<PlanNode> {
             let side = |input: &LogicalPlan, mut values: Vec<Expression>| {
                 let own = input.schema().fields().iter().enumerate();
                 values.extend(own.map(|(at, field)| Expression::column(at, field.data_type().clone())));
-                let (keyed, schema) = project(values);
-                Ok::<_, Error>((step(input, keyed)?, schema))
+                project(values)
             };
             let [left, right] = keys;
-            let ((left, of_left), (right, of_right)) = (side(&join.left, left)?, side(&join.right, right)?);
+            let ((left, of_left), (right, _)) = (side(&join.left, left), side(&join.right, right));
+            let (keys, of_left) = of_left.fields().split_at(join.on.len());
             let keeps =
                 [JoinType::Left, JoinType::Right].map(|outer| [outer, JoinType::Full].contains(&join.join_type));
             let filter = join.filter.as_ref().map_or(Ok(Vec::new()), |filter| filters(filter, &join.schema))?;
             let nulls_match = join.null_equality == datafusion_common::NullEquality::NullEqualsNull;
             Ok(PlanNode::Join(
-                [left, right].into(),
-                Join::new([&of_left, &of_right], join.on.len(), schema, (filter, keeps, nulls_match))?,
+                [compile(&join.left, names)?, compile(&join.right, names)?].into(),
+                Join::new([left, right], keys, of_left.len(), schema, (filter, keeps, nulls_match))?,
             ))
         }
         LogicalPlan::Aggregate(aggregate) => compile_aggregate(aggregate, schema, names),

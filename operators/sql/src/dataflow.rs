@@ -1,20 +1,25 @@
 //! Builds the dataflow for a query's plan nodes.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::datatypes::{Fields, Schema, SchemaRef};
-use differential_dataflow::AsCollection;
-use differential_deltalake_connectors::{Batches, PlannedQuery, is_text_column};
+use differential_dataflow::collection::concatenate;
+use differential_dataflow::difference::Semigroup;
+use differential_dataflow::{AsCollection, ExchangeData};
+use differential_deltalake_connectors::{Batches, PlannedQuery, QueryInput, is_text_column};
 use differential_deltalake_core::diff_batch::DiffBatch;
 use differential_deltalake_core::error::{Result, bail, error};
 use differential_deltalake_core::row::layout::recast;
-use differential_deltalake_core::row::schema::ByName;
+use differential_deltalake_core::row::schema::{ByName, type_name};
 use differential_deltalake_dataflow::context::DataflowContext;
-use timely::dataflow::operators::vec::{Filter, Map};
+use differential_deltalake_dataflow::state::{StateCodec, persist_with};
+use timely::dataflow::operators::vec::Map;
 use timely::dataflow::operators::{Concat, Concatenate};
 
-use crate::compile::PlanNode;
-use crate::rows::{Collection, EpochBatches, map_pending, or_fail};
+use crate::collections::{Collection, EpochBatches, map_pending, or_fail};
+use crate::plan_node::PlanNode;
+use crate::state::{NodeRows, StoredRows};
 use crate::statement::Statement;
 use crate::step::Step;
 
@@ -26,25 +31,6 @@ pub struct Plan {
 }
 
 impl PlanNode {
-    fn children(&self) -> &[PlanNode] {
-        match self {
-            Self::Scan(..) | Self::Start | Self::Rows(_) => &[],
-            Self::Step(input, _) | Self::Aggregate(input, _) => std::slice::from_ref(input),
-            Self::Union(inputs) => inputs,
-            Self::Join(inputs, _) => &inputs[..],
-        }
-    }
-
-    /// The columns of an input that this node and the nodes below it read.
-    fn reads(&self, input: usize) -> Vec<String> {
-        match self {
-            Self::Scan(nth, columns) if *nth == input => {
-                columns.fields().iter().map(|field| field.name().clone()).collect()
-            }
-            _ => self.children().iter().flat_map(|child| child.reads(input)).collect(),
-        }
-    }
-
     /// Evaluates a stateless query on one batch of one input.
     fn evaluate(&self, input: usize, updates: &DiffBatch) -> Result<Vec<DiffBatch>> {
         match self {
@@ -73,22 +59,36 @@ impl PlannedQuery for Plan {
     }
 
     fn text_columns(&self, nth: usize) -> Vec<String> {
-        self.root.reads(nth).into_iter().filter(|name| is_text_column(name)).collect()
+        self.root.reads(nth).iter().map(|field| field.name().clone()).filter(|name| is_text_column(name)).collect()
     }
 
     fn columns(&self, nth: usize) -> Option<Vec<String>> {
-        let mut columns = self.root.reads(nth);
+        let mut columns: Vec<_> = self.root.reads(nth).iter().map(|field| field.name().clone()).collect();
         columns.sort();
         columns.dedup();
         (!self.statement.properties.has_wildcard).then_some(columns)
     }
 
-    fn build<'scope>(self: Box<Self>, inputs: Vec<Batches<'scope>>, start: Batches<'scope>) -> Batches<'scope> {
+    fn column_types(&self, nth: usize) -> BTreeMap<String, String> {
+        let columns = self.root.reads(nth).into_iter().filter(|field| !is_text_column(field.name()));
+        columns.map(|field| (field.name().clone(), type_name(field.data_type()))).collect()
+    }
+
+    fn keeps_rows(&self, nth: usize) -> bool {
+        self.root.keeps_rows(nth, false)
+    }
+
+    fn describe_state(&self) -> String {
+        self.root.describe_types()
+    }
+
+    fn build<'scope>(self: Box<Self>, inputs: Vec<QueryInput<'scope>>, start: Batches<'scope>) -> Batches<'scope> {
         let scope = start.scope();
         if !self.statement.properties.holds_state {
             let plan = std::rc::Rc::<Self>::from(self);
-            return scope
-                .concatenate(inputs.into_iter().enumerate().map(|(nth, input)| plan.clone().stateless(nth, input)));
+            return scope.concatenate(
+                inputs.into_iter().enumerate().map(|(nth, input)| plan.clone().stateless(nth, input.batches)),
+            );
         }
         let timed = |input, columns: Option<SchemaRef>| {
             let check = move |(epoch, updates): (u64, DiffBatch)| {
@@ -104,16 +104,18 @@ impl PlannedQuery for Plan {
             };
             map_pending(input, "Timed", move |batches| batches.into_iter().map(&check).collect())
         };
-        let inputs = inputs
-            .into_iter()
-            .zip(&self.inputs)
-            .map(|(input, columns)| timed(input, self.statement.properties.has_wildcard.then(|| columns.clone())));
-        let mut builder = StatefulBuilder { inputs: inputs.collect(), start: timed(start, None), errors: Vec::new() };
-        let results = map_pending(builder.node(&self.root), "Untimed", |batches| {
-            Ok(batches.into_iter().map(|(_, timed)| timed).collect())
+        let append_only = inputs.iter().map(|input| input.is_append_only).collect();
+        let inputs = inputs.into_iter().zip(&self.inputs).map(|(input, columns)| {
+            let rows = timed(input.batches, self.statement.properties.has_wildcard.then(|| columns.clone()));
+            if input.needs_state { NodeRows { new: Some(rows), whole: None } } else { NodeRows::whole(rows) }
         });
+        let (inputs, start) = (inputs.collect(), timed(start, None));
+        let mut builder = StatefulBuilder { inputs, append_only, start, errors: Vec::new(), stored: 0 };
+        let results = scope.concatenate(builder.node(&self.root).whole);
+        let results =
+            map_pending(results, "Untimed", |batches| Ok(batches.into_iter().map(|(_, timed)| timed).collect()));
         // The errors hold back the sink's frontier, so the sink commits nothing of an epoch that has an error.
-        let errors = differential_dataflow::collection::concatenate(scope, builder.errors).consolidate();
+        let errors = concatenate(scope, builder.errors).consolidate();
         results.concat(map_pending(errors.inner, "Errors", |errors| {
             errors.first().map_or(Ok(Vec::new()), |(_, (message, ..))| Err(error!(Data, "{message}")))
         }))
@@ -155,38 +157,75 @@ impl Plan {
 
 /// Builds a query with state.
 pub struct StatefulBuilder<'scope> {
-    inputs: Vec<EpochBatches<'scope>>,
-    start: EpochBatches<'scope>,
+    inputs: Vec<NodeRows<'scope>>,
+    /// Whether each input is append-only.
+    append_only: Vec<bool>,
+    pub start: EpochBatches<'scope>,
     /// A join can emit a row and retract it in the same epoch, and an expression may fail on such a row. So errors are
     /// a collection too, and an error counts only if no retraction cancels it.
     errors: Vec<Collection<'scope, String>>,
+    /// How many collections are stored so far.
+    stored: usize,
 }
 
 impl<'scope> StatefulBuilder<'scope> {
-    fn node(&mut self, node: &PlanNode) -> EpochBatches<'scope> {
+    fn node(&mut self, node: &PlanNode) -> NodeRows<'scope> {
         let inputs: Vec<_> = node.children().iter().map(|child| self.node(child)).collect();
+        let context = DataflowContext::of(self.start.scope());
         match node {
-            PlanNode::Scan(nth, columns) => {
-                let (context, columns) = (DataflowContext::of(self.start.scope()), columns.clone());
-                self.inputs[*nth].clone().flat_map(move |(epoch, updates)| {
+            PlanNode::Scan(nth, columns) => self.inputs[*nth].clone().map(|rows| {
+                let (context, columns) = (context.clone(), columns.clone());
+                rows.flat_map(move |(epoch, updates)| {
                     or_fail(&context, || Ok(vec![(epoch, scan(&updates, &columns)?)]))
                 })
-            }
-            PlanNode::Start => self.start.clone(),
+            }),
+            PlanNode::Start => NodeRows::whole(self.start.clone()),
             PlanNode::Rows(rows) => {
-                let (context, rows) = (DataflowContext::of(self.start.scope()), rows.clone());
-                self.start.clone().flat_map(move |(epoch, start)| {
+                let rows = rows.clone();
+                NodeRows::whole(self.start.clone().flat_map(move |(epoch, start)| {
                     let diffs = vec![start.diffs().iter().sum::<i64>(); rows.num_rows()];
                     or_fail(&context, || Ok(vec![(epoch, DiffBatch::new(rows.clone(), diffs)?)]))
-                })
+                }))
             }
-            PlanNode::Step(_, step) => self.step(inputs[0].clone(), step.clone()),
-            PlanNode::Union(_) => {
-                inputs.into_iter().reduce(Concat::concat).unwrap_or_else(|| self.start.clone().filter(|_| false))
+            PlanNode::Step(input, step @ Step::Store(_)) => {
+                let rows = self.whole(inputs[0].clone(), input.schema());
+                NodeRows::whole(self.step(rows, step.clone()))
             }
-            PlanNode::Join(_, join) => join.build([inputs[0].clone(), inputs[1].clone()], self),
-            PlanNode::Aggregate(_, aggregate) => aggregate.build(inputs[0].clone(), self.start.clone()),
+            PlanNode::Step(_, step) => inputs[0].clone().map(|rows| self.step(rows, step.clone())),
+            PlanNode::Union(_) => inputs.into_iter().fold(NodeRows::default(), NodeRows::concat),
+            PlanNode::Join(_, join) => NodeRows::whole(join.build([inputs[0].clone(), inputs[1].clone()], self)),
+            PlanNode::Aggregate(input, aggregate) => {
+                NodeRows::whole(aggregate.build(inputs[0].clone(), input.is_append_only(&self.append_only), self))
+            }
         }
+    }
+
+    fn next_name(&mut self, role: &str) -> String {
+        self.stored += 1;
+        format!("{}: {role}", self.stored)
+    }
+
+    /// All the rows as one stream, for which the new ones are stored as they are.
+    fn whole(&mut self, NodeRows { new, whole }: NodeRows<'scope>, schema: Option<SchemaRef>) -> EpochBatches<'scope> {
+        let context = DataflowContext::of(self.start.scope());
+        let stored = new.zip(schema).into_iter().flat_map(|(new, schema)| {
+            or_fail(&context, || Ok(vec![StoredRows::new(schema)?.persist(new, &self.next_name("rows"))]))
+        });
+        let all: Vec<_> = stored.chain(whole).collect();
+        self.start.scope().concatenate(all)
+    }
+
+    /// The collection that `collect` makes of all the rows. Its part from the new rows is stored.
+    pub fn stored<D: ExchangeData, R: ExchangeData + Semigroup>(
+        &mut self,
+        NodeRows { new, whole }: NodeRows<'scope>,
+        collect: impl Fn(EpochBatches<'scope>) -> Collection<'scope, D, R>,
+        role: &str,
+        codec: impl StateCodec<D, R>,
+        hash: impl Fn(&D) -> u64 + 'static,
+    ) -> Collection<'scope, D, R> {
+        let stored = new.map(|new| persist_with(collect(new), &self.next_name(role), codec, hash));
+        concatenate(self.start.scope(), stored.into_iter().chain(whole.map(collect)))
     }
 
     pub fn step(&mut self, input: EpochBatches<'scope>, step: Step) -> EpochBatches<'scope> {

@@ -9,6 +9,7 @@
 
 mod aggregate;
 mod audit;
+mod collections;
 mod compile;
 mod dataflow;
 mod join;
@@ -16,13 +17,14 @@ mod limits;
 mod lineage;
 mod number_texts;
 mod parse;
+mod plan_node;
 mod resolve;
 mod rewrite;
 mod rows;
 mod script;
+mod state;
 mod statement;
 mod step;
-mod sums;
 mod syntax;
 
 use std::path::{Path, PathBuf};
@@ -37,7 +39,8 @@ use differential_deltalake_delta::maintenance::progress::Progress;
 
 /// A script of `CREATE CONNECTION` and `INSERT INTO … SELECT … WITH (…)` statements, with its inputs.
 ///
-/// Each `INSERT` maintains one table. A second run applies what is new in the inputs, and changes nothing else.
+/// Each `INSERT` maintains one table, and stores the state of its joins and groups there. A second run reads only what is
+/// new in the inputs.
 ///
 /// ```
 /// # use differential_deltalake_sql as differential_deltalake;

@@ -1,56 +1,110 @@
-//! Converts between Arrow batches and differential collections, whose rows are bytes in Arrow's row format.
+//! Rows as bytes in Arrow's row format, which is how differential holds them.
 
-use std::rc::Rc;
+use std::cmp::Ordering;
+use std::hash::{Hash, Hasher};
+use std::ops::Deref;
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
-use arrow::datatypes::{FieldRef, SchemaRef};
+use arrow::compute::SortOptions;
+use arrow::datatypes::FieldRef;
 use arrow::row::{RowConverter, SortField};
-use differential_dataflow::{AsCollection, VecCollection};
-use differential_deltalake_core::diff_batch::DiffBatch;
-use differential_deltalake_core::error::{ErrorKind, Result, catch_panic, error};
-use differential_deltalake_dataflow::context::DataflowContext;
-use timely::dataflow::StreamVec;
-use timely::dataflow::channels::pact::Pipeline;
-use timely::dataflow::operators::Capability;
-use timely::dataflow::operators::generic::builder_rc::OperatorBuilder;
-use timely::dataflow::operators::vec::Map;
-
-use crate::step::{batch, row_error};
+use differential_deltalake_core::error::{Result, error};
 use differential_deltalake_expressions::comparison::sort_key;
+use serde::{Deserialize, Serialize};
 
-/// The most rows in a batch that is made of a collection.
-const BATCH_ROWS: usize = 8192;
+use crate::step::row_error;
+
+/// The longest row that needs no allocation. Two integers fit, or a text of 16 bytes.
+const INLINE_BYTES: usize = 22;
 
 /// Equal rows have equal bytes, and the bytes of a column sort as its values do.
-pub type Row = Vec<u8>;
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Row {
+    /// Padded with zeros, and followed by the length.
+    Inline([u8; INLINE_BYTES], u8),
+    Allocated(Box<[u8]>),
+}
 
-/// Batches, each with its epoch.
-pub type EpochBatches<'scope> = StreamVec<'scope, u64, (u64, DiffBatch)>;
+impl Default for Row {
+    fn default() -> Self {
+        Self::Inline([0; INLINE_BYTES], 0)
+    }
+}
 
-pub type Collection<'scope, D, R = isize> = VecCollection<'scope, u64, D, R>;
+impl From<&[u8]> for Row {
+    #[inline]
+    fn from(bytes: &[u8]) -> Self {
+        let mut padded = [0; INLINE_BYTES];
+        let Some(start) = padded.get_mut(..bytes.len()) else { return Self::Allocated(bytes.into()) };
+        start.copy_from_slice(bytes);
+        Self::Inline(padded, bytes.len() as u8)
+    }
+}
+
+impl Deref for Row {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Inline(padded, length) => &padded[..usize::from(*length)],
+            Self::Allocated(bytes) => bytes,
+        }
+    }
+}
+
+impl Ord for Row {
+    #[inline]
+    fn cmp(&self, other: &Self) -> Ordering {
+        let start = |padded: &[u8; INLINE_BYTES]| padded.first_chunk().map(|start| u128::from_be_bytes(*start));
+        match (self, other) {
+            (Self::Inline(ours, _), Self::Inline(theirs, _)) if start(ours) != start(theirs) => {
+                start(ours).cmp(&start(theirs))
+            }
+            _ => (**self).cmp(other),
+        }
+    }
+}
+
+impl PartialOrd for Row {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+/// Differential's hasher spreads regular keys badly, so it is given a good hash.
+impl Hash for Row {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(xxhash_rust::xxh3::xxh3_64(self));
+    }
+}
 
 #[derive(Clone)]
 pub struct RowCodec(Arc<RowConverter>);
 
 impl RowCodec {
     pub fn new(fields: &[FieldRef]) -> Result<Self> {
-        let converter =
-            RowConverter::new(fields.iter().map(|field| SortField::new(field.data_type().clone())).collect());
+        Self::ordered(fields, false)
+    }
+
+    pub fn ordered(fields: &[FieldRef], descending: bool) -> Result<Self> {
+        let options = SortOptions { descending, ..SortOptions::default() };
+        let fields = fields.iter().map(|field| SortField::new_with_options(field.data_type().clone(), options));
         let refuse = |cause| {
             error!(
                 Options(cause),
                 "a column of this type is not supported in a join or a group ({cause}); leave it out"
             )
         };
-        converter.map(|converter| Self(Arc::new(converter))).map_err(refuse)
+        RowConverter::new(fields.collect()).map(|converter| Self(Arc::new(converter))).map_err(refuse)
     }
 
     pub fn encode(&self, columns: &[ArrayRef], count: usize) -> Result<Vec<Row>> {
         if columns.is_empty() {
-            return Ok(vec![Row::new(); count]);
+            return Ok(vec![Row::default(); count]);
         }
-        Ok(self.0.convert_columns(columns).map_err(row_error)?.iter().map(|row| row.as_ref().into()).collect())
+        Ok(self.0.convert_columns(columns).map_err(row_error)?.iter().map(|row| row.data().into()).collect())
     }
 
     /// Encodes keys, so that values which SQL considers equal get equal bytes.
@@ -65,68 +119,20 @@ impl RowCodec {
     }
 }
 
-/// An operator that passes all pending items to `logic` at once, each with the epoch of its message. `logic` returns
-/// the items to emit, each with its own epoch.
-pub fn map_pending<'scope, I: 'static, O: Clone + 'static>(
-    stream: StreamVec<'scope, u64, I>,
-    name: &str,
-    mut logic: impl FnMut(Vec<(u64, I)>) -> Result<Vec<(u64, O)>> + 'static,
-) -> StreamVec<'scope, u64, O> {
-    let (context, mut builder) =
-        (DataflowContext::of(stream.scope()), OperatorBuilder::new(name.into(), stream.scope()));
-    let (mut input, (mut output, relayed)) = (builder.new_input(stream, Pipeline), builder.new_output::<Vec<O>>());
-    builder.build(|_| {
-        move |_| {
-            let (mut items, mut least) = (Vec::new(), None::<Capability<u64>>);
-            input.for_each(|time, data| {
-                if let Some(capability) = time.retain_least(0) {
-                    items.extend(data.drain(..).map(|item| (*capability.time(), item)));
-                    least = least.take().into_iter().chain([capability]).min_by_key(|capability| *capability.time());
-                }
-            });
-            let (Some(least), mut output) = (least, output.activate()) else { return };
-            for (epoch, item) in or_fail(&context, || logic(items)) {
-                output.give(&least.delayed(&epoch), &mut vec![item]);
-            }
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn rows_compare_as_their_bytes_do_whatever_their_length() {
+        let mut rng = StdRng::seed_from_u64(0);
+        for _ in 0..20_000 {
+            let [a, b] =
+                [(); 2].map(|()| Vec::from_iter((0..rng.random_range(0..30)).map(|_| u8::from(rng.random_bool(0.05)))));
+            let (of_a, of_b) = (Row::from(&a[..]), Row::from(&b[..]));
+            assert_eq!((of_a.cmp(&of_b), of_a == of_b, &*of_a), (a.cmp(&b), a == b, &a[..]));
         }
-    });
-    relayed
-}
-
-/// Runs `work`. An error or a panic is reported to the dataflow context, which stops the sink, and gives no items.
-pub fn or_fail<T>(context: &Rc<DataflowContext>, work: impl FnOnce() -> Result<Vec<T>>) -> Vec<T> {
-    catch_panic(ErrorKind::Data, work).unwrap_or_else(|error| {
-        context.fail(&error);
-        Vec::new()
-    })
-}
-
-/// Turns batches into a collection. `encode` gives the updates of one batch.
-pub fn collect<'scope, D: Clone + 'static, R: Clone + 'static>(
-    batches: EpochBatches<'scope>,
-    encode: impl Fn(&DiffBatch) -> Result<Vec<(D, R)>> + 'static,
-) -> Collection<'scope, D, R> {
-    let context = DataflowContext::of(batches.scope());
-    let updates = move |(epoch, updates): (u64, DiffBatch)| {
-        or_fail(&context, || encode(&updates)).into_iter().map(move |(row, diff)| (row, epoch, diff))
-    };
-    batches.flat_map(updates).as_collection()
-}
-
-/// Turns a collection into batches. `decode` gives the columns for some rows of one epoch.
-pub fn batches<'scope, D: 'static>(
-    rows: Collection<'scope, D>,
-    schema: SchemaRef,
-    decode: impl Fn(&[&D]) -> Result<Vec<ArrayRef>> + 'static,
-) -> EpochBatches<'scope> {
-    map_pending(rows.inner, "Batches", move |mut updates| {
-        updates.sort_by_key(|(_, (_, epoch, _))| *epoch);
-        let parts = updates.chunk_by(|(_, a), (_, b)| a.1 == b.1).flat_map(|run| run.chunks(BATCH_ROWS));
-        let made = parts.map(|part| {
-            let (rows, diffs): (Vec<_>, Vec<_>) = part.iter().map(|(_, (row, _, diff))| (row, *diff as i64)).unzip();
-            let (_, (_, epoch, _)) = part[0];
-            Ok((epoch, (epoch, DiffBatch::new(batch(&schema, decode(&rows)?, rows.len())?, diffs)?)))
-        });
-        made.collect()
-    })
+    }
 }

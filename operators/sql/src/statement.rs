@@ -18,10 +18,11 @@ use sqlparser::keywords::Keyword;
 use sqlparser::tokenizer::{Location, Token, TokenWithSpan};
 
 use crate::audit::{QueryProperties, audit};
-use crate::compile::{PlanNode, compile, logical_plan};
+use crate::compile::{compile, logical_plan};
 use crate::dataflow::Plan;
 use crate::lineage::Lineage;
 use crate::parse::parse;
+use crate::plan_node::PlanNode;
 use crate::step::{Step, is_stored_as_text};
 use crate::with_large_stack;
 

@@ -119,23 +119,23 @@ impl ColumnTypes {
         Ok(Self { known, observed, of_parquet })
     }
 
-    /// The wider type that an existing column should get. A column is widened if `file.widen` names it, or if the source
-    /// database has widened it and `schema_evolution` is on.
+    /// The wider type that an existing column should get. A column is widened if `file.widen` names it, if the source
+    /// database has widened it and `schema_evolution` is on, or if it is a view's input, which is then read again.
     pub fn wider(&self, planner: &FilePlanner, field: &Field) -> Option<DataType> {
         let (name, options, observed) = (field.name(), &planner.settings.files, self.observed.get(field.name()));
         let of_events = observed.and_then(|observed| observed.declared());
         let follows =
             planner.settings.sink.schema_evolution && of_events.is_some_and(|own| widens(field.data_type(), own));
+        let is_asked = follows || options.widen.iter().any(|own| same_name(own, name));
         let required = ColumnRequirements {
             given: planner.given().and_then(|given| Some(given.field(position(given.fields(), name)?).data_type())),
             declared: of_events.or(self.of_parquet.get(&name.to_lowercase())),
             observed,
-            is_key: planner.is_key(name),
+            is_key: planner.is_key(name) && (is_asked || observed.is_some_and(|own| own.candidates.is_text())),
             widens_to_text: planner.widens_to_text(name),
             rejects: options.rejects.is_some(),
         };
-        (follows || options.widen.iter().any(|own| same_name(own, name)))
-            .then(|| required.wider_type(field.data_type()))?
+        (is_asked || planner.settings.restores_view()).then(|| required.wider_type(field.data_type()))?
     }
 
     /// Whether neither a schema nor a value has shown the column's type.

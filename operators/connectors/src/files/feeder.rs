@@ -1,6 +1,6 @@
 //! Feeds planned files to a job's dataflow, epoch by epoch, and records each file's progress as an offset.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -9,7 +9,6 @@ use differential_deltalake_core::diff_batch::DiffBatch;
 use differential_deltalake_core::error::{Error, ErrorKind, Result, bail, catch_panic, error};
 use differential_deltalake_core::options::Restart;
 use differential_deltalake_core::options::spell;
-use differential_deltalake_core::row::fingerprint::{Fingerprint, Fingerprinter, Zeros};
 use differential_deltalake_dataflow::context::DataflowContext;
 use differential_deltalake_delta::maintenance::progress::Progress;
 use differential_deltalake_delta::runtime;
@@ -22,10 +21,11 @@ use super::plan::PlannedFile;
 use super::rejects::Rejects;
 use super::split_assigner::{FileProgress, SplitAssigner};
 use super::split_reader::updates;
+use crate::change_events::row_counts::{RowCounts, check_inserts_only};
 use crate::change_events::truncate::Truncater;
 use crate::change_events::unchanged_values::UnchangedValueFiller;
 use crate::input_writer::{InputHandle, InputWriter, JobContext};
-use crate::prepare::{FileInput, JobPreparation};
+use crate::prepare::{FileInput, JobPreparation, VIEW_SOURCE};
 use crate::settings::Settings;
 
 /// One batch of a file may hold very many epochs, so backpressure is also checked after this many.
@@ -38,6 +38,7 @@ const SPLIT_POLL: Duration = Duration::from_millis(20);
 pub struct DataflowInputs {
     pub settings: Settings,
     pub holds_state: bool,
+    pub counts: Option<RowCounts>,
     pub inputs: Vec<InputHandle>,
     pub start: InputHandleVec<u64, DiffBatch>,
     pub assigner: SplitAssigner,
@@ -52,8 +53,8 @@ pub struct Feeder {
     pub writer: InputWriter,
     assigner: SplitAssigner,
     text_columns: Vec<Vec<String>>,
-    /// For a stateful query over change events, the multiplicity of each row of each input.
-    counts: Option<HashMap<(usize, Fingerprint), i64>>,
+    /// Set for a query with state over change events.
+    counts: Option<RowCounts>,
     holds_state: bool,
     /// The file range that was fed last, and its epoch.
     latest: Option<(FileRange, u64)>,
@@ -66,35 +67,37 @@ pub struct Feeder {
 
 impl Feeder {
     /// Waits for the sink's claim, and sends the single row of the `start` input.
-    pub fn new(
-        handles: DataflowInputs,
-        preparation: &mut JobPreparation,
-        JobContext { worker, sink, observer }: &mut JobContext,
-    ) -> Result<Self> {
-        let DataflowInputs { settings, holds_state, inputs, mut start, assigner, text_columns, clock } = handles;
-        let resumed = sink.resume_point(worker)?;
-        preparation.replan(&resumed.offsets, *observer)?;
+    pub fn new(handles: DataflowInputs, preparation: &mut JobPreparation, context: &mut JobContext) -> Result<Self> {
+        let DataflowInputs { settings, holds_state, mut counts, inputs, mut start, assigner, text_columns, clock } =
+            handles;
+        let resumed = context.sink.resume_point(context.worker)?;
+        preparation.replan(&resumed.offsets, context.observer)?;
         let is_full_refresh = settings.is_full_refresh();
         let replays = settings.sink.on_restart == Some(Restart::Replay) && !is_full_refresh;
         if replays && clock.is_some() {
             bail!(Options, "`replay` cannot give files and Delta tables their epochs again; use resume or reconcile");
         }
         let epoch = if replays { 0 } else { resumed.epoch };
-        let writer = InputWriter::new(inputs, epoch, clock, is_full_refresh);
+        let writer = InputWriter::new(inputs, epoch, clock, is_full_refresh || holds_state);
+        if let Some(offset) = preparation.new_view_offset() {
+            writer.record_offset(VIEW_SOURCE, offset, context)?;
+        }
         let one_row = RecordBatch::try_new_with_options(
             arrow::datatypes::Schema::empty().into(),
             Vec::new(),
             &RecordBatchOptions::new().with_row_count(Some(1)),
         );
-        start.advance_to(epoch);
+        start.advance_to(if settings.restores_view() { epoch.saturating_sub(1) } else { epoch });
         start.send(DiffBatch::inserts(one_row.map_err(|cause| error!(Data(cause), "{cause}"))?));
+        drop(start);
+        counts.iter_mut().try_for_each(|counts| counts.restore(epoch, context))?;
         let rejects = Rejects::new(settings.files.rejects.clone());
         Ok(Self {
             settings,
             writer,
             assigner,
             text_columns,
-            counts: None,
+            counts,
             holds_state,
             latest: preparation.files.iter_mut().flatten().find_map(|files| files.planner.selector.latest.take()),
             rejects,
@@ -123,12 +126,9 @@ impl Feeder {
         }
         self.bytes = (0, all().map(|planned| planned.part.file.signature.size).sum());
         let has_epochs = self.by_column() && all().any(|planned| planned.epochs.is_some());
-        let is_open = self.writer.is_full_refresh
+        let is_open = self.writer.keeps_epoch_open
             || has_epochs
             || (self.settings.replaces_partitions() && all().next().is_some());
-        if self.holds_state && self.writer.is_full_refresh && all().any(|planned| planned.is_of_events) {
-            self.counts = Some(HashMap::new());
-        }
         // Pending notes are recorded first, because a file's own record must replace any note under its name.
         if all().next().is_some() && (has_epochs || !self.by_column()) {
             self.writer.keep_up();
@@ -158,7 +158,7 @@ impl Feeder {
         if fed.is_err() {
             self.writer.commit_closed_epochs(context)?;
         }
-        self.writer.is_full_refresh = false;
+        self.writer.keeps_epoch_open = false;
         fed?;
         self.writer.advance_to(self.writer.epoch() + u64::from(is_open && close));
         Ok(())
@@ -170,7 +170,7 @@ impl Feeder {
 
     /// Whether each file is an epoch.
     fn by_file(&self) -> bool {
-        !self.by_column() && !self.writer.is_full_refresh && !self.settings.replaces_partitions()
+        !self.by_column() && !self.writer.keeps_epoch_open && !self.settings.replaces_partitions()
     }
 
     /// Assigns the first of the files that are `left` to the workers, as far as worker 0 need not see their rows.
@@ -256,7 +256,11 @@ impl Feeder {
                 rows = filler.fill(rows).map_err(at)?;
             }
             self.rejects.add(&file.shown, std::mem::take(&mut rows.bad))?;
-            self.check_before_images(nth, &rows).map_err(at)?;
+            match &mut self.counts {
+                Some(counts) => counts.add(nth, &rows).map_err(at)?,
+                None if self.holds_state => check_inserts_only(&rows).map_err(at)?,
+                None => {}
+            }
             let progress = Progress::new("loading", self.bytes.0 + read, self.bytes.1);
             for (count, (epoch, updates)) in (1..).zip(self.split(rows).map_err(at)?) {
                 if planned.part.through.is_some_and(|through| self.by_column() && epoch <= through) {
@@ -302,32 +306,6 @@ impl Feeder {
             self.writer.advance_to(self.writer.epoch() + 1);
         }
         (self.files, self.bytes.0) = (self.files + 1, self.bytes.0 + file.signature.size);
-        Ok(())
-    }
-
-    /// Refuses a retraction of a row that was never inserted. A stateful query would apply it unchecked, and a
-    /// before-image may hold only the key.
-    fn check_before_images(&mut self, nth: usize, rows: &FileRows) -> Result<()> {
-        const REMEDY: &str = "a query with state needs every event and whole before-images; load the events into a table with `merge_keys`, and use that as the input";
-        let Some(counts) = &mut self.counts else {
-            if rows.diffs.iter().flatten().any(|diff| *diff < 0) && self.holds_state {
-                bail!(Data, "it retracts rows of other files, and {REMEDY}");
-            }
-            return Ok(());
-        };
-        for (row, fingerprint) in Fingerprinter::whole(&rows.batch, 0, std::iter::repeat(Zeros::Signed))
-            .all(rows.batch.num_rows())
-            .into_iter()
-            .enumerate()
-        {
-            let count = counts.entry((nth, fingerprint)).or_default();
-            *count += rows.diffs.as_ref().map_or(1, |diffs| diffs[row]);
-            match *count {
-                ..0 => bail!(Data, "line {} retracts a row that no event inserted, and {REMEDY}", rows.lines[row]),
-                0 => _ = counts.remove(&(nth, fingerprint)),
-                _ => {}
-            }
-        }
         Ok(())
     }
 

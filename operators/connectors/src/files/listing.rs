@@ -7,6 +7,7 @@ use differential_deltalake_core::error::{Error, Result, bail, error};
 use differential_deltalake_core::options::spell;
 use differential_deltalake_delta::log;
 
+use super::file_log::FileLog;
 use super::input_file::{FileOrigin, FileSignature, InputFile, path_text, unreadable};
 use super::left_out::SkipReason;
 use super::remote;
@@ -77,7 +78,14 @@ struct FileLister {
 }
 
 /// Lists the files in the order of the arguments. Those of a folder or glob are in natural order, without empty files.
-pub fn find(arguments: &[PathBuf], settings: &Settings, follow: bool) -> Result<FoundFiles> {
+///
+/// An argument may name nothing if it names some file of `archived`.
+pub fn find(
+    arguments: &[PathBuf],
+    settings: &Settings,
+    archived: Option<&FileLog>,
+    follow: bool,
+) -> Result<FoundFiles> {
     let own = [local(settings.sink.location.path().as_ref())].into_iter().chain(settings.files.rejects.clone());
     let mut lister =
         FileLister { own: own.filter_map(|path| path.canonicalize().ok()).collect(), found: FoundFiles::default() };
@@ -86,6 +94,7 @@ pub fn find(arguments: &[PathBuf], settings: &Settings, follow: bool) -> Result<
         if !text.contains("://") {
             lister.found.roots.push(root(&path));
         }
+        let is_archived = || archived.is_some_and(|file_log| names_any(&path, file_log));
         let must_match = match fs::metadata(&path) {
             _ if text.contains("://") => {
                 remote::find(&text, settings, &mut lister.found)?;
@@ -107,6 +116,7 @@ pub fn find(arguments: &[PathBuf], settings: &Settings, follow: bool) -> Result<
                 ));
                 false
             }
+            Err(cause) if cause.kind() == std::io::ErrorKind::NotFound && is_archived() => false,
             Err(cause) if text != "-" => return Err(unreadable(text, cause)),
             _ if follow => bail!(
                 Options,
@@ -115,12 +125,12 @@ pub fn find(arguments: &[PathBuf], settings: &Settings, follow: bool) -> Result<
             ),
             _ => {
                 let (path, shown) =
-                    if text == "-" { (None, "standard input".into()) } else { (Some(path), text.clone()) };
+                    if text == "-" { (None, "standard input".into()) } else { (Some(path.clone()), text.clone()) };
                 lister.found.files.push(InputFile::new(FileOrigin::Pipe(path), shown, FileSignature::default()));
                 false
             }
         };
-        if must_match && !follow && lister.found.files.len() == before {
+        if must_match && !follow && lister.found.files.len() == before && !is_archived() {
             bail!(Data, "no file is at {}; check the path", differential_deltalake_core::options::without_login(&text));
         }
         for file in &mut lister.found.files[before..] {
@@ -128,6 +138,20 @@ pub fn find(arguments: &[PathBuf], settings: &Settings, follow: bool) -> Result<
         }
     }
     Ok(lister.found)
+}
+
+/// Whether a file, folder, pattern or URL names some file that was loaded.
+fn names_any(argument: &Path, file_log: &FileLog) -> bool {
+    let resolve = |folder: &Path| {
+        let resolved = Path::new(".").join(folder).canonicalize().ok()?;
+        Some(path_text(&resolved.join(argument.strip_prefix(folder).ok()?)))
+    };
+    let text = argument.to_string_lossy();
+    let whole = argument.ancestors().filter(|_| !text.contains("://")).find_map(resolve).unwrap_or(text.into());
+    let pattern = glob::Pattern::new(&whole).ok();
+    let is_named =
+        |name: &str| Path::new(name).starts_with(&whole) || pattern.as_ref().is_some_and(|own| own.matches(name));
+    file_log.current().any(|(name, _)| is_named(name))
 }
 
 fn root(path: &Path) -> InputRoot {

@@ -39,6 +39,10 @@ pub struct FileSelector {
     unfinished: HashSet<String>,
     /// Whether the load replaces rows, and must wait for an open file that is still empty.
     awaits_empty_file: bool,
+    /// Until a view that is restored has begun: the names under which the listed files were loaded.
+    pub found: HashSet<String>,
+    /// Set if such a view cannot go on from its stored state.
+    pub reason_to_rebuild: Option<String>,
     /// Whether rows have been fed.
     pub has_begun: bool,
     has_polled: bool,
@@ -65,6 +69,8 @@ impl FileSelector {
             latest,
             unfinished,
             awaits_empty_file,
+            found: HashSet::new(),
+            reason_to_rebuild: None,
             has_begun,
             has_polled,
         }
@@ -98,8 +104,9 @@ impl FileSelector {
     /// Lists the input, and returns the file ranges that are not loaded yet, in order.
     pub fn poll(&mut self, observer: &dyn Observer) -> Result<Vec<FileRange>> {
         let (now, settle) = (Instant::now(), self.settings.files.settle.unwrap_or(DEFAULT_SETTLE));
+        let archived = self.settings.restores_view().then_some(&self.file_log);
         let FoundFiles { mut files, roots, left_out, empty } =
-            listing::find(&self.paths, &self.settings, self.watcher.is_some())?;
+            listing::find(&self.paths, &self.settings, archived, self.watcher.is_some())?;
         self.awaits_empty_file = false;
         for mut file in
             empty.into_iter().filter(|_| self.settings.is_full_refresh() || self.settings.replaces_partitions())
@@ -225,6 +232,16 @@ impl FileSelector {
         let (whole, shown) = (FileRange::whole(file.clone()), &file.shown);
         let Some(FileMatch { name, record, relation, .. }) = matched else { return Ok(Some(whole)) };
         let has_moved = file.name() != Some(&name);
+        let is_reloaded = relation == FileRelation::Changed && self.settings.files.on_changed == OnChanged::Reload;
+        let is_of_other = record.reader.as_ref().is_some_and(|(input, _)| *input != self.reader.0);
+        if self.settings.restores_view() && !self.has_begun {
+            self.found.insert(name.clone());
+            if is_reloaded || is_of_other {
+                let what = if is_reloaded { "has changed" } else { "was read as another input" };
+                self.reason_to_rebuild = Some(format!("{shown} {what}"));
+                return Ok(None);
+            }
+        }
         let (start, epoch) = record.last_part.unzip();
         let (was, start) = (
             record.was.or(has_moved.then_some(name)),
@@ -261,7 +278,7 @@ impl FileSelector {
             // The file that was here may have been rotated to a name that has yet to settle.
             (FileRelation::Changed, ..) if is_unsettled => SkipReason::Waiting,
             (FileRelation::Changed, _, OnChanged::Skip) => SkipReason::Changed,
-            (FileRelation::Changed, _, OnChanged::Reload) if self.settings.sink.reconcile_is_implied => {
+            (FileRelation::Changed, _, OnChanged::Reload) if self.settings.sink.stores_state => {
                 bail!(Data, "{shown} has changed since the query read it; start again, which reads it as it is now")
             }
             (FileRelation::Changed, through, OnChanged::Reload) => return Ok(Some(FileRange { through, ..whole })),
@@ -359,7 +376,7 @@ impl FileSelector {
         Ok(Some(record))
     }
 
-    /// The names in `earlier` of the files that are among `parts`, whether unchanged or grown.
+    /// The names in `earlier` of the files that are among `parts`, whether unchanged, grown or to be reloaded.
     pub fn present<'a>(
         &self,
         earlier: &FileLog,
@@ -368,7 +385,11 @@ impl FileSelector {
         let files: Vec<_> = parts.map(|part| &*part.file).collect();
         let seen = files.iter().filter_map(|file| file.name()).collect();
         let matches = self.matcher(earlier, &seen).run(&files, &[])?.into_iter().flatten();
-        Ok(matches.filter(|matched| matched.relation != FileRelation::Changed).map(|matched| matched.name).collect())
+        let reloads = self.settings.files.on_changed == OnChanged::Reload;
+        Ok(matches
+            .filter(|matched| reloads || matched.relation != FileRelation::Changed)
+            .map(|matched| matched.name)
+            .collect())
     }
 
     pub fn is_unfinished(&self, name: &str) -> bool {

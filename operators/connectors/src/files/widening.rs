@@ -3,7 +3,7 @@
 use arrow::datatypes::{DataType, FieldRef};
 use differential_deltalake_core::row::column_mapping::retyped;
 use differential_deltalake_core::row::evolution::widens;
-use differential_deltalake_core::row::schema::position;
+use differential_deltalake_core::row::schema::{TIMESTAMP_NTZ, position};
 use differential_deltalake_formats::ObservedType;
 
 /// What a run's input requires of a column, or of a nested field.
@@ -60,6 +60,15 @@ impl ColumnRequirements<'_> {
                 _ => Utf8,
             },
             (.., Decimal128(_, scale)) => Decimal128(38, candidates.scale().clamp((*scale).max(0) as usize, 38) as i8),
+            (.., Boolean | Date32 | Timestamp(..))
+                if self.widens_to_text && candidates.has_value() && !self.rejects =>
+            {
+                match (current, candidates.data_type()) {
+                    (Date32, Timestamp(_, None)) | (Timestamp(_, None), Date32) => TIMESTAMP_NTZ,
+                    (_, own) if own == *current => own,
+                    _ => Utf8,
+                }
+            }
             _ => return None,
         };
         (wider != *current).then_some(wider)

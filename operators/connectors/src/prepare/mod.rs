@@ -4,6 +4,7 @@ mod checks;
 mod file_input;
 mod readiness;
 mod setup;
+mod view;
 mod widening;
 
 use std::collections::BTreeMap;
@@ -35,6 +36,8 @@ use checks::check_events;
 pub use file_input::FileInput;
 pub use readiness::Readiness;
 pub use setup::{JobPlan, JobSetup};
+pub use view::VIEW_SOURCE;
+use view::ViewPreparation;
 
 /// What worker 0 knows about a job's table and inputs.
 pub struct JobPreparation {
@@ -46,6 +49,7 @@ pub struct JobPreparation {
     /// The stored offsets that the plan is based on, if the job skips loaded input.
     pub offsets: Option<BTreeMap<String, String>>,
     stream: StoredInputs,
+    view: ViewPreparation,
     /// Whether a full refresh is known to include all the files of the previous one.
     has_earlier_files: bool,
     is_blank: bool,
@@ -61,6 +65,15 @@ pub struct JobPreparation {
 
 impl JobPreparation {
     pub fn new(job: &Job, follow: bool) -> Result<Self> {
+        Self::with_view(job, follow, |settings| ViewPreparation::read(job, settings))
+    }
+
+    /// `read` looks at the table, and decides how a view starts.
+    fn with_view(
+        job: &Job,
+        follow: bool,
+        read: impl FnOnce(&Settings) -> Result<(ViewPreparation, Option<StreamPreview>)>,
+    ) -> Result<Self> {
         let settings = job.settings(false)?;
         let of_files = |input: &JobInput| -> Result<Option<Vec<PathBuf>>> {
             Ok(match input {
@@ -71,9 +84,10 @@ impl JobPreparation {
         let paths = job.inputs.iter().map(of_files).collect::<Result<Vec<_>>>()?;
         job.check_properties(paths.contains(&None), paths.iter().any(Option::is_some))?;
         let settings = job.settings(paths.contains(&None))?;
+        settings.sink.validate()?;
+        let (view, mut peek) = read(&settings)?;
+        let settings = view.setup.apply(job, settings);
         let (sink, mode) = (&settings.sink, settings.sink.write_mode);
-        sink.validate()?;
-        let mut peek = StreamPreview::read(sink)?;
         let (table_spec, stream) = peek.as_mut().map(|peek| (peek.table_spec.clone(), peek.stream.take())).unzip();
         let (stream, past) = (stream.flatten(), peek.as_ref().map(|peek| peek.past));
         let offsets = match stream.as_ref().filter(|_| settings.resumes()) {
@@ -150,6 +164,7 @@ impl JobPreparation {
             evolution,
             offsets,
             stream,
+            view,
             has_earlier_files,
             is_blank,
             wider,
@@ -168,7 +183,7 @@ impl JobPreparation {
             planned.extend(new);
         }
         let mut names = std::collections::HashMap::new();
-        for (at, files) in self.files.iter().enumerate().filter(|_| self.settings.resumes()) {
+        for (at, files) in self.files.iter().enumerate().filter(|_| self.settings.resumes() && !job.holds_state()) {
             let planned = files.iter().flat_map(|files| &files.planned).filter_map(|planned| planned.part.file.name());
             if let Some(name) = planned.into_iter().find(|name| *names.entry(*name).or_insert(at) != at) {
                 bail!(
@@ -185,6 +200,8 @@ impl JobPreparation {
         let Some(before) = self.offsets.as_ref().filter(|before| *before != offsets) else { return Ok(()) };
         if before.keys().any(|source| !offsets.contains_key(source)) {
             bail!(Conflict, "the table was restored while this load was starting; run it again");
+        } else if before.get(VIEW_SOURCE) != offsets.get(VIEW_SOURCE) {
+            bail!(Conflict, "another run rebuilt the table while this one was starting; run it again");
         }
         let stream = StoredInputs(Some(offsets.clone()));
         for FileInput { planner, planned, stored } in self.files.iter_mut().flatten() {
@@ -199,6 +216,11 @@ impl JobPreparation {
             planned.extend(planner.poll(observer)?);
         }
         Ok(())
+    }
+
+    /// The offset that defines a view's state, if the table does not have it yet.
+    pub fn new_view_offset(&self) -> Option<String> {
+        self.view.own.as_ref().filter(|own| self.view.stored.as_ref() != Some(own)).map(as_note)
     }
 
     /// Does the sink's upkeep for a job that has nothing to write, and so has no sink. It registers the table,

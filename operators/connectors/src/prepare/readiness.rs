@@ -2,6 +2,7 @@
 
 use arrow::datatypes::{Schema, SchemaRef};
 use differential_deltalake_core::error::{Result, bail};
+use differential_deltalake_core::options::Restart;
 use differential_deltalake_core::row::schema;
 use differential_deltalake_dataflow::source::position::Position;
 use differential_deltalake_delta::runtime;
@@ -11,7 +12,8 @@ use differential_deltalake_delta::store::Store;
 use differential_deltalake_delta::stream::peek;
 
 use super::setup::source_config;
-use super::{FileInput, JobPreparation, JobSetup};
+use super::view::{ViewPreparation, ViewSetup};
+use super::{FileInput, JobPlan, JobPreparation, JobSetup};
 use crate::job::{Job, JobInput, Observer};
 use crate::settings::changed_query;
 
@@ -33,21 +35,36 @@ impl JobPreparation {
         observer: &dyn Observer,
     ) -> Result<Readiness> {
         let (job, is_full_refresh) = (&jobs[nth], self.settings.is_full_refresh());
+        let (restores_view, is_settling) = (self.settings.restores_view(), self.is_settling());
         let has_new = self.files.iter().flatten().any(|files| !files.planned.is_empty());
         // A full refresh from only some of the files would remove the other files' rows from the table.
-        if is_full_refresh && !self.has_earlier_files && !self.is_settling() {
-            let (mut files, is_guarded): (Vec<_>, _) =
-                (self.files.iter_mut().flatten().collect(), self.settings.sink.reconcile_is_implied);
-            self.has_earlier_files = self.stream.has_earlier_files(&mut files, is_guarded, self.follow)?;
+        if is_full_refresh && !self.has_earlier_files && !is_settling {
+            let mut files: Vec<_> = self.files.iter_mut().flatten().collect();
+            let reason = self.view.rebuild_reason.as_deref();
+            self.has_earlier_files = self.stream.has_earlier_files(&mut files, reason, self.follow)?;
+            if let Some(reason) = reason.filter(|_| self.has_earlier_files) {
+                observer.note(&format!("{}: {reason}, so all inputs are read again", self.settings.sink.location));
+            }
         }
-        if (is_full_refresh && !self.has_earlier_files)
-            || (!is_full_refresh && !has_new && self.files.iter().all(Option::is_some))
-        {
+        let must_wait = match () {
+            () if is_full_refresh => !self.has_earlier_files,
+            // A file that has yet to settle may need the view to be rebuilt.
+            () if restores_view => is_settling,
+            () => !has_new && self.files.iter().all(Option::is_some),
+        };
+        if must_wait {
             return Ok(Readiness::NothingNew);
         }
+        let view = ViewSetup { has_events: job.holds_state() && self.has_events(), ..self.view.setup };
         let table_id = self.peek.as_ref().map(|peek| peek.table_id.clone());
-        let mut setup =
-            JobSetup { inputs: Vec::new(), table: None, table_id, is_blank: self.is_blank, partition_columns: None };
+        let mut setup = JobSetup {
+            inputs: Vec::new(),
+            table: None,
+            table_id,
+            is_blank: self.is_blank,
+            partition_columns: None,
+            view,
+        };
         let mut openings = Vec::new();
         for (input, files) in job.inputs.iter().zip(&mut self.files) {
             let (columns, opening) = match (files, input) {
@@ -112,7 +129,21 @@ impl JobPreparation {
         self.plan_widening(jobs, nth, &setup)?;
         setup.table = self.table.clone().map(|table| schema::to_json(&Schema::new(table))).transpose()?;
         let mut is_behind = has_new || self.offsets.is_none();
-        let sources = setup.build(jobs, nth, self.follow)?.sources;
+        let JobPlan { sources, query, .. } = setup.build(jobs, nth, self.follow)?;
+        if let Some(query) = query.filter(|_| self.settings.sink.stores_state) {
+            let own = self.define_view(job, &*query);
+            if let Some(reason) = self.reason_to_rebuild(job, &own, sources.iter().zip(&openings))? {
+                *self = Self::with_view(job, self.follow, |own| ViewPreparation::rebuild(job, own, Some(reason)))?;
+                self.poll(job, observer)?;
+                return self.readiness(jobs, nth, upcoming, observer);
+            }
+            let needs_check = self.peek.as_ref().is_some_and(|peek| peek.needs_check);
+            is_behind |= needs_check
+                || self.follow
+                || self.settings.sink.on_restart == Some(Restart::Repair)
+                || !self.wider.is_empty();
+            self.view.own = Some(own);
+        }
         if self.settings.sink.reconcile_is_implied {
             self.stream.check_owner(job, sources.iter().zip(&openings))?;
         }

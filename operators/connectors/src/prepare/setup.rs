@@ -9,6 +9,7 @@ use differential_deltalake_dataflow::source::position::Position;
 use differential_deltalake_delta::source::options::SourceConfig;
 use serde::{Deserialize, Serialize};
 
+use super::view::ViewSetup;
 use crate::job::{Job, JobInput};
 use crate::query::PlannedQuery;
 use crate::settings::Settings;
@@ -25,6 +26,7 @@ pub struct JobSetup {
     pub(super) is_blank: bool,
     /// The partition columns that a new copy inherits from its source table.
     pub(super) partition_columns: Option<Vec<String>>,
+    pub view: ViewSetup,
 }
 
 /// A job's settings, schema, query and sources, from which a worker builds its dataflow.
@@ -48,7 +50,7 @@ pub(super) fn source_config(jobs: &[Job], input: &JobInput, settings: &Settings,
 impl JobSetup {
     pub fn build(&self, jobs: &[Job], nth: usize, follow: bool) -> Result<JobPlan> {
         let job = &jobs[nth];
-        let mut settings = job.settings(self.inputs.iter().any(|(is_table, _)| *is_table))?;
+        let mut settings = self.view.apply(job, job.settings(self.inputs.iter().any(|(is_table, _)| *is_table))?);
         settings.sink.partition_columns = settings.sink.partition_columns.or(self.partition_columns.clone());
         settings.sink.table_id.clone_from(&self.table_id);
         settings.sink.replaces_blank = self.is_blank;
@@ -71,7 +73,8 @@ impl JobSetup {
                 // Two inputs may read the same table, and then need distinct names for their offsets.
                 let name =
                     if paths.insert(Position::path(&options)) { options.name.clone() } else { Some(at.to_string()) };
-                SourceConfig { name, columns: columns.or(options.columns.clone()), ..options }
+                let is_state = settings.sink.stores_state && query.as_ref().is_some_and(|query| query.keeps_rows(at));
+                SourceConfig { name, is_state, columns: columns.or(options.columns.clone()), ..options }
             }))
         };
         let sources = job.inputs.iter().enumerate().map(source).collect::<Result<_>>()?;

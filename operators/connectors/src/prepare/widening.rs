@@ -25,13 +25,18 @@ impl JobPreparation {
 
     /// Finds the table's columns that must be widened, once the inputs' types are known.
     pub(super) fn plan_widening(&mut self, jobs: &[Job], nth: usize, setup: &JobSetup) -> Result<()> {
-        let of_inputs: BTreeMap<_, _> =
-            self.files.iter().flatten().flat_map(|files| files.planner.widened.clone()).collect();
+        let of_inputs: BTreeMap<_, _> = self
+            .files
+            .iter()
+            .flatten()
+            .filter(|_| !jobs[nth].holds_state())
+            .flat_map(|files| files.planner.widened.clone())
+            .collect();
         let (Some(table), named) = (&self.table, &self.settings.files.widen) else { return Ok(()) };
         if jobs[nth].query.is_none() {
             self.wider.extend(of_inputs);
         } else if !named.is_empty() || !of_inputs.is_empty() {
-            // A query with state infers its inputs' types in each run, so none of them counts as widened.
+            // A query with state widens its inputs unasked, so none of them counts as widened.
             let schemas = || self.files.iter().flatten().filter_map(|files| files.planner.schema.as_ref());
             let widens_input = !of_inputs.is_empty()
                 || named.iter().any(|name| schemas().any(|input| schema::position(input.fields(), name).is_some()));

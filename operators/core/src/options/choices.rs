@@ -44,12 +44,24 @@ impl WriteMode {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Restart {
-    /// Only what follows the stored frontier. An earlier update is an error.
+    /// Only what follows the stored frontier. An earlier update is an error. Any stored state is restored, and the view
+    /// that it gives must equal the table.
     Resume,
     /// The same history again, with the same epochs. Updates before the stored frontier are dropped and counted.
     Replay,
     /// Its whole current input, at or before the resume epoch. The sink commits the view minus the table.
     Reconcile,
+    /// As `Resume`, for a dataflow with stored state. If the restored view differs from the table, the sink commits that
+    /// difference.
+    Repair,
+}
+
+impl Restart {
+    /// Whether the inputs go on from their stored offsets.
+    #[doc(hidden)]
+    pub fn resumes(self) -> bool {
+        matches!(self, Self::Resume | Self::Repair)
+    }
 }
 
 /// How a stream goes on after another program has restored or replaced its table, and so undone some of its input.
@@ -138,7 +150,7 @@ named_values!(
     Changelog = "changelog"
 );
 named_values!(AfterRestore, "after_restore", Reload = "reload", Skip = "skip");
-named_values!(Restart, "on_restart", Resume = "resume", Replay = "replay", Reconcile = "reconcile");
+named_values!(Restart, "on_restart", Resume = "resume", Replay = "replay", Reconcile = "reconcile", Repair = "repair");
 named_values!(
     Compression,
     "compression",

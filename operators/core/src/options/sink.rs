@@ -128,8 +128,8 @@ impl SinkOptions {
 
     /// What the program feeds after a restart.
     ///
-    /// `mirror` and `overwrite` have no default, and refuse stored progress until it is set.
-    /// The other modes default to [`Restart::Resume`].
+    /// The default is [`Restart::Resume`]. Unless the dataflow stores its state with `persist`, `mirror` and `overwrite`
+    /// have no default, and refuse stored progress until it is set.
     pub fn on_restart(mut self, restart: Restart) -> Self {
         self.0.on_restart = Some(restart);
         self

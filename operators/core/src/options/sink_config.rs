@@ -12,7 +12,8 @@ use super::{
 
 /// The values of a [`SinkOptions`](super::SinkOptions), as the other crates of this library read them.
 ///
-/// The fields from `is_serde` on have no option. The sink sets that one, and loads and SQL statements set the others.
+/// The fields from `is_serde` on have no option. The sink sets the first three, and loads and SQL statements set the
+/// others.
 #[derive(Clone, Debug)]
 pub struct SinkConfig {
     pub location: TableLocation,
@@ -53,6 +54,10 @@ pub struct SinkConfig {
     /// The rows are Rust values. Their schema is fixed, their decimals fit any decimal column, and their two zeros are
     /// equal, as differential finds them in an `OrderedFloat`.
     pub is_serde: bool,
+    /// The dataflow's state is committed with the rows, and restored at a start.
+    pub stores_state: bool,
+    /// The dataflow has other sinks, so this one's rows need not come from its state.
+    pub has_other_sinks: bool,
     /// Updates are the lines of a file, and a key's last line of an epoch wins.
     pub last_wins: bool,
     /// The run starts a new stream, whatever its `app_id` did before. Only the frontier carries over.
@@ -108,6 +113,8 @@ impl SinkConfig {
             column_names: Vec::new(),
             schema: None,
             is_serde: false,
+            stores_state: false,
+            has_other_sinks: false,
             last_wins: false,
             anew: false,
             table_id: None,
@@ -155,6 +162,7 @@ impl SinkConfig {
             overwrite_schema,
             replace_partitions,
             truncate_timestamps,
+            stores_state,
             last_wins,
             anew
         );
@@ -173,6 +181,11 @@ impl SinkConfig {
     pub fn tombstone_expiry(&self, now: i64) -> i64 {
         let retention = self.tombstone_retention.unwrap_or(Duration::from_secs(7 * 24 * 3600));
         now.saturating_sub(i64::try_from(retention.as_millis()).unwrap_or(i64::MAX))
+    }
+
+    /// Whether a restored view is checked against a digest of the stream's updates, since the table is no copy of it.
+    pub fn keeps_digest(&self) -> bool {
+        self.stores_state && !self.write_mode.mirrors()
     }
 
     /// Whether the sink ever removes rows from the table.

@@ -84,8 +84,8 @@ impl SinkConfig {
         if self.tombstone_retention.is_some() && self.sequence_column.is_none() {
             bail!(Options, "`tombstone_retention` needs `sequence_column`; set that, or leave both out");
         }
-        if self.on_restart == Some(Restart::Reconcile) && !mode.mirrors() {
-            bail!(Options, "`on_restart = reconcile` needs `mirror` or `overwrite`; in `{mode}` use resume or replay");
+        if let Some(restart @ (Restart::Reconcile | Restart::Repair)) = self.on_restart.filter(|_| !mode.mirrors()) {
+            bail!(Options, "`on_restart = {restart}` needs `mirror` or `overwrite`; in `{mode}` use resume or replay");
         }
         if self.after_restore.is_some() && mode.mirrors() {
             bail!(Options, "`after_restore` means nothing in `{mode}`; use `on_restart = reconcile` after a restore");

@@ -20,6 +20,7 @@ pub mod partition;
 pub mod schema;
 pub mod serde_rows;
 mod serde_trace;
+pub mod serde_values;
 pub mod table_layout;
 pub mod table_spec;
 pub mod text;

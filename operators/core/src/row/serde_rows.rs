@@ -154,7 +154,7 @@ impl RowDecoder {
 
 /// Converts arrays to the forms that `serde_arrow` can read. It reads a `char` only from a number, and a byte array
 /// only from a struct, though it writes neither that way.
-fn readable(data: ArrayData) -> Result<ArrayData> {
+pub(super) fn readable(data: ArrayData) -> Result<ArrayData> {
     if let DataType::FixedSizeBinary(length) = *data.data_type() {
         let arrays = FixedSizeBinaryArray::from(data);
         let byte = |at: usize| {
@@ -254,7 +254,7 @@ fn name(columns: &[SerdeColumn], options: &SinkConfig) -> Result<Vec<String>> {
 
 /// The Arrow type that serde writes for `shape` if `as_written`, and otherwise the column's type. Nested fields are
 /// nullable.
-fn data_type(shape: &SerdeShape, as_written: bool) -> DataType {
+pub(super) fn data_type(shape: &SerdeShape, as_written: bool) -> DataType {
     let structure = |fields: &mut dyn Iterator<Item = (String, &SerdeShape)>| {
         let kept = fields.filter(|(_, shape)| as_written || **shape != SerdeShape::Unit);
         DataType::Struct(kept.map(|(name, shape)| Field::new(name, data_type(shape, as_written), true)).collect())

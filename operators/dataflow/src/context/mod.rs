@@ -5,6 +5,7 @@
 //! | Part | Job |
 //! |---|---|
 //! | `SinkRegistry` | Gives sources the sinks' resume state and backpressure, and gives sinks the sources' offsets |
+//! | `StateRegistry` | Gives sinks the stored collections, and gives those the state to restore |
 //! | `FailurePropagator` | Passes the first error to the sinks, and to dataflows that import a shared table |
 //! | `EpochClock` | Hands out epochs when several inputs share one timeline |
 //! | `SourceConstraints` | Checks what the sources must agree on, or must not share |
@@ -14,6 +15,7 @@ mod clock;
 mod constraints;
 mod failure;
 mod sinks;
+mod state;
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -23,6 +25,7 @@ use std::rc::{Rc, Weak};
 use differential_deltalake_core::error::{Error, Result};
 use timely::dataflow::Scope;
 use timely::progress::Timestamp;
+use timely::scheduling::Activator;
 
 use self::activators::Activators;
 use self::clock::EpochClock;
@@ -30,6 +33,8 @@ use self::constraints::SourceConstraints;
 use self::failure::FailurePropagator;
 pub(crate) use self::sinks::ClaimedStream;
 use self::sinks::SinkRegistry;
+use self::state::StateRegistry;
+pub(crate) use self::state::{RestoredState, StateStart};
 use crate::sink::node::SinkNode;
 
 thread_local! {
@@ -56,6 +61,7 @@ fn find_or_create<K: Eq + Hash, V: Default>(registry: &mut HashMap<K, Weak<V>>, 
 pub struct DataflowContext {
     pub(crate) sinks: SinkRegistry,
     pub(crate) sources: Activators,
+    pub(crate) state: StateRegistry,
     failure: FailurePropagator,
     pub(crate) clock: EpochClock,
     pub(crate) constraints: SourceConstraints,
@@ -70,8 +76,8 @@ impl DataflowContext {
     }
 
     /// Registers a sink, and aborts it if the dataflow has already failed.
-    pub(crate) fn add_sink(&self, node: &Rc<RefCell<SinkNode>>) {
-        self.sinks.add(node);
+    pub(crate) fn add_sink(&self, node: &Rc<RefCell<SinkNode>>, write_operator: Activator) {
+        self.sinks.add(node, write_operator);
         if let Some(error) = self.failure.error() {
             node.borrow_mut().abort(error.clone());
         }

@@ -1,4 +1,4 @@
-//! The sinks of one dataflow, as its sources see them.
+//! The sinks of one dataflow, as its sources and stored collections see them.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -6,8 +6,11 @@ use std::rc::{Rc, Weak};
 
 use differential_deltalake_core::error::{Error, Result};
 use differential_deltalake_core::options::Restart;
-use differential_deltalake_engine::message::{Offset, ToCommitter};
+use differential_deltalake_engine::message::{Offset, StateUpdates, ToCommitter};
+use timely::scheduling::Activator;
 
+use super::RestoredState;
+use super::activators::Activators;
 use crate::sink::node::SinkNode;
 
 /// The stored state of a sink's stream at the time of its claim.
@@ -16,24 +19,38 @@ pub struct ClaimedStream {
     pub mirrors: bool,
     pub frontier: i64,
     pub offsets: BTreeMap<String, String>,
+    /// Set if the sink restores the dataflow's state.
+    pub state: Option<RestoredState>,
 }
 
 #[derive(Default)]
-pub struct SinkRegistry(RefCell<Vec<Weak<RefCell<SinkNode>>>>);
+pub struct SinkRegistry {
+    nodes: RefCell<Vec<Weak<RefCell<SinkNode>>>>,
+    write_operators: Activators,
+}
 
 impl SinkRegistry {
-    pub(super) fn add(&self, node: &Rc<RefCell<SinkNode>>) {
-        self.0.borrow_mut().push(Rc::downgrade(node));
+    pub(super) fn add(&self, node: &Rc<RefCell<SinkNode>>, write_operator: Activator) {
+        self.nodes.borrow_mut().push(Rc::downgrade(node));
+        self.write_operators.add(write_operator);
+    }
+
+    pub fn count(&self) -> usize {
+        self.nodes.borrow().len()
+    }
+
+    pub fn activate_all(&self) {
+        self.write_operators.activate_all();
     }
 
     /// Copies the list, so that it is not borrowed while a sink runs.
     fn live(&self) -> Vec<Rc<RefCell<SinkNode>>> {
-        self.0.borrow().iter().filter_map(Weak::upgrade).collect()
+        self.nodes.borrow().iter().filter_map(Weak::upgrade).collect()
     }
 
     /// Whether the dataflow never had a sink.
     pub fn is_empty(&self) -> bool {
-        self.0.borrow().is_empty()
+        self.nodes.borrow().is_empty()
     }
 
     /// Returns `None` until every sink has claimed its table.
@@ -46,6 +63,12 @@ impl SinkRegistry {
                 mirrors: node.options.write_mode.mirrors(),
                 frontier: state.beginning.start,
                 offsets: state.offsets.clone(),
+                state: state.beginning.restores.then(|| RestoredState {
+                    epoch: state.beginning.start.saturating_sub(1),
+                    location: node.options.location.clone(),
+                    app_id: node.options.app_id.clone(),
+                    runs: state.state_runs.clone(),
+                }),
             })
         };
         self.live().iter().map(claimed).collect()
@@ -75,6 +98,13 @@ impl SinkRegistry {
 
     pub fn record_offset(&self, offset: &Offset) -> Result<()> {
         self.live().iter().try_for_each(|node| node.borrow_mut().record_offset(offset.clone()))
+    }
+
+    /// Gives every sink this worker's updates of a stored collection.
+    pub fn store_state(&self, epoch: i64, updates: &StateUpdates) {
+        for node in &self.live() {
+            node.borrow_mut().store_state(epoch, updates.clone());
+        }
     }
 
     /// Tells the sinks that input restarts at `epoch`, so that each skips the epochs which it already holds.

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use differential_deltalake_core::error::{Result, bail};
 use differential_deltalake_core::options::SinkConfig;
 use differential_deltalake_core::row::schema;
+use differential_deltalake_delta::stored_state;
 use differential_deltalake_delta::stream::fencing::{ResumeState, SinkInput};
 use differential_deltalake_delta::table_statistics::TableStatistics;
 use differential_deltalake_engine::committer::{Claimed, Committer, CommitterEffect};
@@ -25,6 +26,7 @@ pub fn hello(options: &SinkConfig, input: &SinkInput) -> Result<SinkMessage> {
     let mut settings = vec![
         ("library version", env!("CARGO_PKG_VERSION").into()),
         ("schema", schema::to_json(&input.schema)?),
+        ("stored collections", format!("{:?}", stored_state::describe(&input.state))),
         ("time type's first epoch", input.first_epoch.to_string()),
     ];
     settings.extend(options.shared());

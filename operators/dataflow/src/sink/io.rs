@@ -7,9 +7,8 @@ use std::time::{Duration, Instant};
 use arrow::array::RecordBatch;
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use differential_deltalake_core::error::{Error, ErrorKind, Result, catch_panic, error};
-use differential_deltalake_core::options::{SinkConfig, TableLocation};
+use differential_deltalake_core::options::SinkConfig;
 use differential_deltalake_core::row::layout::Layout;
-
 use differential_deltalake_delta::data_files::encode::{Encoded, Encoder};
 use differential_deltalake_delta::data_files::index_scan::IndexScanner;
 use differential_deltalake_delta::data_files::read::{DataFileReader, RowSelector};
@@ -17,12 +16,15 @@ use differential_deltalake_delta::log_context::LogContext;
 use differential_deltalake_delta::maintenance::{inline_vectors, vacuum};
 use differential_deltalake_delta::runtime;
 use differential_deltalake_delta::store::{PARALLEL, Store};
+use differential_deltalake_delta::stored_state::StateFormats;
 use differential_deltalake_delta::stream::fencing::{ResumeState, SinkInput, claim, open_for_claim};
 use differential_deltalake_delta::table_statistics::TableStatistics;
 use differential_deltalake_engine::committer::Claimed;
 use differential_deltalake_engine::compaction::job::JobResult;
 use differential_deltalake_engine::log_requests::{LogReply, LogRequest};
-use differential_deltalake_engine::message::{DataFile, FileId, LookupResult, Scan, ScannedRows};
+use differential_deltalake_engine::message::{
+    DataFile, FileId, LookupResult, Scan, ScannedRows, StateRun, StateUpdates,
+};
 use differential_deltalake_engine::writer::{JobSize, WriteJob};
 use timely::scheduling::SyncActivator;
 use tokio::sync::Semaphore;
@@ -37,6 +39,7 @@ pub enum IoEvent {
     Coordinator(CoordinatorEvent),
     Written(Vec<DataFile>, JobSize),
     LookedUp(LookupResult),
+    StateStored(Option<StateRun>),
     JobDone(u64, Box<Result<JobResult>>),
     Failed(Error),
 }
@@ -150,6 +153,7 @@ impl LogThread {
 
 pub enum FileJob {
     Write(WriteJob),
+    StoreState(Vec<StateUpdates>, i64),
     Scan(Scan, Arc<Layout>),
     ReadBack(i64, Vec<DataFile>, Arc<Layout>),
 }
@@ -175,8 +179,9 @@ pub struct FileThread {
 
 impl FileThread {
     pub fn spawn(
-        location: TableLocation,
+        SinkConfig { location, app_id, .. }: SinkConfig,
         resume_state: ResumeState,
+        state_formats: StateFormats,
         worker: usize,
         log_context: Arc<LogContext>,
         events: &IoEventSender,
@@ -186,9 +191,17 @@ impl FileThread {
         events.spawn("ddlake-files", move |events| {
             let (store, uploads) = (Store::open_on(&location, &log_context)?, Arc::new(Semaphore::new(PARALLEL)));
             resume_state.check_visible(&store, worker)?;
-            let (table_id, seed) = (resume_state.table_id.clone(), resume_state.seed);
-            JobRunner { store: store.clone(), table_id, seed, stopped: stopped.clone() }
-                .spawn(request_queue, events)?;
+            let ResumeState { table_id, seed, has_backups, .. } = resume_state;
+            let runner = JobRunner {
+                store: store.clone(),
+                table_id,
+                app_id,
+                seed,
+                has_backups,
+                state_formats,
+                stopped: stopped.clone(),
+            };
+            runner.clone().spawn(request_queue, events)?;
             let mut encoder = Encoder::default();
             let deliver = |read| {
                 reads.send(read).map_err(|_| error!(Aborted, "the sink has stopped"))?;
@@ -199,8 +212,13 @@ impl FileThread {
             for job in queue.iter().take_while(|_| !stopped.load(Ordering::SeqCst)) {
                 match job {
                     FileJob::Write(job) => write_files(&store, &mut encoder, job, (&uploads, &queue), events)?,
+                    FileJob::StoreState(updates, frontier) => events.send(IoEvent::StateStored(runner.state().store(
+                        &runner.state_formats,
+                        &updates,
+                        frontier,
+                    )?)),
                     FileJob::Scan(scan, layout) => {
-                        let scanner = IndexScanner { store: &store, layout: &layout, seed: resume_state.seed };
+                        let scanner = IndexScanner { store: &store, layout: &layout, seed };
                         let missing = scanner.scan(scan, &mut |found| deliver(FileReadResult::Scanned(found)))?;
                         deliver(FileReadResult::ScanEnded(missing))?;
                     }

@@ -10,6 +10,7 @@ use differential_deltalake_delta::compaction::jobs;
 use differential_deltalake_delta::log_context::log;
 use differential_deltalake_delta::store::Store;
 use differential_deltalake_delta::stored_index::{IndexFolder, RunReader};
+use differential_deltalake_delta::stored_state::{StateFolder, StateFormats};
 use differential_deltalake_engine::compaction::job::{BackgroundJob, JobWork};
 use differential_deltalake_engine::message::Lookup;
 
@@ -25,13 +26,20 @@ pub enum JobRequest {
 pub struct JobRunner {
     pub store: Store,
     pub table_id: String,
+    pub app_id: String,
     pub seed: u64,
+    pub has_backups: bool,
+    pub state_formats: StateFormats,
     pub stopped: Arc<AtomicBool>,
 }
 
 impl JobRunner {
     fn index<'a>(&'a self, layout: &'a Layout) -> IndexFolder<'a> {
         IndexFolder { store: &self.store, layout, table_id: &self.table_id }
+    }
+
+    pub fn state(&self) -> StateFolder<'_> {
+        StateFolder { store: &self.store, app_id: &self.app_id, has_backups: self.has_backups }
     }
 
     pub fn spawn(self, requests: Receiver<JobRequest>, events: &IoEventSender) -> Result<()> {
@@ -54,22 +62,18 @@ impl JobRunner {
     fn start(self, job: BackgroundJob, layout: Arc<Layout>, events: &IoEventSender) -> Result<()> {
         events.spawn("ddlake-job", move |events| {
             let (id, context) = (job.id, &self.store.log_context);
-            let (compacts, is_needed) = (
-                matches!(job.work, JobWork::Compact(_)),
-                matches!(job.work, JobWork::Prepare { .. } | JobWork::StoreVectors(_)),
-            );
-            let done = catch_panic(ErrorKind::Table, || jobs::run(self.index(&layout), job, &self.stopped));
-            match done.as_ref().err().filter(|error| !is_needed && error.kind() != ErrorKind::Aborted) {
-                Some(error) if compacts => {
-                    log!(WARN, context, error = error.to_string(), "a compaction failed, and is tried again later")
-                }
-                Some(error) => log!(
-                    WARN,
-                    context,
-                    error = error.to_string(),
-                    "the index could not be stored, which is tried again later"
-                ),
-                None => {}
+            let warning = match job.work {
+                JobWork::Prepare { .. } | JobWork::StoreVectors(_) => None,
+                JobWork::Compact(_) => Some("a compaction failed, and is tried again later"),
+                JobWork::MergeState(_) => Some("the stored state could not be merged, which is tried again later"),
+                _ => Some("the index could not be stored, which is tried again later"),
+            };
+            let state = (self.state(), &self.state_formats);
+            let done = catch_panic(ErrorKind::Table, || jobs::run(self.index(&layout), state, job, &self.stopped));
+            if let Some((error, warning)) =
+                done.as_ref().err().filter(|error| error.kind() != ErrorKind::Aborted).zip(warning)
+            {
+                log!(WARN, context, error = error.to_string(), "{warning}");
             }
             events.send(IoEvent::JobDone(id, done.into()));
             Ok(())

@@ -16,7 +16,7 @@ use differential_deltalake_core::options::SinkConfig;
 use differential_deltalake_delta::spill::TemporaryFiles;
 use differential_deltalake_delta::stream::fencing::{ResumeState, SinkInput};
 use differential_deltalake_engine::backpressure::Backpressure;
-use differential_deltalake_engine::message::{Offset, ToCommitter, ToWriter};
+use differential_deltalake_engine::message::{Offset, StateUpdates, ToCommitter, ToWriter};
 use differential_deltalake_engine::writer::Writer;
 
 use super::coordinator::{Coordinator, hello};
@@ -52,6 +52,8 @@ struct RunningSink {
 pub struct SinkNode {
     wiring: SinkWiring,
     pub options: SinkConfig,
+    /// Until the dataflow is complete and first runs, since it may store collections that are built after the sink.
+    unannounced: Option<SinkInput>,
     /// Only on worker 0, until the run ends.
     coordinator: Option<Coordinator>,
     pub meter: Arc<Meter>,
@@ -75,6 +77,7 @@ impl SinkNode {
         let mut node = Self {
             wiring,
             options: options.clone(),
+            unannounced: None,
             coordinator: None,
             meter,
             recorder,
@@ -86,15 +89,23 @@ impl SinkNode {
             departures: Departures::new(workers),
             clock: MonotonicClock::start(),
         };
-        match options.validate().and(input).and_then(|input| Ok((hello(options, &input)?, input))) {
-            Ok((hello, input)) => {
-                node.coordinator =
-                    (worker == COORDINATOR).then(|| Coordinator::new(input, workers, node.meter.clone()));
-                node.wiring.control.send(COORDINATOR, hello);
-            }
+        match options.validate().and(input) {
+            Ok(input) => node.unannounced = Some(input),
             Err(error) => node.fail(error),
         }
         node
+    }
+
+    /// Sends this worker's settings to the coordinator, which is made here on worker 0.
+    fn announce(&mut self) -> Result<()> {
+        let Some(input) = self.unannounced.take().filter(|_| !self.has_ended()) else { return Ok(()) };
+        let SinkWiring { worker, workers, context, control, .. } = &mut self.wiring;
+        let input = SinkInput { state: context.state.formats(), ..input };
+        self.options.stores_state |= !input.state.is_empty();
+        self.options.has_other_sinks = context.sinks.count() > 1;
+        control.send(COORDINATOR, hello(&self.options, &input)?);
+        self.coordinator = (*worker == COORDINATOR).then(|| Coordinator::new(input, *workers, self.meter.clone()));
+        Ok(())
     }
 
     /// Whether input must stay in its channel, because the table's schema is not known yet.
@@ -137,8 +148,15 @@ impl SinkNode {
         for message in messages.drain(..) {
             writer.on_message(message)?;
         }
-        let (location, log_context) = (self.options.location.clone(), self.meter.log_context.clone());
-        let files = FileThread::spawn(location, resume_state.clone(), worker, log_context, &self.wiring.io_sender)?;
+        let (formats, log_context) = (self.wiring.context.state.formats(), self.meter.log_context.clone());
+        let files = FileThread::spawn(
+            self.options.clone(),
+            resume_state.clone(),
+            formats,
+            worker,
+            log_context,
+            &self.wiring.io_sender,
+        )?;
         self.meter.on_claim(resume_state.beginning.start, resume_state.version);
         if let Some(recorder) = &self.recorder {
             recorder.wake();
@@ -148,6 +166,7 @@ impl SinkNode {
         self.resume_state = Some(resume_state);
         self.wiring.route_operator.activate();
         self.wiring.context.sources.activate_all();
+        self.wiring.context.state.operators.activate_all();
         Ok(())
     }
 
@@ -213,6 +232,7 @@ impl SinkNode {
         self.wiring.route_operator.activate();
         self.wiring.write_operator.activate();
         self.wiring.context.sources.activate_all();
+        self.wiring.context.state.operators.activate_all();
     }
 }
 
@@ -237,6 +257,13 @@ impl SinkNode {
         Ok(())
     }
 
+    /// Call it once the sink has claimed its table.
+    pub fn store_state(&mut self, epoch: i64, updates: StateUpdates) {
+        if let SinkState::Running(running) = &mut self.state {
+            running.driver.writer.on_state(epoch, updates);
+        }
+    }
+
     pub fn tell_committer(&mut self, message: ToCommitter) {
         self.wiring.control.send(COORDINATOR, SinkMessage::Committer(message));
     }
@@ -254,6 +281,9 @@ impl SinkNode {
         let RunningSink { driver, router } = &mut **running;
         self.meter.on_fed(router.skipped + router.output.iter().map(DataMessage::updates).sum::<u64>());
         driver.writer.on_skipped(std::mem::take(&mut router.skipped));
+        for (epoch, digest, count) in router.digests.drain(..) {
+            driver.writer.on_digest(epoch, digest, count);
+        }
         if let Some(fault) = router.fault.take() {
             driver.writer.on_bad_input(fault);
         }
@@ -287,6 +317,9 @@ impl SinkNode {
 impl SinkNode {
     /// Handles the control messages and I/O events that have arrived, and notices a lost worker.
     pub fn receive(&mut self) {
+        if let Err(error) = self.announce() {
+            self.fail(error);
+        }
         while let Some((from, message)) = self.wiring.control.receive() {
             if let Err(error) = self.on_message(from, message) {
                 self.fail(error);
@@ -379,6 +412,11 @@ impl SinkNode {
                     running.driver.writer.on_looked_up(found);
                 }
             }
+            IoEvent::StateStored(run) => {
+                if let SinkState::Running(running) = &mut self.state {
+                    running.driver.writer.on_state_stored(run);
+                }
+            }
             IoEvent::JobDone(job, done) => self.tell_committer(ToCommitter::JobDone(job, done)),
             IoEvent::Coordinator(event) => {
                 if let Some(coordinator) = &mut self.coordinator {
@@ -401,7 +439,7 @@ impl SinkNode {
     }
 
     fn try_work(&mut self, frontier: Option<i64>) -> Result<()> {
-        let now = self.clock.now();
+        let (now, frontier) = (self.clock.now(), self.wiring.context.state.hold_back(frontier));
         if let Some(frontier) = frontier.filter(|_| !self.has_ended()) {
             self.meter.on_frontier(frontier);
         }

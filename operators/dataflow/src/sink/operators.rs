@@ -153,12 +153,11 @@ fn build<T: Epoch, F: InputAdapter<T>>(
         watcher: FailureWatcher::new(worker, &address),
         context: DataflowContext::of(scope),
     };
-    let input = adapter
-        .as_ref()
-        .map_err(Clone::clone)
-        .and_then(|(schema, _)| Ok(SinkInput { schema: schema.clone(), first_epoch: to_epoch(&T::minimum())? }));
+    let input = adapter.as_ref().map_err(Clone::clone).and_then(|(schema, _)| {
+        Ok(SinkInput { schema: schema.clone(), state: Default::default(), first_epoch: to_epoch(&T::minimum())? })
+    });
     let node = Rc::new(RefCell::new(SinkNode::new(wiring, options, input)));
-    DataflowContext::of(scope).add_sink(&node);
+    DataflowContext::of(scope).add_sink(&node, scope.activator_for(address.clone()));
 
     let mut routing =
         RouteOperator { adapter: adapter.ok().map(|(_, adapter)| adapter), node: node.clone(), capability: None };

@@ -17,7 +17,7 @@ use differential_deltalake_core::row::wire::{WireBatch, bytes_of};
 use differential_deltalake_delta::row_rules::RowRules;
 use differential_deltalake_delta::stream::fencing::ResumeState;
 use differential_deltalake_engine::committer::Announcement;
-use differential_deltalake_engine::message::Fault;
+use differential_deltalake_engine::message::{Digest, Fault};
 use differential_deltalake_engine::partitioner::{Partitioner, Routed};
 use serde::{Deserialize, Serialize};
 
@@ -70,6 +70,10 @@ pub struct Router {
     pub output: Vec<DataMessage>,
     /// How many updates were dropped because of `skip_before`.
     pub skipped: u64,
+    /// In a mode that keeps a digest: some updates' epoch, their digest and their number.
+    pub digests: Vec<(i64, Digest, u64)>,
+    /// Whether the updates before `skip_before` are a restored view, and so are only digested.
+    checks_digest: bool,
     /// The bad input with the earliest epoch.
     pub fault: Option<Fault>,
 }
@@ -85,7 +89,10 @@ impl Router {
         let beginning = resume_state.beginning;
         // Without `schema_evolution` the input cannot have a column that is added during the run.
         let may_adopt = options.schema_evolution || !layout.table_spec.others_columns.is_empty();
+        let checks_digest = beginning.checks() && options.keeps_digest();
         Ok(Self {
+            digests: Vec::new(),
+            checks_digest,
             rules: RowRules::new(&layout)?.into(),
             announces_input: may_adopt && options.write_mode == WriteMode::Upsert,
             announced: None,
@@ -93,7 +100,7 @@ impl Router {
             partitioner: Partitioner::new(resume_state.seed, worker, workers),
             worker,
             memory_share: options.memory_share(workers),
-            skip_before: if beginning.skip_early { beginning.start } else { i64::MIN },
+            skip_before: if beginning.skip_early || checks_digest { beginning.start } else { i64::MIN },
             last_wins: options.last_wins,
             output: Vec::new(),
             skipped: 0,
@@ -112,7 +119,19 @@ impl Router {
         batch: impl Fn(Range<usize>) -> Result<RecordBatch>,
     ) {
         let start = epochs.partition_point(|epoch| *epoch < self.skip_before);
-        self.skipped += start as u64;
+        if !self.checks_digest {
+            self.skipped += start as u64;
+        }
+        if layout.options.keeps_digest() {
+            let mut end = 0;
+            for run in epochs.chunk_by(|a, b| a == b) {
+                end += run.len();
+                let rows = end - run.len()..end;
+                // A row that cannot be converted fails its epoch below, or else the check.
+                let own = batch(rows.clone()).and_then(|batch| Digest::of(layout, &batch, &diffs[rows]));
+                self.digests.push((run[0], own.unwrap_or_default(), run.len() as u64));
+            }
+        }
         let mut send = |rows: Range<usize>| {
             let (epochs, diffs) = (&epochs[rows.clone()], &diffs[rows.clone()]);
             let lines =

@@ -92,6 +92,7 @@ impl WriterDriver {
                 WriterEffect::Lookup(lookup, layout) => self.files.request(JobRequest::Lookup(lookup, layout)),
                 WriterEffect::Job(job, layout) => self.files.request(JobRequest::Job(job, layout)),
                 WriterEffect::Write(job) => self.files.send(FileJob::Write(job)),
+                WriterEffect::StoreState(updates, frontier) => self.files.send(FileJob::StoreState(updates, frontier)),
                 WriterEffect::Scan(scan, layout) => self.files.send(FileJob::Scan(scan, layout)),
                 WriterEffect::ReadBack(epoch, files, layout) => {
                     self.files.send(FileJob::ReadBack(epoch, files, layout))

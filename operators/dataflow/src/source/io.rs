@@ -21,7 +21,7 @@ pub struct SourceThread<In, Out> {
 }
 
 impl<In: Send + 'static, Out: Send + 'static> SourceThread<In, Out> {
-    fn spawn(
+    pub fn spawn(
         name: &str,
         activator: Arc<SyncActivator>,
         work: impl FnOnce(&Receiver<In>, &dyn Fn(Out) -> Result<()>) -> Result<()> + Send + 'static,
@@ -56,6 +56,8 @@ pub struct OpenedTable {
     pub id: String,
     pub changelog: bool,
     pub bucketing: String,
+    /// The last version to read that exists already.
+    pub latest: u64,
 }
 
 pub enum FollowerEvent {
@@ -74,6 +76,7 @@ pub fn follow(options: SourceConfig, activator: Arc<SyncActivator>) -> Result<So
             id: opening.id.clone(),
             changelog: opening.changelog,
             bucketing: opening.bucketing(),
+            latest: opening.last_existing(),
         }))?;
         let mut stop = false;
         let mut follower = loop {

@@ -15,7 +15,7 @@
 //! 4. A version's position is recorded in the epoch of its updates, and so is committed with them.
 
 pub mod handle;
-mod io;
+pub(crate) mod io;
 mod node;
 pub mod operators;
 pub mod position;

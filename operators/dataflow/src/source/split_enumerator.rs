@@ -30,6 +30,8 @@ struct Enumeration {
     position: Position,
     /// The epoch of the snapshot, if the source takes its epochs from the dataflow's clock.
     snapshot_epoch: Option<i64>,
+    /// The last version that shares the snapshot's epoch, in a source that resumes.
+    caught_up_at: Option<u64>,
     replay: Option<ChangeLogReplay>,
     /// The next version to read. `None` while the snapshot still has no epoch.
     next_version: Option<u64>,
@@ -114,9 +116,15 @@ impl SplitEnumerator {
             control.broadcast(&SourceMessage::Advance(floor));
         }
         // An idle source advances with the clock, so that it does not hold back the other inputs.
-        if let Some(Enumeration { version_epochs, snapshot_epoch: Some(_), next_version: Some(next_version), .. }) =
-            &mut self.running
+        if let Some(Enumeration {
+            version_epochs,
+            snapshot_epoch: Some(_),
+            next_version: Some(next_version),
+            caught_up_at,
+            ..
+        }) = &mut self.running
             && version_epochs.is_new_to_all_sinks(*next_version)
+            && *caught_up_at < Some(*next_version)
             && self.context.clock.next_epoch() > version_epochs.frontier
         {
             version_epochs.frontier = self.context.clock.next_epoch();
@@ -135,10 +143,11 @@ impl SplitEnumerator {
         if options.by_bucket {
             self.context.constraints.check_bucketing(&opened.bucketing)?;
         }
-        let restart = sinks.first().map_or(Restart::Resume, |sink| sink.restart);
+        let restart_of = |sink: &ClaimedStream| if sink.restart.resumes() { Restart::Resume } else { sink.restart };
+        let restart = sinks.first().map_or(Restart::Resume, restart_of);
         let (reconciles, has_snapshot) =
             (restart == Restart::Reconcile, !matches!(options.start, SourceStart::Changes(_)));
-        if sinks.iter().any(|sink| sink.restart != restart) {
+        if sinks.iter().any(|sink| restart_of(sink) != restart) {
             bail!(
                 Options,
                 "the dataflow's sinks differ in `on_restart`; set one for all, or give them separate dataflows"
@@ -160,7 +169,13 @@ impl SplitEnumerator {
         let frontiers = || sinks.iter().map(|sink| sink.frontier);
         let (lowest, highest) =
             (frontiers().min().unwrap_or(self.first_epoch), frontiers().max().unwrap_or(self.first_epoch));
-        let floor = if restart == Restart::Resume { lowest } else { self.first_epoch };
+        // A table that the restored view depends on is read in the epoch of the stored state.
+        let restored = sinks.iter().min_by_key(|sink| sink.frontier).and_then(|sink| sink.state.as_ref());
+        let floor = match restored.filter(|_| options.is_state || options.reload) {
+            Some(restored) => restored.epoch,
+            None if restart == Restart::Resume => lowest,
+            None => self.first_epoch,
+        };
         for (sink, position) in sinks.iter().zip(&positions) {
             if sink.mirrors {
                 position.check_selection(options)?;
@@ -171,7 +186,7 @@ impl SplitEnumerator {
         let catches_up =
             opened.changelog && restart == Restart::Replay && (earliest.version.is_some() || earliest.begun);
         let begin = match (earliest.version, positions.iter().filter_map(|position| position.version).min()) {
-            (Some(stored), _) if restart == Restart::Resume => SourceBegin::After(stored),
+            (Some(stored), _) if restart == Restart::Resume && !options.is_state => SourceBegin::After(stored),
             (_, Some(stored)) => SourceBegin::NoLaterThan(stored),
             (_, None) => SourceBegin::AsAsked,
         };
@@ -184,6 +199,7 @@ impl SplitEnumerator {
         let mut running = Enumeration {
             version_epochs: VersionEpochs::new(stored.filter(|_| !ignores_sink_positions).collect(), floor),
             changelog: opened.changelog,
+            caught_up_at: (options.catches_up_at_once && begin != SourceBegin::AsAsked).then_some(opened.latest),
             source,
             position: Position {
                 path: Position::path(options),
@@ -209,7 +225,7 @@ impl SplitEnumerator {
             *snapshot_epoch = if ignores_sink_positions { floor } else { *snapshot_epoch };
         }
         if restart == Restart::Resume {
-            self.context.sinks.restart_together(floor);
+            self.context.sinks.restart_together(lowest);
         }
         self.summary.version = if let SourceBegin::After(stored) = begin { Some(stored) } else { None };
         self.follower.send(ToFollower::Begin(begin));
@@ -224,6 +240,9 @@ impl SplitEnumerator {
         let (epoch, frontier) = match (self.options.original_epochs, running.snapshot_epoch) {
             (true, _) => epochs.map_or((None, i64::MIN), |(epoch, frontier)| (Some(epoch), frontier)),
             (false, Some(snapshot_epoch)) if is_snapshot => (Some(snapshot_epoch), i64::MIN),
+            (false, Some(snapshot_epoch)) if Some(version) <= running.caught_up_at => {
+                ((Some(version) == running.caught_up_at).then_some(snapshot_epoch), i64::MIN)
+            }
             // An empty version takes an epoch too, or the stored position could fall behind the log's retention.
             (false, Some(_)) => (Some(self.context.clock.next_epoch()), i64::MIN),
             (false, None) => (Some(version as i64), i64::MIN),

@@ -12,7 +12,7 @@ use differential_deltalake_core::options::SinkConfig;
 use differential_deltalake_core::row::table_layout::TableLayout;
 use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_engine::log_requests::*;
-use differential_deltalake_engine::message::{FileId, StoredVector};
+use differential_deltalake_engine::message::{FileId, StateChanges, StateRun, StoredVector};
 use futures::future::{try_join_all, try_join4};
 
 use crate::data_files::encode;
@@ -25,6 +25,7 @@ use crate::log::{commit_turns, start_of, token_text};
 use crate::log_context::log;
 use crate::store::Store;
 use crate::store::page_cache::RemovedFiles;
+use crate::stored_state::{self, StateFolder, StateFormats, StoredState};
 use crate::stream::progress::{NOTE_OFFSET_PREFIX, StreamCounter, StreamProgress};
 use crate::stream::side_files;
 use crate::stream::state_manifest::{PendingIncrement, StateManifest};
@@ -84,6 +85,7 @@ pub struct CommitLog {
     layout: TableLayout,
     files: LiveFiles,
     manifest: StateManifest,
+    state_formats: StateFormats,
     /// The specification whose columns the manifest has.
     followed: Option<Arc<TableSpec>>,
     pub checkpointer: Checkpointer,
@@ -102,7 +104,12 @@ pub struct CommitLog {
 }
 
 impl CommitLog {
-    pub(super) fn new(store: Store, options: SinkConfig, opened: ClaimedTable) -> Result<Self> {
+    pub(super) fn new(
+        store: Store,
+        options: SinkConfig,
+        state_formats: StateFormats,
+        opened: ClaimedTable,
+    ) -> Result<Self> {
         let ClaimedTable {
             anchor,
             table_metadata,
@@ -126,6 +133,7 @@ impl CommitLog {
             table_metadata,
             files,
             manifest,
+            state_formats,
             table_statistics,
             timestamp,
             anchor,
@@ -148,7 +156,7 @@ impl CommitLog {
     }
 
     fn stage(&mut self, staging: Staging) -> Result<LogReply> {
-        let Staging { token, table_spec, vectors, offsets, tombstones, now } = staging;
+        let Staging { token, table_spec, vectors, offsets, tombstones, state, now } = staging;
         let has_epochs = table_spec.is_some();
         if let Some(table_spec) = table_spec.filter(|new| self.followed.as_ref() != Some(new)) {
             self.manifest.follow(&table_spec)?;
@@ -170,21 +178,31 @@ impl CommitLog {
             staged.vectors = vectors.into_keys().zip(packed.vectors).collect();
             files.extend(packed.file);
         }
-        if !offsets.is_empty() || !tombstones.is_empty() || (self.manifest.is_unsaved && has_epochs) {
+        let backups = side_files::is_writable_by_trino(&self.store, &self.table_metadata);
+        let (mut after, mut new_runs) = (self.manifest.state.clone(), Vec::new());
+        if let Some((after, (state, frontier))) = after.as_mut().zip(state) {
+            let mut state_files = Vec::new();
+            new_runs = self.encode_state(after, state, frontier, &mut state_files)?;
+            files.extend(side_files::with_backups(state_files, backups));
+        }
+        let is_changed = !offsets.is_empty() || !tombstones.is_empty() || after != self.manifest.state;
+        let is_new = |run: &&StateRun| self.manifest.state.iter().all(|before| !before.runs.contains(run));
+        let named = after.iter().flat_map(|after| &after.runs).filter(is_new);
+        staged.paths.extend(named.flat_map(|run| stored_state::paths(&self.options.app_id, run)));
+        if is_changed || (self.manifest.is_unsaved && has_epochs) {
             staged.inputs = offsets
                 .iter()
                 .filter(|(_, own)| !own.starts_with(NOTE_OFFSET_PREFIX))
                 .map(|(name, _)| name.clone())
                 .collect();
             let tombstones: Vec<_> = tombstones.iter().map(|batch| RecordBatch::clone(batch)).collect();
-
             let horizon = self.options.tombstone_expiry(now);
-            let increment = staged.increment.insert(self.manifest.next_increment(offsets, &tombstones, horizon)?);
-            let backups = side_files::is_writable_by_trino(&self.store, &self.table_metadata);
+            let increment =
+                staged.increment.insert(self.manifest.next_increment(offsets, &tombstones, after, horizon)?);
             files.extend(side_files::with_backups(std::mem::take(&mut increment.files), backups));
         }
         staged.bytes = files.iter().map(|(_, bytes)| bytes.len() as u64).sum();
-        staged.paths = files.iter().map(|(path, _)| path.clone()).collect();
+        staged.paths.extend(files.iter().map(|(path, _)| path.clone()));
         // The last put may block this thread, so it goes last in the join, after the other requests have started.
         let (last, store) = (files.pop(), &self.store);
         let puts = files.iter().map(|(path, bytes)| store.put_fresh(path, bytes.clone()));
@@ -197,7 +215,29 @@ impl CommitLog {
         ))?;
         self.anchor.check_probe(store, is_same)?;
         self.staged = Some(staged);
-        Ok(LogReply::Staged)
+        Ok(LogReply::Staged(new_runs))
+    }
+
+    /// Sets `after` to `state`, whose updates become a run for each collection. Returns those runs, and adds their files.
+    fn encode_state(
+        &self,
+        after: &mut StoredState,
+        StateChanges { runs, mut updates, digest }: StateChanges,
+        frontier: i64,
+        files: &mut Vec<(String, Bytes)>,
+    ) -> Result<Vec<StateRun>> {
+        let folder = StateFolder { store: &self.store, app_id: &self.options.app_id, has_backups: false };
+        let mut new_runs = Vec::new();
+        updates.sort_by(|a, b| a.collection.cmp(&b.collection));
+        for updates in updates.chunk_by(|a, b| a.collection == b.collection) {
+            let keep = &mut |path, bytes| {
+                files.push((path, bytes));
+                Ok(())
+            };
+            new_runs.extend(folder.encode(&self.state_formats, updates, frontier, keep)?);
+        }
+        (after.runs, after.digest) = ([runs, new_runs.clone()].concat(), digest);
+        Ok(new_runs)
     }
 
     fn put(&mut self, proposal: Proposal) -> Result<LogReply> {
@@ -256,7 +296,7 @@ impl CommitLog {
             ..Provenance::default()
         };
         let operation = match proposal.rows_added + proposal.rows_removed {
-            _ if !data_change => OPTIMIZE.into(),
+            _ if !data_change && !proposal.removed.is_empty() => OPTIMIZE.into(),
             0 if altered.is_none() => PROGRESS.into(),
             _ => self.options.write_mode.to_string().to_uppercase(),
         };

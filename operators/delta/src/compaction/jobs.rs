@@ -1,5 +1,5 @@
-//! Runs the committer's background jobs: file rewrites, the values that new rows keep, change files, deletion vectors and
-//! the stored index.
+//! Runs the committer's background jobs: file rewrites, the values that new rows keep, change files, deletion vectors, the
+//! stored index and merges of stored state.
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
@@ -9,6 +9,7 @@ use differential_deltalake_engine::message::FileId;
 
 use super::rewrite::Rewriter;
 use crate::stored_index::IndexFolder;
+use crate::stored_state::{StateFolder, StateFormats};
 use crate::{deletion_vectors, runtime};
 
 /// A task with fewer bytes than this spends its time waiting for the store.
@@ -34,6 +35,7 @@ fn in_parallel(
 /// Writes and stores a job's files, in the store and with the layout of `index`. It aborts once `stopped` is set.
 pub fn run(
     index: IndexFolder,
+    (state, state_formats): (StateFolder, &StateFormats),
     BackgroundJob { id, owners, work, .. }: BackgroundJob,
     stopped: &AtomicBool,
 ) -> Result<JobResult> {
@@ -70,6 +72,7 @@ pub fn run(
             }
             result.vectors = vectors.iter().map(|(id, _)| *id).zip(packed.vectors).collect();
         }
+        JobWork::MergeState(runs) => result.state_run = state.merge(state_formats, &runs, &go_on)?,
         JobWork::DeleteRuns(runs) => index.delete(&runs)?,
     }
     Ok(result)

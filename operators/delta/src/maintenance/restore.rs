@@ -20,7 +20,8 @@ use crate::stream::progress::{self, StreamCounter};
 use crate::stream::state_manifest::StateManifest;
 use crate::{deletion_vectors, runtime};
 
-/// Returns a table's rows, columns and layout to an earlier version, with each stream's offsets and tombstones.
+/// Returns a table's rows, columns and layout to an earlier version, with each stream's offsets, tombstones and
+/// stored state.
 ///
 /// It stops the table's live sinks. Their frontiers do not go back, so input that is loaded again gets later epochs.
 ///
@@ -213,8 +214,10 @@ impl Restore {
     fn state(&self, store: &Store, target: &TableHead, app_id: &str, current: i64) -> Result<i64> {
         let earlier = foreign_restores::state_of(store, app_id, &target.transactions, target.version);
         let had_state = !matches!(earlier, Ok(None));
-        let manifest =
-            earlier.and_then(|earlier| store.block(StateManifest::read_earlier(store, app_id, earlier, current)));
+        let manifest = earlier.and_then(|earlier| {
+            let manifest = store.block(StateManifest::read_earlier(store, app_id, earlier, current))?;
+            store.block(manifest.check_state(store)).map(|()| manifest)
+        });
         let manifest = manifest.map_err(|error| match error.kind() {
             ErrorKind::Table if had_state => error!(
                 Table,

@@ -21,6 +21,7 @@ use crate::log::actions::{CommitLine, VectorDescriptor, decode_path, is_absolute
 use crate::log::snapshot::Snapshot;
 use crate::log::{self, CommitFile};
 use crate::store::{ListedFile, PARALLEL, Store};
+use crate::stored_state;
 use crate::stream::progress::StreamCounter;
 use crate::stream::side_files;
 use crate::stream::state_manifest::StateManifest;
@@ -85,8 +86,23 @@ impl ReferencedFiles {
         for (app_id, id) in StreamCounter::State.all(&snapshot.transactions()?) {
             match store.block(StateManifest::read(store, app_id, id)) {
                 Err(error) if is_old && error.kind() == ErrorKind::Table => {}
-                manifest => self.paths.extend(manifest?.paths()),
+                Err(error) => return Err(error),
+                Ok(manifest) => self.paths.extend(manifest.paths().chain(manifest.state_paths())),
             }
+        }
+        Ok(())
+    }
+
+    /// Adds the files of the dataflow's state that a commit's line names, unless its side file has been removed.
+    fn add_state(&mut self, store: &Store, line: &CommitLine) -> Result<()> {
+        let Some((txn, app_id)) =
+            line.txn.as_ref().and_then(|txn| Some((txn, StreamCounter::State.stream(&txn.app_id)?)))
+        else {
+            return Ok(());
+        };
+        match store.block(StateManifest::read_state_paths(store, app_id, txn.version)) {
+            Err(error) if error.kind() == ErrorKind::Table => {}
+            paths => self.paths.extend(paths?),
         }
         Ok(())
     }
@@ -100,7 +116,7 @@ impl ReferencedFiles {
 enum FileKind {
     /// A data file or deletion-vector file with one of our names, or a temporary file that a put left behind.
     Ours,
-    /// One of our change files, side files or run records. No `remove` ever names it, so its age stands in for its
+    /// One of our change files, side files, files of stored state or run records. No `remove` ever names it, so its age stands in for its
     /// commit's.
     OursOfCommit,
     /// Possibly another writer's data.
@@ -129,6 +145,7 @@ fn kind(path: &str) -> FileKind {
         }
         Some((&side_files::FOLDER, [_])) if is_uuid(".", ".tmp") => FileKind::Ours,
         Some((&side_files::FOLDER, [_])) if is_side_file => FileKind::OursOfCommit,
+        Some((&side_files::FOLDER, [stored_state::FOLDER, _])) if name.ends_with(".parquet") => FileKind::OursOfCommit,
         Some((&CHANGE_FOLDER, inner)) if in_partition(inner) && parse_name(name).is_some() => FileKind::OursOfCommit,
         _ if in_partition(&folders) && parse_name(name).is_some() => FileKind::Ours,
         None if is_uuid("deletion_vector_", ".bin") => FileKind::Ours,
@@ -194,6 +211,7 @@ pub fn find(
     }
     // A commit cannot reference a file that was written after it, so older commits need not be read.
     let earliest = undecided.values().flatten().map(|file| file.modified).min().unwrap_or(i64::MAX);
+    let has_state = undecided.keys().any(|path| path.rsplit('/').nth(1) == Some(stored_state::FOLDER));
     let versions =
         log.commits.iter().rev().filter(|(version, time)| Some(**version) <= last_expired && **time >= earliest);
     let mut commits =
@@ -202,6 +220,9 @@ pub fn find(
         let mut referenced = ReferencedFiles::default();
         for line in commit.iter().flat_map(|commit| &commit.lines) {
             referenced.add_line(line);
+            if has_state {
+                referenced.add_state(store, line)?;
+            }
         }
         unreferenced.extend(referenced.paths.iter().filter_map(|path| undecided.remove(path)).flatten().cloned());
     }

@@ -177,6 +177,7 @@ impl Verify {
         verified.keys = if layout.keyed { layout.names(&layout.identity) } else { Vec::new() };
         for (_, manifest) in &streams {
             verified.note(store.block(manifest.check_tombstones(store)))?;
+            verified.note(store.block(manifest.check_state(store)))?;
         }
 
         let stage = self

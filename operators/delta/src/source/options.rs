@@ -72,6 +72,10 @@ pub struct SourceConfig {
     pub reload: bool,
     /// The SQL query that the source's rows feed, if any.
     pub purpose: String,
+    /// Whether the table stands for stored state: when that is restored, the source reads its stored version again.
+    pub is_state: bool,
+    /// Whether the versions that were committed while the dataflow was stopped share one epoch, as a snapshot would.
+    pub catches_up_at_once: bool,
 }
 
 impl SourceConfig {
@@ -90,6 +94,8 @@ impl SourceConfig {
             name: None,
             reload: false,
             purpose: String::new(),
+            is_state: false,
+            catches_up_at_once: false,
         }
     }
 

@@ -32,6 +32,7 @@ use crate::log::{self, CommitFile, Maintenance, check_conditional_put, put_commi
 use crate::log_context::{LogContext, log};
 use crate::store::Store;
 use crate::stored_index::IndexFolder;
+use crate::stored_state::{StateFormats, StoredState};
 
 /// How many times a claim is attempted, if other writers keep creating or altering the table.
 const MAX_CLAIMS: u32 = 20;
@@ -41,7 +42,7 @@ const MAX_CLAIMS: u32 = 20;
 pub struct SinkInput {
     /// The rows' schema, in the types that Delta stores.
     pub schema: SchemaRef,
-
+    pub state: StateFormats,
     /// The minimum timestamp of the dataflow.
     pub first_epoch: i64,
 }
@@ -130,7 +131,10 @@ pub fn claim(
         let tombstones = manifest.tombstones().map(|batch| RecordBatch::clone(batch).into()).collect();
         let (deleting, offsets) = (table_metadata.deleting(options), manifest.offsets());
         let row_ids = snapshot.as_ref().map(Snapshot::row_ids).transpose()?.unwrap_or_default();
+        let state = manifest.state.as_ref().map(StoredState::contents).unwrap_or_default();
+        let state_runs = state.runs.clone();
         let claimed = Claimed {
+            state,
             row_ids: (table_spec.row_tracking != RowTracking::Off).then_some(row_ids),
             high_water_marks: table_metadata.high_water_marks(),
             beginning,
@@ -142,8 +146,19 @@ pub fn claim(
             runs,
             seed: random_seed(),
         };
-        let start = ResumeState { beginning, seed, version, table_id, offsets, token, table_spec, allows_compaction };
         let is_writable_by_trino = side_files::is_writable_by_trino(store, &table_metadata);
+        let start = ResumeState {
+            beginning,
+            seed,
+            version,
+            table_id,
+            offsets,
+            state_runs,
+            has_backups: is_writable_by_trino,
+            token,
+            table_spec,
+            allows_compaction,
+        };
         let opened = ClaimedTable {
             anchor: LogAnchor::new(version, Some(&commit), table_metadata.metadata.id()),
             timestamp: commit.timestamp(),
@@ -154,7 +169,7 @@ pub fn claim(
             manifest,
             table_statistics,
         };
-        let mut log = CommitLog::new(store.clone(), options.clone(), opened)?;
+        let mut log = CommitLog::new(store.clone(), options.clone(), input.state.clone(), opened)?;
         log.may_have_inline_vectors = table.may_have_inline_vectors;
         // Trino's checkpoint would keep the highest of format 1's random state ids rather than the latest, so write
         // ours first.
@@ -198,7 +213,7 @@ fn commit_claim(
     }
     if !table.has_state {
         table.manifest.set_columns(&table.table_metadata.table_spec()?)?;
-        let first = table.manifest.next_increment(BTreeMap::new(), &[], now)?;
+        let first = table.manifest.next_increment(BTreeMap::new(), &[], table.manifest.state.clone(), now)?;
         for (path, bytes) in side_files::with_backups(
             first.files.clone(),
             side_files::is_writable_by_trino(store, &table.table_metadata),

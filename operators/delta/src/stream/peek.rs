@@ -11,7 +11,7 @@ use futures::TryStreamExt;
 
 use super::progress::StreamCounter;
 use super::start_checks::others_columns;
-use super::stored_stream::{StoredStream, changes_since};
+use super::stored_stream::{StoredStream, edits_since_commit};
 use crate::log::actions::Add;
 use crate::log::snapshot::Snapshot;
 use crate::log::{CommitFile, LogListing};
@@ -64,6 +64,10 @@ pub struct StreamPreview {
     pub table_id: String,
     /// The stream's definition and offsets, if it has committed anything.
     pub stream: Option<(StreamDefinition, BTreeMap<String, String>)>,
+    /// Whether the stream has stored its dataflow's state.
+    pub has_state: bool,
+    /// Whether another program may have changed the rows of a view that is to be restored, which only a run can tell.
+    pub needs_check: bool,
     /// Whether this library created the table, and so may have inferred its types.
     pub is_ours: bool,
     pub past: TableUsage,
@@ -102,6 +106,7 @@ impl StreamPreview {
             table_metadata.grant(options)?;
             let mut table_spec = table_metadata.table_spec_for(options)?;
             table_spec.others_columns = others_columns(&table_spec, options, manifest.as_ref())?;
+            let has_state = manifest.as_ref().is_some_and(|manifest| manifest.state.is_some());
             let stream = manifest.map(|manifest| (manifest.definition.clone(), manifest.offsets()));
             let resumes = options.write_mode.mirrors()
                 && options.on_restart.is_some_and(|restart| restart != Restart::Reconcile)
@@ -110,20 +115,28 @@ impl StreamPreview {
             let may_have_inline_vectors = table_metadata.supports("deletionVectors")
                 && (!is_of_this_format || (was_edited && snapshot.files()?.iter().any(Add::has_inline_vector)));
             let (past, mut mirror) = (TableUsage::of(&store, &snapshot, &transactions)?, None);
+            let since = || edits_since_commit(&store, options, &transactions, snapshot.version());
             if options.reconcile_is_implied {
-                let since = || match progress {
-                    Some(progress) => store.block(changes_since(&store, progress.version, snapshot.version())),
-                    None => Ok(ForeignEdits::Unchanged),
-                };
                 let has_rows = progress.is_none() && !snapshot.files()?.is_empty();
                 restart::begin(options, progress.map(|progress| progress.upper), 0, has_rows, since)?;
             }
-            if let Some(progress) = progress.filter(|_| resumes) {
-                store.block(changes_since(&store, progress.version, snapshot.version()))?.check()?;
+            let needs_check = resumes && options.stores_state && since()? != ForeignEdits::Unchanged;
+            if progress.is_some() && resumes && !options.stores_state {
+                since()?.check()?;
                 mirror = Some((store, snapshot.version(), Instant::now()));
             }
             let (table_id, is_ours) = (table_metadata.metadata.id().into(), table_metadata.is_ours());
-            Ok(Some(Self { table_spec, table_id, stream, is_ours, past, may_have_inline_vectors, mirror }))
+            Ok(Some(Self {
+                table_spec,
+                table_id,
+                stream,
+                has_state,
+                needs_check,
+                is_ours,
+                past,
+                may_have_inline_vectors,
+                mirror,
+            }))
         });
         peeked.map_err(|error| error.at(&options.location))
     }

@@ -7,6 +7,7 @@ use differential_deltalake_core::options::SinkConfig;
 use differential_deltalake_core::row::layout::Layout;
 use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_engine::log_requests::Token;
+use differential_deltalake_engine::message::StateRun;
 use differential_deltalake_engine::restart::RunStart;
 use differential_deltalake_engine::writer::WriterConfig;
 use serde::{Deserialize, Serialize};
@@ -22,6 +23,10 @@ pub struct ResumeState {
     pub version: u64,
     pub table_id: String,
     pub offsets: BTreeMap<String, String>,
+    /// The runs of the dataflow's state, if it is restored.
+    pub state_runs: Vec<StateRun>,
+    /// Whether side files get backup copies.
+    pub has_backups: bool,
     /// The token of the claim's commit.
     pub(super) token: Token,
     /// The table's specification, as it will be once the run's first rows are committed.
@@ -46,7 +51,6 @@ impl ResumeState {
     pub fn writer_config(&self, options: &SinkConfig, workers: usize) -> Result<WriterConfig> {
         let options = SinkConfig { auto_compact: options.auto_compact && self.allows_compaction, ..options.clone() };
         let layout = Layout::new(self.table_spec.clone(), options)?.into();
-        let RunStart { start, reconcile, .. } = self.beginning;
-        Ok(WriterConfig { layout, seed: self.seed, workers, start, reconcile })
+        Ok(WriterConfig { layout, seed: self.seed, workers, beginning: self.beginning })
     }
 }

@@ -18,6 +18,7 @@ use crate::checksum;
 use crate::data_files::open_file::CheckedParquetFile;
 use crate::log::actions::FORMAT;
 use crate::store::Store;
+use crate::stored_state::StoredState;
 use crate::table_metadata::TableMetadata;
 
 /// Readers and other programs' vacuums skip a folder whose name starts with an underscore.
@@ -71,6 +72,8 @@ pub(super) struct SideFile {
     pub others_columns: BTreeSet<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub overwrite: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub state: Option<StoredState>,
     pub parent: Option<i64>,
     pub offsets: BTreeMap<String, String>,
     /// Whether a Parquet file of the same name holds tombstones.
@@ -104,11 +107,15 @@ impl SideFile {
 }
 
 /// Reads a side file, or its backup copy if the file is gone.
-pub(super) async fn read_bytes(store: &Store, path: &str) -> Result<Bytes> {
+pub(crate) async fn get(store: &Store, path: &str) -> Result<Option<Bytes>> {
     match store.get(path).await? {
-        Some(bytes) => Ok(bytes),
-        None => store.get(&backup_path(path)).await?.ok_or_else(|| damaged(path, &"it is missing")),
+        Some(bytes) => Ok(Some(bytes)),
+        None => store.get(&backup_path(path)).await,
     }
+}
+
+pub(super) async fn read_bytes(store: &Store, path: &str) -> Result<Bytes> {
+    get(store, path).await?.ok_or_else(|| damaged(path, &"it is missing"))
 }
 
 /// Opens a file of tombstones, and checks all of it.

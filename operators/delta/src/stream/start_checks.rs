@@ -5,26 +5,27 @@ use std::collections::{BTreeSet, HashMap};
 use arrow::array::RecordBatch;
 use arrow::datatypes::Schema;
 use differential_deltalake_core::error::{Result, bail};
-use differential_deltalake_core::options::{SinkConfig, WriteMode};
+use differential_deltalake_core::options::{Restart, SinkConfig, WriteMode};
 use differential_deltalake_core::row::evolution::Evolution;
 use differential_deltalake_core::row::layout::{Layout, table_schema};
 use differential_deltalake_core::row::schema::position;
 use differential_deltalake_core::row::table_layout::TableLayout;
 use differential_deltalake_core::row::table_spec::TableSpec;
-use differential_deltalake_engine::restart::{self, ForeignEdits, RunStart, StreamDefinition};
+use differential_deltalake_engine::restart::{self, RunStart, StreamDefinition};
 
 use super::fencing::{SinkInput, claim_marker_path};
 use super::foreign_restores;
 use super::progress::{self, StreamCounter};
 use super::side_files;
 use super::state_manifest::StateManifest;
-use super::stored_stream::{StoredStream, changes_since};
+use super::stored_stream::{StoredStream, edits_since_commit};
 use crate::log;
 use crate::log::actions::Add;
 use crate::log::live_files::is_tracked;
 use crate::log::snapshot::Snapshot;
 use crate::row_rules::RowRules;
 use crate::store::Store;
+use crate::stored_state::StoredState;
 use crate::table_metadata::TableMetadata;
 use crate::table_statistics::TableStatistics;
 
@@ -95,7 +96,8 @@ pub fn validate_table(
     let table_spec = evolved.clone().map_or_else(|| table_metadata.table_spec(), Ok)?;
     let layout = Layout::new(table_spec.clone(), options.clone())?;
     let definition = StreamDefinition {
-        write_mode: mode,
+        // A view that is overwritten together with its state goes on as a mirror.
+        write_mode: if options.anew && options.stores_state { WriteMode::Mirror } else { mode },
         merge_keys: if layout.keyed { layout.names(&layout.identity) } else { Vec::new() },
         sequence_column: layout.sequence.map(|at| layout.table.field(at).name().clone()),
     };
@@ -143,10 +145,13 @@ pub fn validate_table(
     let may_have_inline_vectors =
         table_metadata.supports("deletionVectors") && (!is_of_this_format || files.iter().any(Add::has_inline_vector));
     files.retain(|add| is_tracked(options, add));
-    let since = || match (progress, &snapshot) {
-        (Some(progress), Some(snapshot)) => store.block(changes_since(store, progress.version, snapshot.version())),
-        _ => Ok(ForeignEdits::Unchanged),
-    };
+    let since = || edits_since_commit(store, options, &transactions, snapshot.as_ref().map_or(0, Snapshot::version));
+    let state = options.stores_state.then(|| StoredState::empty(&input.state));
+    if progress.is_some() && !options.anew && options.on_restart.is_none_or(Restart::resumes) {
+        StoredState::check_resumed(manifest.state.as_ref(), state.as_ref())?;
+    } else if manifest.state != state {
+        (manifest.state, manifest.is_unsaved) = (state, true);
+    }
     let beginning = restart::begin(options, progress.map(|p| p.upper), input.first_epoch, !files.is_empty(), since)?;
     let generation = progress::next_generation(app_id, &transactions);
     Ok(ValidatedTable {

@@ -1,4 +1,5 @@
-//! The state manifest: what a stream stores beside its `txn` actions, namely its definition, offsets and tombstones.
+//! The state manifest: what a stream stores beside its `txn` actions, namely its definition, offsets and tombstones,
+//! and the list of the runs that hold its dataflow's state.
 //!
 //! The manifest is a list of increments. Each is a side file that names its parent, and a `txn` names the newest.
 //! A new increment merges its parent for as long as the parent is at most twice its size. So the list has logarithmic
@@ -24,6 +25,7 @@ use crate::checksum;
 use crate::data_files::parquet_file::{Pages, ParquetFile};
 use crate::log::actions::FORMAT;
 use crate::store::Store;
+use crate::stored_state::{self, StateFolder, StoredState};
 
 /// Small batches of tombstones are concatenated, up to this many rows.
 const JOINED_ROWS: usize = 4096;
@@ -78,6 +80,8 @@ pub struct StateManifest {
     pub columns: Option<BTreeSet<String>>,
     /// The id of the overwrite that this stream made, or whose offsets it inherited.
     pub overwrite: Option<String>,
+    /// `None` if the dataflow stores no state.
+    pub state: Option<StoredState>,
     /// That overwrite's offsets, until an increment stores them.
     inherited: BTreeMap<String, String>,
     /// The seed of its tombstones' fingerprints, if it has any.
@@ -99,6 +103,7 @@ pub struct PendingIncrement {
     kept: usize,
     /// How many of `others_columns` it stores. More may be added before it is committed.
     columns: usize,
+    state: Option<StoredState>,
     pub files: Vec<(String, Bytes)>,
 }
 
@@ -119,6 +124,7 @@ impl StateManifest {
             inherited,
             increments,
             columns: None,
+            state: None,
             seed: None,
             rule: None,
             last_id: 0,
@@ -141,6 +147,12 @@ impl StateManifest {
     pub async fn read_header(store: &Store, app_id: &str, id: i64) -> Result<(WriteMode, Option<String>)> {
         let file = SideFile::read(store, &Self::path(app_id, id, "json")).await?;
         Ok((file.definition.write_mode, file.overwrite))
+    }
+
+    /// The paths of the files of the dataflow's state, as the side file `id` lists them.
+    pub async fn read_state_paths(store: &Store, app_id: &str, id: i64) -> Result<Vec<String>> {
+        let file = SideFile::read(store, &Self::path(app_id, id, "json")).await?;
+        Ok(file.state.iter().flat_map(|state| &state.runs).flat_map(|run| stored_state::paths(app_id, run)).collect())
     }
 
     pub fn others_columns(&self) -> &BTreeSet<String> {
@@ -191,15 +203,16 @@ impl StateManifest {
             let (offsets, unread, fingerprints) = (file.offsets, file.tombstones, file.fingerprints);
             let is_outdated = file.format == 1 || (unread && fingerprints.is_none());
             increments.insert(0, Increment { id, offsets, unread, fingerprints, is_outdated, ..Increment::default() });
-            newest.get_or_insert((file.definition, file.columns, file.others_columns, file.overwrite));
+            newest.get_or_insert((file.definition, file.columns, file.others_columns, file.overwrite, file.state));
             next = file.parent;
         }
-        let (definition, columns, others_columns, overwrite) = newest.expect("one file was read");
+        let (definition, columns, others_columns, overwrite, state) = newest.expect("one file was read");
         Ok(Self {
             seed: increments.iter().find_map(|own| Some(own.fingerprints.as_ref()?.seed)),
             columns,
             others_columns,
             overwrite,
+            state,
             increments,
             last_id: id,
             is_unsaved: false,
@@ -256,6 +269,18 @@ impl StateManifest {
         Ok(())
     }
 
+    /// Checks the files of the dataflow's state against their checksums.
+    pub async fn check_state(&self, store: &Store) -> Result<()> {
+        for path in self.state_paths() {
+            StateFolder { store, app_id: &self.app_id, has_backups: false }.fetch(&path).await?;
+        }
+        Ok(())
+    }
+
+    pub fn state_paths(&self) -> impl Iterator<Item = String> {
+        self.state.iter().flat_map(|state| &state.runs).flat_map(|run| stored_state::paths(&self.app_id, run))
+    }
+
     pub fn offsets(&self) -> BTreeMap<String, String> {
         self.inherited
             .clone()
@@ -268,11 +293,13 @@ impl StateManifest {
         self.increments.iter().flat_map(|increment| &increment.tombstones)
     }
 
-    /// Encodes an increment that adds offsets and tombstones. Tombstones from before `horizon` may be dropped.
+    /// Encodes an increment that adds offsets and tombstones, and sets the state. Tombstones from before `horizon` may be
+    /// dropped.
     pub fn next_increment(
         &self,
         offsets: BTreeMap<String, String>,
         tombstones: &[RecordBatch],
+        state: Option<StoredState>,
         horizon: i64,
     ) -> Result<PendingIncrement> {
         let refuse = |cause: &dyn std::fmt::Display| error!(Data, "tombstones cannot be stored: {cause}");
@@ -291,17 +318,23 @@ impl StateManifest {
         }
         let parent = self.increments[..kept].last().map(|parent| parent.id);
         increment.fingerprints = self.rule.clone().filter(|_| !increment.tombstones.is_empty());
-        let mut files = vec![self.encode_side_file(id, parent, &increment)];
+        let mut files = vec![self.encode_side_file(id, parent, &increment, state.clone())];
         if let Some(first) = increment.tombstones.first() {
             let mut file = ParquetFile::new(first.schema(), Some(Compression::Snappy), Pages::Large);
             let written = increment.tombstones.iter().try_for_each(|batch| file.write(batch.clone()));
             let (bytes, _) = written.and_then(|()| file.finish()).map_err(|cause| refuse(&cause))?;
             files.push((Self::path(&self.app_id, id, "parquet"), bytes));
         }
-        Ok(PendingIncrement { increment, kept, columns: self.others_columns.len(), files })
+        Ok(PendingIncrement { increment, kept, columns: self.others_columns.len(), state, files })
     }
 
-    fn encode_side_file(&self, id: i64, parent: Option<i64>, increment: &Increment) -> (String, Bytes) {
+    fn encode_side_file(
+        &self,
+        id: i64,
+        parent: Option<i64>,
+        increment: &Increment,
+        state: Option<StoredState>,
+    ) -> (String, Bytes) {
         let (tombstones, fingerprints) =
             (increment.unread || !increment.tombstones.is_empty(), increment.fingerprints.clone());
         let (app_id, definition, offsets) = (self.app_id.clone(), self.definition.clone(), increment.offsets.clone());
@@ -315,6 +348,7 @@ impl StateManifest {
             columns: self.columns.clone(),
             others_columns,
             overwrite,
+            state,
             parent,
             offsets,
             tombstones,
@@ -327,10 +361,13 @@ impl StateManifest {
     /// Stores a copy of a manifest that was just read, and returns its id. Vacuum goes by the age of a state's files,
     /// so a restored state must not reuse the old files.
     pub async fn store_copy(&self, store: &Store) -> Result<i64> {
-        let mut parent = None;
+        let (mut parent, mut state) = (None, self.state.clone());
+        for run in state.iter_mut().flat_map(|state| &mut state.runs) {
+            *run = StateFolder { store, app_id: &self.app_id, has_backups: !store.is_local }.copy(run).await?;
+        }
         for increment in self.increments.iter().chain(self.increments.is_empty().then_some(&Increment::default())) {
             let id = id_after(parent.unwrap_or(self.last_id));
-            let mut files = vec![self.encode_side_file(id, parent.replace(id), increment)];
+            let mut files = vec![self.encode_side_file(id, parent.replace(id), increment, state.clone())];
             if increment.unread {
                 let path = Self::path(&self.app_id, increment.id, "parquet");
                 let tombstones = read_bytes(store, &path).await?;
@@ -361,6 +398,7 @@ impl StateManifest {
     pub fn extend(&mut self, pending: PendingIncrement) {
         self.last_id = pending.id();
         self.inherited.clear();
+        self.state = pending.state;
         self.increments.truncate(pending.kept);
         self.increments.push(pending.increment);
         self.is_unsaved = pending.columns != self.others_columns.len();

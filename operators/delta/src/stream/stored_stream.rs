@@ -88,10 +88,21 @@ impl StoredStream {
     }
 }
 
-/// Whether any version after `ours`, up to `latest`, changed rows.
-pub(super) async fn changes_since(store: &Store, ours: u64, latest: u64) -> Result<ForeignEdits> {
+/// Whether any version after the stream's last commit, up to `latest`, changed rows. Our own restore does not count if
+/// it has brought the dataflow's state back with the rows.
+pub(super) fn edits_since_commit(
+    store: &Store,
+    options: &SinkConfig,
+    transactions: &HashMap<String, i64>,
+    latest: u64,
+) -> Result<ForeignEdits> {
+    let ours = match options.stores_state {
+        true => foreign_restores::settled_at(&options.app_id, transactions),
+        false => StreamProgress::read(&options.app_id, transactions).map(|progress| progress.version),
+    };
+    let Some(ours) = ours else { return Ok(ForeignEdits::Unchanged) };
     let mut commits = CommitFile::read_all(store, ours.saturating_add(1)..=latest);
-    while let Some((version, commit)) = commits.try_next().await? {
+    while let Some((version, commit)) = store.block(commits.try_next())? {
         match commit {
             None => return Ok(ForeignEdits::Unknown),
             Some(commit) if commit.changes_data() => return Ok(ForeignEdits::ChangedAt(version)),

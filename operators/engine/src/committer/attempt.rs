@@ -16,13 +16,23 @@ use super::state::CommitterState;
 use crate::compaction::job::JobResult;
 use crate::compaction::row_remap::RowRemap;
 use crate::log_requests::{LogEntry, LogReply, LogRequest, Proposal, PutOutcome, Staging, Token};
-use crate::message::{Commit, DataFile, FileId, StoredVector, ToWriter};
+use crate::message::{Commit, DataFile, FileId, StateChanges, StoredVector, ToWriter};
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum CommitSubject {
+    /// The first queued interval.
+    #[default]
+    Interval,
+    /// The first finished compaction.
+    Compaction,
+    /// Only the finished merges of the dataflow's state.
+    StateMerges,
+}
 
 /// What a commit does to the table's files, besides adding those that the writers stored.
 #[derive(Default)]
 pub struct FileChanges {
-    /// Whether it commits the first finished compaction. Otherwise it commits the first queued interval.
-    pub compacts: bool,
+    pub subject: CommitSubject,
     /// For each task of the compaction, whether the commit includes it.
     pub kept_tasks: Vec<bool>,
     pub vectors: BTreeMap<FileId, Arc<RoaringBitmap>>,
@@ -56,7 +66,7 @@ pub struct CommitAttempt {
 
 impl CommitAttempt {
     pub fn is_putting_interval(&self) -> bool {
-        self.proposal.is_some() && !self.changes.compacts
+        self.proposal.is_some() && self.changes.subject == CommitSubject::Interval
     }
 }
 
@@ -64,21 +74,31 @@ impl Committer {
     /// Goes from `Idle` to `Staging`.
     pub(super) fn begin_attempt(
         &mut self,
-        changes: FileChanges,
+        mut changes: FileChanges,
         offsets: BTreeMap<String, String>,
         tombstones: Vec<WireBatch>,
         now: Duration,
     ) {
-        let (token, has_epochs) = (self.outbox.new_token(), !changes.compacts);
+        let (token, has_epochs) = (self.outbox.new_token(), changes.subject == CommitSubject::Interval);
         let shares = self.vector_owners.share(&changes.vectors, &self.table.live);
         let vectors = if shares.is_some() { BTreeMap::new() } else { changes.vectors.clone() };
         let shares = shares.into_iter().flatten().enumerate();
         let shares = shares.filter(|(_, share)| !(share.flipped.is_empty() && share.forgotten.is_empty()));
         let vector_jobs = shares.map(|(worker, share)| self.outbox.store_vectors(worker, share)).collect();
         let now = now.as_millis() as i64;
-        let table_spec =
-            self.batcher.queue.front().filter(|_| has_epochs).map(|interval| interval.layout.table_spec.clone());
-        self.outbox.log(LogRequest::Stage(Staging { token, table_spec, vectors, offsets, tombstones, now }));
+        let interval = self.batcher.queue.front().filter(|_| has_epochs);
+        let table_spec = interval.map(|interval| interval.layout.table_spec.clone());
+        let state = (self.options.stores_state && changes.subject != CommitSubject::Compaction).then(|| {
+            let mut added = StateChanges::default();
+            if let Some(interval) = interval {
+                added.merge(interval.changeset.state.clone());
+                added.digest += self.progress.digest;
+            }
+            let (state, begun) = self.stored_state.stage(added);
+            changes.begun = begun.map_or(changes.begun, |begun| begun.min(changes.begun));
+            (state, interval.map_or(self.progress.stored, |interval| interval.upper))
+        });
+        self.outbox.log(LogRequest::Stage(Staging { token, table_spec, vectors, offsets, tombstones, state, now }));
         self.state = CommitterState::Staging(CommitAttempt {
             token,
             changes,
@@ -123,7 +143,7 @@ impl Committer {
         if !vector_jobs.is_empty() {
             return None;
         }
-        let interval = self.batcher.queue.front().filter(|_| !changes.compacts);
+        let interval = self.batcher.queue.front().filter(|_| changes.subject == CommitSubject::Interval);
         let new_files = match interval {
             Some(interval) => self.table.stored_files(&interval.changeset)?,
             None => Vec::new(),
@@ -161,7 +181,8 @@ impl Committer {
     /// Handles the log's reply to a request.
     pub fn on_reply(&mut self, reply: LogReply, now: Duration) -> Result<()> {
         match reply {
-            LogReply::Staged => {
+            LogReply::Staged(runs) => {
+                self.stored_state.on_staged(runs);
                 let attempt = self.state.take_attempt().expect("only an attempt is staged");
                 self.state = CommitterState::Staged { attempt, due: now };
             }
@@ -226,12 +247,18 @@ impl Committer {
         self.table.apply(&proposal, changes.vectors, &self.options);
         self.poller.on_committed(now);
         self.conflict_retries.reset();
+        if changes.subject != CommitSubject::Compaction {
+            self.stored_state.on_committed();
+        }
         self.outbox.log(LogRequest::Confirm);
         let bytes_written = log_bytes
             + proposal.added.iter().chain(&proposal.change_files).map(|file| file.size).sum::<u64>()
             + proposal.vectors.values().map(|vector| u64::from(vector.size)).sum::<u64>();
         let Some(epochs) = proposal.epochs else {
-            return self.on_compaction_committed(changes.kept_tasks, bytes_written);
+            if changes.subject == CommitSubject::Compaction {
+                self.on_compaction_committed(changes.kept_tasks, bytes_written);
+            }
+            return;
         };
         let interval = self.batcher.queue.pop_front().expect("an attempt is of the first interval");
         self.counters.stale_updates += interval.changeset.stale_updates;

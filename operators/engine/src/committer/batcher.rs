@@ -9,7 +9,7 @@ use differential_deltalake_core::row::layout::Layout;
 use super::interval::Interval;
 use super::schema_changes::SchemaTracker;
 use super::trigger::BarrierTrigger;
-use crate::message::{Barrier, BarrierReport, Changeset, Fault, Grouping};
+use crate::message::{Barrier, BarrierReport, Changeset, Fault, Grouping, RestoredView};
 use crate::restart::RunStart;
 
 /// A barrier, with the table's schema at it and the time when it was made.
@@ -39,6 +39,7 @@ pub struct Batcher {
     pub fault: Option<Fault>,
     /// How many updates the writers dropped as already stored.
     pub skipped: u64,
+    pub restored: RestoredView,
 }
 
 impl Batcher {
@@ -52,6 +53,7 @@ impl Batcher {
             queue: VecDeque::new(),
             fault: None,
             skipped: 0,
+            restored: RestoredView::default(),
         }
     }
 
@@ -98,6 +100,8 @@ impl Batcher {
     pub fn on_report(&mut self, report: BarrierReport) -> Option<Vec<Interval>> {
         let gathering = self.gathering.as_mut()?;
         self.skipped += report.skipped;
+        self.restored.digest += report.restored.digest;
+        self.restored.has_rows |= report.restored.has_rows;
         if let Some(fault) = report.fault {
             fault.keep_earliest(&mut self.fault);
         }

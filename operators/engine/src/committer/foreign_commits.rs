@@ -7,6 +7,7 @@ use differential_deltalake_core::row::layout::Layout;
 use differential_deltalake_core::row::table_spec::TableSpec;
 
 use super::Committer;
+use super::attempt::CommitSubject;
 use super::state::CommitterState;
 use crate::log_requests::{LogEntry, RESTORE};
 
@@ -56,7 +57,7 @@ impl Committer {
                 || changes_deleting
                 || takes_identities
                 || (has_files && self.options.removes_rows())
-                || (changes_live_files && attempt.changes.compacts);
+                || (changes_live_files && attempt.changes.subject == CommitSubject::Compaction);
         }
         // The log is not read in the state `Preparing`, so only a job that has ended can become obsolete.
         debug_assert!(!matches!(self.state, CommitterState::Preparing(_)));

@@ -174,7 +174,8 @@ impl Committer {
         let workers = self.owners.workers;
         let rows = files.iter().map(LiveFile::live_rows).fold(0, u64::saturating_add);
         let replaced = if let Purpose::Rewrite(replaced) = &purpose { Some(replaced.clone()) } else { None };
-        let whole_rows = self.progress.reconcile_pending;
+        let whole_rows =
+            self.progress.reconcile_pending || (self.progress.check_pending && self.options.write_mode.mirrors());
         let scan = Scan { rows, whole_rows, has_stored_rows: self.index.is_used, purpose, ..Scan::default() };
         for (worker, files) in shares(files, workers, |live| live.file.size).into_iter().enumerate() {
             let tombstones = tombstones.iter().skip(worker).step_by(workers).cloned().collect();

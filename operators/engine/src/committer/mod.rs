@@ -35,6 +35,7 @@ mod staging;
 mod state;
 mod status;
 pub(crate) mod stored_index;
+pub(crate) mod stored_state;
 mod table_state;
 pub(crate) mod tracked_files;
 mod trigger;
@@ -47,7 +48,7 @@ use std::time::Duration;
 use arrow::datatypes::Fields;
 use attempt::CommitAttempt;
 use batcher::Batcher;
-use differential_deltalake_core::error::Result;
+use differential_deltalake_core::error::{Result, error};
 use differential_deltalake_core::options::{SinkConfig, Trigger};
 use differential_deltalake_core::row::identity_columns::HighWaterMarks;
 use differential_deltalake_core::row::wire::WireBatch;
@@ -63,6 +64,7 @@ pub use schema_changes::Announcement;
 use state::CommitterState;
 pub use status::{Activity, Counters};
 use stored_index::{IndexPolicy, SinkPhase, StoredIndex};
+use stored_state::StoredState;
 use table_state::KnownTable;
 use vector_owners::VectorOwners;
 use write_coalescer::WriteCoalescer;
@@ -71,7 +73,9 @@ use crate::compaction::job::{JobResult, JobWork, Owners};
 use crate::compaction::planner::Compactor;
 use crate::log_requests::{DeleteStrategy, LogRequest};
 use crate::message::RowIdCounter;
-use crate::message::{BarrierReport, IndexRun, LiveFile, Purpose, ToCommitter, ToWriter};
+use crate::message::{
+    BarrierReport, Fault, IndexRun, LiveFile, Purpose, RestoredView, StateChanges, ToCommitter, ToWriter,
+};
 use crate::restart::RunStart;
 use crate::writer::WriterConfig;
 
@@ -84,6 +88,8 @@ pub struct Claimed {
     /// The runs of the stream's stored index that have the seed and the columns of its fingerprints.
     pub runs: Vec<IndexRun>,
     pub tombstones: Vec<WireBatch>,
+    /// The dataflow's stored state. It is empty unless it is restored.
+    pub state: StateChanges,
     pub deleting: DeleteStrategy,
     /// Set if the table's new files get row ids.
     pub row_ids: Option<RowIdCounter>,
@@ -106,6 +112,7 @@ pub struct Committer {
     coalescer: WriteCoalescer,
     pub(super) compactor: Compactor,
     pub(super) index: StoredIndex,
+    pub(super) stored_state: StoredState,
     /// Whether the next start will probably look keys up, rather than compare or replace the whole table as this one did.
     indexes_at_exit: bool,
     phase: SinkPhase,
@@ -127,7 +134,7 @@ impl Committer {
             owners: Owners { seed, workers },
             state: CommitterState::Idle,
 
-            progress: CommitProgress::new(&claimed, now),
+            progress: CommitProgress::new(claimed.beginning, now),
             batcher: Batcher::new(layout, &claimed.beginning, workers),
             coalescer: WriteCoalescer::new(options.target_file_size, options.memory_share(workers) / 2, workers),
             compactor: Compactor::new(options.target_file_size, workers),
@@ -139,7 +146,10 @@ impl Committer {
             counters: Counters::default(),
             outbox: CommitterOutbox::new(claimed.seed, workers),
             index: StoredIndex::new(IndexPolicy::new(&options, workers), workers, claimed.runs, &table.live),
-            indexes_at_exit: !(claimed.beginning.reconcile || claimed.beginning.replace),
+            stored_state: StoredState::new(claimed.state),
+            indexes_at_exit: !(claimed.beginning.reconcile
+                || claimed.beginning.replace
+                || (options.stores_state && options.write_mode.mirrors())),
             phase: SinkPhase::Committing,
             table,
             options,
@@ -191,6 +201,9 @@ impl Committer {
 
     fn on_report(&mut self, report: BarrierReport) {
         let Some(mut intervals) = self.batcher.on_report(report) else { return };
+        if self.progress.check_pending {
+            return self.end_check();
+        }
         for interval in &mut intervals {
             interval.reads_before = self.poller.reads_requested();
             self.remaps.translate(&mut interval.changeset.dead);
@@ -201,12 +214,34 @@ impl Committer {
         self.batcher.queue.extend(intervals);
     }
 
+    /// Ends the check of the restored view, once every writer has reported on it.
+    fn end_check(&mut self) {
+        let RestoredView { digest, has_rows } = self.batcher.restored;
+        // Beside other sinks, one that gets no restored row need not depend on the state.
+        if (has_rows || !self.options.has_other_sinks) && digest != self.stored_state.digest {
+            let error = error!(Data, "the view differs from the sum of the updates that the stream has written");
+            self.batcher.fault.get_or_insert(Fault { epoch: self.progress.stored, by_rule: true, error });
+        }
+        match &mut self.batcher.fault {
+            Some(fault) => fault.error = self.progress.beginning.failed_check(&fault.error, self.options.write_mode),
+            None => {
+                self.progress.check_pending = false;
+                self.outbox.broadcast(ToWriter::Durable { frontier: self.progress.durable, commit: None });
+            }
+        }
+    }
+
     /// Handles the end of a background job. Only one that a commit needs stops the sink if it fails.
     fn on_done(&mut self, job: u64, done: Result<JobResult>, now: Duration) -> Result<()> {
         if self.is_storing_vectors(job) {
             self.on_vectors_stored(job, done?);
         } else if self.is_preparing(job) {
             self.on_prepared(job, done);
+        } else if self.stored_state.is_merging(job) {
+            match done {
+                Ok(done) => self.stored_state.on_merged(job, done.state_run, now),
+                Err(_) => self.stored_state.on_merge_failed(job, now),
+            }
         } else if self.index.is_running(job) {
             self.index.on_done(job, done.ok(), now);
         } else {
@@ -233,6 +268,7 @@ impl Committer {
             return if self.batcher.queue.is_empty() { Err(fault.error.clone()) } else { Ok(put_due) };
         }
         self.maintain_index(self.phase, now);
+        self.plan_state_merges(now);
         let barrier_due = self.send_barrier(now);
         let drained = self.batcher.trigger.ended() && self.batcher.is_empty();
         // A run gets one last round of compactions, so that it leaves few files and still ends promptly.
@@ -244,7 +280,7 @@ impl Committer {
             self.maintain_index(self.phase, now);
         }
         let is_quiet = self.state.is_idle() && self.compactor.is_idle() && !self.poller.is_reading();
-        if drained && is_quiet && self.index.is_idle() && self.progress.is_all_stored() {
+        if drained && is_quiet && self.index.is_idle() && self.stored_state.is_idle() && self.progress.is_all_stored() {
             self.state = CommitterState::Closing;
             self.outbox.log(LogRequest::Close);
             return Ok(None);
@@ -296,16 +332,25 @@ impl Committer {
             self.table.live.touched.clear();
             return;
         }
-        let Some(layout) = self.table.layout.as_ref().filter(|_| !self.progress.must_commit()) else { return };
+        let Some(layout) = self.table.layout.as_ref().filter(|_| !self.progress.is_starting()) else { return };
         while let Some(tasks) = self.compactor.plan(self.outbox.next_job_id(), &mut self.table.live, now) {
             self.outbox.start_job(layout, self.is_indexed().then_some(self.owners), JobWork::Compact(tasks));
+        }
+    }
+
+    fn plan_state_merges(&mut self, now: Duration) {
+        // A merge decodes the state, which only the check shows to have the meaning that this run gives it.
+        while !self.progress.is_starting()
+            && let Some(runs) = self.stored_state.plan(self.outbox.next_job_id(), now)
+        {
+            self.outbox.start_job(&self.batcher.schemas.layout, None, JobWork::MergeState(runs));
         }
     }
 
     /// Puts new runs of the stored index to use, and starts the jobs that are due.
     fn maintain_index(&mut self, phase: SinkPhase, now: Duration) {
         // A reconciliation needs every row in memory, and rows that the first commit replaces are never looked up.
-        if !self.is_indexed() || self.progress.must_commit() {
+        if !self.is_indexed() || self.progress.is_starting() {
             return;
         }
         self.index.publish(&mut self.table.live, phase, &mut self.outbox);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use differential_deltalake_core::error::{Result, bail};
 
 use super::Committer;
-use super::attempt::FileChanges;
+use super::attempt::{CommitSubject, FileChanges};
 use super::interval::{Interval, JobOutcome};
 
 use crate::compaction::job::RewriteChanges;
@@ -35,8 +35,10 @@ impl Committer {
         }
         if self.batcher.queue.is_empty() {
             // An interval that is being gathered will probably carry the progress with it.
-            if self.progress.is_all_stored() || !self.batcher.is_empty() || self.batcher.fault.is_some() {
+            if !self.batcher.is_empty() || self.batcher.fault.is_some() {
                 return Ok(None);
+            } else if self.progress.is_all_stored() {
+                return Ok(self.stage_state_merges(now));
             }
             let due = self.progress.progress_commit_due(self.options.trigger);
             if due > now && !self.batcher.trigger.ended() {
@@ -48,6 +50,17 @@ impl Committer {
         }
         self.stage_interval(now)?;
         Ok(None)
+    }
+
+    /// Stages a commit that only names the finished merges of state, or returns when one will be due.
+    fn stage_state_merges(&mut self, now: Duration) -> Option<Duration> {
+        let due = self.stored_state.commit_due(self.batcher.trigger.ended())?;
+        if due > now {
+            return Some(due);
+        }
+        let changes = FileChanges { subject: CommitSubject::StateMerges, begun: now, ..FileChanges::default() };
+        self.begin_attempt(changes, BTreeMap::new(), Vec::new(), now);
+        None
     }
 
     /// Advances the durable frontier over the leading intervals that need no commit.
@@ -65,6 +78,7 @@ impl Committer {
             }
             let mut empty = self.batcher.queue.pop_front().expect("it was just seen");
             self.progress.take_offsets(&mut empty.changeset);
+            self.progress.digest += empty.changeset.state.digest;
             self.progress.durable = empty.upper;
             self.counters.stale_updates += empty.changeset.stale_updates;
             self.conflict_retries.reset();
@@ -193,7 +207,8 @@ impl Committer {
     fn stage_compaction(&mut self, now: Duration) {
         let may_use_vectors = self.table.deleting.by_vector && self.is_indexed();
         let (live, (job, result)) = (&self.table.live, &self.compactor.ready[0]);
-        let mut changes = FileChanges { compacts: true, begun: job.begun, ..FileChanges::default() };
+        let mut changes =
+            FileChanges { subject: CommitSubject::Compaction, begun: job.begun, ..FileChanges::default() };
         let mut with_vectors = live.with_vectors.len();
         let limit = self.options.max_files_with_vectors.unwrap_or(usize::MAX).max(with_vectors);
         for (task, rewritten) in job.tasks.iter().zip(&result.tasks) {

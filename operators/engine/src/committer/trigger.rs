@@ -15,6 +15,8 @@ enum NextBarrier {
     Plain,
     /// It reconciles at this epoch.
     Reconciles(i64),
+    /// It checks the restored view, which is complete at this frontier.
+    Checks(i64),
     /// It replaces the table's rows. If the input is complete only at some epoch, the barrier ends with that epoch.
     Replaces(Option<i64>),
 }
@@ -24,6 +26,7 @@ impl NextBarrier {
         match self {
             Self::Plain => None,
             Self::Reconciles(epoch) => Some(epoch),
+            Self::Checks(frontier) => Some(frontier.saturating_sub(1)),
             Self::Replaces(epoch) => epoch,
         }
     }
@@ -56,6 +59,7 @@ impl BarrierTrigger {
             next: match beginning {
                 RunStart { replace: true, .. } => NextBarrier::Replaces(None),
                 RunStart { reconcile: true, start, .. } => NextBarrier::Reconciles(*start),
+                RunStart { restores: true, start, .. } => NextBarrier::Checks(*start),
                 _ => NextBarrier::Plain,
             },
             frontier: i64::MIN,
@@ -96,7 +100,7 @@ impl BarrierTrigger {
     /// Delays the first barrier until a source's snapshot, so that the empty epochs before it do not replace the table.
     pub fn on_snapshot(&mut self, epoch: i64) {
         match &mut self.next {
-            NextBarrier::Plain => {}
+            NextBarrier::Plain | NextBarrier::Checks(_) => {}
             NextBarrier::Reconciles(own) => *own = epoch.max(*own),
             NextBarrier::Replaces(own) => *own = Some(epoch.max(own.unwrap_or(self.start))),
         }
@@ -129,6 +133,7 @@ impl BarrierTrigger {
             NextBarrier::Reconciles(epoch) => {
                 (i64::MIN, epoch.saturating_add(1), Grouping::Reconcile, EndBefore::Nothing)
             }
+            NextBarrier::Checks(frontier) => (i64::MIN, frontier, Grouping::Check, EndBefore::Nothing),
             NextBarrier::Replaces(Some(epoch)) => (lower, epoch.saturating_add(1), Grouping::Whole, EndBefore::Nothing),
             _ if !self.by_epoch && !schemas.commits_each_epoch() => {
                 (lower, last, Grouping::Whole, EndBefore::AdoptedColumn)
@@ -138,7 +143,7 @@ impl BarrierTrigger {
         };
         let fault = schemas.advance(from, &mut upper, end);
         let table_spec = schemas.take_changed_spec().map(Box::new);
-        self.ended = self.finishing() && grouping != Grouping::Reconcile && upper == last;
+        self.ended = self.finishing() && !matches!(grouping, Grouping::Reconcile | Grouping::Check) && upper == last;
         self.upper = upper;
         let (start, skip_from, now) = (self.start, self.skip_from, now.as_millis() as i64);
         Barrier { lower, upper, grouping, start, skip_from, now, table_spec, fault }

@@ -10,7 +10,9 @@ use roaring::RoaringBitmap;
 use serde::{Deserialize, Serialize};
 
 use super::row_remap::RowRemap;
-use crate::message::{DataFile, FileGroup, FileId, IndexRun, LiveFile, Positions, RunId, StoredVector, all_positions};
+use crate::message::{
+    DataFile, FileGroup, FileId, IndexRun, LiveFile, Positions, RunId, StateRun, StoredVector, all_positions,
+};
 
 /// Files of one group, whose live rows are to be rewritten. Together they hold fewer than 2^32 rows.
 pub type RewriteTask = Vec<LiveFile>;
@@ -68,6 +70,8 @@ pub enum JobWork {
     /// Stores one run with the entries of these, less the rows that they call omitted.
     MergeRuns(Vec<IndexRun>),
     DeleteRuns(Vec<IndexRun>),
+    /// Stores the sum of some runs of one collection of the dataflow's state.
+    MergeState(Vec<StateRun>),
     /// Stores deletion vectors in one file.
     StoreVectors(Vec<(FileId, Arc<RoaringBitmap>)>),
 }
@@ -134,4 +138,6 @@ pub struct JobResult {
     pub run: Option<IndexRun>,
     /// The run that a merge could not read, in which case it stored none.
     pub lost_run: Option<RunId>,
+    /// The result of a merge of state, unless all its updates cancelled.
+    pub state_run: Option<StateRun>,
 }

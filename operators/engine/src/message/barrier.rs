@@ -6,7 +6,7 @@ use differential_deltalake_core::error::Error;
 use differential_deltalake_core::row::table_spec::TableSpec;
 use serde::{Deserialize, Serialize};
 
-use super::Changeset;
+use super::{Changeset, Digest};
 
 /// Asks the writers for the updates of `[lower, upper)`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -35,6 +35,9 @@ pub enum Grouping {
     ByEpoch,
     /// One changeset, in which all updates count as one epoch and make up the whole view.
     Reconcile,
+    /// No change. The updates before the run's first epoch are the view that the restored state gives, and any
+    /// difference from the table is a fault.
+    Check,
 }
 
 /// An error that belongs to an epoch. The epochs before it can still be committed.
@@ -63,4 +66,13 @@ pub struct BarrierReport {
     pub fault: Option<Fault>,
     /// Updates dropped as already stored.
     pub skipped: u64,
+    pub restored: RestoredView,
+}
+
+/// What a check found before the run's first epoch, in a mode that keeps a digest.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct RestoredView {
+    pub digest: Digest,
+    /// Whether the restored state gave any update.
+    pub has_rows: bool,
 }

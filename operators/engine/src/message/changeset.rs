@@ -4,7 +4,7 @@ use differential_deltalake_core::row::fingerprint::Fingerprint;
 use differential_deltalake_core::row::wire::WireBatch;
 use serde::{Deserialize, Serialize};
 
-use super::{FileGroup, PlannedDataFile, Positions};
+use super::{FileGroup, PlannedDataFile, Positions, StateChanges};
 
 /// A source's position once an epoch is done.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -29,6 +29,7 @@ pub struct Changeset {
     pub reinserted: Vec<Fingerprint>,
     pub tombstones: Vec<WireBatch>,
     pub offsets: Vec<Offset>,
+    pub state: StateChanges,
     /// Whether some of its files were flushed before its barrier.
     pub flushed_eagerly: bool,
     /// Whether it has updates, even if they change nothing.
@@ -41,7 +42,7 @@ impl Changeset {
     /// Whether it needs a commit before it is durable. Changes that cancel across epochs do: a later run
     /// that was fed them again could commit the first without the second.
     pub fn needs_commit(&self) -> bool {
-        self.changed.is_some() || !self.tombstones.is_empty()
+        self.changed.is_some() || !self.tombstones.is_empty() || self.state.has_updates()
     }
 
     /// Widens `changed` to include the epochs from `first` to `last`.
@@ -62,6 +63,7 @@ impl Changeset {
         self.reinserted.extend(other.reinserted);
         self.tombstones.extend(other.tombstones);
         self.offsets.extend(other.offsets);
+        self.state.merge(other.state);
         for (file, positions) in other.dead {
             *self.dead.entry(file).or_default() |= positions;
         }

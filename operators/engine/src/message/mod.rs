@@ -8,9 +8,10 @@ mod data_file;
 mod index_run;
 mod reshuffle;
 mod scan;
+mod stored_state;
 mod vectors;
 
-pub use barrier::{Barrier, BarrierReport, Fault, Grouping};
+pub use barrier::{Barrier, BarrierReport, Fault, Grouping, RestoredView};
 pub use changeset::{Changeset, Offset};
 pub use coalescing::{CoalesceRequest, Coalescing};
 pub use commit::{Commit, Stages};
@@ -24,6 +25,7 @@ pub use index_run::{
 pub use reshuffle::Reshuffle;
 pub use scan::{Purpose, RemovedRows, RemovedRowsByFile, Scan, Scanned, ScannedRows};
 use serde::{Deserialize, Serialize};
+pub use stored_state::{Digest, StateChanges, StateRun, StateUpdates};
 pub use vectors::{StoredVector, VectorChanges};
 
 use crate::compaction::job::{BackgroundJob, JobResult};

@@ -59,6 +59,7 @@ impl SimulatedRun {
                 Ok(JobResult { vectors: stored.collect(), ..JobResult::default() })
             }
             JobWork::MergeRuns(runs) => Ok(self.merge_runs(runs, world)),
+            JobWork::MergeState(runs) => Ok(JobResult { state_run: world.merge_state(runs), ..JobResult::default() }),
             JobWork::DeleteRuns(runs) => {
                 world.table.runs.retain(|id, _| runs.iter().all(|run| run.id != *id));
                 Ok(JobResult::default())
@@ -143,9 +144,15 @@ impl SimulatedRun {
             }));
         }
         Ok(Some(match request {
-            LogRequest::Stage(staging) => {
+            LogRequest::Stage(mut staging) => {
+                let store = |(state, frontier): &mut (StateChanges, i64)| {
+                    let run = world.store_state(&std::mem::take(&mut state.updates), *frontier)?;
+                    state.runs.push(run.clone());
+                    Some(run)
+                };
+                let runs = Vec::from_iter(staging.state.as_mut().and_then(store));
                 self.staged = Some(staging);
-                LogReply::Staged
+                LogReply::Staged(runs)
             }
             LogRequest::Put(proposal) => LogReply::Put(self.put(proposal, world), 0),
             LogRequest::Read(_) if world.sabotage == Some(Sabotage::StayBehind) && self.proposed.is_none() => {
@@ -176,6 +183,7 @@ impl SimulatedRun {
     }
 
     fn put(&mut self, proposal: Proposal, world: &mut World) -> PutOutcome {
+        assert!(!self.has_wrong_view, "a run commits though its restored view is wrong");
         let mut staged = self.staged.clone().unwrap();
         staged
             .vectors
@@ -201,6 +209,7 @@ impl SimulatedRun {
             added,
             offsets: staged.offsets,
             tombstones: staged.tombstones,
+            state: staged.state.map(|(state, _)| state),
         };
         let version = proposal.version;
         self.proposed = Some((proposal, actions.clone()));

@@ -2,8 +2,9 @@
 //!
 //! One seed fixes a history of updates and every choice of what happens next: which message arrives, which put is lost
 //! or lands late, when a run crashes or lingers beside its successor, when another program edits, compacts, vacuums,
-//! restores, adds a column, cleans the log or replaces the table, when a job ends, when a run of the stored index is lost, and how many workers the next
-//! run has. Every version is checked as it is committed, and so is every frontier that is called durable.
+//! restores, adds a column, cleans the log or replaces the table, when a job ends, when a
+//! run of the stored index is lost, whether a restored view is wrong, and how many workers the next run has.
+//! Every version is checked as it is committed, and so is every frontier that is called durable.
 //!
 //! `SIMULATION_SEEDS=N` runs the first N seeds, and `SIMULATION_SEED=S` replays one with a trace.
 
@@ -12,6 +13,7 @@ mod model;
 mod other_writers;
 mod run;
 mod stored_index;
+mod stored_state;
 mod table;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -26,7 +28,14 @@ use table::SimulatedTable;
 const EPOCHS: usize = 8;
 
 /// Parts of the error messages with which a run rightly stops after another program's action.
-const STOPS: [&str; 5] = ["was lost with its file", "(TAMPER)", "(RESTORE)", "was replaced", "was cleaned up"];
+const STOPS: [&str; 6] = [
+    "`on_restart = repair`, which",
+    "was lost with its file",
+    "(TAMPER)",
+    "(RESTORE)",
+    "was replaced",
+    "was cleaned up",
+];
 
 /// A deliberate bug in the commit logic, which the simulation must notice.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -75,6 +84,12 @@ enum Sabotage {
     SkipLostRun,
     /// Writers are not told which rows of a newly covered file are dead.
     CoverDeadRows,
+    /// A merge of state leaves one of its runs out.
+    LoseMergedRun,
+    /// The committer does not hear that a restored view differs from the table.
+    SkipCheck,
+    /// A writer reports a barrier before its state is stored.
+    ReportStateEarly,
 }
 
 struct World {
@@ -86,6 +101,9 @@ struct World {
     history: Vec<Model>,
     /// The deletion vectors that workers have stored.
     vectors: Vec<std::sync::Arc<roaring::RoaringBitmap>>,
+    stores_state: bool,
+    /// The runs of state that have been stored, by their ids.
+    state_runs: Vec<stored_state::Counts>,
     sabotage: Option<Sabotage>,
     /// While this is true, faults are injected.
     injects_faults: bool,
@@ -117,6 +135,8 @@ fn simulate(seed: u64, sabotage: Option<Sabotage>, trace: bool) {
         table: SimulatedTable::new(stream, seed.is_multiple_of(3), 0, seed),
         history: Vec::new(),
         vectors: Vec::new(),
+        stores_state: seed % 7 < 3,
+        state_runs: Vec::new(),
         sabotage,
         injects_faults: true,
         now,
@@ -157,7 +177,9 @@ fn simulate(seed: u64, sabotage: Option<Sabotage>, trace: bool) {
         match outcome.map_err(|error| (error.kind(), error.to_string())) {
             // Its files went with its table, so any read of them fails.
             Ok(()) | Err((ErrorKind::Table, _)) if run.table != world.table.id => {}
+            Err((ErrorKind::Options, message)) if run.has_wrong_view && message.contains("logic has changed") => {}
             Ok(()) => {
+                assert!(!run.has_wrong_view, "a wrong view was accepted");
                 assert_eq!(world.story.bad_epoch, None, "a bad epoch was accepted");
                 return run.check_durable(EPOCHS as i64, &world);
             }
@@ -228,6 +250,9 @@ fn each_break_of_the_protocol_is_caught() {
         IgnoreColumn,
         SkipLostRun,
         CoverDeadRows,
+        LoseMergedRun,
+        SkipCheck,
+        ReportStateEarly,
     ] {
         let caught = (0..1000).find_map(|seed| Some((seed, failure(seed, Some(sabotage))?)));
         let (seed, how) = caught.unwrap_or_else(|| panic!("{sabotage:?} went unnoticed"));

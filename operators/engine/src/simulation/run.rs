@@ -12,9 +12,12 @@ use differential_deltalake_core::row::layout::Layout;
 use rand::prelude::*;
 
 use super::io::{adopt, read};
+use super::model::ModelRow;
+use super::stored_state::{digest_of, share_of, state_of};
 use super::table::{Actions, SimulatedFiles};
 use super::{EPOCHS, Sabotage, World};
 use crate::committer::stored_index::IndexPolicy;
+use crate::committer::stored_state::MergePolicy;
 use crate::committer::{Claimed, Committer, CommitterEffect};
 use crate::compaction::job::BackgroundJob;
 use crate::compaction::planner::CompactionPolicy;
@@ -49,6 +52,7 @@ enum PendingEvent {
     ToCommitter(usize, ToCommitter),
     Write(usize, WriteJob),
     Store(String, RecordBatch),
+    StoreState(usize, Vec<StateUpdates>, i64),
     Found(usize, ScannedRows),
     ScanEnded(usize, Vec<(FileId, Error)>),
     RowsReadBack(usize, Option<(i64, RecordBatch)>),
@@ -94,6 +98,10 @@ pub struct SimulatedRun {
     inputs: Vec<Option<i64>>,
     /// The epoch at which the whole view is fed.
     reconcile: Option<i64>,
+    /// The epoch in which the view of the restored state is fed.
+    restored_at: Option<i64>,
+    /// Whether that view has a row too many, as after a change of the logic.
+    pub(super) has_wrong_view: bool,
     /// The files as this run's log knows them.
     pub(super) files: BTreeMap<FileId, String>,
     pub(super) vectors: SimulatedFiles,
@@ -126,6 +134,10 @@ impl SimulatedRun {
         let mut options = SinkConfig::from(options);
         let vector_limit = *[None, Some(0), Some(1), Some(3)].choose(rng).unwrap();
         options.max_files_with_vectors = vector_limit.filter(|_| world.sabotage != Some(Sabotage::NoVectorLimit));
+        options.stores_state = world.stores_state;
+        let repairs =
+            world.stores_state && table.tampered_at().is_some() && world.stream.mirrors() && rng.random_bool(0.6);
+        let restart = if repairs { Restart::Repair } else { restart };
         let since = || Ok(table.tampered_at().map_or(ForeignEdits::Unchanged, ForeignEdits::ChangedAt));
         let mut begin = |restart| {
             options.on_restart = Some(restart);
@@ -138,8 +150,8 @@ impl SimulatedRun {
         let tombstones = table.log.iter().filter(|_| !forget).flat_map(|version| version.tombstones.clone()).collect();
         let deleting = DeleteStrategy { by_vector: rng.random_bool(0.7), change_feed: rng.random_bool(0.2) };
         let layout = Layout::new((*table.layout.table_spec).clone(), options).unwrap().into();
-        let shared =
-            writer::WriterConfig { layout, seed, workers, start: beginning.start, reconcile: beginning.reconcile };
+        let shared = writer::WriterConfig { layout, seed, workers, beginning };
+        let state = if beginning.restores { table.stored_state() } else { StateChanges::default() };
         let (version, live) = (table.log.len() as u64, table.live.clone());
         world.note(format_args!("a run of {workers} workers begins: {trigger}, {beginning:?}, {deleting:?}"));
         world.commit(Actions { operation: "CLAIM", ..Actions::default() });
@@ -152,6 +164,7 @@ impl SimulatedRun {
             files: found,
             runs,
             tombstones,
+            state,
             deleting,
             evolved: false,
             row_ids: None,
@@ -173,6 +186,8 @@ impl SimulatedRun {
             lanes: BTreeMap::new(),
             inputs: vec![Some(0); workers],
             reconcile: beginning.reconcile.then_some(start),
+            restored_at: beginning.checks().then_some(start - 1),
+            has_wrong_view: beginning.checks() && world.draw_fault(0.2),
             counter: live.len() as u64,
             files,
             vectors: live,
@@ -190,7 +205,13 @@ impl SimulatedRun {
                 writer.rows.most_loaded_rows = rows_in_memory;
             }
         }
-        let first = if beginning.skip_early { 0 } else { start };
+        if world.stores_state {
+            run.committer.stored_state.policy = MergePolicy { fan_in: world.rng.random_range(2..=4), min_rows: 3 };
+            for writer in &mut run.writers {
+                writer.stored_state.max_reported_bytes = *[0, 20, 1000].choose(&mut world.rng).unwrap();
+            }
+        }
+        let first = if beginning.skip_early { 0 } else { run.restored_at.unwrap_or(start) };
         // A reconciliation that comes after the story's last epoch gets an epoch of its own.
         let end = if beginning.reconcile { (EPOCHS as i64).max(start + 1) } else { EPOCHS as i64 };
         while world.story.bad_epoch.is_none() && world.story.states.len() <= end as usize {
@@ -240,6 +261,10 @@ impl SimulatedRun {
                 since.any(|model| model.after(nth, &world.story.epochs[nth]).unwrap().texts() == model.texts())
             };
             assert!(changes_nothing, "epoch {epoch} is called durable");
+            assert!(
+                !world.stores_state || state_of(&world.story, epoch..epoch + 1).is_empty(),
+                "its state is not stored"
+            );
         }
     }
 
@@ -280,6 +305,12 @@ impl SimulatedRun {
                     }
                     WriterEffect::ToWriter(to, message) => {
                         self.enqueue(Lane::ControlChannel(from, to), PendingEvent::ToWriter(to, message))
+                    }
+                    WriterEffect::StoreState(..) if world.sabotage == Some(Sabotage::ReportStateEarly) => {
+                        self.writers[from].on_state_stored(None)
+                    }
+                    WriterEffect::StoreState(updates, frontier) => {
+                        self.enqueue_unordered(PendingEvent::StoreState(from, updates, frontier))
                     }
                     WriterEffect::Job(job, layout) => self.enqueue_unordered(PendingEvent::Job(from, job, layout)),
                     WriterEffect::Lookup(lookup, layout) => {
@@ -371,6 +402,13 @@ impl SimulatedRun {
                 scanned.overlaps &= world.sabotage != Some(Sabotage::NoRollback);
                 self.committer.on_message(from, ToCommitter::Scanned(scanned), world.now)?;
             }
+            PendingEvent::ToCommitter(from, ToCommitter::Report(mut report)) => {
+                report.fault.take_if(|_| world.sabotage == Some(Sabotage::SkipCheck) && self.has_wrong_view);
+                self.committer.on_message(from, ToCommitter::Report(report), world.now)?;
+            }
+            PendingEvent::StoreState(worker, updates, frontier) => {
+                self.writers[worker].on_state_stored(world.store_state(&updates, frontier))
+            }
             PendingEvent::ToCommitter(from, message) => self.committer.on_message(from, message, world.now)?,
             PendingEvent::Write(worker, job) => {
                 let files = job.files.iter().filter(|plan| plan.ends).map(|plan| {
@@ -425,13 +463,36 @@ impl SimulatedRun {
         }
     }
 
+    fn feed_state(&mut self, worker: usize, epoch: i64, world: &World) {
+        let (is_restored, workers) = (self.restored_at == Some(epoch), self.writers.len());
+        let is_rebuilt = self.reconcile == Some(epoch) && self.layout.options.on_restart == Some(Restart::Reconcile);
+        let epochs = if is_rebuilt || is_restored { 0 } else { epoch }..epoch + 1;
+        if let Some(updates) =
+            share_of(state_of(&world.story, epochs.clone()), worker, workers).filter(|_| !is_restored)
+        {
+            self.writers[worker].on_state(epoch, updates);
+        }
+        if !world.stream.mirrors() && epoch as usize % workers == worker {
+            let digest = digest_of(epochs.start + i64::from(is_restored && self.has_wrong_view)..epochs.end);
+            self.writers[worker].on_digest(epoch, digest, 1);
+        }
+    }
+
     fn feed(&mut self, worker: usize, epoch: i64, world: &World) -> Result<()> {
         let workers = self.writers.len();
-        let updates = if self.reconcile == Some(epoch) {
-            world.story.states[epoch as usize + 1].rows.iter().map(|row| (row.clone(), 1)).collect()
+        let is_restored = self.restored_at == Some(epoch);
+        let updates = if is_restored && !world.stream.mirrors() {
+            Vec::new()
+        } else if is_restored || self.reconcile == Some(epoch) {
+            let extra = ModelRow { k: Some(-1), v: 0, s: None, p: None };
+            let rows = world.story.states[epoch as usize + 1].rows.iter().cloned();
+            rows.chain((is_restored && self.has_wrong_view).then_some(extra)).map(|row| (row, 1)).collect()
         } else {
             world.story.epochs[epoch as usize].clone()
         };
+        if world.stores_state {
+            self.feed_state(worker, epoch, world);
+        }
         let (rows, diffs): (Vec<_>, Vec<_>) = updates.into_iter().skip(worker).step_by(workers).unzip();
         if epoch as usize % workers == worker {
             self.writers[worker].on_offset(Offset { epoch, source: "source".into(), offset: epoch.to_string() })?;

@@ -19,7 +19,7 @@ use super::World;
 use super::model::{ModelRow, Stream};
 use super::stored_index::SimulatedIndexRun;
 use crate::log_requests::Token;
-use crate::message::RunId;
+use crate::message::{RunId, StateChanges};
 
 /// A column that another program adds. Its rows from then on have a `v` of at least [`FOREIGN_VALUES`], and that value
 /// in this column too, so a row shows what it must hold there.
@@ -48,6 +48,7 @@ pub struct Actions {
     pub added: SimulatedFiles,
     pub offsets: BTreeMap<String, String>,
     pub tombstones: Vec<WireBatch>,
+    pub state: Option<StateChanges>,
 }
 
 pub struct SimulatedTable {
@@ -203,6 +204,9 @@ impl World {
         }
         self.table.log.push(actions);
         assert!(generation.is_none_or(|own| own == self.table.generation()), "a replaced writer committed");
+        if self.stores_state {
+            self.check_state();
+        }
         let Some(epochs) = epochs else { return };
         assert!(epochs.start == lower && epochs.end > lower, "{epochs:?} follows {lower}");
         let mut since_claim = self.table.log.iter().rev().take_while(|version| version.operation != "CLAIM");

@@ -26,6 +26,8 @@ pub struct ActiveBarrier {
     barrier: Barrier,
     report: BarrierReport,
     current: Option<ActiveChangeset>,
+    /// Whether all its changesets are made, and the report waits only for state to be stored.
+    is_applied: bool,
 }
 
 impl ActiveBarrier {
@@ -61,6 +63,7 @@ impl Writer {
     /// Does one bounded step of applying barriers, and returns whether it did any work.
     pub fn work(&mut self) -> Result<bool> {
         if matches!(self.state, WriterState::Scanning(_) | WriterState::LookingUp(_))
+            || matches!(&self.state, WriterState::Applying(active) if active.is_applied && self.stored_state.is_storing())
             || self.read_back()?
             || self.output.writing_bytes() > self.buffer.budget / 2
         {
@@ -109,7 +112,12 @@ impl Writer {
         if self.eager_inserts.epoch().is_some_and(|epoch| epoch < barrier.lower.max(barrier.start)) {
             self.undo_eager_inserts();
         }
-        if barrier.grouping != Grouping::Reconcile {
+        if self.config.beginning.restores {
+            self.stored_state.drop_stored(barrier.start, barrier.skip_from, &mut report);
+        }
+        if barrier.grouping == Grouping::Check {
+            self.input.take_offsets(barrier.start);
+        } else if barrier.grouping != Grouping::Reconcile {
             if self.buffer.first_epoch().is_some_and(|epoch| epoch >= barrier.skip_from) {
                 report.skipped += self.buffer.take(barrier.start)?.iter().map(|held| held.count as u64).sum::<u64>();
             }
@@ -130,7 +138,7 @@ impl Writer {
             }
         }
         self.rows.tombstones.sweep(self.config.layout.options.tombstone_expiry(barrier.now));
-        Ok(ActiveBarrier { barrier, report, current: None })
+        Ok(ActiveBarrier { barrier, report, current: None, is_applied: false })
     }
 
     /// Does one step of a barrier, and leaves the state `Applying`. After the last it reports, and leaves `Idle`.
@@ -139,6 +147,12 @@ impl Writer {
             active.current = self.begin_changeset(&active)?;
         }
         let Some(mut current) = active.current.take() else {
+            if self.stored_state.is_storing() {
+                active.is_applied = true;
+                self.state = WriterState::Applying(active);
+                return Ok(());
+            }
+            self.stored_state.report_runs(&mut active.report);
             self.undurable.on_reported(&active.report, active.barrier.upper);
             self.tell_committer(ToCommitter::Report(active.report));
             return Ok(());
@@ -170,7 +184,12 @@ impl Writer {
             }
             PassStep::Done => {
                 let upper = current.upper;
-                active.report.changesets.insert(upper, self.end_changeset(current, grouping)?);
+                let changeset = self.end_changeset(current, grouping)?;
+                if grouping == Grouping::Check && !changeset.dead.is_empty() && active.report.fault.is_none() {
+                    let error = error!(Data, "the table has rows that the view lacks");
+                    active.report.fault = Some(Fault { epoch: upper, by_rule: true, error });
+                }
+                active.report.changesets.insert(upper, changeset);
             }
         }
         self.state = WriterState::Applying(active);
@@ -202,15 +221,19 @@ impl Writer {
                     self.eager_flush.first_epoch(),
                     self.eager_inserts.epoch(),
                     self.buffer.first_epoch(),
+                    self.stored_state.first_epoch().map(|epoch| epoch.max(barrier.start)),
                 ];
                 let Some(epoch) = firsts.into_iter().flatten().min().filter(|epoch| *epoch < end) else {
                     return Ok(None);
                 };
                 (epoch + 1, epoch + 1)
             }
-            Grouping::Whole | Grouping::Reconcile if report.changesets.is_empty() => (barrier.upper, end),
-            Grouping::Whole | Grouping::Reconcile => return Ok(None),
+            _ if report.changesets.is_empty() => (barrier.upper, end),
+            Grouping::Whole | Grouping::Reconcile | Grouping::Check => return Ok(None),
         };
+        // A replay has rebuilt the state only once it has reached the stored frontier.
+        let state =
+            if take_before > barrier.start { self.stored_state.take_before(take_before) } else { Default::default() };
         let offsets = self.input.take_offsets(take_before);
         let mut updates = self.buffer.take(take_before)?;
         let (mut changeset, continuation, inserted) = match self.take_eager_inserts(take_before, &mut updates)? {
@@ -223,11 +246,12 @@ impl Writer {
             self.undurable.keep_input(
                 upper,
                 [inserted, updates.clone()].concat(),
-                offsets.clone(),
+                (offsets.clone(), state.clone()),
                 self.rows.evictions,
             );
         }
         changeset.offsets = offsets;
+        changeset.state = self.state_changes(state, upper);
         let passes = Passes::new(updates, &self.buffer, mode == WriteMode::Append)?;
         let stored = self.eager_flush.take_before(take_before, &mut changeset);
         if !stored.is_empty() {
@@ -239,7 +263,7 @@ impl Writer {
     fn end_changeset(&mut self, current: ActiveChangeset, grouping: Grouping) -> Result<Changeset> {
         let ActiveChangeset { upper, mut changeset, continuation, .. } = current;
         self.effects.extend(self.output.close_file(continuation, &self.config.layout));
-        if grouping == Grouping::Reconcile {
+        if matches!(grouping, Grouping::Reconcile | Grouping::Check) {
             self.rows.delete_unmatched(upper, &mut changeset.dead, &mut self.buffer)?;
         }
         if changeset.changed.is_none() && !changeset.dead.is_empty() {
@@ -274,7 +298,8 @@ impl Writer {
             layout,
             rules: WriteRules::new(layout),
             seed: *seed,
-            reconcile: (grouping == Grouping::Reconcile).then_some(upper - 1),
+            reconcile: matches!(grouping, Grouping::Reconcile | Grouping::Check).then(|| upper - 1),
+            only_checks: grouping == Grouping::Check,
             now,
             expiry,
             rows: &mut self.rows,

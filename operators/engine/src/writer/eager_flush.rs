@@ -64,7 +64,7 @@ impl Writer {
             return Ok(());
         }
         let may_flush = |epoch: &i64| {
-            *epoch >= self.input.frontier.max(self.config.start)
+            *epoch >= self.input.frontier.max(self.config.beginning.start)
                 && !self.reshuffler.epochs_with_retractions.contains(epoch)
         };
         let is_due = self.output.writing_bytes() <= self.buffer.budget && !self.buffer.has_room_for(chunk);

@@ -62,7 +62,7 @@ impl Writer {
         // Every earlier epoch has been applied, and the index in memory knows every key.
         let is_next = matches!(self.state, WriterState::Idle)
             && self.buffer.first_epoch() == Some(epoch)
-            && epoch >= self.config.start;
+            && epoch >= self.config.beginning.start;
         let is_allowed = options.write_mode.deletes() && !options.schema_evolution && self.rows.is_all_in_memory();
         let EagerInserts { applied, undone_epoch } = &self.eager_inserts;
         if !(is_due && is_next && is_allowed)

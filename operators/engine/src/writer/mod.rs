@@ -32,6 +32,7 @@ mod rollback;
 mod row_locations;
 pub mod row_placement;
 mod scan;
+mod stored_state;
 mod tombstones;
 
 use std::collections::{HashMap, VecDeque};
@@ -52,10 +53,14 @@ use reshuffle::Reshuffler;
 use rollback::UndurableWork;
 use row_locations::RowLocations;
 use scan::WriterScan;
+use stored_state::PendingState;
 
 use crate::compaction::job::{BackgroundJob, JobWork};
-use crate::message::{Barrier, Coalescing, DataFile, Fault, Lookup, Offset, Scan, ScannedRows, ToCommitter, ToWriter};
+use crate::message::{
+    Barrier, Coalescing, DataFile, Fault, Lookup, Offset, Scan, ScannedRows, StateUpdates, ToCommitter, ToWriter,
+};
 use crate::partitioner::Routed;
+use crate::restart::RunStart;
 
 /// If more changesets than this wait to be durable, or more epochs wait for their barrier, the store is too slow for
 /// the input. A changeset takes about 10 kB, however few rows it has.
@@ -76,6 +81,8 @@ pub enum WriterEffect {
     Lookup(Lookup, Arc<Layout>),
     /// Answered by [`ToCommitter::JobDone`].
     Job(BackgroundJob, Arc<Layout>),
+    /// Stores updates of one collection as a run with this frontier. Answered by [`Writer::on_state_stored`].
+    StoreState(Vec<StateUpdates>, i64),
 }
 
 /// What all writers of a run agree on.
@@ -85,10 +92,7 @@ pub struct WriterConfig {
     pub layout: Arc<Layout>,
     pub seed: u64,
     pub workers: usize,
-    /// The frontier that the run resumed from.
-    pub start: i64,
-    /// Whether the run begins with a reconciliation.
-    pub reconcile: bool,
+    pub beginning: RunStart,
 }
 
 /// The committer sends a scan only when it has every report, and a barrier only when every scan has ended. So these
@@ -124,6 +128,7 @@ pub struct Writer {
     reshuffler: Reshuffler,
     undurable: UndurableWork,
     vectors: OwnedVectors,
+    pub(crate) stored_state: PendingState,
     effects: Vec<WriterEffect>,
 }
 
@@ -132,6 +137,7 @@ impl Writer {
         let options = &config.layout.options;
         // Updates get a quarter of the memory share at each stage: in flight, buffered, in a pass, and being written.
         let budget = (options.memory_share(config.workers) / 4).max(1);
+        let compares_rows = config.beginning.compares_rows(options.write_mode);
         Self {
             worker,
             state: WriterState::Idle,
@@ -139,13 +145,14 @@ impl Writer {
             early_scan_messages: Vec::new(),
             input: InputProgress::new(),
             buffer: Buffer::new(budget, spill),
-            rows: RowLocations::new(config.layout.sequence.is_some(), config.reconcile, (budget / 32) as u64),
+            rows: RowLocations::new(config.layout.sequence.is_some(), compares_rows, (budget / 32) as u64),
             output: FileOutput::new(worker, options.target_file_size),
             eager_flush: EagerFlush::default(),
             eager_inserts: EagerInserts::default(),
             reshuffler: Reshuffler::default(),
             undurable: UndurableWork::default(),
             vectors: OwnedVectors::default(),
+            stored_state: PendingState::new(),
             effects: Vec::new(),
             config,
         }
@@ -279,7 +286,8 @@ impl Writer {
         };
         let busy = !matches!(self.state, WriterState::Idle) || self.undurable.changesets() > 0;
         let (writing, budget) = (self.output.writing_bytes(), self.buffer.budget);
-        let backlog = self.buffer.closed_bytes() + applying + self.output.fragments.bytes + writing;
+        let backlog =
+            self.buffer.closed_bytes() + applying + self.output.fragments.bytes + writing + self.stored_state.bytes;
         (busy && (backlog > budget || self.input.has_more_waiting_epochs_than(MAX_UNDURABLE_CHANGESETS)))
             || ((self.config.layout.options.flushes_eagerly() || self.eager_inserts.epoch().is_some())
                 && writing > budget)

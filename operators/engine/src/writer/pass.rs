@@ -55,6 +55,8 @@ pub struct Pass<'a> {
     pub seed: u64,
     /// In a reconciliation, the epoch that every update counts as.
     pub reconcile: Option<i64>,
+    /// Whether the reconciliation ends with a fault at a row that the table lacks.
+    pub only_checks: bool,
     pub now: i64,
     /// Tombstones from before this time have expired.
     pub expiry: i64,
@@ -117,6 +119,14 @@ impl Pass<'_> {
                 match self.rules.evaluate(&updates, before, &mut values, &mut scratch) {
                     Ok(outcome) => {
                         let changed = self.apply(key, before, outcome, &mut values)?;
+                        if changed && self.only_checks {
+                            let (slice, row) = outcome.add.map_or(updates[0].row, |(row, _)| row);
+                            let columns = slices[slice as usize].chunk.batch.columns();
+                            let values = self.layout.describe_values(0..columns.len(), columns, row as usize);
+                            let error = error!(Data, "the view has a row ({values}) that the table lacks");
+                            *self.fault = Some(Fault { epoch: updates[0].epoch, by_rule: true, error });
+                            return Ok(());
+                        }
                         tombstones.extend(outcome.tombstone.map(|sequence| (key, sequence)));
                         if let Some(retracted) = &mut self.retracted {
                             retracted.extend((0..outcome.delete).map(|_| updates[0].row));

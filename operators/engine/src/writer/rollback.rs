@@ -10,6 +10,7 @@ use differential_deltalake_core::row::fingerprint::Fingerprint;
 
 use super::Writer;
 use super::buffer::BufferedUpdates;
+use super::stored_state::StateByEpoch;
 use super::tombstones::{TombstoneMap, TombstoneUndoLog};
 use crate::message::{BarrierReport, FileId, Offset};
 
@@ -19,6 +20,7 @@ struct AppliedInput {
     upper: i64,
     updates: Vec<BufferedUpdates>,
     offsets: Vec<Offset>,
+    state: StateByEpoch,
     tombstone_undo_log: TombstoneUndoLog,
     /// How many evictions the index had had when it was applied.
     evictions: u64,
@@ -50,8 +52,21 @@ impl UndurableWork {
         self.uppers.len()
     }
 
-    pub fn keep_input(&mut self, upper: i64, updates: Vec<BufferedUpdates>, offsets: Vec<Offset>, evictions: u64) {
-        self.inputs.push_back(AppliedInput { upper, updates, offsets, tombstone_undo_log: Vec::new(), evictions });
+    pub fn keep_input(
+        &mut self,
+        upper: i64,
+        updates: Vec<BufferedUpdates>,
+        (offsets, state): (Vec<Offset>, StateByEpoch),
+        evictions: u64,
+    ) {
+        self.inputs.push_back(AppliedInput {
+            upper,
+            updates,
+            offsets,
+            state,
+            tombstone_undo_log: Vec::new(),
+            evictions,
+        });
     }
 
     /// Whether some kept input was applied before the last of the index's `evictions`.
@@ -95,6 +110,7 @@ impl Writer {
         while let Some(input) = self.undurable.inputs.pop_back() {
             input.for_each_key(|key| self.rows.forget_uncommitted(key, live))?;
             self.rows.tombstones.undo(input.tombstone_undo_log);
+            self.stored_state.put_back(input.state);
             for offset in input.offsets {
                 self.input.keep_offset(offset);
             }

@@ -1,14 +1,18 @@
 //! Opens a table for a source, and starts a [`Follower`] at the version that the source begins or resumes from.
 
+use std::collections::BTreeSet;
 use std::time::Instant;
 
 use arrow::datatypes::{DataType, Fields, Schema};
-use differential_deltalake_core::error::{Result, bail};
+use differential_deltalake_core::error::{ErrorKind, Result, bail};
 use differential_deltalake_core::options::{WriteMode, distinct};
+use futures::TryStreamExt;
 
 use super::{Follower, commit_hash, select_file};
+use crate::deletion_vectors;
+use crate::log::actions::{Add, decode_path};
 use crate::log::snapshot::Snapshot;
-use crate::log::{AddsByPath, by_path};
+use crate::log::{AddsByPath, CommitFile, by_path};
 use crate::source::options::{SourceConfig, SourceStart};
 use crate::source::query::SourceQuery;
 use crate::source::read_plan::{FileChange, VersionRead, WireVector};
@@ -70,6 +74,11 @@ impl OpenedSourceTable {
         self.query.schema()
     }
 
+    /// The last version to read that exists already.
+    pub fn last_existing(&self) -> u64 {
+        self.last.map_or(self.latest.version(), |last| last.min(self.latest.version()))
+    }
+
     pub fn partition_columns(&self) -> &[String] {
         &self.query.layout.table_spec.partition_columns
     }
@@ -86,6 +95,44 @@ impl OpenedSourceTable {
         });
         let count = layout.table_spec.buckets.as_ref().map_or(0, |buckets| buckets.count);
         format!("{count} buckets by ({})", kinds.collect::<Vec<_>>().join(", "))
+    }
+
+    /// Whether the table still has what a source needs to go on after version `held`, and with `is_state` to read that
+    /// version again.
+    pub fn can_resume(&self, held: u64) -> Result<bool> {
+        let (store, latest) = (&self.store, &self.latest);
+        if held >= self.last_existing() {
+            return Ok(held == self.last_existing());
+        }
+        let then = match snapshot(store, held, latest) {
+            Err(error) if error.kind() == ErrorKind::Table => return Ok(false),
+            then => then?,
+        };
+        let paths = |add: &Add| {
+            let vector = add.deletion_vector.as_ref().and_then(|vector| deletion_vectors::path(vector).ok()?);
+            [decode_path(&add.path)].into_iter().chain(vector)
+        };
+        let (mut files, mut needed) = (by_path(then.files()?), BTreeSet::new());
+        if self.options.is_state {
+            needed.extend(files.values().flat_map(paths));
+        }
+        let mut commits = CommitFile::read_all(store, held + 1..=latest.version());
+        while let Some((_, commit)) = store.block(commits.try_next())? {
+            let Some(commit) = commit else { return Ok(false) };
+            let change_files = commit.lines.iter().filter_map(|line| Some(decode_path(&line.cdc.as_ref()?.path)));
+            let mut read: Vec<_> = change_files.collect();
+            for line in commit.lines.iter().filter(|_| read.is_empty()).collect::<Vec<_>>() {
+                let removed = line.remove.iter().filter(|remove| remove.data_change);
+                let removed = removed.filter_map(|remove| files.get(&decode_path(&remove.path)));
+                read.extend(removed.chain(line.add.iter().filter(|add| add.data_change)).flat_map(paths));
+            }
+            needed.extend(read);
+            commit.apply_to_files(&mut files);
+        }
+        for path in files.values().flat_map(paths) {
+            needed.remove(&path);
+        }
+        Ok(store.block(store.missing(needed.iter().map(String::as_str)))?.is_empty())
     }
 
     pub fn begin(self, begin: SourceBegin) -> Result<Follower> {

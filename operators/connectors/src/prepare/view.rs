@@ -1,0 +1,221 @@
+//! Views, which are the jobs whose query holds state: whether a run restores that state, or rebuilds it from all inputs.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use differential_deltalake_core::error::Result;
+use differential_deltalake_core::options::{DEFAULT_APP_ID, Restart, SinkConfig, WriteMode};
+use differential_deltalake_dataflow::source::position::Position;
+use differential_deltalake_delta::source::follower::OpenedSourceTable;
+use differential_deltalake_delta::source::options::SourceConfig;
+use differential_deltalake_delta::stream::peek::StreamPreview;
+use serde::{Deserialize, Serialize};
+
+use super::JobPreparation;
+use crate::files::input_file::FileOrigin;
+use crate::job::Job;
+use crate::query::PlannedQuery;
+use crate::settings::{OVERWRITE_APP_ID, Settings};
+
+/// The name of the offset that holds a view's definition.
+pub const VIEW_SOURCE: &str = "ddlake:view";
+
+/// The properties that choose a Delta input's rows.
+const SOURCE_PROPERTIES: [&str; 5] = ["at_version", "at_time", "at_epoch", "until_version", "filter"];
+
+/// The properties that change how a file's bytes are read.
+const FILE_PROPERTIES: [&str; 10] = [
+    "separator",
+    "quote",
+    "escape",
+    "header_line",
+    "no_header",
+    "no_folder_columns",
+    "null",
+    "encoding",
+    "decimal",
+    "date_order",
+];
+
+/// What a view's stored state depends on. It is stored as JSON, so the names of its fields must not change.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ViewDefinition {
+    /// The hashes of the query's text and of its plan.
+    query: String,
+    plan: String,
+    /// For each input, the columns that the query reads and their types.
+    columns: Vec<BTreeMap<String, String>>,
+    /// For each input, whether it is a Delta table.
+    tables: Vec<bool>,
+    source_properties: BTreeMap<String, String>,
+    file_properties: BTreeMap<String, String>,
+    has_events: bool,
+    reads_pipe: bool,
+}
+
+/// What all workers must know of a view's run.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct ViewSetup {
+    /// Whether all inputs are read again, though the user has not asked for that.
+    pub rebuilds: bool,
+    /// Whether an overwrite replaces the view's own stream, so that the next run can go on from it.
+    pub overwrites_own: bool,
+    /// Whether some file holds change events, so that files can retract rows.
+    pub has_events: bool,
+}
+
+/// What worker 0 knows of a view.
+#[derive(Default)]
+pub struct ViewPreparation {
+    pub setup: ViewSetup,
+    /// The definition of the state that is restored.
+    pub stored: Option<ViewDefinition>,
+    /// The definition of this run, once it is ready.
+    pub own: Option<ViewDefinition>,
+    /// Why a stored result is computed again.
+    pub rebuild_reason: Option<String>,
+}
+
+impl ViewSetup {
+    pub fn apply(self, job: &Job, mut settings: Settings) -> Settings {
+        let sink = &mut settings.sink;
+        if self.rebuilds {
+            (sink.on_restart, sink.reconcile_is_implied) = (Some(Restart::Reconcile), true);
+        }
+        if self.overwrites_own && sink.app_id == OVERWRITE_APP_ID && !job.is_set("app_id") {
+            sink.app_id = DEFAULT_APP_ID.into();
+        }
+        sink.stores_state = job.holds_state() && (!sink.anew || self.overwrites_own);
+        settings
+    }
+}
+
+impl ViewPreparation {
+    /// Decides what the table alone can tell: a view is rebuilt unless it has stored the state of this very query.
+    pub fn read(job: &Job, settings: &Settings) -> Result<(Self, Option<StreamPreview>)> {
+        let (mut view, sink) = (Self::default(), &settings.sink);
+        if sink.anew && job.holds_state() {
+            let app_id = if job.is_set("app_id") { &sink.app_id } else { DEFAULT_APP_ID }.into();
+            let stream =
+                StreamPreview::read(&SinkConfig { app_id, anew: false, ..sink.clone() })?.and_then(|own| own.stream);
+            view.setup.overwrites_own = stream.is_some_and(|(stream, _)| stream.write_mode == WriteMode::Mirror);
+        }
+        let peek = StreamPreview::read(&view.setup.apply(job, settings.clone()).sink)?;
+        if !job.holds_state() || settings.is_full_refresh() {
+            return Ok((view, peek));
+        }
+        let stream = peek.as_ref().and_then(|peek| Some((peek.has_state, peek.stream.as_ref()?)));
+        let Some((has_state, (stream, offsets))) = stream else { return Self::rebuild(job, settings, None) };
+        view.stored = offsets.get(VIEW_SOURCE).and_then(|own| serde_json::from_str(own).ok()).filter(|_| has_state);
+        let reason = match &view.stored {
+            // The sink refuses this with its own message.
+            _ if !stream.is_of(sink) => None,
+            None => Some("the table has no stored state of a query"),
+            Some(stored) if stored.query != job.query_hash() => Some("the query has changed"),
+            Some(_) => return Ok((view, peek)),
+        };
+        Self::rebuild(job, settings, reason.map(String::from))
+    }
+
+    pub fn rebuild(job: &Job, settings: &Settings, reason: Option<String>) -> Result<(Self, Option<StreamPreview>)> {
+        let setup = ViewSetup { rebuilds: true, ..ViewSetup::default() };
+        let peek = StreamPreview::read(&setup.apply(job, settings.clone()).sink)?;
+        Ok((Self { setup, rebuild_reason: reason, ..Self::default() }, peek))
+    }
+}
+
+fn properties(job: &Job, prefix: &str, names: &[&str]) -> BTreeMap<String, String> {
+    let is_named = |key: &str| key.strip_prefix(prefix).is_some_and(|name| names.contains(&name));
+    job.properties.iter().filter(|(key, _)| is_named(key)).cloned().collect()
+}
+
+fn changed_column(
+    input: impl Display,
+    old: &BTreeMap<String, String>,
+    new: &BTreeMap<String, String>,
+) -> Option<String> {
+    let name = new.keys().chain(old.keys()).find(|name| old.get(*name) != new.get(*name))?;
+    Some(match (old.get(name), new.get(name)) {
+        (Some(old), Some(new)) => format!("`{name}` of `{input}` has gone from {old} to {new}"),
+        (None, _) => format!("`{input}` has gained the column `{name}`"),
+        (_, None) => format!("`{input}` has lost the column `{name}`"),
+    })
+}
+
+impl JobPreparation {
+    pub(super) fn has_events(&self) -> bool {
+        let is_planned = self.files.iter().flatten().flat_map(|files| &files.planned).any(|own| own.is_of_events);
+        is_planned || self.view.stored.as_ref().is_some_and(|stored| stored.has_events)
+    }
+
+    pub(super) fn define_view(&self, job: &Job, query: &dyn PlannedQuery) -> ViewDefinition {
+        let mut planned = self.files.iter().flatten().flat_map(|files| &files.planned);
+        let mut file_properties = self.view.stored.as_ref().map(|own| own.file_properties.clone()).unwrap_or_default();
+        file_properties.extend(properties(job, "file.", &FILE_PROPERTIES));
+        ViewDefinition {
+            query: job.query_hash(),
+            plan: format!("{:016x}", xxhash_rust::xxh3::xxh3_64(query.describe_state().as_bytes())),
+            columns: (0..job.inputs.len()).map(|nth| query.column_types(nth)).collect(),
+            tables: self.files.iter().map(Option::is_none).collect(),
+            source_properties: properties(job, "source.", &SOURCE_PROPERTIES),
+            file_properties,
+            has_events: self.has_events(),
+            reads_pipe: planned.any(|own| matches!(own.part.file.origin, FileOrigin::Pipe(_))),
+        }
+    }
+
+    /// Why the stored state does not suit the inputs as they are now, if it does not.
+    pub(super) fn reason_to_rebuild<'a>(
+        &self,
+        job: &Job,
+        own: &ViewDefinition,
+        sources: impl Iterator<Item = (&'a Option<SourceConfig>, &'a Option<OpenedSourceTable>)>,
+    ) -> Result<Option<String>> {
+        let (Some(stored), Some(offsets)) = (&self.view.stored, &self.offsets) else { return Ok(None) };
+        let selectors = || self.files.iter().flatten().map(|files| &files.planner.selector);
+        let mut columns = stored.columns.iter().zip(&own.columns).enumerate();
+        let reason = match () {
+            () if stored.reads_pipe || own.reads_pipe => "a pipe does not tell which of its rows are new".into(),
+            () if stored.tables != own.tables => "an input has changed between files and a table".into(),
+            () if let Some(reason) = selectors().find_map(|selector| selector.reason_to_rebuild.clone()) => reason,
+            () if let Some(reason) =
+                columns.find_map(|(nth, (old, new))| changed_column(job.reader(nth).0, old, new)) =>
+            {
+                reason
+            }
+            () if stored.plan != own.plan => "the types that the query computes with have changed".into(),
+            () if stored.has_events != own.has_events => {
+                "a new file holds change events, and the earlier ones did not".into()
+            }
+            () if stored.source_properties != own.source_properties => {
+                "the options of the Delta inputs have changed".into()
+            }
+            // Without the earlier files, new flags apply only to the new ones, as they do in a load.
+            () if stored.file_properties != own.file_properties
+                && self.stream.has_only(|name| selectors().any(|selector| selector.found.contains(name))) =>
+            {
+                "the flags for reading files have changed".into()
+            }
+            () => return unreadable_source(offsets, sources),
+        };
+        Ok(Some(reason))
+    }
+}
+
+/// Describes the first Delta input that cannot be followed from its stored version.
+fn unreadable_source<'a>(
+    offsets: &BTreeMap<String, String>,
+    sources: impl Iterator<Item = (&'a Option<SourceConfig>, &'a Option<OpenedSourceTable>)>,
+) -> Result<Option<String>> {
+    for (from, opening) in sources.filter_map(|(from, opening)| from.as_ref().zip(opening.as_ref())) {
+        let position = Position::find(offsets, &opening.id, from).ok().filter(|own| own.check_selection(from).is_ok());
+        let Some(version) = position.and_then(|position| position.version).filter(|_| !from.reload) else {
+            return Ok(Some(format!("the result has no version of {}", from.location)));
+        };
+        let can_resume = differential_deltalake_delta::runtime::on_own_thread(|| opening.can_resume(version));
+        if !can_resume.map_err(|error| error.at(&from.location))? {
+            return Ok(Some(format!("{} can no longer be read from version {version} on", from.location)));
+        }
+    }
+    Ok(None)
+}
