@@ -5,7 +5,6 @@
 
 import os
 import random
-import shutil
 import subprocess
 import sys
 import time
@@ -40,7 +39,8 @@ def check(ddlake: str, lake: Path, seed: int) -> None:
         wrong, filled = differences(lake)
         if said.returncode or "read again" in said.stderr or wrong:
             raise AssertionError("\n\n".join([said.stderr, *wrong]))
-        shutil.rmtree(lake / "in")
+        for file in list(lake.glob("in/*/*")):
+            file.unlink()
     if len(filled) < len(QUERIES) * 2 // 3:
         raise AssertionError(f"only these views have a row: {filled}")
 

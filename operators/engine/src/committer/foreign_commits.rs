@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use differential_deltalake_core::error::{Result, bail};
+use differential_deltalake_core::options::Restart;
 use differential_deltalake_core::row::layout::Layout;
 use differential_deltalake_core::row::table_spec::TableSpec;
 
@@ -35,7 +36,8 @@ impl Committer {
             bail!(
                 Conflict,
                 "another program changed the table's rows in version {version} ({operation}); start again with \
-                 `on_restart = reconcile`, which repairs the table"
+                 `on_restart = {}`, which repairs the table",
+                if self.options.stores_state { Restart::Repair } else { Restart::Reconcile }
             );
         }
         let changes_schema = entry.table_spec.is_some();
