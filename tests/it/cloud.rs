@@ -129,6 +129,20 @@ fn behaves_as_a_local_table(mut store: Store) {
     store.load(&upserts, "copy", &format!("{of_source} --workers 2")).wait().ok();
     store.assert_holds("copy", &format!("SELECT k, p, s FROM ({last}) WHERE d > 0"));
 
+    // A view whose only copy of its input is its stored state, in a table that has backup copies of it.
+    let view = format!("WITH (table_path = '{}', deletion_vectors = false)", store.url("view"));
+    let script = scratch.file("view.sql", format!("INSERT INTO v SELECT k, count(*) AS n FROM s GROUP BY k {view}"));
+    for workers in 1..=3 {
+        let file = scratch.file(
+            &format!("{workers}.csv"),
+            format!("k\n{}", (0..20_000 * workers).map(|k| format!("{k}\n")).collect::<String>()),
+        );
+        run(format!("sql {script} --input s={file} --workers {workers} --on-duplicate load --on-changed add"));
+        run(format!("vacuum {} --retain 0s --force", store.url("view")));
+    }
+    store.assert_holds("view", "SELECT k, 3 - k // 20000 AS n FROM range(60000) t(k)");
+    run(format!("verify {}", store.url("view")));
+
     // Appenders that race to create a table, and for its versions.
     let appenders = [0, 1, 2].map(|nth| {
         let lines: String = (0..10).map(|epoch| format!("{epoch},{}\n", 10 * nth + epoch)).collect();

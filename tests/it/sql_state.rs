@@ -45,7 +45,7 @@ fn a_second_run_reads_only_new_files_however_the_old_ones_were_named() {
 fn a_change_rebuilds_the_view_unless_a_file_is_gone() {
     let changes = [
         (SUMS.replace("sum(x)", "max(x)"), "", "k,x\n2,7\n", "the query has changed"),
-        (SUMS.into(), "", "k,x\nb,7\n", "`k` of `s` has gone from long to string"),
+        (SUMS.into(), "--widen k", "k,x\nb,7\n", "`k` of `s` has gone from long to string"),
         (SUMS.into(), "--widen x", "k,x\n2,0.5\n", "`x` of `s` has gone from long to double"),
     ];
     for (query, flags, second, reason) in changes {
@@ -126,9 +126,9 @@ fn events_retract_the_rows_of_files_that_are_gone() {
         std::fs::remove_file(file).unwrap();
         ran
     };
-    event("1", r#"{"op": "c", "after": {"k": 1, "x": 5}}"#).ok();
-    event("2", r#"{"op": "c", "after": {"k": 1, "x": 9}}"#).ok();
-    event("3", r#"{"op": "d", "before": {"k": 1, "x": 9}}"#).ok();
+    event("1", r#"{"op": "c", "after": {"k": 1, "x": 9, "unread": 1}}"#).ok();
+    event("2", r#"{"op": "c", "after": {"k": 1, "x": 5, "unread": 1.5}}"#).ok();
+    event("3", r#"{"op": "d", "before": {"k": 1, "x": 9, "unread": 1}}"#).ok();
     event("4", r#"{"op": "d", "before": {"k": 1, "x": 7}}"#).refused(&["retracts a row that no event inserted"]);
     assert_eq!(table.rows(), ["1|5"]);
 }
@@ -157,7 +157,11 @@ fn a_joined_table_is_read_again_and_a_grouped_one_is_not() {
     upsert("d.csv", "1,0\n2,0\n3,0\n");
     source.ddlake("vacuum", "--retain 0s --force").ok();
     assert_says(&insert(&grouped, sum, &input).ok().stderr, &["can no longer be read from version", AGAIN]);
-    assert_eq!(grouped.rows(), ["0"]);
+    assert_says(&resume(&joined, join, &input), &["so it is read as it is now"]);
+    source.ddlake("optimize", "--zorder k").ok();
+    source.ddlake("vacuum", "--retain 0s --force").ok();
+    resume(&joined, join, &input);
+    assert_eq!([joined.rows(), grouped.rows()].concat(), ["1|1", "2|2", "0"]);
 }
 
 #[test]
@@ -183,4 +187,146 @@ fn a_view_goes_on_after_a_restore_a_repair_and_an_overwrite() {
     table.file("in/3.csv", "k,x\n1,3\n");
     assert_says(&resume(&table, counts, ""), &["read 1 row of 1 file"]);
     assert_eq!(table.rows(), ["1|2"]);
+}
+
+#[test]
+fn a_value_that_cannot_widen_its_column_is_treated_as_in_a_load() {
+    let table = Table::new();
+    let first = table.file("in/1.csv", "k,x\n1,5\n");
+    resume(&table, SUMS, "");
+    table.file("in/2.csv", "k,x\n1,2\n2,oops\n");
+    insert(&table, SUMS, "").refused(&["2.csv", "line 3", "oops"]);
+    resume(&table, SUMS, &format!("--rejects {}", table.scratch.path().join("rejects").display()));
+    std::fs::remove_file(first).unwrap();
+    table.file("in/3.csv", "k,x\n1.0,10\n");
+    resume(&table, &SUMS.replace(" AS ", " "), "");
+    table.file("in/4.csv", "k,x\n1,0.5\n");
+    insert(&table, SUMS, "").refused(&["4.csv", "0.5"]);
+    assert_eq!(table.rows(), ["1|17"]);
+}
+
+#[test]
+fn a_cast_or_a_declared_type_lets_fractions_follow_archived_integers() {
+    let cast = SUMS.replace("sum(x)", "sum(CAST(x AS double))");
+    for (query, property) in [(&cast[..], ""), (SUMS, ", file.schema = 'x double'")] {
+        let table = Table::new();
+        let script =
+            table.file("q.sql", format!("INSERT INTO t {query} WITH (table_path = '{}'{property})", table.name()));
+        for (name, x) in [(1, "5"), (2, "0.5")] {
+            let file = table.file(&format!("in/{name}.csv"), format!("k,x\n1,{x}\n"));
+            ddlake(&["sql", &script, &format!("--input=s={}/in", table.scratch.path().display())]).ok();
+            std::fs::remove_file(file).unwrap();
+        }
+        assert_eq!(table.rows(), ["1|5.5"]);
+    }
+}
+
+#[test]
+fn a_result_takes_the_type_of_its_inputs_first_values() {
+    let (table, query) = (Table::new(), "SELECT k, max(x) AS x FROM s GROUP BY k");
+    table.file("in/1.csv", "k,x\n1,\n");
+    resume(&table, query, "");
+    table.file("in/2.csv", "k,x\n1,9\n2,10\n");
+    insert(&table, query, "").ok();
+    assert_eq!(table.ddlake("read", "--where x>9 --format csv").ok().stdout, "k,x\n2,10\n");
+}
+
+#[test]
+fn deliveries_under_one_name_add_up_and_a_rebuild_needs_them_all() {
+    let (table, counts) = (Table::new(), SUMS.replace("sum(x)", "count(x)"));
+    let archive = table.scratch.path().join("archive");
+    std::fs::create_dir(&archive).unwrap();
+    for (day, rows) in ["1,5\n", "1,5\n2,1\n", "1,7\n"].into_iter().enumerate() {
+        let file = table.file("in/today.csv", format!("k,x\n{rows}"));
+        if day == 2 {
+            insert(&table, SUMS, "").refused(&["`--on-changed add` if it is a new delivery"]);
+        }
+        resume(&table, SUMS, "--on-changed add");
+        assert_says(&resume(&table, SUMS, "--on-changed add"), &["nothing new"]);
+        if day < 2 {
+            std::fs::rename(file, archive.join(format!("{day}.csv"))).unwrap();
+        }
+    }
+    assert_eq!(table.rows(), ["1|17", "2|1"]);
+    insert(&table, &counts, "").refused(&["today.csv (as of ", "is gone"]);
+    insert(&table, &counts, &format!("--input=s={}", archive.display())).ok();
+    assert_eq!(table.rows(), ["1|3", "2|1"]);
+}
+
+#[test]
+fn a_pipe_is_the_whole_input_of_every_run() {
+    let table = Table::new();
+    let script = table.file("q.sql", format!("INSERT INTO t {SUMS} WITH (table_path = '{}')", table.name()));
+    for x in 1..3 {
+        let line = format!(r"printf 'k,x\n1,{x}\n' | {} sql {script} --input s=-", ddlake_path());
+        Running::start(std::process::Command::new("sh").args(["-c", &line])).wait().ok();
+        assert_eq!(table.rows(), [format!("1|{x}")]);
+    }
+}
+
+#[test]
+fn a_table_with_another_history_or_id_is_read_anew() {
+    let (source, joined, grouped, copy) = (Table::new(), Table::new(), Table::new(), Table::new());
+    let append = |x: u32| source.load(&[&source.file(&format!("{x}.csv"), format!("k,x\n1,{x}\n"))], "").ok();
+    let keep = |name: &str| {
+        let backup = source.scratch.path().join(name);
+        Running::start(std::process::Command::new("cp").arg("-a").args([&source.path, &backup])).wait().ok();
+        backup
+    };
+    let run = |sum: u32| {
+        let input = format!("--input=d={}", source.name());
+        resume(&joined, "SELECT sum(s.x * d.x) AS x FROM s JOIN d USING (k)", &format!("{input} --workers 2"));
+        insert(&grouped, "SELECT sum(x) AS x FROM d", &input).ok();
+        assert_eq!([joined.rows(), grouped.rows()].concat(), [2 * sum, sum].map(|sum| sum.to_string()));
+    };
+    let (file, remove) = (joined.file("in/1.csv", "k,x\n1,2\n"), || std::fs::remove_dir_all(&source.path).unwrap());
+    append(1);
+    let early = keep("early");
+    append(10);
+    run(11);
+    copy.load(&[source.name()], "").ok();
+    std::fs::remove_file(file).unwrap();
+
+    remove();
+    std::fs::rename(early, &source.path).unwrap();
+    append(100);
+    run(101);
+    copy.load(&[source.name()], "").refused(&["holds another version", "`on_restart = reconcile`"]);
+    append(1000);
+    run(1101);
+
+    let (late, other) = (keep("late"), Table::new());
+    other.load(&[&other.file("5.csv", "k,x\n1,5\n")], "").ok();
+    let input = format!("--input=d={}", other.name());
+    resume(&joined, "SELECT sum(s.x * d.x) AS x FROM s JOIN d USING (k)", &input);
+    assert_eq!(joined.rows(), ["10"]);
+    remove();
+    std::fs::rename(late, &source.path).unwrap();
+    run(1101);
+}
+
+#[test]
+fn swapped_tables_are_read_anew() {
+    let (view, tables) = (Table::new(), [Table::new(), Table::new()]);
+    for (table, x) in tables.iter().zip([1, 20]) {
+        table.load(&[&table.file("1.csv", format!("x\n{x}\n"))], "").ok();
+    }
+    for (a, b, expected) in [(0, 1, "-19"), (1, 0, "19"), (0, 1, "-19")] {
+        let inputs = format!("--input=a={} --input=b={}", tables[a].name(), tables[b].name());
+        insert(&view, "SELECT sum(x) AS x FROM (SELECT x FROM a UNION ALL SELECT -x FROM b)", &inputs).ok();
+        assert_eq!(view.rows(), [expected]);
+    }
+}
+
+#[test]
+fn another_name_or_path_for_an_input_neither_drops_nor_repeats_rows() {
+    let (table, query) = (Table::new(), "SELECT sum(x * y) AS x FROM s JOIN c USING (k)");
+    let [old, new] = [1, 2].map(|y| format!("--input=c={}", table.file(&format!("c{y}.csv"), format!("k,y\n1,{y}\n"))));
+    let first = table.file("in/1.csv", "k,x\n1,5\n");
+    resume(&table, query, &old);
+    insert(&table, query, &new).refused(&["c1.csv, and is now given other paths", "`--on-changed add`"]);
+    std::fs::remove_file(first).unwrap();
+    let sales = format!("{old} --input=sales={}", table.file("in/2.csv", "k,x\n1,7\n"));
+    insert(&table, &query.replace("FROM s ", "FROM sales "), &sales).refused(&["1.csv is gone"]);
+    assert_eq!(table.rows(), ["5"]);
 }

@@ -38,8 +38,8 @@ struct FileFlags {
     /// Append bad records to this file as JSON Lines, and go on [default: stop at the first]
     #[arg(long, value_name = "FILE")]
     rejects: Option<String>,
-    /// What to do with a file that has changed since it was loaded. With reload its earlier rows stay [default: error]
-    #[arg(long, value_parser = ["error", "skip", "reload"])]
+    /// What to do with a file that has changed since it was loaded. Its earlier rows stay, unless a view reloads it [default: error]
+    #[arg(long, value_parser = ["error", "skip", "reload", "add"])]
     on_changed: Option<String>,
     /// What to do with a file that has a loaded file's bytes, under another name and time [default: error]
     #[arg(long, value_parser = ["error", "skip", "load"])]

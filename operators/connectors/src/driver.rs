@@ -216,8 +216,9 @@ impl Driver<'_> {
             let (start, started) = scope.new_input();
             let (stores_state, has_events) = (settings.sink.stores_state, setup.view.has_events);
             let of_files = streams.iter().cloned().enumerate().filter(|(nth, _)| sources[*nth].is_none());
-            let counts = has_events
-                .then(|| if stores_state { RowCounts::stored(scope, of_files) } else { RowCounts::default() });
+            let columns = |nth| query.iter().flat_map(|query| query.column_types(nth).into_keys()).collect();
+            let counts = has_events.then(|| RowCounts::new((0..sources.len()).map(columns).collect()));
+            let counts = counts.map(|counts| if stores_state { counts.stored(scope, of_files) } else { counts });
             let input = |(batches, source): (_, &Option<SourceConfig>)| QueryInput {
                 batches,
                 is_append_only: source.is_none() && !has_events,

@@ -63,6 +63,8 @@ impl Job {
             );
         } else if self.query.is_some() && files.control_columns().next().is_some() {
             bail!(Options, "a query's inputs have no epoch or diff column; load them into a table, and query that");
+        } else if self.query.is_none() && files.schema.is_some() {
+            bail!(Options, "`file.schema` is for the inputs of a query; use `schema`");
         }
         sink.last_wins = sink.write_mode == WriteMode::Upsert && files.diff_column.is_none() && !reads_table;
         sink.anew = sink.write_mode == WriteMode::Overwrite;

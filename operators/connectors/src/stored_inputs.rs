@@ -1,6 +1,6 @@
 //! What a stream has stored about its inputs, and the checks that a job is consistent with it.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use differential_deltalake_core::error::{Result, bail, error};
 use differential_deltalake_dataflow::source::position::Position;
@@ -40,6 +40,11 @@ impl StoredInputs {
         known.map(|(name, offset)| Ok((name, serde_json::from_str(offset).map_err(unreadable)?))).collect()
     }
 
+    /// The columns of an input that had no value when it was last read.
+    pub fn untyped(&self, input: &str) -> Result<BTreeSet<String>> {
+        Ok(self.inputs()?.remove(input).map(|own| own.untyped).unwrap_or_default())
+    }
+
     /// Whether every file that has given rows passes `test`.
     pub fn has_only(&self, test: impl Fn(&str) -> bool) -> bool {
         self.file_log().current().all(|(name, record)| record.has_no_rows || test(name))
@@ -72,14 +77,16 @@ impl StoredInputs {
     /// Whether a full refresh includes every file of the previous one. If a view is rebuilt for some `reason`,
     /// a file that is gone or has changed is an error. On success the old file records are removed, and new ones are written as the files are fed.
     pub fn has_earlier_files(&self, inputs: &mut [&mut FileInput], reason: Option<&str>, follow: bool) -> Result<bool> {
-        let (earlier, mut present) = (self.file_log(), HashSet::new());
+        let (earlier, known, mut present) = (self.file_log(), self.inputs()?, HashSet::new());
         for FileInput { planner, planned, .. } in inputs.iter().map(|files| &**files) {
             present.extend(planner.selector.present(&earlier, planned.iter().map(|planned| &planned.part))?);
         }
         for (name, record) in earlier.current().filter(|(name, own)| !own.has_no_rows && !present.contains(*name)) {
             let planners = || inputs.iter().map(|files| &files.planner);
-            let is_read =
-                planners().any(|own| record.reader.as_ref().is_none_or(|(input, _)| *input == own.selector.reader.0));
+            // An input that the stream does not know may be an old one under a new name.
+            let is_read = planners()
+                .map(|own| &own.selector.reader.0)
+                .any(|own| record.reader.as_ref().is_none_or(|(input, _)| input == own) || !known.contains_key(&**own));
             if planners().any(|planner| planner.selector.is_unfinished(name)) {
                 if follow {
                     return Ok(false);
@@ -92,7 +99,7 @@ impl StoredInputs {
                 bail!(
                     Data,
                     "{reason}, so all inputs must be read again, but {name} is gone or has changed, and the result would \
-                     lose its rows; undo that change or put the file back, or run once with `on_restart = reconcile` to \
+                     lose its rows; undo that change, or give the file again from any folder, or run once with `on_restart = reconcile` to \
                      compute the result from the files as they are now"
                 );
             }
@@ -122,8 +129,11 @@ impl StoredInputs {
                 (Some(from), Some(opening)) => {
                     let copy =
                         Position::selection(&SourceConfig { purpose: String::new(), columns: None, ..from.clone() });
-                    let position = Position::find(offsets, &opening.id, from).ok();
-                    position.is_some_and(|position| position.version.is_some() && position.selection != copy)
+                    match Position::find(offsets, &opening.id, from) {
+                        Ok(position) => position.version.is_some() && position.selection != copy,
+                        // The table at this path has been replaced.
+                        Err(_) => offsets.contains_key(VIEW_SOURCE),
+                    }
                 }
                 // The input is the table of an earlier statement, which has yet to run.
                 (Some(_), None) => true,

@@ -159,7 +159,7 @@ pub fn begin(
     match stored_frontier {
         _ if !mode.mirrors() || replace || (reconcile && !options.reconcile_is_implied) => {}
         // The check of the restored view decides, and the log only explains its failure.
-        Some(_) if restores => {
+        Some(_) if restores && !reconcile => {
             if let ForeignEdits::ChangedAt(version) = since()? {
                 edited_at = Some(version);
             }

@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use arrow::datatypes::SchemaRef;
 use differential_deltalake_core::error::{Result, bail, error, suggestion};
-use differential_deltalake_core::options::{duration, list, spell, switch};
+use differential_deltalake_core::options::{columns, duration, list, spell, switch};
 use encoding_rs::Encoding;
 
 use crate::csv::Escape;
@@ -30,6 +31,7 @@ const PROPERTIES: &[&str] = &[
     "allow_unmatched_deletes",
     "rejects",
     "settle",
+    "schema",
 ];
 
 /// What to do with a loaded file whose content has changed.
@@ -39,6 +41,8 @@ pub enum OnChanged {
     Error,
     Skip,
     Reload,
+    /// It is a new delivery under an old name.
+    Add,
 }
 
 /// What to do with a new file that may be a copy of a loaded one, or older than one.
@@ -87,6 +91,8 @@ pub struct FileOptions {
     pub rejects: Option<PathBuf>,
     /// How long a local file must stay unchanged before a job that follows its inputs loads it.
     pub settle: Option<Duration>,
+    /// The types of some columns of a query's text files.
+    pub schema: Option<SchemaRef>,
 }
 
 impl FileOptions {
@@ -104,7 +110,8 @@ impl FileOptions {
             ("on_changed", "error") => self.on_changed = OnChanged::Error,
             ("on_changed", "skip") => self.on_changed = OnChanged::Skip,
             ("on_changed", "reload") => self.on_changed = OnChanged::Reload,
-            ("on_changed", _) => return Err(bad("error, skip or reload")),
+            ("on_changed", "add") => self.on_changed = OnChanged::Add,
+            ("on_changed", _) => return Err(bad("error, skip, reload or add")),
             ("on_duplicate", _) => self.on_duplicate = on_ambiguous()?,
             ("on_late", _) => self.on_late = on_ambiguous()?,
             ("order", "name") => self.order = Some(FileOrder::Name),
@@ -144,6 +151,7 @@ impl FileOptions {
             ("date_order", "ymd") => self.date_order = Some(DateOrder::Ymd),
             ("date_order", "none") => self.date_order = Some(DateOrder::None),
             ("date_order", _) => return Err(bad("dmy, mdy, ymd or none")),
+            ("schema", _) => self.schema = Some(columns::parse(value)?.into()),
             ("rejects", _) => self.rejects = Some(value.into()),
             ("settle", _) => self.settle = Some(duration(key, value).map_err(|_| bad("a duration such as 5s or 2m"))?),
             _ => {

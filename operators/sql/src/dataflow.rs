@@ -79,7 +79,7 @@ impl PlannedQuery for Plan {
     }
 
     fn describe_state(&self) -> String {
-        self.root.describe_types()
+        self.root.describe_state()
     }
 
     fn build<'scope>(self: Box<Self>, inputs: Vec<QueryInput<'scope>>, start: Batches<'scope>) -> Batches<'scope> {

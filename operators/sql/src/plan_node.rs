@@ -75,10 +75,14 @@ impl PlanNode {
         }
     }
 
-    /// The tree with the types of each node's columns, as text. Those of the table are left out.
-    pub fn describe_types(&self) -> String {
-        let schema = self.schema().filter(|_| !matches!(self, Self::Step(_, Step::Store(_) | Step::Filter(_))));
-        let types = schema.iter().flat_map(|schema| schema.fields()).map(|field| type_name(field.data_type()));
-        format!("({})", types.chain(self.children().iter().map(Self::describe_types)).collect::<Vec<_>>().join(" "))
+    /// The nodes that may store rows, each with the types of those rows, as text.
+    pub fn describe_state(&self) -> String {
+        let stores = matches!(self, Self::Join(..) | Self::Aggregate(..) | Self::Step(_, Step::Store(_)));
+        let describe = |child: &Self| {
+            let Some(schema) = child.schema().filter(|_| stores) else { return child.describe_state() };
+            let types: Vec<_> = schema.fields().iter().map(|field| type_name(field.data_type())).collect();
+            format!("({}; {})", types.join(", "), child.describe_state())
+        };
+        self.children().iter().map(describe).collect()
     }
 }

@@ -14,7 +14,7 @@ use differential_deltalake_connectors::{PlannedQuery, Query};
 use differential_deltalake_core::error::{Error, Result, bail, error};
 use differential_deltalake_core::row::schema::{self, ByName, position, same_name};
 use sqlparser::ast::{self, Expr, Ident, SelectItem, SetExpr, TableFactor, VisitMut, VisitorMut};
-use sqlparser::keywords::Keyword;
+use sqlparser::keywords::Keyword::{self, AS, INNER, OUTER};
 use sqlparser::tokenizer::{Location, Token, TokenWithSpan};
 
 use crate::audit::{QueryProperties, audit};
@@ -295,6 +295,8 @@ impl std::fmt::Display for Statement {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.columns.iter().try_for_each(|column| write!(f, "{} ", column.to_lowercase()))?;
         self.tokens.iter().try_for_each(|token| match &token.token {
+            // These change nothing, and need not cost a view its state.
+            Token::Word(word) if self.holds_state() && [AS, INNER, OUTER].contains(&word.keyword) => Ok(()),
             Token::Word(word) => write!(f, "{} ", word.value.to_lowercase()),
             other => write!(f, "{other} "),
         })

@@ -1,7 +1,8 @@
 //! Counts the copies of each row that change events have given a query with state.
 //!
 //! Such a query would apply a retraction unchecked, and a before-image may hold only the key. The counts are part of the
-//! query's stored state, since the files that gave the rows may be gone.
+//! query's stored state, since the files that gave the rows may be gone. They cover only the columns that it reads, so
+//! that the others may change their types.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -12,6 +13,7 @@ use arrow::array::RecordBatch;
 use differential_dataflow::AsCollection;
 use differential_deltalake_core::error::{Result, bail};
 use differential_deltalake_core::row::fingerprint::{Fingerprint, Fingerprinter, Zeros};
+use differential_deltalake_core::row::schema::ByName;
 use differential_deltalake_dataflow::Persist;
 use differential_deltalake_formats::FileRows;
 use timely::container::CapacityContainerBuilder;
@@ -32,14 +34,19 @@ type Counts = HashMap<(usize, Fingerprint), i64>;
 #[derive(Default)]
 pub struct RowCounts {
     counts: Counts,
+    /// By input, the columns that the query reads.
+    columns: Vec<Vec<String>>,
     /// The stored counts as they arrive, until they are taken.
     arriving: Rc<RefCell<Option<Counts>>>,
     /// Says when all have arrived.
     probe: ProbeHandle<u64>,
 }
 
-fn fingerprints(rows: &RecordBatch) -> Vec<Fingerprint> {
-    Fingerprinter::whole(rows, 0, std::iter::repeat(Zeros::Signed)).all(rows.num_rows())
+fn fingerprints(rows: &RecordBatch, columns: &[String]) -> Vec<Fingerprint> {
+    let own = ByName::new(rows.schema_ref().fields());
+    let read = rows.project(&Vec::from_iter(columns.iter().filter_map(|name| own.position(name))));
+    let read = read.expect("the positions are the batch's own");
+    Fingerprinter::whole(&read, 0, std::iter::repeat(Zeros::Signed)).all(rows.num_rows())
 }
 
 /// Refuses a retraction in a query that keeps no counts.
@@ -51,15 +58,24 @@ pub fn check_inserts_only(rows: &FileRows) -> Result<()> {
 }
 
 impl RowCounts {
+    pub fn new(columns: Vec<Vec<String>>) -> Self {
+        Self { columns, ..Self::default() }
+    }
+
     /// Stores the counts of the rows of `inputs`, each of which comes with its number.
-    pub fn stored<'scope>(scope: Scope<'scope, u64>, inputs: impl Iterator<Item = (usize, Batches<'scope>)>) -> Self {
+    pub fn stored<'scope>(
+        self,
+        scope: Scope<'scope, u64>,
+        inputs: impl Iterator<Item = (usize, Batches<'scope>)>,
+    ) -> Self {
         let counted = inputs.map(|(nth, batches)| {
+            let columns = self.columns[nth].clone();
             batches.unary::<CapacityContainerBuilder<Vec<_>>, _, _, _>(Pipeline, "RowCounts", |_, _| {
                 move |input, output| {
                     input.for_each(|time, batches| {
                         let Some(capability) = time.retain_least(0) else { return };
                         for updates in batches.drain(..) {
-                            let rows = fingerprints(updates.batch()).into_iter().zip(updates.diffs());
+                            let rows = fingerprints(updates.batch(), &columns).into_iter().zip(updates.diffs());
                             let rows = rows.map(|(row, diff)| ((nth, row), *capability.time(), *diff));
                             output.session(&capability).give_iterator(rows);
                         }
@@ -82,7 +98,7 @@ impl RowCounts {
             .exchange(|_| 0)
             .inspect(add)
             .probe_with(&probe);
-        Self { counts: Counts::new(), arriving, probe }
+        Self { arriving, probe, ..self }
     }
 
     /// Waits for the stored counts. The inputs must be at `epoch`, and have had no row yet.
@@ -97,7 +113,7 @@ impl RowCounts {
 
     /// Adds rows of the `nth` input, and refuses the retraction of a row that it does not have.
     pub fn add(&mut self, nth: usize, rows: &FileRows) -> Result<()> {
-        for (row, fingerprint) in fingerprints(&rows.batch).into_iter().enumerate() {
+        for (row, fingerprint) in fingerprints(&rows.batch, &self.columns[nth]).into_iter().enumerate() {
             let count = self.counts.entry((nth, fingerprint)).or_default();
             *count += rows.diffs.as_ref().map_or(1, |diffs| diffs[row]);
             match *count {

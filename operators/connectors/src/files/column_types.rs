@@ -128,14 +128,20 @@ impl ColumnTypes {
             planner.settings.sink.schema_evolution && of_events.is_some_and(|own| widens(field.data_type(), own));
         let is_asked = follows || options.widen.iter().any(|own| same_name(own, name));
         let required = ColumnRequirements {
-            given: planner.given().and_then(|given| Some(given.field(position(given.fields(), name)?).data_type())),
+            given: planner
+                .given()
+                .or(options.schema.as_ref())
+                .and_then(|given| Some(given.field(position(given.fields(), name)?).data_type())),
             declared: of_events.or(self.of_parquet.get(&name.to_lowercase())),
             observed,
             is_key: planner.is_key(name) && (is_asked || observed.is_some_and(|own| own.candidates.is_text())),
             widens_to_text: planner.widens_to_text(name),
             rejects: options.rejects.is_some(),
         };
-        (is_asked || planner.settings.restores_view()).then(|| required.wider_type(field.data_type()))?
+        let is_rejected = options.rejects.is_some() && observed.is_some_and(|own| own.candidates.is_text());
+        let is_declared = options.schema.as_ref().is_some_and(|own| position(own.fields(), name).is_some());
+        let is_kept = is_rejected || is_declared || planner.kept_types.contains(&name.to_lowercase());
+        (is_asked || (planner.settings.restores_view() && !is_kept)).then(|| required.wider_type(field.data_type()))?
     }
 
     /// Whether neither a schema nor a value has shown the column's type.

@@ -64,6 +64,10 @@ fn local(path: &Path) -> PathBuf {
     url.and_then(|url| url.to_file_path().ok()).unwrap_or(path.into())
 }
 
+pub fn is_pipe(path: &Path) -> bool {
+    path.as_os_str() == "-" || fs::metadata(local(path)).is_ok_and(|own| !own.is_file() && !own.is_dir())
+}
+
 pub fn is_table(path: &Path, settings: &Settings) -> Result<bool> {
     match local(path) {
         url if url.to_string_lossy().contains("://") => remote::is_table(&url.to_string_lossy(), settings),
@@ -94,7 +98,8 @@ pub fn find(
         if !text.contains("://") {
             lister.found.roots.push(root(&path));
         }
-        let is_archived = || archived.is_some_and(|file_log| names_any(&path, file_log));
+        let is_archived =
+            || archived.is_some_and(|file_log| names_any(&path, file_log.current().map(|(name, _)| name)));
         let must_match = match fs::metadata(&path) {
             _ if text.contains("://") => {
                 remote::find(&text, settings, &mut lister.found)?;
@@ -140,8 +145,9 @@ pub fn find(
     Ok(lister.found)
 }
 
-/// Whether a file, folder, pattern or URL names some file that was loaded.
-fn names_any(argument: &Path, file_log: &FileLog) -> bool {
+/// Whether a file, folder, pattern or URL covers one of the `names` of loaded files.
+pub fn names_any<'a>(argument: &Path, mut names: impl Iterator<Item = &'a str>) -> bool {
+    let argument = &local(argument);
     let resolve = |folder: &Path| {
         let resolved = Path::new(".").join(folder).canonicalize().ok()?;
         Some(path_text(&resolved.join(argument.strip_prefix(folder).ok()?)))
@@ -151,7 +157,7 @@ fn names_any(argument: &Path, file_log: &FileLog) -> bool {
     let pattern = glob::Pattern::new(&whole).ok();
     let is_named =
         |name: &str| Path::new(name).starts_with(&whole) || pattern.as_ref().is_some_and(|own| own.matches(name));
-    file_log.current().any(|(name, _)| is_named(name))
+    names.any(is_named)
 }
 
 fn root(path: &Path) -> InputRoot {

@@ -11,7 +11,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use differential_deltalake_core::error::Result;
-use differential_deltalake_formats::{self as formats, Extent, FileOptions};
+use differential_deltalake_formats::{self as formats, Extent, FileOptions, OnChanged};
 
 use super::file_log::{FileLog, FileLogKey, LoadedFile};
 use super::hive_folders;
@@ -82,8 +82,12 @@ impl<'a> FileMatcher<'a> {
         let mut all = vec![None; files.len()];
         for (file, name, matched) in unmatched(files, &mut all) {
             let Some(record) = self.file_log.get(name).filter(|record| !record.has_moved) else { continue };
-            let relation =
-                if record.is_untouched(file) { Some(FileRelation::Same) } else { self.relation(file, record)? };
+            let is_other = record.id != file.signature.id || file.signature.etag.is_some();
+            let relation = match () {
+                () if record.is_untouched(file) => Some(FileRelation::Same),
+                () if is_other && self.options.on_changed == OnChanged::Add => None,
+                () => self.relation(file, record)?,
+            };
             *matched = relation.map(|relation| FileMatch {
                 name: name.into(),
                 record: record.clone(),

@@ -1,6 +1,6 @@
 //! Plans how an input's files are read: infers their schemas and fixes their columns, before the table is touched.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -65,8 +65,10 @@ pub struct FilePlanner {
     pub table_spec: Option<TableSpec>,
     /// The columns that the next file must suit: the table's, or those of the files so far.
     pub expected: Option<Fields>,
-    /// The types of the table's columns that a query passes through unchanged.
+    /// The types of `file.schema`, and then of the table's columns that a query passes through unchanged.
     pub hints: Fields,
+    /// The lower-case names of a view's input columns that are widened only on request.
+    pub kept_types: BTreeSet<String>,
     /// The columns that the dataflow is built for.
     pub schema: Option<Schema>,
     /// The columns that have been widened, by lower-case name.
@@ -235,7 +237,8 @@ impl FilePlanner {
         self.adopt_first_types(&types)?;
         self.widen(&mut types);
         let integer_keys = self.integer_keys();
-        let given = self.given().into_iter().flat_map(|given| given.fields()).chain(&integer_keys);
+        let given = self.given().into_iter().chain(&self.settings.files.schema).flat_map(|given| given.fields());
+        let given = given.chain(&integer_keys);
         let given = given.map(|field| field.name().to_lowercase());
         let is_new = |name: &String| self.expected.as_ref().is_none_or(|expected| position(expected, name).is_none());
         let declared: Vec<_> = given.chain(types.declared().filter(|name| is_new(name)).cloned()).collect();

@@ -43,6 +43,8 @@ pub struct FileSelector {
     pub found: HashSet<String>,
     /// Set if such a view cannot go on from its stored state.
     pub reason_to_rebuild: Option<String>,
+    /// The files that had given this input rows before the run.
+    earlier: Vec<String>,
     /// Whether rows have been fed.
     pub has_begun: bool,
     has_polled: bool,
@@ -58,7 +60,10 @@ impl FileSelector {
     ) -> Self {
         let (left_out, loaded, latest, unfinished, awaits_empty_file, has_begun, has_polled) = Default::default();
         let watcher = follow.then(FileWatcher::default);
+        let is_own = |record: &LoadedFile| record.reader.as_ref().is_some_and(|own| *own == reader);
+        let earlier = file_log.current().filter(|(_, own)| settings.restores_view() && is_own(own) && !own.has_no_rows);
         Self {
+            earlier: earlier.map(|(name, _)| name.into()).collect(),
             paths,
             settings,
             reader,
@@ -235,12 +240,18 @@ impl FileSelector {
         let is_reloaded = relation == FileRelation::Changed && self.settings.files.on_changed == OnChanged::Reload;
         let is_of_other = record.reader.as_ref().is_some_and(|(input, _)| *input != self.reader.0);
         if self.settings.restores_view() && !self.has_begun {
-            self.found.insert(name.clone());
+            self.found.extend((relation != FileRelation::Changed).then(|| name.clone()));
             if is_reloaded || is_of_other {
                 let what = if is_reloaded { "has changed" } else { "was read as another input" };
                 self.reason_to_rebuild = Some(format!("{shown} {what}"));
                 return Ok(None);
             }
+        }
+        let is_added = relation == FileRelation::Changed && self.settings.files.on_changed == OnChanged::Add;
+        if is_added && self.settings.sink.stores_state {
+            // A rebuild must still ask for the earlier delivery, and may find it in an archive.
+            let earlier = format!("{name} (as of {})", chrono::DateTime::from_timestamp_nanos(record.modified as i64));
+            self.file_log.note(&earlier, LoadedFile { id: None, ..record.clone() });
         }
         let (start, epoch) = record.last_part.unzip();
         let (was, start) = (
@@ -282,6 +293,15 @@ impl FileSelector {
                 bail!(Data, "{shown} has changed since the query read it; start again, which reads it as it is now")
             }
             (FileRelation::Changed, through, OnChanged::Reload) => return Ok(Some(FileRange { through, ..whole })),
+            (FileRelation::Changed, _, OnChanged::Add) => return Ok(Some(whole)),
+            (FileRelation::Changed, _, OnChanged::Error) if self.settings.sink.stores_state => bail!(
+                Data,
+                "{shown} has changed since it was read; {}",
+                spell(
+                    "give `file.on_changed = reload` if it replaces its earlier rows, `file.on_changed = add` if it is a \
+                     new delivery, or `file.on_changed = skip`"
+                )
+            ),
             (FileRelation::Changed, Some(_), OnChanged::Error) => bail!(
                 Data,
                 "{shown} has changed since its first epochs were loaded; {}",
@@ -390,6 +410,24 @@ impl FileSelector {
             .filter(|matched| reloads || matched.relation != FileRelation::Changed)
             .map(|matched| matched.name)
             .collect())
+    }
+
+    /// Refuses a view's input that covers none of its earlier files. Its files may add to those, or replace them.
+    pub fn check_same_input(&self) -> Result<()> {
+        let is_same = |path: &PathBuf| listing::names_any(path, self.earlier.iter().map(String::as_str));
+        match self.earlier.first().filter(|_| self.found.is_empty() && self.settings.files.on_changed != OnChanged::Add)
+        {
+            Some(name) if !self.paths.iter().any(is_same) => bail!(
+                Data,
+                "`{}` was read from {name}, and is now given other paths; {}",
+                self.reader.0,
+                spell(
+                    "give `file.on_changed = add` if their rows add to the earlier ones, or run once with \
+                     `on_restart = reconcile` if they replace them"
+                )
+            ),
+            _ => Ok(()),
+        }
     }
 
     pub fn is_unfinished(&self, name: &str) -> bool {

@@ -9,6 +9,7 @@ mod widening;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Fields};
 use differential_deltalake_core::error::{Result, bail};
@@ -135,6 +136,8 @@ impl JobPreparation {
             }
             let passed = table.iter().flatten().filter(|_| job.query.is_some());
             let hints = passed.filter_map(|field| Some(field.as_ref().clone().with_name(job.source_of(field.name())?)));
+            let declared = settings.files.schema.clone().into_iter().flat_map(|own| own.fields.to_vec());
+            let declared = declared.map(Arc::unwrap_or_clone);
             let file_log = offsets.as_ref().map(FileLog::new).unwrap_or_default();
             let planner = FilePlanner {
                 selector: FileSelector::new(paths, settings.clone(), reader, file_log, follow),
@@ -147,7 +150,8 @@ impl JobPreparation {
                 evolution,
                 table_spec: job.query.is_none().then(|| table_spec.clone()),
                 expected,
-                hints: hints.collect(),
+                hints: declared.chain(hints).collect(),
+                kept_types: view.kept_types(nth),
                 schema: None,
                 widened: BTreeMap::new(),
                 noted: 0,

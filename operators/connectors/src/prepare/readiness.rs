@@ -12,7 +12,7 @@ use differential_deltalake_delta::store::Store;
 use differential_deltalake_delta::stream::peek;
 
 use super::setup::source_config;
-use super::view::{ViewPreparation, ViewSetup};
+use super::view::{ViewPreparation, ViewSetup, ViewStart};
 use super::{FileInput, JobPlan, JobPreparation, JobSetup};
 use crate::job::{Job, JobInput, Observer};
 use crate::settings::changed_query;
@@ -42,9 +42,6 @@ impl JobPreparation {
             let mut files: Vec<_> = self.files.iter_mut().flatten().collect();
             let reason = self.view.rebuild_reason.as_deref();
             self.has_earlier_files = self.stream.has_earlier_files(&mut files, reason, self.follow)?;
-            if let Some(reason) = reason.filter(|_| self.has_earlier_files) {
-                observer.note(&format!("{}: {reason}, so all inputs are read again", self.settings.sink.location));
-            }
         }
         let must_wait = match () {
             () if is_full_refresh => !self.has_earlier_files,
@@ -54,6 +51,8 @@ impl JobPreparation {
         };
         if must_wait {
             return Ok(Readiness::NothingNew);
+        } else if restores_view {
+            self.files.iter().flatten().try_for_each(|files| files.planner.selector.check_same_input())?;
         }
         let view = ViewSetup { has_events: job.holds_state() && self.has_events(), ..self.view.setup };
         let table_id = self.peek.as_ref().map(|peek| peek.table_id.clone());
@@ -129,13 +128,32 @@ impl JobPreparation {
         self.plan_widening(jobs, nth, &setup)?;
         setup.table = self.table.clone().map(|table| schema::to_json(&Schema::new(table))).transpose()?;
         let mut is_behind = has_new || self.offsets.is_none();
-        let JobPlan { sources, query, .. } = setup.build(jobs, nth, self.follow)?;
-        if let Some(query) = query.filter(|_| self.settings.sink.stores_state) {
-            let own = self.define_view(job, &*query);
-            if let Some(reason) = self.reason_to_rebuild(job, &own, sources.iter().zip(&openings))? {
-                *self = Self::with_view(job, self.follow, |own| ViewPreparation::rebuild(job, own, Some(reason)))?;
-                self.poll(job, observer)?;
-                return self.readiness(jobs, nth, upcoming, observer);
+        let plan = setup.build(jobs, nth, self.follow);
+        let query = plan.as_ref().ok().and_then(|plan| plan.query.as_deref());
+        let own =
+            query.filter(|_| self.settings.sink.stores_state).map(|query| self.define_view(job, query, &openings));
+        if self.must_keep_types(own.as_ref()) {
+            let read = |settings: &_| ViewPreparation::read(job, settings);
+            let keeping = |(view, peek)| (ViewPreparation { keeps_types: true, ..view }, peek);
+            *self = Self::with_view(job, self.follow, |settings| read(settings).map(keeping))?;
+            return self.poll(job, observer).and_then(|()| self.readiness(jobs, nth, upcoming, observer));
+        }
+        let JobPlan { sources, .. } = plan?;
+        if let Some(own) = own {
+            match self.view_start(job, &own, sources.iter().zip(&openings))? {
+                ViewStart::Restore => {}
+                ViewStart::RereadTables(reason) => {
+                    if !std::mem::replace(&mut self.view.setup.rereads_tables, true) {
+                        observer
+                            .note(&format!("{}: {reason}, so it is read as it is now", self.settings.sink.location));
+                    }
+                    (setup.view.rereads_tables, self.settings) =
+                        (true, self.view.setup.apply(job, self.settings.clone()));
+                }
+                ViewStart::Rebuild(reason) => {
+                    *self = Self::with_view(job, self.follow, |own| ViewPreparation::rebuild(job, own, Some(reason)))?;
+                    return self.poll(job, observer).and_then(|()| self.readiness(jobs, nth, upcoming, observer));
+                }
             }
             let needs_check = self.peek.as_ref().is_some_and(|peek| peek.needs_check);
             is_behind |= needs_check
@@ -147,9 +165,12 @@ impl JobPreparation {
         if self.settings.sink.reconcile_is_implied {
             self.stream.check_owner(job, sources.iter().zip(&openings))?;
         }
+        if let Some(reason) = self.view.rebuild_reason.take() {
+            observer.note(&format!("{}: {reason}, so all inputs are read again", self.settings.sink.location));
+        }
         for (from, opening) in sources.iter().zip(openings) {
             is_behind |= match (from, opening) {
-                (Some(from), Some(opening)) => {
+                (Some(from), Some(opening)) if !setup.view.rereads_tables => {
                     self.is_behind(from, &opening).map_err(|error| error.at(&from.location))?
                 }
                 (from, _) => from.is_some(),
@@ -162,6 +183,9 @@ impl JobPreparation {
     fn is_behind(&self, from: &SourceConfig, opening: &OpenedSourceTable) -> Result<bool> {
         let Some(offsets) = &self.offsets else { return Ok(true) };
         let position = Position::find(offsets, &opening.id, from)?;
+        if !from.reload {
+            runtime::on_own_thread(|| position.check_history(opening))?;
+        }
         if !self.settings.sink.write_mode.mirrors() && !from.reload && position.check_selection(from).is_err() {
             return Err(changed_query("this input", &self.settings.sink));
         } else if self.settings.sink.write_mode.mirrors() {

@@ -74,7 +74,9 @@ impl JobSetup {
                 let name =
                     if paths.insert(Position::path(&options)) { options.name.clone() } else { Some(at.to_string()) };
                 let is_state = settings.sink.stores_state && query.as_ref().is_some_and(|query| query.keeps_rows(at));
-                SourceConfig { name, is_state, columns: columns.or(options.columns.clone()), ..options }
+                let (starts_over, columns) =
+                    (is_state && self.view.rereads_tables, columns.or(options.columns.clone()));
+                SourceConfig { name, is_state, starts_over, columns, ..options }
             }))
         };
         let sources = job.inputs.iter().enumerate().map(source).collect::<Result<_>>()?;

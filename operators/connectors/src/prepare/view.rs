@@ -1,19 +1,20 @@
 //! Views, which are the jobs whose query holds state: whether a run restores that state, or rebuilds it from all inputs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 
-use differential_deltalake_core::error::Result;
+use differential_deltalake_core::error::{ErrorKind, Result};
 use differential_deltalake_core::options::{DEFAULT_APP_ID, Restart, SinkConfig, WriteMode};
 use differential_deltalake_dataflow::source::position::Position;
+use differential_deltalake_delta::runtime;
 use differential_deltalake_delta::source::follower::OpenedSourceTable;
 use differential_deltalake_delta::source::options::SourceConfig;
 use differential_deltalake_delta::stream::peek::StreamPreview;
 use serde::{Deserialize, Serialize};
 
 use super::JobPreparation;
-use crate::files::input_file::FileOrigin;
-use crate::job::Job;
+use crate::files::listing::is_pipe;
+use crate::job::{Job, JobInput};
 use crate::query::PlannedQuery;
 use crate::settings::{OVERWRITE_APP_ID, Settings};
 
@@ -24,7 +25,8 @@ pub const VIEW_SOURCE: &str = "ddlake:view";
 const SOURCE_PROPERTIES: [&str; 5] = ["at_version", "at_time", "at_epoch", "until_version", "filter"];
 
 /// The properties that change how a file's bytes are read.
-const FILE_PROPERTIES: [&str; 10] = [
+const FILE_PROPERTIES: [&str; 11] = [
+    "schema",
     "separator",
     "quote",
     "escape",
@@ -47,6 +49,8 @@ pub struct ViewDefinition {
     columns: Vec<BTreeMap<String, String>>,
     /// For each input, whether it is a Delta table.
     tables: Vec<bool>,
+    /// The ids of those tables, by input.
+    table_ids: BTreeMap<usize, String>,
     source_properties: BTreeMap<String, String>,
     file_properties: BTreeMap<String, String>,
     has_events: bool,
@@ -58,6 +62,8 @@ pub struct ViewDefinition {
 pub struct ViewSetup {
     /// Whether all inputs are read again, though the user has not asked for that.
     pub rebuilds: bool,
+    /// Whether the Delta inputs that feed joins are read at their latest versions, and the table is repaired.
+    pub rereads_tables: bool,
     /// Whether an overwrite replaces the view's own stream, so that the next run can go on from it.
     pub overwrites_own: bool,
     /// Whether some file holds change events, so that files can retract rows.
@@ -74,13 +80,26 @@ pub struct ViewPreparation {
     pub own: Option<ViewDefinition>,
     /// Why a stored result is computed again.
     pub rebuild_reason: Option<String>,
+    /// Whether the columns that the query reads keep their types, because it cannot go on with wider ones.
+    pub keeps_types: bool,
 }
+
+/// What a view does with its stored state, and why.
+pub(super) enum ViewStart {
+    Restore,
+    RereadTables(String),
+    Rebuild(String),
+}
+
+type Source<'a> = (&'a Option<SourceConfig>, &'a Option<OpenedSourceTable>);
 
 impl ViewSetup {
     pub fn apply(self, job: &Job, mut settings: Settings) -> Settings {
         let sink = &mut settings.sink;
         if self.rebuilds {
             (sink.on_restart, sink.reconcile_is_implied) = (Some(Restart::Reconcile), true);
+        } else if self.rereads_tables && sink.on_restart != Some(Restart::Repair) {
+            (sink.on_restart, sink.reconcile_is_implied) = (Some(Restart::Repair), true);
         }
         if self.overwrites_own && sink.app_id == OVERWRITE_APP_ID && !job.is_set("app_id") {
             sink.app_id = DEFAULT_APP_ID.into();
@@ -112,6 +131,9 @@ impl ViewPreparation {
             _ if !stream.is_of(sink) => None,
             None => Some("the table has no stored state of a query"),
             Some(stored) if stored.query != job.query_hash() => Some("the query has changed"),
+            Some(stored) if stored.reads_pipe || reads_pipe(job) => {
+                Some("a pipe does not tell which of its rows are new")
+            }
             Some(_) => return Ok((view, peek)),
         };
         Self::rebuild(job, settings, reason.map(String::from))
@@ -122,6 +144,16 @@ impl ViewPreparation {
         let peek = StreamPreview::read(&setup.apply(job, settings.clone()).sink)?;
         Ok((Self { setup, rebuild_reason: reason, ..Self::default() }, peek))
     }
+
+    /// The lower-case names of an input's columns that are not widened unasked.
+    pub fn kept_types(&self, input: usize) -> BTreeSet<String> {
+        let columns = self.stored.iter().filter(|_| self.keeps_types).filter_map(|stored| stored.columns.get(input));
+        columns.flat_map(BTreeMap::keys).map(|name| name.to_lowercase()).collect()
+    }
+}
+
+fn reads_pipe(job: &Job) -> bool {
+    job.inputs.iter().any(|input| matches!(input, JobInput::Paths(paths) if paths.iter().any(|path| is_pipe(path))))
 }
 
 fn properties(job: &Job, prefix: &str, names: &[&str]) -> BTreeMap<String, String> {
@@ -148,8 +180,13 @@ impl JobPreparation {
         is_planned || self.view.stored.as_ref().is_some_and(|stored| stored.has_events)
     }
 
-    pub(super) fn define_view(&self, job: &Job, query: &dyn PlannedQuery) -> ViewDefinition {
-        let mut planned = self.files.iter().flatten().flat_map(|files| &files.planned);
+    pub(super) fn define_view(
+        &self,
+        job: &Job,
+        query: &dyn PlannedQuery,
+        openings: &[Option<OpenedSourceTable>],
+    ) -> ViewDefinition {
+        let ids = openings.iter().enumerate().filter_map(|(nth, own)| Some((nth, own.as_ref()?.id.clone())));
         let mut file_properties = self.view.stored.as_ref().map(|own| own.file_properties.clone()).unwrap_or_default();
         file_properties.extend(properties(job, "file.", &FILE_PROPERTIES));
         ViewDefinition {
@@ -157,31 +194,46 @@ impl JobPreparation {
             plan: format!("{:016x}", xxhash_rust::xxh3::xxh3_64(query.describe_state().as_bytes())),
             columns: (0..job.inputs.len()).map(|nth| query.column_types(nth)).collect(),
             tables: self.files.iter().map(Option::is_none).collect(),
+            table_ids: ids.collect(),
             source_properties: properties(job, "source.", &SOURCE_PROPERTIES),
             file_properties,
             has_events: self.has_events(),
-            reads_pipe: planned.any(|own| matches!(own.part.file.origin, FileOrigin::Pipe(_))),
+            reads_pipe: reads_pipe(job),
         }
     }
 
-    /// Why the stored state does not suit the inputs as they are now, if it does not.
-    pub(super) fn reason_to_rebuild<'a>(
+    /// Whether every file that the view has read is still among its inputs.
+    fn has_all_files(&self) -> bool {
+        let selectors = || self.files.iter().flatten().map(|files| &files.planner.selector);
+        self.stream.has_only(|name| selectors().any(|selector| selector.found.contains(name)))
+    }
+
+    /// Whether new files have widened columns that the query reads, and it can neither go on nor be rebuilt. `own` is
+    /// `None` if it cannot even be planned.
+    pub(super) fn must_keep_types(&self, own: Option<&ViewDefinition>) -> bool {
+        let Some(stored) = self.view.stored.as_ref().filter(|_| !self.view.keeps_types) else { return false };
+        self.files.iter().flatten().any(|files| !files.planner.widened.is_empty())
+            && own.is_none_or(|own| !self.has_all_files() && !own.has_types_of(stored))
+    }
+
+    /// Compares the stored state with the inputs as they are now.
+    pub(super) fn view_start<'a>(
         &self,
         job: &Job,
         own: &ViewDefinition,
-        sources: impl Iterator<Item = (&'a Option<SourceConfig>, &'a Option<OpenedSourceTable>)>,
-    ) -> Result<Option<String>> {
-        let (Some(stored), Some(offsets)) = (&self.view.stored, &self.offsets) else { return Ok(None) };
-        let selectors = || self.files.iter().flatten().map(|files| &files.planner.selector);
+        sources: impl Iterator<Item = Source<'a>>,
+    ) -> Result<ViewStart> {
+        let (Some(stored), Some(offsets)) = (&self.view.stored, &self.offsets) else { return Ok(ViewStart::Restore) };
+        let mut of_files = self.files.iter().flatten().map(|files| &files.planner.selector.reason_to_rebuild);
         let mut columns = stored.columns.iter().zip(&own.columns).enumerate();
-        let reason = match () {
-            () if stored.reads_pipe || own.reads_pipe => "a pipe does not tell which of its rows are new".into(),
+        let changed = columns.find_map(|(nth, (old, new))| changed_column(job.reader(nth).0, old, new));
+        Ok(ViewStart::Rebuild(match () {
             () if stored.tables != own.tables => "an input has changed between files and a table".into(),
-            () if let Some(reason) = selectors().find_map(|selector| selector.reason_to_rebuild.clone()) => reason,
-            () if let Some(reason) =
-                columns.find_map(|(nth, (old, new))| changed_column(job.reader(nth).0, old, new)) =>
-            {
-                reason
+            () if let Some(reason) = of_files.find_map(Option::clone) => reason,
+            // Without the earlier files, new types and flags apply only to the new ones, as they do in a load.
+            () if let Some(reason) = changed.filter(|_| !own.has_types_of(stored) || self.has_all_files()) => reason,
+            () if stored.file_properties != own.file_properties && self.has_all_files() => {
+                "the flags for reading files have changed".into()
             }
             () if stored.plan != own.plan => "the types that the query computes with have changed".into(),
             () if stored.has_events != own.has_events => {
@@ -190,32 +242,48 @@ impl JobPreparation {
             () if stored.source_properties != own.source_properties => {
                 "the options of the Delta inputs have changed".into()
             }
-            // Without the earlier files, new flags apply only to the new ones, as they do in a load.
-            () if stored.file_properties != own.file_properties
-                && self.stream.has_only(|name| selectors().any(|selector| selector.found.contains(name))) =>
-            {
-                "the flags for reading files have changed".into()
-            }
-            () => return unreadable_source(offsets, sources),
-        };
-        Ok(Some(reason))
+            () => return stored.follow_tables(offsets, sources),
+        }))
     }
 }
 
-/// Describes the first Delta input that cannot be followed from its stored version.
-fn unreadable_source<'a>(
-    offsets: &BTreeMap<String, String>,
-    sources: impl Iterator<Item = (&'a Option<SourceConfig>, &'a Option<OpenedSourceTable>)>,
-) -> Result<Option<String>> {
-    for (from, opening) in sources.filter_map(|(from, opening)| from.as_ref().zip(opening.as_ref())) {
-        let position = Position::find(offsets, &opening.id, from).ok().filter(|own| own.check_selection(from).is_ok());
-        let Some(version) = position.and_then(|position| position.version).filter(|_| !from.reload) else {
-            return Ok(Some(format!("the result has no version of {}", from.location)));
+impl ViewDefinition {
+    /// Whether the state has the same types as the `stored` one. A column that has become text would compare otherwise,
+    /// and the counts of events depend on every column's type.
+    fn has_types_of(&self, stored: &Self) -> bool {
+        let gains_text = |(old, new): (&BTreeMap<String, String>, &BTreeMap<String, String>)| {
+            new.iter().any(|(name, own)| own == "string" && old.get(name) != Some(own))
         };
-        let can_resume = differential_deltalake_delta::runtime::on_own_thread(|| opening.can_resume(version));
-        if !can_resume.map_err(|error| error.at(&from.location))? {
-            return Ok(Some(format!("{} can no longer be read from version {version} on", from.location)));
-        }
+        self.plan == stored.plan
+            && (!self.has_events || self.columns == stored.columns)
+            && !stored.columns.iter().zip(&self.columns).any(gains_text)
     }
-    Ok(None)
+
+    /// Looks for Delta inputs that cannot be followed from their stored versions.
+    fn follow_tables<'a>(
+        &self,
+        offsets: &BTreeMap<String, String>,
+        sources: impl Iterator<Item = Source<'a>>,
+    ) -> Result<ViewStart> {
+        let mut start = ViewStart::Restore;
+        for (nth, source) in sources.enumerate() {
+            let (Some(from), Some(opening)) = source else { continue };
+            let is_same = self.table_ids.get(&nth).is_none_or(|id| *id == opening.id) && !from.reload;
+            let position = Position::find(offsets, &opening.id, from).ok();
+            let position = position.filter(|own| is_same && own.check_selection(from).is_ok()).unwrap_or_default();
+            let flaw = runtime::on_own_thread(|| match (position.version, position.check_history(opening)) {
+                (_, Err(error)) if error.kind() != ErrorKind::Conflict => Err(error),
+                (None, _) | (_, Err(_)) => Ok(Some("is not the table that the result was computed from".into())),
+                (Some(version), _) if opening.can_resume(version, from.is_state)? => Ok(None),
+                (Some(version), _) => Ok(Some(format!("can no longer be read from version {version} on"))),
+            });
+            let flaw: Option<String> = flaw.map_err(|error| error.at(&from.location))?;
+            match flaw.map(|flaw| format!("{} {flaw}", from.location)) {
+                Some(reason) if from.is_state && !from.reload => start = ViewStart::RereadTables(reason),
+                Some(reason) => return Ok(ViewStart::Rebuild(reason)),
+                None => {}
+            }
+        }
+        Ok(start)
+    }
 }

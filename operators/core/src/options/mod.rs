@@ -2,7 +2,7 @@
 
 mod cache;
 mod choices;
-mod columns;
+pub mod columns;
 pub mod durations;
 mod location;
 mod properties;

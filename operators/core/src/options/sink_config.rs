@@ -68,7 +68,7 @@ pub struct SinkConfig {
     pub follows_overwrites: bool,
     /// The table has never held a row, so the run replaces its columns and layout if it still has none.
     pub replaces_blank: bool,
-    /// The user did not ask for `reconcile`, so it must not remove rows that the stream did not write.
+    /// The user did not ask for `reconcile` or `repair`, so it must not remove rows that the stream did not write.
     pub reconcile_is_implied: bool,
     /// In `upsert`, a delete of a key that has no row is an error, since the key may be computed from missing values.
     pub deletes_must_match: bool,

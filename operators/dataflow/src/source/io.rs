@@ -14,6 +14,8 @@ use differential_deltalake_delta::source::read_plan::{ReadRequest, ReadTask, Sou
 use differential_deltalake_delta::store::Store;
 use timely::scheduling::SyncActivator;
 
+use super::position::Position;
+
 /// The request and result channels of an I/O thread.
 pub struct SourceThread<In, Out> {
     pub requests: Sender<In>,
@@ -47,7 +49,8 @@ impl<In: Send + 'static, Out: Send + 'static> SourceThread<In, Out> {
 }
 
 pub enum ToFollower {
-    Begin(SourceBegin),
+    /// With the sinks' positions.
+    Begin(SourceBegin, Vec<Position>),
     StopFollowing,
 }
 
@@ -81,7 +84,10 @@ pub fn follow(options: SourceConfig, activator: Arc<SyncActivator>) -> Result<So
         let mut stop = false;
         let mut follower = loop {
             match requests.recv() {
-                Ok(ToFollower::Begin(begin)) => break opening.begin(begin)?,
+                Ok(ToFollower::Begin(begin, positions)) => {
+                    positions.iter().try_for_each(|position| position.check_history(&opening))?;
+                    break opening.begin(begin)?;
+                }
                 Ok(ToFollower::StopFollowing) => stop = true,
                 Err(_) => return Ok(()),
             }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use differential_deltalake_core::error::{Result, bail, error};
+use differential_deltalake_delta::source::follower::OpenedSourceTable;
 use differential_deltalake_delta::source::options::SourceConfig;
 use differential_deltalake_delta::stream::progress::DELTA_SOURCE;
 use serde::{Deserialize, Serialize};
@@ -11,6 +12,9 @@ use serde::{Deserialize, Serialize};
 pub struct Position {
     /// The last version whose changes the sink holds.
     pub version: Option<u64>,
+    /// The hash of that version's commit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub commit: Option<u64>,
     /// Whether the sink also holds the first epochs of a change log's next version.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub begun: bool,
@@ -46,6 +50,11 @@ impl Position {
             );
         }
         Ok(())
+    }
+
+    /// Refuses a table that has another history than the one which the sink has read.
+    pub fn check_history(&self, table: &OpenedSourceTable) -> Result<()> {
+        self.version.zip(self.commit).map_or(Ok(()), |(version, commit)| table.check_history(version, commit))
     }
 
     pub fn path(options: &SourceConfig) -> String {

@@ -159,7 +159,7 @@ impl SplitEnumerator {
             );
         }
         let position = |sink: &ClaimedStream| {
-            if source.is_some() && !reconciles {
+            if source.is_some() && !reconciles && !options.starts_over {
                 Position::find(&sink.offsets, &opened.id, options)
             } else {
                 Ok(Position::default())
@@ -228,14 +228,14 @@ impl SplitEnumerator {
             self.context.sinks.restart_together(lowest);
         }
         self.summary.version = if let SourceBegin::After(stored) = begin { Some(stored) } else { None };
-        self.follower.send(ToFollower::Begin(begin));
+        self.follower.send(ToFollower::Begin(begin, positions));
         self.running = Some(running);
         Ok(floor)
     }
 
     fn assign_tasks(&mut self, read: VersionRead, control: &mut ControlChannel<SourceMessage>) -> Result<()> {
         let Some(running) = &mut self.running else { return Ok(()) };
-        let VersionRead { version, is_snapshot, epochs, request, tasks, skipped } = read;
+        let VersionRead { version, commit, is_snapshot, epochs, request, tasks, skipped } = read;
         let (is_empty, from) = (tasks.is_empty() && !is_snapshot, running.version_epochs.frontier);
         let (epoch, frontier) = match (self.options.original_epochs, running.snapshot_epoch) {
             (true, _) => epochs.map_or((None, i64::MIN), |(epoch, frontier)| (Some(epoch), frontier)),
@@ -266,7 +266,7 @@ impl SplitEnumerator {
             if running.changelog && !is_empty {
                 record(from, &Position { begun: true, ..position.clone() })?;
             }
-            (position.version, position.begun) = (Some(version), position.begun && is_empty);
+            (position.version, position.commit, position.begun) = (Some(version), commit, position.begun && is_empty);
             record(epoch, position)?;
         }
         running.next_version = Some(version + 1);

@@ -26,6 +26,8 @@ pub struct CommitFile {
     pub lines: Vec<CommitLine>,
     /// The commit's first bytes, from [`start_of`].
     pub start: Bytes,
+    /// The hash of all its bytes.
+    pub hash: u64,
 }
 
 impl CommitFile {
@@ -47,7 +49,7 @@ impl CommitFile {
     pub fn parse(version: u64, bytes: &[u8]) -> Result<Self> {
         let lines = serde_json::Deserializer::from_slice(bytes).into_iter().collect::<Result<Vec<CommitLine>, _>>();
         let lines = lines.map_err(|cause| damaged(version, &format!("is cut short or damaged ({cause})")))?;
-        let commit = Self { lines, start: start_of(bytes) };
+        let commit = Self { lines, start: start_of(bytes), hash: xxhash_rust::xxh3::xxh3_64(bytes) };
         match commit.info().and_then(|info| info.ddlake.as_ref()) {
             _ if commit.lines.is_empty() => Err(damaged(version, "is empty")),
             Some(ours) if commit.lines.len() <= ours.actions => Err(damaged(version, "is cut short")),

@@ -74,6 +74,8 @@ pub struct SourceConfig {
     pub purpose: String,
     /// Whether the table stands for stored state: when that is restored, the source reads its stored version again.
     pub is_state: bool,
+    /// Whether the sinks' positions are ignored, because they repair their tables in the snapshot's epoch.
+    pub starts_over: bool,
     /// Whether the versions that were committed while the dataflow was stopped share one epoch, as a snapshot would.
     pub catches_up_at_once: bool,
 }
@@ -95,6 +97,7 @@ impl SourceConfig {
             reload: false,
             purpose: String::new(),
             is_state: false,
+            starts_over: false,
             catches_up_at_once: false,
         }
     }

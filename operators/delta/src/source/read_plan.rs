@@ -118,6 +118,8 @@ pub struct ReadRequest {
 #[derive(Debug)]
 pub struct VersionRead {
     pub version: u64,
+    /// The hash of the version's commit, unless the log has only a checkpoint of it.
+    pub commit: Option<u64>,
     pub is_snapshot: bool,
     /// The last epoch that changed rows in this version, and the stream's frontier after it. `None` if the stream did
     /// not commit the version.

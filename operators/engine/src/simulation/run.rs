@@ -213,7 +213,7 @@ impl SimulatedRun {
         }
         let first = if beginning.skip_early { 0 } else { run.restored_at.unwrap_or(start) };
         // A reconciliation that comes after the story's last epoch gets an epoch of its own.
-        let end = if beginning.reconcile { (EPOCHS as i64).max(start + 1) } else { EPOCHS as i64 };
+        let end = if beginning.reconcile { start + 1 } else { run.restored_at.map_or(0, |_| start) }.max(EPOCHS as i64);
         while world.story.bad_epoch.is_none() && world.story.states.len() <= end as usize {
             world.story.states.push(world.story.states[EPOCHS].clone());
         }
@@ -261,11 +261,9 @@ impl SimulatedRun {
                 since.any(|model| model.after(nth, &world.story.epochs[nth]).unwrap().texts() == model.texts())
             };
             assert!(changes_nothing, "epoch {epoch} is called durable");
-            assert!(
-                !world.stores_state || state_of(&world.story, epoch..epoch + 1).is_empty(),
-                "its state is not stored"
-            );
         }
+        let state = state_of(&world.story, self.durable..frontier);
+        assert!(!world.stores_state || state.is_empty(), "the state before {frontier} is not stored");
     }
 
     fn work(&mut self, world: &mut World) -> Result<()> {

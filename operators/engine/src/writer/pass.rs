@@ -104,6 +104,7 @@ impl Pass<'_> {
             }
             // The keys are distinct, so applying one key's outcome leaves the other keys' entries valid.
             self.rows.lookup(batch, entries);
+            self.rows.prefetch_unmatched(firsts.iter().map(|first| values.fingerprint(refs[*first as usize])));
             for ((&first, &key), &entry) in firsts.iter().zip(&*batch).zip(&*entries) {
                 let of_key = std::iter::successors(Some(first), |at| Some(next[*at as usize]).filter(|at| *at != END));
                 updates.clear();

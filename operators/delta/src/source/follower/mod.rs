@@ -79,9 +79,8 @@ impl Follower {
         match self.store.block(CommitFile::read(&self.store, version))? {
             Some(commit) => {
                 if version > self.anchor.0 {
-                    let anchor = (version, commit_hash(&self.store, version)?);
                     self.check_anchor()?;
-                    self.anchor = anchor;
+                    self.anchor = (version, Some(commit.hash));
                 }
                 self.next += 1;
                 self.changes(version, &commit).map(|read| NextVersion::Read(read.into()))
@@ -125,7 +124,7 @@ impl Follower {
 
     fn new_read(&self, version: u64, epochs: Option<(i64, i64)>, before: Option<&SourceQuery>) -> VersionRead {
         let (request, skipped) = (self.query.request(&self.options, self.changelog, before), SourceSummary::default());
-        VersionRead { version, is_snapshot: false, epochs, request, tasks: Vec::new(), skipped }
+        VersionRead { version, commit: None, is_snapshot: false, epochs, request, tasks: Vec::new(), skipped }
     }
 
     fn with_tasks(
@@ -206,6 +205,7 @@ impl Follower {
         let placing = |query: &SourceQuery| {
             (query.layout.names(&query.layout.partitions), query.layout.table_spec.buckets.clone())
         };
+        read.commit = Some(commit.hash);
         self.with_tasks(read, files, before.as_ref().is_none_or(|before| placing(before) == placing(&self.query)))
     }
 }

@@ -97,9 +97,22 @@ impl OpenedSourceTable {
         format!("{count} buckets by ({})", kinds.collect::<Vec<_>>().join(", "))
     }
 
+    /// Refuses a table whose `version` is not the one that a sink has read, whose commit had the hash `commit`. A copy or
+    /// a restored backup has the table's id, and may have been written to since.
+    pub fn check_history(&self, version: u64, commit: u64) -> Result<()> {
+        if commit_hash(&self.store, version)?.is_some_and(|now| now != commit) {
+            bail!(
+                Conflict,
+                "a sink holds another version {version} of this table, which is a copy or was restored from one; read the \
+                 original, or start with `on_restart = reconcile`"
+            );
+        }
+        Ok(())
+    }
+
     /// Whether the table still has what a source needs to go on after version `held`, and with `is_state` to read that
     /// version again.
-    pub fn can_resume(&self, held: u64) -> Result<bool> {
+    pub fn can_resume(&self, held: u64, is_state: bool) -> Result<bool> {
         let (store, latest) = (&self.store, &self.latest);
         if held >= self.last_existing() {
             return Ok(held == self.last_existing());
@@ -113,7 +126,7 @@ impl OpenedSourceTable {
             [decode_path(&add.path)].into_iter().chain(vector)
         };
         let (mut files, mut needed) = (by_path(then.files()?), BTreeSet::new());
-        if self.options.is_state {
+        if is_state {
             needed.extend(files.values().flat_map(paths));
         }
         let mut commits = CommitFile::read_all(store, held + 1..=latest.version());
@@ -176,6 +189,8 @@ impl OpenedSourceTable {
         };
         if with_snapshot {
             let mut read = follower.new_read(at.version(), upper.map(|upper| (upper.saturating_sub(1), upper)), None);
+            let (known, hash) = follower.anchor;
+            read.commit = if known == at.version() { hash } else { commit_hash(&follower.store, at.version())? };
             let (mut files, mut adds) = (Vec::new(), follower.files.values().collect::<Vec<_>>());
             adds.sort_by_key(|add| (add.modification_time, &add.path));
             for add in adds {

@@ -156,6 +156,13 @@ impl RowLocations {
         Ok(())
     }
 
+    /// In a reconciliation, prepares for [`Self::match_stored_row`] on some rows.
+    pub(super) fn prefetch_unmatched(&self, whole_rows: impl Iterator<Item = Fingerprint>) {
+        if let Some(unmatched) = &self.unmatched {
+            unmatched.prefetch(&whole_rows.collect::<Vec<_>>());
+        }
+    }
+
     /// In a reconciliation, keeps a stored copy of `whole_row` under `key`. Returns false if there is none.
     pub(super) fn match_stored_row(&mut self, key: Fingerprint, whole_row: Fingerprint) -> bool {
         let Some((location, _)) = self.unmatched.as_mut().and_then(|unmatched| unmatched.remove(whole_row)) else {
