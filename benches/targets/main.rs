@@ -28,7 +28,7 @@ const WORKERS: usize = 2;
 
 type Part = fn(&mut Report) -> Result<(), Failure>;
 
-const PARTS: [(&str, Part); 21] = [
+const PARTS: [(&str, Part); 22] = [
     ("updates", updates::beside_merge),
     ("sustained", updates::sustained),
     ("feed", updates::change_feed),
@@ -45,6 +45,7 @@ const PARTS: [(&str, Part); 21] = [
     ("appends", appends::bulk),
     ("one-row", appends::one_row),
     ("tpch", tpch::query_3),
+    ("queries", views::tpch_queries),
     ("view", views::first_run),
     ("restart", views::restart),
     ("state", views::epoch),

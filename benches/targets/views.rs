@@ -1,4 +1,4 @@
-//! The parts on views with stored state: a first run, a restart, an epoch, and a followed view beside Spark.
+//! The parts on views with stored state: a first run, a restart, an epoch, a followed view beside Spark, and TPC-H.
 //!
 //! An event has one of 400,000 customers and some cents, and the view has each customer's sum.
 
@@ -223,5 +223,26 @@ pub fn followed(report: &mut Report) -> Result<(), Failure> {
         theirs * 1e3
     );
     report.target("An epoch of Spark Structured Streaming, over one of a followed view", theirs / ours, AtLeast(100.0));
+    Ok(())
+}
+
+pub fn tpch_queries(report: &mut Report) -> Result<(), Failure> {
+    /// Our seconds and DuckDB's for the first run, our peak bytes, and the seconds for a change.
+    type Figures = (f64, f64, f64, Option<f64>, Option<f64>);
+    let (folder, _) = scratch()?;
+    let queries: Vec<Figures> = result(start(python("tpch_views.py")?.arg(folder.path()).arg(ddlake_path()))?)?;
+    println!("\n| Query | First run, s | DuckDB, s | Peak MB | A change, ms | DuckDB, ms |\n|---|---|---|---|---|---|");
+    for (nth, (ours, theirs, peak, change, again)) in (1..).zip(&queries) {
+        let [change, again] = [change, again].map(|own| own.map_or(String::new(), |own| format!("{:.0}", own * 1e3)));
+        println!("| {nth} | {ours:.2} | {theirs:.2} | {:.0} | {change} | {again} |", peak / 1e6);
+    }
+    let mean = |ratio: fn(&Figures) -> Option<f64>| {
+        let logarithms: Vec<_> = queries.iter().filter_map(ratio).map(f64::ln).collect();
+        (logarithms.iter().sum::<f64>() / logarithms.len() as f64).exp()
+    };
+    report.target("The TPC-H queries that are right", queries.len() as f64, AtLeast(22.0));
+    report.target("Their first run over DuckDB's", mean(|own| Some(own.0 / own.1)), AtMost(8.0));
+    report.target("Their highest peak GB", queries.iter().map(|own| own.2 / 1e9).fold(0.0, f64::max), AtMost(8.0));
+    report.target("DuckDB computing them again, over a change", mean(|own| Some(own.4? / own.3?)), AtLeast(15.0));
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! What a release stored, every later one resumes.
 //!
 //! Each folder of `tests/fixtures` holds what `write` made with the release that brought a format, and is never edited.
+//! Format 1 also has the table `view`, which its `ddlake sql` made of `sales` and `loaded`.
 //! For a new format, run these tests with `NEW_FIXTURES` naming a new folder there.
 
 use std::path::{Path, PathBuf};
@@ -182,4 +183,22 @@ fn a_load_with_nothing_new_still_replaces_inline_vectors() {
         (&table.live_files()[0]["deletionVector"]["storageType"], table.rows()),
         (&"u".into(), vec!["2".into()])
     );
+}
+
+#[test]
+fn a_view_of_format_1_is_rebuilt_once() {
+    let all = Table::new();
+    let (folder, fixtures) = (all.scratch.path(), Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/format-1"));
+    copy(&fixtures, folder, [HERE, folder.to_str().unwrap()]);
+    let query = "SELECT k, sum(x) AS x FROM sales JOIN loaded ON k = id GROUP BY k";
+    all.file("view.sql", format!("INSERT INTO view {query} WITH (table_path = 'view')"));
+    let run = || {
+        let arguments = ["sql", "view.sql", "--input=sales=sales", "--input=loaded=loaded"];
+        Running::start(ddlake_command(&arguments).current_dir(folder)).wait().ok().stderr
+    };
+    assert_says(&run(), &["has no stored state", "added 0 and removed 0"]);
+    std::fs::remove_file(folder.join("sales/1.csv")).unwrap();
+    all.file("sales/2.csv", "k,x\n1,10\n");
+    assert!(!run().contains("read again"));
+    assert_eq!(rows_in(&folder.join("view"), None), ["1|15"]);
 }

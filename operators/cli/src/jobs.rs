@@ -56,6 +56,9 @@ struct FileFlags {
     /// Give these columns the wider types that new values need, which writes the table's files again
     #[arg(long, value_name = "COLUMNS")]
     widen: Vec<String>,
+    /// Add a column with the path or URL of each row's file
+    #[arg(long, value_name = "COLUMN")]
+    name_column: Option<String>,
     /// Take no columns from folders such as day=1
     #[arg(long)]
     no_folder_columns: bool,
@@ -169,6 +172,7 @@ impl JobFlags {
             ("on_late", &flags.on_late),
             ("order", &flags.order),
             ("settle", &flags.settle),
+            ("name_column", &flags.name_column),
             ("no_folder_columns", &switch(flags.no_folder_columns)),
             ("allow_unmatched_deletes", &switch(flags.allow_unmatched_deletes)),
             ("any_source_table", &switch(flags.any_source_table)),
@@ -185,6 +189,10 @@ impl JobFlags {
         all.extend(flags.widen.iter().map(|columns| ("file.widen".into(), columns.clone())));
         all.extend(properties(&self.settings)?.into_iter().map(|(key, value)| (key.into(), value.into())));
         Ok(all)
+    }
+
+    pub fn explain(jobs: &[Job]) -> Result<String> {
+        differential_deltalake_connectors::explain(jobs, &TerminalObserver(ProgressBar::hidden()))
     }
 
     pub fn run(self, jobs: Vec<Job>) -> Result<()> {

@@ -74,6 +74,9 @@ pub struct SqlArguments {
     /// What a name in FROM stands for: anything that `ddlake load` takes. A name may be given several files
     #[arg(long = "input", value_name = "NAME=PATH")]
     inputs: Vec<String>,
+    /// Print each statement's plan and what it keeps in memory, and write nothing
+    #[arg(long)]
+    explain: bool,
     #[command(flatten)]
     flags: JobFlags,
 }
@@ -111,6 +114,10 @@ impl SqlArguments {
         let mut jobs = sql.jobs().map_err(|error| error.at(&name))?;
         for job in &mut jobs {
             job.place = job.place.take().map(|place| format!("{name}: the statement at {place}"));
+        }
+        if self.explain {
+            let plans = JobFlags::explain(&jobs)?;
+            return crate::print(|out| plans.lines().try_for_each(|line| writeln!(out, "{}", crate::printable(line))));
         }
         self.flags.run(jobs)
     }

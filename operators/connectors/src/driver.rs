@@ -107,7 +107,7 @@ pub fn run(jobs: Vec<Job>, follow: bool, cluster: Cluster, observer: Arc<dyn Obs
 }
 
 /// Prefixes an error with the job's name, if it has one.
-fn with_job_name(job: &Job, error: Error) -> Error {
+pub(crate) fn with_job_name(job: &Job, error: Error) -> Error {
     match &job.place {
         Some(place) => error.at(place),
         None => error,

@@ -11,6 +11,7 @@
 
 mod change_events;
 mod driver;
+mod explain;
 mod files;
 mod input_writer;
 mod job;
@@ -20,6 +21,7 @@ mod settings;
 mod stored_inputs;
 
 pub use driver::run;
+pub use explain::explain;
 pub use job::{Job, JobInput, Loaded, Observer};
 pub use query::{Batches, PlannedQuery, Query, QueryInput, is_text_column, text_column};
 pub use settings::Settings;

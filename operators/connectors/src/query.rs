@@ -39,7 +39,7 @@ pub trait Query: Send + Sync + std::fmt::Display {
     fn input_name(&self, nth: usize) -> &str;
 
     /// Plans the query for inputs with these schemas. `table` has the target table's columns, if it exists. `keys`
-    /// are its merge keys and partition columns, in which different texts must stay apart.
+    /// are its merge keys and partition columns, in which different texts must stay apart. `input_bytes` decides the order of joins.
     ///
     /// An input of files also offers a [`text_column`] for each column of numbers whose text may differ from a cast's.
     fn plan(
@@ -47,6 +47,7 @@ pub trait Query: Send + Sync + std::fmt::Display {
         inputs: Vec<SchemaRef>,
         table: Option<Fields>,
         keys: &[String],
+        input_bytes: &[u64],
     ) -> Result<Box<dyn PlannedQuery>>;
 }
 
@@ -68,6 +69,12 @@ pub trait PlannedQuery {
 
     /// A text that differs between two plans of one query unless each can restore the other's state.
     fn describe_state(&self) -> String;
+
+    /// A source's filter that every row passes which the query needs from an input.
+    fn source_filter(&self, nth: usize) -> Option<String>;
+
+    /// Describes the plan, given whether each input never retracts a row.
+    fn explain(&self, is_append_only: &[bool]) -> String;
 
     /// Builds the query's dataflow. `start` carries one row, in the epoch of the restored state or else the run's first.
     fn build<'scope>(self: Box<Self>, inputs: Vec<QueryInput<'scope>>, start: Batches<'scope>) -> Batches<'scope>;

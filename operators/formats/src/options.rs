@@ -32,6 +32,7 @@ const PROPERTIES: &[&str] = &[
     "rejects",
     "settle",
     "schema",
+    "name_column",
 ];
 
 /// What to do with a loaded file whose content has changed.
@@ -93,6 +94,8 @@ pub struct FileOptions {
     pub settle: Option<Duration>,
     /// The types of some columns of a query's text files.
     pub schema: Option<SchemaRef>,
+    /// The column that gets the path or URL of each row's file.
+    pub name_column: Option<String>,
 }
 
 impl FileOptions {
@@ -152,6 +155,7 @@ impl FileOptions {
             ("date_order", "none") => self.date_order = Some(DateOrder::None),
             ("date_order", _) => return Err(bad("dmy, mdy, ymd or none")),
             ("schema", _) => self.schema = Some(columns::parse(value)?.into()),
+            ("name_column", _) => self.name_column = Some(value.into()),
             ("rejects", _) => self.rejects = Some(value.into()),
             ("settle", _) => self.settle = Some(duration(key, value).map_err(|_| bad("a duration such as 5s or 2m"))?),
             _ => {

@@ -8,11 +8,11 @@ use sqlparser::ast::*;
 use sqlparser::keywords::Keyword;
 use sqlparser::tokenizer::{Location, TokenWithSpan};
 
+use crate::clauses::GENERATORS;
 use crate::limits::check_size;
 use crate::statement::{describe_location, is_keyword};
+use crate::translate::aggregates::{WINDOW_FUNCTIONS, aggregates, is_aggregate};
 use differential_deltalake_expressions::functions::{FUNCTIONS, VOLATILE};
-
-pub const AGGREGATES: [&str; 5] = ["count", "sum", "avg", "min", "max"];
 
 /// The limit on an expression's depth, and on the numbers of tables and SELECTs. Each bounds a recursion.
 const MAX_DEPTH: usize = 256;
@@ -43,36 +43,35 @@ pub fn audit(query: &Query, tokens: &[TokenWithSpan]) -> differential_deltalake_
     check_size(query, tokens[0].span.start).map(|()| audit.properties)
 }
 
-/// Functions of Spark or DuckDB that are not offered, with what to write instead.
+/// Functions of Spark or DuckDB that are not offered, with what gives the same answer or why nothing does.
 const REPLACEMENTS: &[(&[&str], &str)] = &[
-    (&["strftime"], "`to_char(time, pattern)`"),
-    (&["strptime"], "`to_timestamp(text, pattern)`"),
-    (&["last_day"], "`CAST(date_trunc('month', day) + INTERVAL '1' MONTH AS date) - 1`"),
-    (&["year", "quarter", "month", "week", "day", "hour", "minute", "second"], "`extract(unit FROM time)`"),
-    (&["dayofmonth", "dayofweek", "dayofyear", "weekday", "weekofyear", "epoch"], "`extract(unit FROM time)`"),
-    (&["date_add", "dateadd", "date_sub", "add_months"], "`+` or `-` with an INTERVAL"),
-    (&["date_diff", "datediff"], "`-`, which gives the days between two dates"),
-    (&["unix_timestamp"], "`to_unixtime`"),
-    (&["date"], "`CAST(value AS date)`"),
-    (&["if", "iff"], "CASE"),
-    (&["mod"], "`%`"),
-    (&["len"], "`length`"),
-    (&["lcase"], "`lower`"),
-    (&["ucase"], "`upper`"),
-    (&["ceiling"], "`ceil`"),
-    (&["sign"], "`signum`"),
-    (&["regexp_matches"], "`regexp_like`"),
-    (&["regexp_extract"], "`regexp_replace` with a group"),
+    (&["hash"], "each engine has its own, so use `md5` or `sha256`, which give other values"),
+    (&["from_json", "json_transform"], "read each field with `get_json_object`, and cast it"),
+    (&["transform", "filter", "list_transform", "list_filter"], "use UNNEST, and then `array_agg`"),
+    (&["mode"], "count each value with GROUP BY, and then use `max_by`"),
 ];
 
 /// The advice for a function that is not offered. A function with a similar name is suggested only for a likely typo.
 fn replacement(name: &str) -> String {
     if let Some((_, instead)) = REPLACEMENTS.iter().find(|(names, _)| names.contains(&name)) {
-        return format!("use {instead}");
+        return instead.to_string();
     }
     let max_edits = if name.len() < 6 { 1 } else { 2 };
-    let offered = FUNCTIONS.keys().copied().chain(AGGREGATES);
+    let offered = FUNCTIONS.keys().copied().chain(aggregates()).chain(WINDOW_FUNCTIONS);
     format!("use another{}", suggestion(name, offered.filter(|other| levenshtein(name, other) <= max_edits)))
+}
+
+/// Whether a join only gives each row the items of a list, and so holds no state.
+fn only_unnests(join: &Join) -> bool {
+    let is_true = |own: &Expr| matches!(own, Expr::Value(own) if own.value == Value::Boolean(true));
+    matches!(join.relation, TableFactor::UNNEST { .. })
+        && match &join.join_operator {
+            JoinOperator::CrossJoin(_) | JoinOperator::Join(_) | JoinOperator::Inner(_) => true,
+            JoinOperator::Left(JoinConstraint::On(own)) | JoinOperator::LeftOuter(JoinConstraint::On(own)) => {
+                is_true(own)
+            }
+            _ => false,
+        }
 }
 
 impl Audit<'_> {
@@ -107,14 +106,11 @@ impl Audit<'_> {
         match body {
             SetExpr::Select(_) | SetExpr::Query(_) => {}
             SetExpr::Values(_) => self.properties.holds_state = true,
-            SetExpr::SetOperation { op: SetOperator::Union, set_quantifier, left, right } => {
-                self.properties.holds_state |= !matches!(set_quantifier, SetQuantifier::All | SetQuantifier::AllByName);
+            SetExpr::SetOperation { op, set_quantifier, left, right } => {
+                self.properties.holds_state |= *op != SetOperator::Union
+                    || !matches!(set_quantifier, SetQuantifier::All | SetQuantifier::AllByName);
                 self.body(left)?;
                 self.body(right)?;
-            }
-            SetExpr::SetOperation { op, right, .. } => {
-                let keyword = if *op == SetOperator::Intersect { Keyword::INTERSECT } else { Keyword::EXCEPT };
-                self.refuse(&op.to_string(), keyword, &**right, "use a join")?;
             }
             other => self.refuse(
                 other.to_string().split(' ').next().unwrap_or_default(),
@@ -128,7 +124,7 @@ impl Audit<'_> {
 
     fn joins(&mut self, from: &TableWithJoins) -> Checked {
         use JoinOperator::*;
-        self.properties.holds_state |= !from.joins.is_empty();
+        self.properties.holds_state |= !from.joins.iter().all(only_unnests);
         if let TableFactor::NestedJoin { table_with_joins, .. } = &from.relation {
             self.joins(table_with_joins)?;
         }
@@ -138,7 +134,18 @@ impl Audit<'_> {
             }
             if !matches!(
                 join.join_operator,
-                Join(_) | Inner(_) | Left(_) | LeftOuter(_) | Right(_) | RightOuter(_) | FullOuter(_) | CrossJoin(_)
+                Join(_)
+                    | Inner(_)
+                    | Left(_)
+                    | LeftOuter(_)
+                    | Right(_)
+                    | RightOuter(_)
+                    | FullOuter(_)
+                    | CrossJoin(_)
+                    | Semi(_)
+                    | LeftSemi(_)
+                    | Anti(_)
+                    | LeftAnti(_)
             ) {
                 let text = join.to_string();
                 let words = text
@@ -150,7 +157,7 @@ impl Audit<'_> {
                     &format!("the {words} join"),
                     Keyword::JOIN,
                     &join.relation,
-                    "use an inner, left, right or full join",
+                    "use an inner, left, right, full, semi or anti join",
                 )?;
             }
         }
@@ -160,38 +167,32 @@ impl Audit<'_> {
     fn function(&mut self, function: &Function) -> Checked {
         let (name, here) = (function.name.to_string().to_lowercase(), Keyword::NoKeyword);
         let list = if let FunctionArguments::List(list) = &function.args { Some(list) } else { None };
-        if function.over.is_some() {
+        let has_clauses = !function.within_group.is_empty() || list.is_some_and(|list| !list.clauses.is_empty());
+        let is_of_window = WINDOW_FUNCTIONS.contains(&&*name);
+        if is_aggregate(&name) || (is_of_window && function.over.is_some() && function.filter.is_none()) {
+            self.properties.holds_state = true;
+        } else if is_of_window {
             self.refuse(
-                &format!("the window function {name}(…) OVER"),
+                &format!("{name} with FILTER, or without OVER,"),
                 here,
                 &function.name,
-                "use GROUP BY and a join",
+                "write `OVER (…)` after it",
             )?;
-        } else if !function.within_group.is_empty() || list.is_some_and(|list| !list.clauses.is_empty()) {
-            self.refuse(&format!("an ordered {name}(…)"), here, &function.name, "leave the order out")?;
-        } else if AGGREGATES.contains(&&*name) {
-            self.properties.holds_state = true;
-            if list.is_some_and(|list| list.args.len() > 1) {
-                self.refuse(&format!("{name} of several arguments"), here, &function.name, "give it one")?;
-            }
         } else if VOLATILE.contains(&&*name) {
             self.refuse(
                 &format!("the function {name}"),
                 here,
                 &function.name,
-                "a row must give the same result each time, so use a literal",
+                "its value would change while the inputs do not, so apply it when you read the table, or join an input \
+                 that holds the value",
             )?;
-        } else if !FUNCTIONS.contains_key(&*name) {
-            let is_aggregate = datafusion_functions_aggregate::all_default_aggregate_functions()
-                .iter()
-                .any(|other| other.name() == name || other.aliases().contains(&name));
-            let remedy = if is_aggregate {
-                "the aggregates are count, sum, avg, min and max".into()
-            } else {
-                replacement(&name)
-            };
-            self.refuse(&format!("the function {name}"), here, &function.name, &remedy)?;
+        } else if !FUNCTIONS.contains_key(&*name) && !GENERATORS.iter().any(|(own, ..)| *own == name) {
+            self.refuse(&format!("the function {name}"), here, &function.name, &replacement(&name))?;
+        } else if has_clauses || function.over.is_some() || function.filter.is_some() {
+            let what = format!("{name}, which is no aggregate, with ORDER BY, FILTER or OVER");
+            self.refuse(&what, here, &function.name, "leave that out")?;
         }
+        self.properties.drops_rows |= GENERATORS.iter().any(|(own, ..)| *own == name);
         ControlFlow::Continue(())
     }
 }
@@ -200,20 +201,19 @@ impl Visitor for Audit<'_> {
     type Break = Error;
 
     fn pre_visit_query(&mut self, query: &Query) -> Checked {
-        const UNORDERED: &str = "a table's rows have no order, so leave it to the reader";
-        if let Some(order) = &query.order_by {
-            self.refuse("ORDER BY", Keyword::ORDER, order, UNORDERED)?;
-        }
-        match &query.limit_clause {
-            Some(offset @ LimitClause::LimitOffset { limit: None, .. }) => {
-                self.refuse("OFFSET", Keyword::OFFSET, offset, UNORDERED)?
-            }
-            Some(limit) => self.refuse("LIMIT", Keyword::LIMIT, limit, UNORDERED)?,
-            None => {}
+        self.properties.holds_state |= query.limit_clause.is_some()
+            || query.fetch.is_some()
+            || query.with.as_ref().is_some_and(|with| with.recursive);
+        if let Some(fetch) = query.fetch.as_ref().filter(|own| own.with_ties || own.percent) {
+            self.refuse("FETCH with TIES or PERCENT", Keyword::FETCH, fetch, "use QUALIFY with `rank` or `ntile`")?;
         }
         let clauses = [
-            (query.with.as_ref().is_some_and(|with| with.recursive), "WITH RECURSIVE", Keyword::RECURSIVE),
-            (query.fetch.is_some(), "FETCH", Keyword::FETCH),
+            (
+                query.fetch.is_some()
+                    && !matches!(query.limit_clause, None | Some(LimitClause::LimitOffset { limit: None, .. })),
+                "FETCH beside LIMIT",
+                Keyword::FETCH,
+            ),
             (!query.locks.is_empty() || query.for_clause.is_some(), "FOR", Keyword::FOR),
             (query.settings.is_some(), "SETTINGS", Keyword::SETTINGS),
             (query.format_clause.is_some(), "FORMAT", Keyword::FORMAT),
@@ -224,30 +224,33 @@ impl Visitor for Audit<'_> {
     }
 
     fn pre_visit_select(&mut self, select: &Select) -> Checked {
-        let (groups, modifiers) = match &select.group_by {
-            GroupByExpr::All(modifiers) => (true, modifiers),
-            GroupByExpr::Expressions(keys, modifiers) => (!keys.is_empty(), modifiers),
+        let (groups, has_other_modifier) = match &select.group_by {
+            GroupByExpr::All(modifiers) => (true, !modifiers.is_empty()),
+            GroupByExpr::Expressions(keys, modifiers) => {
+                (!keys.is_empty(), modifiers.len() > 1 || modifiers.contains(&GroupByWithModifier::Totals))
+            }
         };
         self.selects += 1;
         let clauses = [
             (self.selects > MAX_DEPTH, "a query of more than 256 SELECTs", Keyword::SELECT),
-            (matches!(select.distinct, Some(Distinct::On(_))), "DISTINCT ON", Keyword::DISTINCT),
             (select.top.is_some(), "TOP", Keyword::TOP),
             (select.into.is_some(), "SELECT INTO", Keyword::INTO),
-            (!select.lateral_views.is_empty(), "LATERAL VIEW", Keyword::LATERAL),
             (select.prewhere.is_some(), "PREWHERE", Keyword::PREWHERE),
             (!select.connect_by.is_empty(), "CONNECT BY", Keyword::CONNECT),
-            (!modifiers.is_empty(), "GROUP BY with ROLLUP, CUBE or TOTALS", Keyword::GROUP),
+            (has_other_modifier, "this modifier of GROUP BY", Keyword::GROUP),
             (!select.cluster_by.is_empty(), "CLUSTER BY", Keyword::CLUSTER),
             (!select.distribute_by.is_empty(), "DISTRIBUTE BY", Keyword::DISTRIBUTE),
             (!select.sort_by.is_empty(), "SORT BY", Keyword::SORT),
-            (!select.named_window.is_empty(), "WINDOW", Keyword::WINDOW),
-            (select.qualify.is_some(), "QUALIFY", Keyword::QUALIFY),
         ];
         self.refuse_any(&clauses, &select.select_token.0)?;
         let properties = &mut self.properties;
-        properties.holds_state |=
-            groups || select.having.is_some() || select.from.len() != 1 || select.distinct == Some(Distinct::Distinct);
+        let is_list = |from: &TableWithJoins| matches!(from.relation, TableFactor::UNNEST { .. });
+        let has_one_table =
+            select.from.split_first().is_some_and(|(first, others)| !is_list(first) && others.iter().all(is_list));
+        properties.holds_state |= groups
+            || select.having.is_some()
+            || !has_one_table
+            || !matches!(select.distinct, None | Some(Distinct::All));
         properties.drops_rows |= select.selection.is_some();
         properties.has_wildcard |= select.projection.is_empty()
             || select
@@ -284,9 +287,12 @@ impl Visitor for Audit<'_> {
                 }
                 _ => "a table's name with a schema",
             },
-            TableFactor::Derived { lateral: true, .. } => "LATERAL",
             TableFactor::Derived { .. } | TableFactor::NestedJoin { .. } => return ControlFlow::Continue(()),
-            TableFactor::UNNEST { .. } => "UNNEST",
+            TableFactor::UNNEST { array_exprs, with_offset: false, .. } if array_exprs.len() == 1 => {
+                self.properties.drops_rows = true;
+                return ControlFlow::Continue(());
+            }
+            TableFactor::UNNEST { .. } => "UNNEST of several lists, or WITH OFFSET,",
             TableFactor::Pivot { .. } => "PIVOT",
             TableFactor::Unpivot { .. } => "UNPIVOT",
             _ => "this kind of table",
@@ -295,7 +301,6 @@ impl Visitor for Audit<'_> {
     }
 
     fn pre_visit_expr(&mut self, expr: &Expr) -> Checked {
-        const JOIN: &str = "join with a subquery in FROM";
         self.depth += 1;
         match expr {
             _ if self.depth > MAX_DEPTH => self.refuse(
@@ -305,26 +310,13 @@ impl Visitor for Audit<'_> {
                 "use IN, or parentheses that halve it",
             ),
             Expr::Function(function) => self.function(function),
-            Expr::Exists { subquery, .. } => self.refuse("EXISTS", Keyword::EXISTS, &**subquery, JOIN),
-            Expr::InSubquery { subquery, .. } => self.refuse("IN with a subquery", Keyword::IN, &**subquery, JOIN),
-            Expr::Subquery(subquery) => {
-                self.refuse("a subquery in an expression", Keyword::NoKeyword, &**subquery, JOIN)
+            Expr::Exists { .. } | Expr::InSubquery { .. } | Expr::Subquery(_) => {
+                self.properties.holds_state = true;
+                ControlFlow::Continue(())
             }
-            Expr::AnyOp { .. } | Expr::AllOp { .. } => {
-                self.refuse("a comparison with ANY or ALL", Keyword::NoKeyword, expr, "use IN, or a join")
+            Expr::AnyOp { right, .. } | Expr::AllOp { right, .. } if !matches!(**right, Expr::Subquery(_)) => {
+                self.refuse("ANY or ALL of a list", Keyword::NoKeyword, expr, "give it `(SELECT unnest(list))`")
             }
-            Expr::BinaryOp { op: BinaryOperator::DuckIntegerDivide, .. } => {
-                self.refuse("the operator //", Keyword::NoKeyword, expr, "write `CAST(a / b AS bigint)`")
-            }
-            Expr::Rollup(_) => self.refuse("ROLLUP", Keyword::ROLLUP, expr, "use UNION ALL"),
-            Expr::Cube(_) => self.refuse("CUBE", Keyword::CUBE, expr, "use UNION ALL"),
-            Expr::GroupingSets(_) => self.refuse("GROUPING SETS", Keyword::GROUPING, expr, "use UNION ALL"),
-            Expr::CompoundFieldAccess { access_chain, .. }
-                if access_chain.iter().any(|step| matches!(step, AccessExpr::Subscript(_))) =>
-            {
-                self.refuse("a subscript", Keyword::NoKeyword, expr, "write `a.b` for a struct's field")
-            }
-            Expr::Array(_) => self.refuse("an array literal", Keyword::NoKeyword, expr, "use columns"),
             Expr::Value(ValueWithSpan { value: Value::Placeholder(_), .. }) => {
                 self.refuse("a parameter", Keyword::NoKeyword, expr, "use a literal")
             }

@@ -1,240 +1,68 @@
-//! Gets a query's logical plan from DataFusion, and compiles it into plan nodes.
+//! Compiles relations into plan nodes, whose expressions are bound to the positions of their columns.
 
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
-use datafusion_common::config::ConfigOptions;
-use datafusion_common::tree_node::{Transformed, TreeNode};
-use datafusion_common::{DFSchema, DataFusionError, ScalarValue, TableReference, plan_datafusion_err};
-use datafusion_expr::expr::AggregateFunction;
-use datafusion_expr::planner::{ContextProvider, ExprPlanner, TypePlanner};
-use datafusion_expr::type_coercion::functions::fields_with_udf;
-use datafusion_expr::{
-    AggregateUDF, Expr, HigherOrderUDF, JoinType, LogicalPlan, LogicalPlanBuilder, ScalarUDF, TableSource, WindowUDF,
-};
-use differential_deltalake_connectors::is_text_column;
-use differential_deltalake_core::error::{Error, Result, bail, error};
-use sqlparser::ast::{self, VisitMut};
-
-use crate::aggregate::{Aggregate, AggregateCall, SUM_OF_SECONDS};
-use crate::audit::AGGREGATES;
-use crate::join::Join;
-use crate::number_texts::WantsText;
-use crate::plan_node::PlanNode;
-use crate::resolve::plan_query;
-use crate::rewrite::{conditions, rewrite};
-use crate::step::Step;
-use crate::syntax::{SyntaxPlanner, SyntaxRewriter};
+use arrow::datatypes::{Field, FieldRef, Fields, Schema, SchemaRef};
+use datafusion_common::{DFSchema, ScalarValue};
+use datafusion_expr::Expr;
+use differential_deltalake_core::error::Result;
 use differential_deltalake_expressions::bind::{bind, condition};
 use differential_deltalake_expressions::casts::cast;
 use differential_deltalake_expressions::comparison::comparable;
 use differential_deltalake_expressions::expression::Expression;
-use differential_deltalake_expressions::functions::{self, FUNCTIONS};
 use differential_deltalake_expressions::types::INTERVAL;
 
-/// An input's schema. DataFusion's own `LogicalTableSource` would claim to apply filters itself.
-struct InputSource(SchemaRef);
+use crate::aggregate::{Aggregate, AggregateCall};
+use crate::join::Join;
+use crate::plan_node::{PlanNode, PlanNodes};
+use crate::planner::planning_error;
+use crate::relation::{
+    self, Call, FrameBound, Function, JoinKind, Named, Operator, Origin, Partitions, Relation, RelationalPlan,
+    WindowCall, as_equality, cannot_fail, column, passed, reads_only,
+};
+use crate::sorted::{SortedRows, TopK, Window};
+use crate::step::Step;
 
-impl TableSource for InputSource {
-    fn schema(&self) -> SchemaRef {
-        self.0.clone()
-    }
+/// A plan node, and the columns that it gives.
+struct Compiled {
+    node: PlanNode,
+    fields: Vec<FieldRef>,
 }
 
-struct Catalog<'a> {
-    names: &'a [&'a str],
-    inputs: &'a [SchemaRef],
-    options: ConfigOptions,
-    planners: Vec<Arc<dyn ExprPlanner>>,
+#[derive(Default)]
+struct Compiler {
+    /// The columns of the shared relations and of the work tables.
+    origins: HashMap<Origin, Vec<FieldRef>>,
 }
 
-impl Catalog<'_> {
-    fn source(&self, name: &TableReference, has_texts: bool) -> Result<Arc<dyn TableSource>, DataFusionError> {
-        let at = self
-            .names
-            .iter()
-            .position(|own| *own == name.table())
-            .ok_or_else(|| plan_datafusion_err!("there is no input `{name}`"))?;
-        let fields = self.inputs[at].fields().iter().filter(|field| has_texts || !is_text_column(field.name()));
-        let fields = fields.map(|field| Field::new(field.name().to_lowercase(), field.data_type().clone(), true));
-        Ok(Arc::new(InputSource(Arc::new(Schema::new(fields.collect::<Fields>())))))
+pub fn compile(plan: &RelationalPlan) -> Result<PlanNodes> {
+    let (mut compiler, mut shared) = (Compiler::default(), Vec::new());
+    for (nth, relation) in plan.shared.iter().enumerate() {
+        shared.push(compiler.compile(relation)?.node);
+        compiler.origins.insert(Origin::Shared(nth), relation.fields.clone());
     }
-
-    /// Gives a scan its input's text columns. They are hidden until the query's names and `*` have been resolved.
-    fn with_text_columns(&self, node: LogicalPlan) -> Result<Transformed<LogicalPlan>, DataFusionError> {
-        let LogicalPlan::TableScan(scan) = node else { return Ok(Transformed::no(node)) };
-        let source = self.source(&scan.table_name, true)?;
-        LogicalPlanBuilder::scan(scan.table_name, source, None)?.build().map(Transformed::yes)
-    }
+    Ok(PlanNodes { root: compiler.compile(&plan.root)?.node, shared })
 }
 
-impl ContextProvider for Catalog<'_> {
-    fn get_table_source(&self, name: TableReference) -> Result<Arc<dyn TableSource>, DataFusionError> {
-        self.source(&name, false)
-    }
-
-    fn get_expr_planners(&self) -> &[Arc<dyn ExprPlanner>] {
-        &self.planners
-    }
-
-    fn get_type_planner(&self) -> Option<Arc<dyn TypePlanner>> {
-        Some(Arc::new(SyntaxPlanner))
-    }
-
-    fn get_function_meta(&self, name: &str) -> Option<Arc<ScalarUDF>> {
-        functions::find(name).map(|function| Arc::new(function.into()))
-    }
-
-    fn get_aggregate_meta(&self, name: &str) -> Option<Arc<AggregateUDF>> {
-        let all = AGGREGATES.contains(&name).then(datafusion_functions_aggregate::all_default_aggregate_functions)?;
-        all.into_iter().find(|function| function.name() == name)
-    }
-
-    fn get_higher_order_meta(&self, _: &str) -> Option<Arc<HigherOrderUDF>> {
-        None
-    }
-
-    fn get_window_meta(&self, _: &str) -> Option<Arc<WindowUDF>> {
-        None
-    }
-
-    fn get_variable_type(&self, _: &[String]) -> Option<DataType> {
-        None
-    }
-
-    fn options(&self) -> &ConfigOptions {
-        &self.options
-    }
-
-    fn udf_names(&self) -> Vec<String> {
-        FUNCTIONS.keys().map(ToString::to_string).collect()
-    }
-
-    fn udaf_names(&self) -> Vec<String> {
-        AGGREGATES.map(String::from).into()
-    }
-
-    fn higher_order_function_names(&self) -> Vec<String> {
-        Vec::new()
-    }
-
-    fn udwf_names(&self) -> Vec<String> {
-        Vec::new()
-    }
+fn schema(fields: &[FieldRef]) -> SchemaRef {
+    Arc::new(Schema::new(fields))
 }
 
-/// DataFusion prints syntax that it does not support as a Rust value. This keeps only the name of that value.
-fn without_syntax_tree(message: &str) -> String {
-    let prints_tree = message.contains(" { ") || message.contains("Span(");
-    match message.split_once(": ") {
-        Some(("Unsupported ast node in sqltorel", tree)) => {
-            format!("the syntax {} is not supported", tree.split([' ', '(']).next().unwrap_or_default())
-        }
-        Some((cause, _)) if prints_tree && cause.contains("upported") => cause.into(),
-        _ => message.into(),
-    }
+fn names(fields: &[FieldRef]) -> impl Iterator<Item = &String> {
+    fields.iter().map(|field| field.name())
 }
 
-fn planning_error(cause: DataFusionError) -> Error {
-    let at = cause
-        .diagnostic()
-        .and_then(|diagnostic| diagnostic.span)
-        .map(|span| format!("at line {}, column {}, ", span.start.line, span.start.column));
-    let message = cause.find_root().message().replace("Internal error: ", "");
-    // It may go on to list every signature of a function.
-    let message = match (message.split_once(" failed to match any signature"), message.split_once("but received ")) {
-        (Some((function, _)), Some((_, received))) => {
-            format!(
-                "{function} cannot take {}, which needs a CAST",
-                received.split(" (DataType").next().unwrap_or_default()
-            )
-        }
-        _ => message.split("Candidate functions:").next().unwrap_or_default().into(),
-    };
-    let message = message.split_whitespace().take(60).collect::<Vec<_>>().join(" ");
-    let message = without_syntax_tree(&message);
-    if message.starts_with("Function 'avg'") && message.contains("Interval") {
-        return error!(Options, "avg is not supported on an interval; {SUM_OF_SECONDS}");
-    }
-    error!(
-        Options,
-        "{}the query cannot be planned: {}; correct it",
-        at.unwrap_or_default(),
-        message.split(" This issue was likely").next().unwrap_or_default().trim_end_matches('.')
-    )
+fn planned<T>(result: datafusion_common::Result<T>) -> Result<T> {
+    result.map_err(planning_error)
 }
 
-pub fn logical_plan(
-    mut query: Box<ast::Query>,
-    names: &[&str],
-    inputs: &[SchemaRef],
-    wants_text: WantsText,
-) -> Result<LogicalPlan> {
-    _ = VisitMut::visit(&mut query, &mut SyntaxRewriter);
-    let mut options = ConfigOptions::default();
-    let parser = &mut options.sql_parser;
-    (parser.parse_float_as_decimal, parser.collect_spans, parser.map_string_types_to_utf8view) = (true, true, false);
-    let planners: Vec<Arc<dyn ExprPlanner>> = vec![
-        Arc::new(SyntaxPlanner),
-        Arc::new(datafusion_functions::core::planner::CoreFunctionPlanner::default()),
-        Arc::new(datafusion_functions_aggregate::planner::AggregateFunctionPlanner),
-    ];
-    let catalog = Catalog { names, inputs, options, planners };
-    let plan = plan_query(&catalog, *query).and_then(|plan| plan.transform_up(|node| catalog.with_text_columns(node)));
-    plan.and_then(|plan| rewrite(plan.data, wants_text)).map_err(planning_error)
-}
-
-/// The Arrow schema of a plan. Every column is nullable, because nullability matters only to the planner.
-fn columns(schema: &DFSchema) -> SchemaRef {
-    Arc::new(Schema::new(
-        schema
-            .fields()
-            .iter()
-            .map(|field| Field::new(field.name(), field.data_type().clone(), true))
-            .collect::<Fields>(),
-    ))
-}
-
-fn expressions<'a>(exprs: impl IntoIterator<Item = &'a Expr>, input: &DFSchema) -> Result<Vec<Expression>> {
-    exprs.into_iter().map(|expr| bind(expr, input).map_err(planning_error)).collect()
-}
-
-/// One filter for each conjunct of `predicate`. A filter sees only the rows that passed the earlier ones.
-fn filters(predicate: &Expr, input: &DFSchema) -> Result<Vec<Step>> {
-    let parts = expressions(&conditions(predicate.clone(), input), input)?.into_iter();
-    let parts = parts.filter(|part| part.as_literal() != Some(&true.into()));
-    parts.map(|part| Ok(Step::Filter(condition(part).map_err(planning_error)?.into()))).collect()
-}
-
-/// Binds `exprs`, and casts each to the type of its column in `schema`.
-fn bind_as(exprs: &[Expr], input: &DFSchema, schema: &Schema) -> Result<Vec<Expression>> {
-    let values = expressions(exprs, input)?.into_iter().zip(schema.fields());
-    values.map(|(value, field)| cast(value, field.data_type()).map_err(planning_error)).collect()
-}
-
-/// A step that gives `exprs` as the columns of `schema`.
-fn project_as(exprs: &[Expr], input: &DFSchema, schema: SchemaRef) -> Result<Step> {
-    Ok(Step::Project(bind_as(exprs, input, &schema)?.into_iter().map(Arc::new).collect(), schema))
-}
-
-/// A step that outputs `values` as unnamed columns, and the schema of those.
-fn project(values: Vec<Expression>) -> (Step, SchemaRef) {
-    let fields = values.iter().map(|value| Field::new("", value.data_type().clone(), true));
-    let schema = Arc::new(Schema::new(fields.collect::<Fields>()));
-    (Step::Project(values.into_iter().map(Arc::new).collect(), schema.clone()), schema)
-}
-
-/// An aggregate's argument. It is null for a row that the aggregate's FILTER drops.
-fn aggregate_argument(call: &AggregateFunction, input: &DFSchema) -> Result<Expression, DataFusionError> {
-    let argument = call.params.args.first();
-    let value = bind(argument.ok_or_else(|| plan_datafusion_err!("{} has no argument", call.func.name()))?, input)?;
-    let taken = fields_with_udf(&[Field::new("", value.data_type().clone(), true).into()], &*call.func)?;
-    let taken = taken.first().map_or(value.data_type(), |field| field.data_type()).clone();
-    let value = cast(value, &taken)?;
-    let Some(filter) = &call.params.filter else { return Ok(value) };
-    let null = Expression::literal(ScalarValue::try_from(&taken)?);
-    Ok(Expression::case(false, vec![condition(bind(filter, input)?)?, value, null], taken))
+/// One filter for each condition, those that cannot fail first. A filter sees only the rows that passed the earlier ones.
+fn filters<'a>(conditions: impl IntoIterator<Item = &'a Expr>, input: &DFSchema) -> Result<Vec<Step>> {
+    let mut conditions = Vec::from_iter(conditions);
+    conditions.sort_by_cached_key(|own| !cannot_fail(own, input));
+    conditions.into_iter().map(|own| Ok(Step::Filter(planned(bind(own, input).and_then(condition))?.into()))).collect()
 }
 
 fn literal_rows(rows: &[Vec<Expr>], schema: &SchemaRef) -> Option<RecordBatch> {
@@ -247,108 +75,215 @@ fn literal_rows(rows: &[Vec<Expr>], schema: &SchemaRef) -> Option<RecordBatch> {
     RecordBatch::try_new(schema.clone(), schema.fields().iter().enumerate().map(column).collect::<Option<_>>()?).ok()
 }
 
-/// Compiles a logical plan. A scan refers to its input by the position in `names`.
-pub fn compile(plan: &LogicalPlan, names: &[&str]) -> Result<PlanNode> {
-    let (schema, step) =
-        (columns(plan.schema()), |input: &LogicalPlan, step| Ok(PlanNode::Step(compile(input, names)?.into(), step)));
-    match plan {
-        LogicalPlan::TableScan(scan)
-            if let Some(nth) = names.iter().position(|name| *name == scan.table_name.table()) =>
-        {
-            Ok(PlanNode::Scan(nth, schema))
+impl Compiled {
+    fn step(self, step: Step) -> Self {
+        Self { node: PlanNode::Step(self.node.into(), step), ..self }
+    }
+
+    fn schema(&self) -> Result<DFSchema> {
+        planned(relation::schema_of(&self.fields))
+    }
+
+    fn with_columns(self, values: Vec<Expression>, fields: Vec<FieldRef>) -> Self {
+        Self {
+            node: self.step(Step::Project(values.into_iter().map(Arc::new).collect(), schema(&fields))).node,
+            fields,
         }
-        LogicalPlan::SubqueryAlias(alias) => compile(&alias.input, names),
-        LogicalPlan::EmptyRelation(empty) => {
-            Ok(if empty.produce_one_row { PlanNode::Start } else { PlanNode::Union(Vec::new()) })
-        }
-        LogicalPlan::Values(values) if let Some(rows) = literal_rows(&values.values, &schema) => {
-            Ok(PlanNode::Rows(rows))
-        }
-        // An item could not be folded into a literal. If it fails, it does so when the query runs.
-        LogicalPlan::Values(values) => {
-            let row = |row: &Vec<Expr>| {
-                Ok(PlanNode::Step(PlanNode::Start.into(), project_as(row, &DFSchema::empty(), schema.clone())?))
-            };
-            values.values.iter().map(row).collect::<Result<_>>().map(PlanNode::Union)
-        }
-        LogicalPlan::Filter(filter) => {
-            let steps = filters(&filter.predicate, filter.input.schema())?.into_iter();
-            Ok(steps.fold(compile(&filter.input, names)?, |node, step| PlanNode::Step(node.into(), step)))
-        }
-        LogicalPlan::Projection(projection) => {
-            step(&projection.input, project_as(&projection.expr, projection.input.schema(), schema)?)
-        }
-        LogicalPlan::Union(union) => {
-            union.inputs.iter().map(|input| compile(input, names)).collect::<Result<_>>().map(PlanNode::Union)
-        }
-        LogicalPlan::Join(join)
-            if matches!(join.join_type, JoinType::Inner | JoinType::Left | JoinType::Right | JoinType::Full) =>
-        {
-            let mut keys = [Vec::new(), Vec::new()];
-            for (left, right) in &join.on {
-                let pair = [bind(left, join.left.schema()), bind(right, join.right.schema())];
-                let pair = pair.into_iter().collect::<Result<_, _>>().and_then(comparable).map_err(planning_error)?;
-                for (keys, key) in keys.iter_mut().zip(pair) {
-                    keys.push(key);
-                }
+    }
+
+    /// Binds values over its columns, and casts each to the type of its own column.
+    fn bind(&self, values: &[Named<Expr>]) -> Result<Vec<Expression>> {
+        let input = self.schema()?;
+        let bound = |(field, value): &Named<Expr>| match value {
+            Expr::Column(own) => {
+                let at = input.index_of_column(own)?;
+                cast(Expression::column(at, self.fields[at].data_type().clone()), field.data_type())
             }
-            let side = |input: &LogicalPlan, mut values: Vec<Expression>| {
-                let own = input.schema().fields().iter().enumerate();
-                values.extend(own.map(|(at, field)| Expression::column(at, field.data_type().clone())));
-                project(values)
-            };
-            let [left, right] = keys;
-            let ((left, of_left), (right, _)) = (side(&join.left, left), side(&join.right, right));
-            let (keys, of_left) = of_left.fields().split_at(join.on.len());
-            let keeps =
-                [JoinType::Left, JoinType::Right].map(|outer| [outer, JoinType::Full].contains(&join.join_type));
-            let filter = join.filter.as_ref().map_or(Ok(Vec::new()), |filter| filters(filter, &join.schema))?;
-            let nulls_match = join.null_equality == datafusion_common::NullEquality::NullEqualsNull;
-            Ok(PlanNode::Join(
-                [compile(&join.left, names)?, compile(&join.right, names)?].into(),
-                Join::new([left, right], keys, of_left.len(), schema, (filter, keeps, nulls_match))?,
-            ))
-        }
-        LogicalPlan::Aggregate(aggregate) => compile_aggregate(aggregate, schema, names),
-        other => bail!(
-            Options,
-            "{} is not supported; write the query without it",
-            other.display().to_string().split(':').next().unwrap_or_default()
-        ),
+            other => cast(bind(other, &input)?, field.data_type()),
+        };
+        planned(values.iter().map(bound).collect())
+    }
+
+    fn project(self, values: &[Named<Expr>]) -> Result<Self> {
+        let bound = self.bind(values)?;
+        Ok(self.with_columns(bound, values.iter().map(|(field, _)| field.clone()).collect()))
+    }
+
+    fn select(self, fields: &[FieldRef]) -> Result<Self> {
+        if self.fields == fields { Ok(self) } else { self.project(&Vec::from_iter(fields.iter().map(passed))) }
+    }
+
+    /// Gives some unnamed values, and then the columns `kept`.
+    fn prepend(self, mut values: Vec<Expression>, kept: &[FieldRef]) -> Result<Self> {
+        let unnamed = values.iter().map(|value| Arc::new(Field::new("", value.data_type().clone(), true)));
+        let fields = unnamed.chain(kept.iter().cloned()).collect();
+        values.extend(self.bind(&Vec::from_iter(kept.iter().map(passed)))?);
+        Ok(self.with_columns(values, fields))
+    }
+
+    /// Gives the partitions' keys, their order, the `arguments`, and then the columns `kept`.
+    fn sorted(self, partitions: &Partitions, arguments: &[&Expr], kept: &[FieldRef]) -> Result<(Self, SortedRows)> {
+        let (Partitions { keys, order }, input) = (partitions, self.schema()?);
+        let values = keys.iter().chain(order.iter().map(|own| &own.expr)).chain(arguments.iter().copied());
+        let rows = self.prepend(planned(values.map(|own| bind(own, &input)).collect())?, kept)?;
+        let sorted = SortedRows::new(&rows.fields, keys.len(), order)?;
+        Ok((rows, sorted))
+    }
+
+    /// Those of its columns that have one of these names.
+    fn among<'a>(&self, names: impl Iterator<Item = &'a String>) -> Vec<FieldRef> {
+        let names: HashSet<_> = names.collect();
+        self.fields.iter().filter(|field| names.contains(field.name())).cloned().collect()
     }
 }
 
-fn compile_aggregate(aggregate: &datafusion_expr::Aggregate, schema: SchemaRef, names: &[&str]) -> Result<PlanNode> {
-    let input = aggregate.input.schema();
-    let (mut values, mut functions) = (bind_as(&aggregate.group_expr, input, &schema)?, Vec::new());
-    for expr in &aggregate.aggr_expr {
-        let Expr::AggregateFunction(call) = expr.clone().unalias_nested().data else {
-            bail!(Options, "the aggregate {expr} is not supported; use another")
+impl Compiler {
+    /// The result has exactly the relation's `fields`.
+    fn compile(&mut self, relation: &Relation) -> Result<Compiled> {
+        let Relation { operator, inputs, fields } = relation;
+        if let Operator::Recursive { id, .. } = operator {
+            self.origins.insert(Origin::WorkTable(*id), inputs[0].fields.clone());
+        }
+        let mut inputs = inputs.iter().map(|input| self.compile(input)).collect::<Result<Vec<_>>>()?;
+        let leaf = |node, fields: &[FieldRef]| Compiled { node, fields: fields.to_vec() };
+        let compiled = match operator {
+            Operator::Read(Origin::Input(nth), columns) => {
+                let sources = columns.iter().map(|(field, source)| Field::clone(field).with_name(source));
+                leaf(PlanNode::Scan(*nth, Arc::new(Schema::new(sources.collect::<Fields>()))), fields)
+            }
+            Operator::Read(origin, columns) => {
+                let own = schema(&self.origins[origin]);
+                let node = if let Origin::Shared(nth) = origin {
+                    PlanNode::Shared(*nth, own)
+                } else {
+                    PlanNode::WorkTable(own)
+                };
+                let source = |name| Expr::Column(datafusion_common::Column::from_name(name));
+                let values: Vec<_> = columns.iter().map(|(field, name)| (field.clone(), source(name))).collect();
+                leaf(node, &self.origins[origin]).project(&values)?
+            }
+            Operator::Start => leaf(PlanNode::Start, &[]),
+            Operator::Values(own, rows) if let Some(rows) = literal_rows(rows, &schema(own)) => {
+                leaf(PlanNode::Rows(rows), own)
+            }
+            // An item could not be folded into a literal. If it fails, it does so when the query runs.
+            Operator::Values(own, rows) => {
+                let row = |row: &Vec<Expr>| {
+                    leaf(PlanNode::Start, &[]).project(&Vec::from_iter(own.iter().cloned().zip(row.clone())))
+                };
+                leaf(PlanNode::Union(rows.iter().map(|own| Ok(row(own)?.node)).collect::<Result<_>>()?), own)
+            }
+            Operator::Filter(conditions) => {
+                filters(conditions, &inputs[0].schema()?)?.into_iter().fold(inputs.remove(0), Compiled::step)
+            }
+            Operator::Extend(values) => {
+                let values: Vec<_> = inputs[0].among(names(fields)).iter().map(passed).chain(values.clone()).collect();
+                inputs.remove(0).project(&values)?
+            }
+            Operator::Project(values) => inputs.remove(0).project(values)?,
+            Operator::Unnest { list, item, position, keeps_empty } => {
+                let (list, kept) = (planned(bind(list, &inputs[0].schema()?))?, inputs[0].among(names(fields)));
+                let own = [&kept[..], &[item.clone(), position.clone()]].concat();
+                let step = Step::Unnest { keeps_empty: *keeps_empty, schema: schema(&own) };
+                leaf(inputs.remove(0).prepend(vec![list], &kept)?.step(step).node, &own)
+            }
+            Operator::Repeat(count) => {
+                let count = planned(bind(count, &inputs[0].schema()?))?;
+                inputs.remove(0).step(Step::Repeat(count.into()))
+            }
+            Operator::Union => leaf(
+                PlanNode::Union(inputs.into_iter().map(|own| Ok(own.select(fields)?.node)).collect::<Result<_>>()?),
+                fields,
+            ),
+            Operator::Join(kind, conditions) => join([inputs.remove(0), inputs.remove(0)], kind, conditions, fields)?,
+            Operator::Aggregate { keys, calls } => aggregate(inputs.remove(0), keys, calls)?,
+            Operator::Window(own) => window(inputs.remove(0), own, fields)?,
+            Operator::TopK(partitions, function, limit) => {
+                let (input, rows) = inputs.remove(0).sorted(partitions, &[], fields)?;
+                leaf(PlanNode::TopK(input.node.into(), TopK { rows, function: *function, limit: *limit }), fields)
+            }
+            Operator::Recursive { is_distinct, .. } => {
+                let (first, own) = (inputs.remove(0), relation.inputs[0].fields.clone());
+                leaf(PlanNode::Recursion([first.node, inputs.remove(0).select(&own)?.node].into(), *is_distinct), &own)
+            }
         };
-        values.push(aggregate_argument(&call, input).map_err(planning_error)?);
-        functions.push(AggregateCall::new(call.func.name(), call.params.distinct));
+        compiled.select(fields)
     }
+}
+
+/// Each side keeps only the columns of `fields`, and those that a condition other than a key reads.
+fn join([left, right]: [Compiled; 2], kind: &JoinKind, conditions: &[Expr], fields: &[FieldRef]) -> Result<Compiled> {
+    let schemas = [left.schema()?, right.schema()?];
+    let (mut keys, mut nulls_match, mut others) = ([Vec::new(), Vec::new()], Vec::new(), Vec::new());
+    for condition in conditions {
+        let is_in_order = |pair: &[&Expr; 2]| {
+            pair.iter().zip(&schemas).all(|(own, side)| own.any_column_refs() && reads_only(own, side))
+        };
+        let key = as_equality(condition)
+            .and_then(|([a, b], nulls)| Some(([[a, b], [b, a]].into_iter().find(is_in_order)?, nulls)));
+        let Some((pair, nulls)) = key else {
+            others.push(condition);
+            continue;
+        };
+        let pair = pair.iter().zip(&schemas).map(|(own, side)| bind(own, side));
+        for (keys, key) in keys.iter_mut().zip(planned(pair.collect::<Result<_, _>>().and_then(comparable))?) {
+            keys.push(key);
+        }
+        nulls_match.push(nulls);
+    }
+    // To tell which rows have a match, a join with other conditions needs all that decides it.
+    let tested =
+        if *kind == JoinKind::Inner || others.is_empty() { others.clone() } else { Vec::from_iter(conditions) };
+    let read = || tested.iter().flat_map(|own| own.column_refs()).map(|own| &own.name);
+    let [of_left, of_right] = [&left, &right].map(|side| side.among(names(fields).chain(read())));
+    let (pairs, [left_keys, right_keys]) = ([&of_left[..], &of_right].concat(), keys);
+    let filter = filters(others, &planned(relation::schema_of(&pairs))?)?;
+    let (left, right) = (left.prepend(left_keys, &of_left)?, right.prepend(right_keys, &of_right)?);
+    let join = Join::new([&left.fields[..], &right.fields], &nulls_match, kind.clone(), filter)?;
+    Ok(Compiled { fields: join.schema().fields().to_vec(), node: PlanNode::Join([left.node, right.node].into(), join) })
+}
+
+fn aggregate(input: Compiled, keys: &[Named<Expr>], calls: &[Named<Call>]) -> Result<Compiled> {
+    let (mut calls, mut results) = (calls.to_vec(), Vec::from_iter(keys.iter().map(|(field, _)| passed(field))));
+    results.extend(calls.iter().map(|(field, _)| passed(field)));
     // Equal intervals can be written differently, as `50 hours` and `2 days 2 hours` are. A group shows a key as one of
     // its own rows has it, which an extra `min` finds.
-    let (mut fields, mut shown) = (schema.fields().to_vec(), Vec::from_iter(0..schema.fields().len()));
-    for (at, key) in
-        aggregate.group_expr.iter().enumerate().filter(|(at, _)| *schema.field(*at).data_type() == INTERVAL)
-    {
-        values.push(bind(key, input).map_err(planning_error)?);
-        functions.push(AggregateCall::new("min", false));
-        shown[at] = fields.len();
-        fields.push(fields[at].clone());
+    for (at, (field, key)) in keys.iter().enumerate().filter(|(_, (field, _))| *field.data_type() == INTERVAL) {
+        let least = Arc::new(Field::new(format!("{} least", field.name()), INTERVAL, true));
+        results[at].1 = column(&least);
+        calls.push((least, Call { function: Function::Min, argument: key.clone(), is_distinct: false }));
     }
-    let has_interval_key = fields.len() > shown.len();
-    let (arguments, argument_schema) = project(values);
-    let node = PlanNode::Aggregate(
-        PlanNode::Step(compile(&aggregate.input, names)?.into(), arguments).into(),
-        Aggregate::new(&argument_schema, functions, Arc::new(Schema::new(fields)))?,
-    );
-    if !has_interval_key {
-        return Ok(node);
+    let (own, mut values) = (input.schema()?, input.bind(keys)?);
+    values.extend(planned(calls.iter().map(|(_, call)| bind(&call.argument, &own)).collect::<Result<Vec<_>, _>>())?);
+    let (input, functions) =
+        (input.prepend(values, &[])?, calls.iter().map(|(_, call)| AggregateCall::new(call)).collect());
+    let fields: Vec<_> =
+        keys.iter().map(|(field, _)| field).chain(calls.iter().map(|(field, _)| field)).cloned().collect();
+    let aggregate = Aggregate::new(&schema(&input.fields), functions, schema(&fields))?;
+    let (has_intervals, groups) =
+        (fields.len() > results.len(), Compiled { node: PlanNode::Aggregate(input.node.into(), aggregate), fields });
+    if has_intervals { groups.project(&results) } else { Ok(groups) }
+}
+
+fn window(input: Compiled, window: &relation::Window, fields: &[FieldRef]) -> Result<Compiled> {
+    let (kept, mut arguments, mut calls) = (input.among(names(fields)), Vec::new(), Vec::new());
+    for (field, WindowCall { function, argument, condition, frame }) in &window.calls {
+        let mut position = |value| {
+            arguments.iter().position(|own| *own == value).unwrap_or_else(|| {
+                arguments.push(value);
+                arguments.len() - 1
+            })
+        };
+        let (argument, condition) = (position(argument), position(condition));
+        let frame = frame.each_ref().map(|bound| match bound {
+            FrameBound::Unbounded => FrameBound::Unbounded,
+            FrameBound::Rows(distance) => FrameBound::Rows(*distance),
+            FrameBound::Groups(distance) => FrameBound::Groups(*distance),
+            FrameBound::Range(values) => FrameBound::Range(values.each_ref().map(&mut position)),
+        });
+        calls.push((field.clone(), WindowCall { function: *function, argument, condition, frame }));
     }
-    let columns = shown.into_iter().zip(schema.fields());
-    let columns = columns.map(|(at, field)| Arc::new(Expression::column(at, field.data_type().clone()))).collect();
-    Ok(PlanNode::Step(node.into(), Step::Project(columns, schema)))
+    let (input, rows) = input.sorted(&window.partitions, &arguments, &kept)?;
+    let operator = Window::new(rows, &kept, calls, window.is_first_only)?;
+    Ok(Compiled { fields: operator.schema().fields().to_vec(), node: PlanNode::Window(input.node.into(), operator) })
 }

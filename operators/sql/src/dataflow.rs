@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::datatypes::{Fields, Schema, SchemaRef};
+use differential_dataflow::ExchangeData;
 use differential_dataflow::collection::concatenate;
 use differential_dataflow::difference::Semigroup;
-use differential_dataflow::{AsCollection, ExchangeData};
 use differential_deltalake_connectors::{Batches, PlannedQuery, QueryInput, is_text_column};
 use differential_deltalake_core::diff_batch::DiffBatch;
 use differential_deltalake_core::error::{Result, bail, error};
@@ -17,8 +17,10 @@ use differential_deltalake_dataflow::state::{StateCodec, persist_with};
 use timely::dataflow::operators::vec::Map;
 use timely::dataflow::operators::{Concat, Concatenate};
 
-use crate::collections::{Collection, EpochBatches, map_pending, or_fail};
-use crate::plan_node::PlanNode;
+use crate::collections::{Collection, EpochBatches, Errors, map_pending, or_fail};
+use crate::plan_node::{PlanNode, PlanNodes};
+use crate::recursion::recursion;
+use crate::relation::RelationalPlan;
 use crate::state::{NodeRows, StoredRows};
 use crate::statement::Statement;
 use crate::step::Step;
@@ -26,7 +28,8 @@ use crate::step::Step;
 pub struct Plan {
     pub statement: Arc<Statement>,
     pub inputs: Vec<SchemaRef>,
-    pub root: PlanNode,
+    pub relations: RelationalPlan,
+    pub nodes: PlanNodes,
     pub schema: SchemaRef,
 }
 
@@ -59,27 +62,36 @@ impl PlannedQuery for Plan {
     }
 
     fn text_columns(&self, nth: usize) -> Vec<String> {
-        self.root.reads(nth).iter().map(|field| field.name().clone()).filter(|name| is_text_column(name)).collect()
+        self.nodes.reads(nth).iter().map(|field| field.name().clone()).filter(|name| is_text_column(name)).collect()
     }
 
     fn columns(&self, nth: usize) -> Option<Vec<String>> {
-        let mut columns: Vec<_> = self.root.reads(nth).iter().map(|field| field.name().clone()).collect();
+        let mut columns: Vec<_> = self.nodes.reads(nth).iter().map(|field| field.name().clone()).collect();
         columns.sort();
         columns.dedup();
         (!self.statement.properties.has_wildcard).then_some(columns)
     }
 
     fn column_types(&self, nth: usize) -> BTreeMap<String, String> {
-        let columns = self.root.reads(nth).into_iter().filter(|field| !is_text_column(field.name()));
+        let columns = self.nodes.reads(nth).into_iter().filter(|field| !is_text_column(field.name()));
         columns.map(|field| (field.name().clone(), type_name(field.data_type()))).collect()
     }
 
     fn keeps_rows(&self, nth: usize) -> bool {
-        self.root.keeps_rows(nth, false)
+        self.nodes.keeps_rows(nth)
     }
 
     fn describe_state(&self) -> String {
-        self.root.describe_state()
+        self.nodes.describe_state()
+    }
+
+    fn source_filter(&self, nth: usize) -> Option<String> {
+        self.relations.source_filter(nth)
+    }
+
+    fn explain(&self, is_append_only: &[bool]) -> String {
+        let names = self.statement.inputs.iter().map(|(name, _)| name.as_str());
+        self.relations.explain(&names.zip(is_append_only.iter().copied()).collect::<Vec<_>>())
     }
 
     fn build<'scope>(self: Box<Self>, inputs: Vec<QueryInput<'scope>>, start: Batches<'scope>) -> Batches<'scope> {
@@ -110,12 +122,17 @@ impl PlannedQuery for Plan {
             if input.needs_state { NodeRows { new: Some(rows), whole: None } } else { NodeRows::whole(rows) }
         });
         let (inputs, start) = (inputs.collect(), timed(start, None));
-        let mut builder = StatefulBuilder { inputs, append_only, start, errors: Vec::new(), stored: 0 };
-        let results = scope.concatenate(builder.node(&self.root).whole);
+        let mut builder =
+            StatefulBuilder { inputs, append_only, start, shared: Vec::new(), errors: Errors::default(), stored: 0 };
+        for node in &self.nodes.shared {
+            let rows = builder.node(node);
+            builder.shared.push(rows);
+        }
+        let results = scope.concatenate(builder.node(&self.nodes.root).whole);
         let results =
             map_pending(results, "Untimed", |batches| Ok(batches.into_iter().map(|(_, timed)| timed).collect()));
         // The errors hold back the sink's frontier, so the sink commits nothing of an epoch that has an error.
-        let errors = concatenate(scope, builder.errors).consolidate();
+        let errors = concatenate(scope, builder.errors.0).consolidate();
         results.concat(map_pending(errors.inner, "Errors", |errors| {
             errors.first().map_or(Ok(Vec::new()), |(_, (message, ..))| Err(error!(Data, "{message}")))
         }))
@@ -132,7 +149,7 @@ impl Plan {
                 if last.as_ref().is_none_or(|(columns, _)| *columns != own) {
                     last = Some((own.clone(), self.replan(nth, &own)?));
                 }
-                last.as_ref().and_then(|(_, root)| root.as_ref()).unwrap_or(&self.root).evaluate(nth, &updates)
+                last.as_ref().and_then(|(_, root)| root.as_ref()).unwrap_or(&self.nodes.root).evaluate(nth, &updates)
             })
         })
     }
@@ -151,7 +168,7 @@ impl Plan {
         let new = own.fields().iter().filter(|field| of_planned.position(field.name()).is_none());
         let mut inputs = self.inputs.clone();
         inputs[nth] = Arc::new(Schema::new(old.chain(new).cloned().collect::<Fields>()));
-        Ok(Some(self.statement.compile(&inputs, Some(self.schema.fields()), &[])?.0))
+        Ok(Some(self.statement.compile(&inputs, Some(self.schema.fields()), &[], &[])?.nodes.root))
     }
 }
 
@@ -161,16 +178,16 @@ pub struct StatefulBuilder<'scope> {
     /// Whether each input is append-only.
     append_only: Vec<bool>,
     pub start: EpochBatches<'scope>,
-    /// A join can emit a row and retract it in the same epoch, and an expression may fail on such a row. So errors are
-    /// a collection too, and an error counts only if no retraction cancels it.
-    errors: Vec<Collection<'scope, String>>,
+    shared: Vec<NodeRows<'scope>>,
+    pub errors: Errors<'scope, u64>,
     /// How many collections are stored so far.
     stored: usize,
 }
 
 impl<'scope> StatefulBuilder<'scope> {
-    fn node(&mut self, node: &PlanNode) -> NodeRows<'scope> {
-        let inputs: Vec<_> = node.children().iter().map(|child| self.node(child)).collect();
+    pub fn node(&mut self, node: &PlanNode) -> NodeRows<'scope> {
+        let children = node.children().iter().filter(|child| !child.is_recursive());
+        let inputs: Vec<_> = children.map(|child| self.node(child)).collect();
         let context = DataflowContext::of(self.start.scope());
         match node {
             PlanNode::Scan(nth, columns) => self.inputs[*nth].clone().map(|rows| {
@@ -179,6 +196,8 @@ impl<'scope> StatefulBuilder<'scope> {
                     or_fail(&context, || Ok(vec![(epoch, scan(&updates, &columns)?)]))
                 })
             }),
+            PlanNode::Shared(nth, _) => self.shared[*nth].clone(),
+            PlanNode::WorkTable(_) => NodeRows::default(),
             PlanNode::Start => NodeRows::whole(self.start.clone()),
             PlanNode::Rows(rows) => {
                 let rows = rows.clone();
@@ -189,11 +208,25 @@ impl<'scope> StatefulBuilder<'scope> {
             }
             PlanNode::Step(input, step @ Step::Store(_)) => {
                 let rows = self.whole(inputs[0].clone(), input.schema());
-                NodeRows::whole(self.step(rows, step.clone()))
+                NodeRows::whole(self.errors.step(rows, step.clone()))
             }
-            PlanNode::Step(_, step) => inputs[0].clone().map(|rows| self.step(rows, step.clone())),
+            PlanNode::Step(_, step) => inputs[0].clone().map(|rows| self.errors.step(rows, step.clone())),
             PlanNode::Union(_) => inputs.into_iter().fold(NodeRows::default(), NodeRows::concat),
-            PlanNode::Join(_, join) => NodeRows::whole(join.build([inputs[0].clone(), inputs[1].clone()], self)),
+            PlanNode::Join(_, join) => {
+                let sides = [0, 1].map(|nth| join.sides[nth].stored(inputs[nth].clone(), self));
+                NodeRows::whole(join.build(sides, &mut self.errors))
+            }
+            PlanNode::Window(_, window) => NodeRows::whole(window.build(inputs[0].clone(), self)),
+            PlanNode::TopK(input, top) => {
+                NodeRows::whole(top.build(inputs[0].clone(), input.is_append_only(&self.append_only), self))
+            }
+            PlanNode::Recursion(parts, is_distinct) => {
+                let first = self.whole(inputs[0].clone(), node.schema());
+                let all = |schema| recursion((first.clone(), schema), &parts[1], *is_distinct, self);
+                NodeRows::whole(
+                    first.scope().concatenate(or_fail(&context, || node.schema().into_iter().map(all).collect())),
+                )
+            }
             PlanNode::Aggregate(input, aggregate) => {
                 NodeRows::whole(aggregate.build(inputs[0].clone(), input.is_append_only(&self.append_only), self))
             }
@@ -226,18 +259,5 @@ impl<'scope> StatefulBuilder<'scope> {
     ) -> Collection<'scope, D, R> {
         let stored = new.map(|new| persist_with(collect(new), &self.next_name(role), codec, hash));
         concatenate(self.start.scope(), stored.into_iter().chain(whole.map(collect)))
-    }
-
-    pub fn step(&mut self, input: EpochBatches<'scope>, step: Step) -> EpochBatches<'scope> {
-        let results = input.flat_map(move |(epoch, updates)| {
-            let mut results = Vec::new();
-            step.apply_each(&updates, &mut results);
-            results.into_iter().map(move |result| (epoch, result))
-        });
-        let errors = results
-            .clone()
-            .flat_map(|(epoch, result)| result.err().map(|(message, diff)| (message, epoch, diff as isize)));
-        self.errors.push(errors.as_collection());
-        results.flat_map(|(epoch, result)| Some((epoch, result.ok()?)))
     }
 }

@@ -1,14 +1,16 @@
 //! SQL as incremental dataflows into tables.
 //!
 //! ```text
-//! script ─► statements ─ audit, resolve ─► DataFusion's logical plan ─ rewrite, compile ─► plan nodes ─► dataflow
+//! script ─► statements ─ audit, resolve ─► DataFusion's logical plan ─ translate ─┐
+//!      dataflow ◄─ plan nodes ◄─ compile ─ relations ◄─ number_texts, optimize ◄──┘
 //! ```
 //!
-//! DataFusion parses and plans. Expressions get their types and meaning in the crate `expressions`. DataFusion's execution
-//! engine is not used. Rows flow as Arrow batches, and only joins and aggregates turn them into differential collections.
+//! DataFusion resolves names. Expressions get their types and meaning in the crate `expressions`. DataFusion's optimizer and
+//! execution engine are not used. Rows flow as Arrow batches, and only operators with state make differential collections of them.
 
 mod aggregate;
 mod audit;
+mod clauses;
 mod collections;
 mod compile;
 mod dataflow;
@@ -16,22 +18,27 @@ mod join;
 mod limits;
 mod lineage;
 mod number_texts;
+mod optimize;
 mod parse;
 mod plan_node;
+mod planner;
+mod recursion;
+mod relation;
 mod resolve;
-mod rewrite;
 mod rows;
 mod script;
+mod sorted;
 mod state;
 mod statement;
 mod step;
 mod syntax;
+mod translate;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use differential_deltalake_connectors::{Job, Loaded, Observer, Settings, run};
+use differential_deltalake_connectors::{Job, Loaded, Observer, Settings, explain, run};
 use differential_deltalake_core::error::{ErrorKind, Result, catch_panic, error};
 
 use differential_deltalake_dataflow::cluster::Cluster;
@@ -98,6 +105,11 @@ impl Sql {
     /// Checks every statement, and then runs them in order. Returns what each `INSERT` did.
     pub fn run(&self) -> Result<Vec<Loaded>> {
         run(self.jobs()?, self.stop.is_some(), self.cluster.clone(), Arc::new(LoggingObserver(self.stop.clone())))
+    }
+
+    /// Describes each statement's plan and what it keeps in memory, and writes nothing.
+    pub fn explain(&self) -> Result<String> {
+        explain(&self.jobs()?, &LoggingObserver(None))
     }
 
     #[doc(hidden)]

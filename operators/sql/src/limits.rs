@@ -9,8 +9,8 @@ use sqlparser::ast::{
 };
 use sqlparser::tokenizer::Location;
 
-use crate::audit::AGGREGATES;
 use crate::statement::describe_location;
+use crate::translate::aggregates::is_aggregate;
 
 const MAX_SIZE: Size = Size { tables: 1024, terms: 1_000_000, column_pairs: 10_000_000 };
 
@@ -165,7 +165,7 @@ impl Visitor for Measure {
             _ => 0,
         };
         if let (Expr::Function(function), Some(select)) = (expr, self.selects.last_mut()) {
-            select.aggregates += usize::from(AGGREGATES.contains(&&*function.name.to_string().to_lowercase()));
+            select.aggregates += usize::from(is_aggregate(&function.name.to_string().to_lowercase()));
         }
         self.size.add(Size { terms: self.depth.saturating_mul(1 + bytes / BYTES_PER_TERM), ..Size::default() });
         self.depth += 1;

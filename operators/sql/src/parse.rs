@@ -46,6 +46,10 @@ impl Dialect for BudgetedDialect {
         (parser.peek_token_ref().token == Token::StringConcat).then(|| Ok(self.prec_value(Precedence::PlusMinus)))
     }
 
+    fn supports_order_by_all(&self) -> bool {
+        true
+    }
+
     fn is_identifier_start(&self, letter: char) -> bool {
         GenericDialect.is_identifier_start(letter)
     }

@@ -85,16 +85,18 @@ pub struct RowCodec(Arc<RowConverter>);
 
 impl RowCodec {
     pub fn new(fields: &[FieldRef]) -> Result<Self> {
-        Self::ordered(fields, false)
+        Self::ordered(fields, std::iter::repeat(SortOptions::default()))
     }
 
-    pub fn ordered(fields: &[FieldRef], descending: bool) -> Result<Self> {
-        let options = SortOptions { descending, ..SortOptions::default() };
-        let fields = fields.iter().map(|field| SortField::new_with_options(field.data_type().clone(), options));
+    pub fn ordered(fields: &[FieldRef], options: impl Iterator<Item = SortOptions>) -> Result<Self> {
+        let fields = fields
+            .iter()
+            .zip(options)
+            .map(|(field, options)| SortField::new_with_options(field.data_type().clone(), options));
         let refuse = |cause| {
             error!(
                 Options(cause),
-                "a column of this type is not supported in a join or a group ({cause}); leave it out"
+                "a column of this type is not supported in a join, a group or a window ({cause}); leave it out"
             )
         };
         RowConverter::new(fields.collect()).map(|converter| Self(Arc::new(converter))).map_err(refuse)
@@ -105,6 +107,10 @@ impl RowCodec {
             return Ok(vec![Row::default(); count]);
         }
         Ok(self.0.convert_columns(columns).map_err(row_error)?.iter().map(|row| row.data().into()).collect())
+    }
+
+    pub fn encode_updates(&self, columns: &[ArrayRef], diffs: &[i64]) -> Result<Vec<(Row, isize)>> {
+        Ok(self.encode(columns, diffs.len())?.into_iter().zip(diffs.iter().map(|diff| *diff as isize)).collect())
     }
 
     /// Encodes keys, so that values which SQL considers equal get equal bytes.

@@ -266,8 +266,9 @@ mod tests {
 
     const SCRIPT: &str = "CREATE CONNECTION c FROM delta_sink WITH ( table_path = 'x' , auto_compact = true ) ; \
         INSERT INTO t ( k , n ) WITH w AS ( SELECT DISTINCT k , x * 1.5 AS x FROM a UNION ALL VALUES ( 1 , NULL ) ) \
-        SELECT w . k , count ( DISTINCT \"X\" ) FROM ( SELECT k FROM a WHERE k IN ( 1 , 2 ) ) b LEFT JOIN w ON b . k = w . k \
-        GROUP BY 1 HAVING max ( x ) > 0 WITH ( connection = c )";
+        SELECT w . k , median ( DISTINCT \"X\" ) FROM ( SELECT k FROM a WHERE k IN ( 1 , 2 ) EXCEPT SELECT lag ( k ) OVER \
+        ( ORDER BY x ) FROM a ) b LEFT JOIN w ON b . k = w . k , UNNEST ( [ 1 ] ) u WHERE u NOT IN ( SELECT k FROM a \
+        WHERE x > b . k LIMIT 1 ) GROUP BY ROLLUP ( w . k ) HAVING max ( x ) > 0 WITH ( connection = c )";
 
     #[test]
     fn no_script_causes_a_panic() {
@@ -285,7 +286,7 @@ mod tests {
             let script = words.join(" ");
             let plan = |job: &differential_deltalake_connectors::Job| {
                 job.query.iter().try_for_each(|query| {
-                    query.clone().plan(vec![input.clone().into(); job.inputs.len()], None, &[]).map(drop)
+                    query.clone().plan(vec![input.clone().into(); job.inputs.len()], None, &[], &[]).map(drop)
                 })
             };
             match Sql::new(&script).input("a", "a.csv").jobs().and_then(|jobs| jobs.iter().try_for_each(plan)) {

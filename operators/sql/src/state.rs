@@ -1,7 +1,7 @@
 //! Where a query stores its state, and the columns in which it does.
 //!
-//! What comes from an input without passing a join or a group is *new* rows, of which earlier runs had others. Each join
-//! and group stores what it needs of those. Its own result is then *whole* after a restart, and is not stored again.
+//! What comes from an input without passing an operator with state is *new* rows, of which earlier runs had others. Each such
+//! operator stores what it needs of those. Its own result is then *whole* after a restart, and is not stored again.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use differential_deltalake_dataflow::state::{StateCodec, persist_with};
 use differential_deltalake_expressions::types::INTERVAL;
 use timely::dataflow::operators::Concat;
 
-use crate::collections::{Collection, EpochBatches, batches, collect};
+use crate::collections::EpochBatches;
 use crate::rows::{Row, RowCodec};
 use crate::step::{batch, row_error};
 
@@ -84,7 +84,7 @@ impl StateColumns {
     pub fn new(fields: impl IntoIterator<Item = FieldRef>) -> Self {
         let (fields, mut names) = (Vec::from_iter(fields), std::collections::HashSet::new());
         let stored = fields.iter().enumerate().map(|(at, field)| {
-            let name = field.name().rsplit(crate::statement::GENERATED).next().unwrap_or_default();
+            let name = crate::relation::shown(field.name());
             let name = if !name.is_empty() && names.insert(name) { name.into() } else { format!("{name}#{at}") };
             Field::new(name, storable(field.data_type()), true)
         });
@@ -131,16 +131,9 @@ impl StoredRows {
         Ok(Self { codec: RowCodec::new(schema.fields())?, columns: StateColumns::with_diffs(schema.fields()), schema })
     }
 
-    fn updates(&self, updates: &DiffBatch) -> Result<Vec<(Row, isize)>> {
-        let rows = self.codec.encode(updates.batch().columns(), updates.diffs().len())?;
-        Ok(rows.into_iter().zip(updates.diffs().iter().map(|diff| *diff as isize)).collect())
-    }
-
     pub fn persist<'scope>(self, rows: EpochBatches<'scope>, name: &str) -> EpochBatches<'scope> {
-        let (own, codec, schema) = (self.clone(), self.codec.clone(), self.schema.clone());
-        let rows: Collection<Row> =
-            persist_with(collect(rows, move |updates| own.updates(updates)), name, self, Row::hashed);
-        batches(rows, schema, move |rows| codec.decode(rows.iter().copied()))
+        let (codec, schema) = (self.codec.clone(), self.schema.clone());
+        codec.batches(persist_with(codec.collect(rows), name, self, Row::hashed), schema)
     }
 }
 
@@ -154,6 +147,7 @@ impl StateCodec<Row, isize> for StoredRows {
     }
 
     fn decode(&self, stored: &RecordBatch) -> Result<Vec<(Row, isize)>> {
-        self.updates(&self.columns.unpack_updates(stored)?)
+        let updates = self.columns.unpack_updates(stored)?;
+        self.codec.encode_updates(updates.batch().columns(), updates.diffs())
     }
 }

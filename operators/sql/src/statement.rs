@@ -18,11 +18,12 @@ use sqlparser::keywords::Keyword::{self, AS, INNER, OUTER};
 use sqlparser::tokenizer::{Location, Token, TokenWithSpan};
 
 use crate::audit::{QueryProperties, audit};
-use crate::compile::{compile, logical_plan};
+use crate::compile::compile;
 use crate::dataflow::Plan;
 use crate::lineage::Lineage;
 use crate::parse::parse;
-use crate::plan_node::PlanNode;
+use crate::plan_node::{PlanNode, PlanNodes};
+use crate::planner;
 use crate::step::{Step, is_stored_as_text};
 use crate::with_large_stack;
 
@@ -50,7 +51,7 @@ pub fn syntax_error(cause: &str, at: Location) -> Error {
     let cause = match (cause.strip_prefix("No infix parser for token "), cause.rfind(" at Line: ")) {
         (Some(token), Some(position)) => {
             let operator = match token.split('"').nth(1).map(|word| word.trim_end_matches('\\').to_uppercase()) {
-                Some(word) if word == "DIV" => "DIV is not supported, but `CAST(a / b AS bigint)` is".into(),
+                Some(word) if word == "DIV" => "DIV is not supported, but `a // b` is".into(),
                 Some(word) => format!("{word} is not supported as an operator"),
                 None => "this operator is not supported".into(),
             };
@@ -100,7 +101,9 @@ fn passed(body: &SetExpr, all: &mut Vec<PassedColumns>) {
         _ => None,
     };
     match body {
-        SetExpr::Select(select) if matches!(&select.from[..], [from] if matches!(from.relation, TableFactor::Table { .. })) =>
+        SetExpr::Select(select)
+            if select.lateral_views.is_empty()
+                && matches!(&select.from[..], [from] if from.joins.is_empty() && matches!(from.relation, TableFactor::Table { .. })) =>
         {
             let has_all = select.projection.iter().any(|item| {
                 matches!(item, SelectItem::Wildcard(_) | SelectItem::QualifiedWildcard(..))
@@ -167,7 +170,9 @@ impl VisitorMut for FieldNamer {
 }
 
 fn nested_names<'a>(data_type: &'a DataType, names: &mut HashMap<String, &'a String>) {
-    if let DataType::Struct(fields) = data_type {
+    if let DataType::List(item) = data_type {
+        nested_names(item.data_type(), names);
+    } else if let DataType::Struct(fields) = data_type {
         for field in fields {
             names.insert(field.name().to_lowercase(), field.name());
             nested_names(field.data_type(), names);
@@ -240,16 +245,17 @@ impl Statement {
             .map_or(name.into(), String::clone)
     }
 
-    /// Returns the plan's root and its schema. A numeric result takes the type of its column in `table`, and the plan
-    /// fails on a value that this type would change. One that is text there, or a new one of `keys`, keeps its file's text.
+    /// A numeric result takes the type of its column in `table`, and the plan fails on a value that this type would
+    /// change. One that is text there, or a new one of `keys`, keeps its file's text.
     pub fn compile(
-        &self,
+        self: &Arc<Self>,
         inputs: &[SchemaRef],
         table: Option<&Fields>,
         keys: &[String],
-    ) -> Result<(PlanNode, SchemaRef)> {
+        input_bytes: &[u64],
+    ) -> Result<Plan> {
         with_large_stack(|| {
-            let names: Vec<_> = self.inputs.iter().map(|(name, _)| name.as_str()).collect();
+            let named: Vec<_> = self.inputs.iter().map(|(name, _)| name.as_str()).zip(inputs.iter().cloned()).collect();
             let table = table.map(ByName::new);
             let stored_type = |name: &str| table.as_ref().and_then(|table| Some(table.field(name)?.data_type()));
             let name =
@@ -259,8 +265,8 @@ impl Statement {
                 stored_type(&name)
                     .map_or_else(|| is_fractional && keys.iter().any(|key| same_name(key, &name)), DataType::is_string)
             };
-            let plan = logical_plan(self.query(inputs)?, &names, inputs, &wants_text)?;
-            let results = plan.schema().fields();
+            let (relations, names) = planner::plan(self.query(inputs)?, &named, input_bytes, wants_text)?;
+            let results = &relations.root.fields;
             if !self.columns.is_empty() && self.columns.len() != results.len() {
                 bail!(
                     Options,
@@ -270,7 +276,7 @@ impl Statement {
                 );
             }
             let field = |(at, result): (usize, &Arc<Field>)| {
-                let name = name(at, result.name());
+                let name = name(at, &names[at]);
                 let (own, stored) = (result.data_type(), stored_type(&name));
                 Field::new(
                     name,
@@ -283,9 +289,10 @@ impl Statement {
                     true,
                 )
             };
-            let root = compile(&plan, &names)?;
+            let PlanNodes { root, shared } = compile(&relations)?;
             let schema: Arc<Schema> = schema::stored(&results.iter().enumerate().map(field).collect())?.into();
-            Ok((PlanNode::Step(root.into(), Step::Store(schema.clone())), schema))
+            let nodes = PlanNodes { root: PlanNode::Step(root.into(), Step::Store(schema.clone())), shared };
+            Ok(Plan { statement: self.clone(), inputs: inputs.into(), relations, nodes, schema })
         })
     }
 }
@@ -341,8 +348,8 @@ impl Query for Statement {
         inputs: Vec<SchemaRef>,
         table: Option<Fields>,
         keys: &[String],
+        input_bytes: &[u64],
     ) -> Result<Box<dyn PlannedQuery>> {
-        let (root, schema) = self.compile(&inputs, table.as_ref(), keys)?;
-        Ok(Box::new(Plan { statement: self, inputs, root, schema }))
+        Ok(Box::new(self.compile(&inputs, table.as_ref(), keys, input_bytes)?))
     }
 }

@@ -1,10 +1,10 @@
-//! Stateless operators on batches: filters, projections, and the conversion to the table's schema.
+//! Stateless operators on batches: filters, projections, unnesting, and the conversion to the table's schema.
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchOptions};
-use arrow::compute::{CastOptions, cast_with_options, filter_record_batch};
-use arrow::datatypes::{DataType, SchemaRef};
+use arrow::array::{Array, ArrayRef, AsArray, Int32Array, Int64Array, RecordBatch, RecordBatchOptions, UInt32Array};
+use arrow::compute::{CastOptions, cast_with_options, filter_record_batch, take};
+use arrow::datatypes::{DataType, Int64Type, SchemaRef};
 use datafusion_common::DataFusionError;
 use differential_deltalake_core::diff_batch::DiffBatch;
 use differential_deltalake_core::error::{Error, ErrorKind, Result, catch_panic, error};
@@ -19,6 +19,13 @@ pub type SharedExpression = Arc<differential_deltalake_expressions::expression::
 pub enum Step {
     Filter(SharedExpression),
     Project(Vec<SharedExpression>, SchemaRef),
+    /// A row for each item of the list in the first column: the other columns, the item, and its position from 1.
+    Unnest {
+        keeps_empty: bool,
+        schema: SchemaRef,
+    },
+    /// Multiplies each row's diff.
+    Repeat(SharedExpression),
     /// Gives the columns their stored names and types, without loss.
     Store(SchemaRef),
 }
@@ -52,6 +59,25 @@ fn evaluate(expression: &SharedExpression, rows: &RecordBatch, target: &DataType
     cast_with_options(&values, target, &CastOptions { safe: false, ..CastOptions::default() }).map_err(row_error)
 }
 
+fn unnest(updates: &DiffBatch, keeps_empty: bool, schema: &SchemaRef) -> Result<DiffBatch> {
+    let (lists, others) = (updates.batch().column(0).as_list::<i32>(), &updates.batch().columns()[1..]);
+    let (mut rows, mut items, mut positions) = (Vec::new(), Vec::new(), Vec::new());
+    for (row, ends) in lists.offsets().windows(2).enumerate() {
+        let own = if lists.is_valid(row) { ends[0]..ends[1] } else { 0..0 };
+        for item in own.clone().map(Some).chain((keeps_empty && own.is_empty()).then_some(None)) {
+            rows.push(row as u32);
+            items.push(item);
+            positions.push(item.map(|item| i64::from(item - own.start) + 1));
+        }
+    }
+    let (diffs, rows) =
+        (Vec::from_iter(rows.iter().map(|row| updates.diffs()[*row as usize])), UInt32Array::from(rows));
+    let columns = others.iter().map(|own| take(own, &rows, None));
+    let columns = columns
+        .chain([take(lists.values(), &Int32Array::from(items), None), Ok(Arc::new(Int64Array::from(positions)) as _)]);
+    DiffBatch::new(batch(schema, columns.collect::<Result<_, _>>().map_err(row_error)?, diffs.len())?, diffs)
+}
+
 impl Step {
     pub fn apply(&self, updates: &DiffBatch) -> Result<DiffBatch> {
         let rows = updates.batch();
@@ -74,6 +100,15 @@ impl Step {
                     .zip(schema.fields())
                     .map(|(expression, field)| evaluate(expression, rows, field.data_type()));
                 Ok(updates.with_rows(batch(schema, columns.collect::<Result<_>>()?, rows.num_rows())?))
+            }
+            Self::Unnest { keeps_empty, schema } => unnest(updates, *keeps_empty, schema),
+            Self::Repeat(copies) => {
+                let copies = evaluate(copies, rows, &DataType::Int64)?;
+                let diffs = updates.diffs().iter().zip(copies.as_primitive::<Int64Type>().values());
+                DiffBatch::new(
+                    rows.clone(),
+                    diffs.map(|(diff, copies)| diff.saturating_mul(*copies)).collect::<Vec<_>>(),
+                )
             }
             Self::Store(schema) => {
                 let columns = rows.columns().iter().zip(schema.fields());

@@ -3,9 +3,9 @@
 use std::ops::ControlFlow;
 
 use arrow::datatypes::{DataType, Field, FieldRef, TimeUnit};
-use datafusion_common::{DFSchema, Result, plan_datafusion_err, plan_err};
+use datafusion_common::{Column, DFSchema, Result, TableReference, plan_datafusion_err, plan_err};
 use datafusion_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExpr, RawDictionaryExpr, TypePlanner};
-use datafusion_expr::{Expr, ExprSchemable, ScalarUDF};
+use datafusion_expr::{Expr, ExprSchemable, ScalarUDF, lit};
 use differential_deltalake_core::row::schema::{TIMESTAMP_NTZ, timestamp};
 use sqlparser::ast::{self, BinaryOperator, ExactNumberInfo, VisitorMut};
 
@@ -48,6 +48,17 @@ impl ExprPlanner for SyntaxPlanner {
             Some(_) => planned(&name, vec![expr.left, expr.right]),
             None => Ok(PlannerResult::Original(expr)),
         }
+    }
+
+    /// A field's name ignores letter case too.
+    fn plan_compound_identifier(
+        &self,
+        field: &Field,
+        table: Option<&TableReference>,
+        path: &[String],
+    ) -> Result<PlannerResult<Vec<Expr>>> {
+        let root = Expr::Column(Column::new(table.cloned(), field.name()));
+        planned("get_field", [root].into_iter().chain(path.iter().map(lit)).collect())
     }
 
     fn plan_position(&self, arguments: Vec<Expr>) -> Result<PlannerResult<Vec<Expr>>> {
@@ -128,6 +139,14 @@ pub fn call(name: &str, arguments: impl IntoIterator<Item = ast::Expr>) -> ast::
     })
 }
 
+pub fn arguments_mut(function: &mut ast::Function) -> impl Iterator<Item = &mut ast::Expr> {
+    let all = if let ast::FunctionArguments::List(list) = &mut function.args { &mut list.args[..] } else { &mut [] };
+    all.iter_mut().filter_map(|argument| match argument {
+        ast::FunctionArg::Unnamed(ast::FunctionArgExpr::Expr(own)) => Some(own),
+        _ => None,
+    })
+}
+
 pub fn take(expr: &mut ast::Expr) -> ast::Expr {
     std::mem::replace(expr, ast::Expr::value(ast::Value::Null))
 }
@@ -142,7 +161,7 @@ fn shift(left: Box<ast::Expr>, op: BinaryOperator, right: Box<ast::Expr>) -> ast
     }
 }
 
-fn text_literal(text: &str) -> ast::Expr {
+pub fn text_literal(text: &str) -> ast::Expr {
     ast::Expr::value(ast::Value::SingleQuotedString(text.into()))
 }
 
@@ -154,16 +173,21 @@ fn is_literal(expr: &ast::Expr) -> bool {
     }
 }
 
-/// Turns `(root).a.b` into `get_field(root, 'a', 'b')`. Any other access is left for DataFusion to refuse.
-fn get_fields(root: ast::Expr, access_chain: Vec<ast::AccessExpr>) -> ast::Expr {
-    let field = |access: &ast::AccessExpr| match access {
-        ast::AccessExpr::Dot(ast::Expr::Identifier(name)) => Some(text_literal(&name.value)),
-        _ => None,
-    };
-    match access_chain.iter().map(field).collect::<Option<Vec<_>>>() {
-        Some(fields) => call("get_field", [root].into_iter().chain(fields)),
-        None => ast::Expr::CompoundFieldAccess { root: root.into(), access_chain },
+/// Turns `root.a[i].b` into calls. Any other access is left for DataFusion to refuse.
+fn get_fields(mut root: ast::Expr, access_chain: Vec<ast::AccessExpr>) -> ast::Expr {
+    for access in access_chain {
+        root = match (root, access) {
+            (ast::Expr::Identifier(first), ast::AccessExpr::Dot(ast::Expr::Identifier(name))) => {
+                ast::Expr::CompoundIdentifier(vec![first, name])
+            }
+            (root, ast::AccessExpr::Dot(ast::Expr::Identifier(name))) => {
+                call("get_field", [root, text_literal(&name.value)])
+            }
+            (root, ast::AccessExpr::Subscript(ast::Subscript::Index { index })) => call("[]", [root, index]),
+            (root, other) => ast::Expr::CompoundFieldAccess { root: root.into(), access_chain: vec![other] },
+        };
     }
+    root
 }
 
 impl VisitorMut for SyntaxRewriter {
@@ -194,6 +218,8 @@ impl VisitorMut for SyntaxRewriter {
                 let count = std::mem::replace(&mut *interval.value, text_literal("1"));
                 call("*", [count, ast::Expr::Interval(interval)])
             }
+            ast::Expr::Array(array) => call("array", array.elem),
+            ast::Expr::Map(map) => call("map", map.entries.into_iter().flat_map(|entry| [*entry.key, *entry.value])),
             ast::Expr::CompoundFieldAccess { root, access_chain } => get_fields(*root, access_chain),
             other => other,
         };

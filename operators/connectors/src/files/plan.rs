@@ -107,6 +107,7 @@ impl FilePlanner {
                     && self.selector.file_log.current().any(|(loaded, _)| loaded.contains(&folder))
             })
         });
+        values.extend(self.settings.files.name_column.clone().map(|column| (column, file.name().map(String::from))));
         values
     }
 
@@ -114,7 +115,8 @@ impl FilePlanner {
     fn layouts(&self, earlier: Option<&InferredFile>, folders: &hive_folders::FolderValues) -> Vec<Vec<String>> {
         let of_file = earlier.map(|earlier| earlier.csv_columns().iter().map(|column| column.name.clone()).collect());
         let is_added = |name: &String| {
-            folders.iter().map(|(own, _)| own).chain(self.settings.packed_sequence()).any(|own| same_name(own, name))
+            let added = self.settings.packed_sequence().into_iter().chain(&self.settings.files.name_column);
+            folders.iter().map(|(own, _)| own).chain(added).any(|own| same_name(own, name))
         };
         let of_fields =
             |fields: &Fields| fields.iter().map(|field| field.name().clone()).filter(|name| !is_added(name)).collect();

@@ -62,6 +62,8 @@ pub struct JobPreparation {
     /// If the table is its own input, the version that is read.
     pub rewrites: Option<u64>,
     follow: bool,
+    /// Whether the job is only planned, so that it counts as ready even with nothing new.
+    pub is_explained: bool,
 }
 
 impl JobPreparation {
@@ -174,7 +176,17 @@ impl JobPreparation {
             wider,
             rewrites,
             follow,
+            is_explained: false,
         })
+    }
+
+    fn start_over(
+        &mut self,
+        job: &Job,
+        read: impl FnOnce(&Settings) -> Result<(ViewPreparation, Option<StreamPreview>)>,
+    ) -> Result<()> {
+        *self = Self { is_explained: self.is_explained, ..Self::with_view(job, self.follow, read)? };
+        Ok(())
     }
 
     /// Lists the file inputs, and plans the new files.

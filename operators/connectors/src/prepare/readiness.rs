@@ -47,7 +47,7 @@ impl JobPreparation {
             () if is_full_refresh => !self.has_earlier_files,
             // A file that has yet to settle may need the view to be rebuilt.
             () if restores_view => is_settling,
-            () => !has_new && self.files.iter().all(Option::is_some),
+            () => !has_new && !self.is_explained && self.files.iter().all(Option::is_some),
         };
         if must_wait {
             return Ok(Readiness::NothingNew);
@@ -58,6 +58,7 @@ impl JobPreparation {
         let table_id = self.peek.as_ref().map(|peek| peek.table_id.clone());
         let mut setup = JobSetup {
             inputs: Vec::new(),
+            input_bytes: Vec::new(),
             table: None,
             table_id,
             is_blank: self.is_blank,
@@ -125,17 +126,19 @@ impl JobPreparation {
         for (input, files) in setup.inputs.iter_mut().zip(&self.files) {
             input.0 = files.is_none();
         }
+        setup.input_bytes = self.input_bytes(job, &openings)?;
         self.plan_widening(jobs, nth, &setup)?;
         setup.table = self.table.clone().map(|table| schema::to_json(&Schema::new(table))).transpose()?;
-        let mut is_behind = has_new || self.offsets.is_none();
+        let mut is_behind = has_new || self.offsets.is_none() || self.is_explained;
         let plan = setup.build(jobs, nth, self.follow);
         let query = plan.as_ref().ok().and_then(|plan| plan.query.as_deref());
-        let own =
-            query.filter(|_| self.settings.sink.stores_state).map(|query| self.define_view(job, query, &openings));
+        let own = query
+            .filter(|_| self.settings.sink.stores_state)
+            .map(|query| self.define_view(job, query, &openings, &setup.input_bytes));
         if self.must_keep_types(own.as_ref()) {
             let read = |settings: &_| ViewPreparation::read(job, settings);
             let keeping = |(view, peek)| (ViewPreparation { keeps_types: true, ..view }, peek);
-            *self = Self::with_view(job, self.follow, |settings| read(settings).map(keeping))?;
+            self.start_over(job, |settings| read(settings).map(keeping))?;
             return self.poll(job, observer).and_then(|()| self.readiness(jobs, nth, upcoming, observer));
         }
         let JobPlan { sources, .. } = plan?;
@@ -151,7 +154,7 @@ impl JobPreparation {
                         (true, self.view.setup.apply(job, self.settings.clone()));
                 }
                 ViewStart::Rebuild(reason) => {
-                    *self = Self::with_view(job, self.follow, |own| ViewPreparation::rebuild(job, own, Some(reason)))?;
+                    self.start_over(job, |own| ViewPreparation::rebuild(job, own, Some(reason)))?;
                     return self.poll(job, observer).and_then(|()| self.readiness(jobs, nth, upcoming, observer));
                 }
             }

@@ -19,6 +19,8 @@ use crate::settings::Settings;
 pub struct JobSetup {
     /// Whether each input is a Delta table, and its columns.
     pub(super) inputs: Vec<(bool, String)>,
+    /// For a view, the size that each input had when its state was first built.
+    pub(super) input_bytes: Vec<u64>,
     /// The columns of the table that a query's results must suit.
     pub(super) table: Option<String>,
     pub(super) table_id: Option<String>,
@@ -64,7 +66,8 @@ impl JobSetup {
         let table = self.table.as_deref().map(schema::from_json).transpose()?.map(|table| table.fields);
         let keys =
             [&settings.sink.merge_keys[..], settings.sink.partition_columns.as_deref().unwrap_or_default()].concat();
-        let query = job.query.clone().map(|query| query.plan(inputs.clone(), table, &keys)).transpose()?;
+        let query =
+            job.query.clone().map(|query| query.plan(inputs.clone(), table, &keys, &self.input_bytes)).transpose()?;
         let mut paths = std::collections::HashSet::new();
         let source = |(at, input): (usize, &JobInput)| {
             let options = self.inputs[at].0.then(|| source_config(jobs, input, &settings, follow)).transpose()?;
@@ -76,7 +79,8 @@ impl JobSetup {
                 let is_state = settings.sink.stores_state && query.as_ref().is_some_and(|query| query.keeps_rows(at));
                 let (starts_over, columns) =
                     (is_state && self.view.rereads_tables, columns.or(options.columns.clone()));
-                SourceConfig { name, is_state, starts_over, columns, ..options }
+                let implied_filter = query.as_ref().and_then(|query| query.source_filter(at));
+                SourceConfig { name, is_state, starts_over, columns, implied_filter, ..options }
             }))
         };
         let sources = job.inputs.iter().enumerate().map(source).collect::<Result<_>>()?;

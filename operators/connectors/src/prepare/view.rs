@@ -12,7 +12,7 @@ use differential_deltalake_delta::source::options::SourceConfig;
 use differential_deltalake_delta::stream::peek::StreamPreview;
 use serde::{Deserialize, Serialize};
 
-use super::JobPreparation;
+use super::{FileInput, JobPreparation};
 use crate::files::listing::is_pipe;
 use crate::job::{Job, JobInput};
 use crate::query::PlannedQuery;
@@ -25,7 +25,8 @@ pub const VIEW_SOURCE: &str = "ddlake:view";
 const SOURCE_PROPERTIES: [&str; 5] = ["at_version", "at_time", "at_epoch", "until_version", "filter"];
 
 /// The properties that change how a file's bytes are read.
-const FILE_PROPERTIES: [&str; 11] = [
+const FILE_PROPERTIES: [&str; 12] = [
+    "name_column",
     "schema",
     "separator",
     "quote",
@@ -49,6 +50,8 @@ pub struct ViewDefinition {
     columns: Vec<BTreeMap<String, String>>,
     /// For each input, whether it is a Delta table.
     tables: Vec<bool>,
+    /// The sizes by which the joins were ordered.
+    pub(super) input_bytes: Vec<u64>,
     /// The ids of those tables, by input.
     table_ids: BTreeMap<usize, String>,
     source_properties: BTreeMap<String, String>,
@@ -185,6 +188,7 @@ impl JobPreparation {
         job: &Job,
         query: &dyn PlannedQuery,
         openings: &[Option<OpenedSourceTable>],
+        input_bytes: &[u64],
     ) -> ViewDefinition {
         let ids = openings.iter().enumerate().filter_map(|(nth, own)| Some((nth, own.as_ref()?.id.clone())));
         let mut file_properties = self.view.stored.as_ref().map(|own| own.file_properties.clone()).unwrap_or_default();
@@ -194,12 +198,25 @@ impl JobPreparation {
             plan: format!("{:016x}", xxhash_rust::xxh3::xxh3_64(query.describe_state().as_bytes())),
             columns: (0..job.inputs.len()).map(|nth| query.column_types(nth)).collect(),
             tables: self.files.iter().map(Option::is_none).collect(),
+            input_bytes: input_bytes.into(),
             table_ids: ids.collect(),
             source_properties: properties(job, "source.", &SOURCE_PROPERTIES),
             file_properties,
             has_events: self.has_events(),
             reads_pipe: reads_pipe(job),
         }
+    }
+
+    /// The sizes by which a view orders its joins. Another order would need other state, so a restored one keeps its own.
+    pub(super) fn input_bytes(&self, job: &Job, openings: &[Option<OpenedSourceTable>]) -> Result<Vec<u64>> {
+        if let Some(stored) = &self.view.stored {
+            return Ok(stored.input_bytes.clone());
+        }
+        let bytes = |(files, opening): (&Option<FileInput>, &Option<OpenedSourceTable>)| match opening {
+            Some(opening) => runtime::on_own_thread(|| opening.bytes()),
+            None => Ok(files.iter().flat_map(|files| &files.planned).map(|own| own.part.file.length).sum()),
+        };
+        self.files.iter().zip(openings).filter(|_| job.holds_state() && job.inputs.len() > 1).map(bytes).collect()
     }
 
     /// Whether every file that the view has read is still among its inputs.

@@ -74,6 +74,8 @@ pub struct SourceConfig {
     pub purpose: String,
     /// Whether the table stands for stored state: when that is restored, the source reads its stored version again.
     pub is_state: bool,
+    /// A filter that the rows must pass later anyway. It is no part of the selection, and is ignored if it is not valid.
+    pub implied_filter: Option<String>,
     /// Whether the sinks' positions are ignored, because they repair their tables in the snapshot's epoch.
     pub starts_over: bool,
     /// Whether the versions that were committed while the dataflow was stopped share one epoch, as a snapshot would.
@@ -97,6 +99,7 @@ impl SourceConfig {
             reload: false,
             purpose: String::new(),
             is_state: false,
+            implied_filter: None,
             starts_over: false,
             catches_up_at_once: false,
         }

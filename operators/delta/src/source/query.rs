@@ -29,6 +29,8 @@ pub struct SourceQuery {
     /// needs.
     fields: Fields,
     output_columns: usize,
+    /// The text of `filter`.
+    condition: Option<String>,
     filter: Option<Filter>,
     /// The buckets that can hold rows that pass the filter.
     buckets: Option<HashSet<u32>>,
@@ -53,7 +55,13 @@ impl SourceQuery {
         };
         let output_columns = columns.len();
         columns.extend(of_log);
-        let parse = |fields| options.filter.as_ref().map(|condition| Filter::parse(condition, fields)).transpose();
+        options.filter.iter().try_for_each(|own| Filter::parse(own, &all).map(drop))?;
+        let both = options.implied_filter.as_ref().map(|implied| match &options.filter {
+            Some(own) => format!("({own}\n) AND {implied}"),
+            None => implied.clone(),
+        });
+        let condition = both.filter(|both| Filter::parse(both, &all).is_ok()).or(options.filter.clone());
+        let parse = |fields| condition.as_ref().map(|condition| Filter::parse(condition, fields)).transpose();
         for at in parse(&all)?.iter().flat_map(Filter::columns) {
             if !columns.contains(&at) {
                 columns.push(at);
@@ -70,7 +78,7 @@ impl SourceQuery {
                 buckets.count,
             )
         });
-        Ok(Self { layout, fields, output_columns, filter, buckets, describer: FileDescriber::default() })
+        Ok(Self { layout, fields, output_columns, condition, filter, buckets, describer: FileDescriber::default() })
     }
 
     /// The output columns, which are NOT NULL where the table's are.
@@ -80,11 +88,11 @@ impl SourceQuery {
         Schema::new(self.fields[..self.output_columns].iter().map(declared).collect::<Fields>())
     }
 
-    pub fn request(&self, options: &SourceConfig, changelog: bool, before: Option<&Self>) -> ReadRequest {
+    pub fn request(&self, changelog: bool, before: Option<&Self>) -> ReadRequest {
         ReadRequest {
             columns: RecordBatch::new_empty(Arc::new(Schema::new(self.fields.clone()))).into(),
             output_columns: self.output_columns,
-            filter: options.filter.clone(),
+            filter: self.condition.clone(),
             changelog,
             before: before.map(|before| (*before.layout.table_spec).clone()),
             after: (*self.layout.table_spec).clone(),

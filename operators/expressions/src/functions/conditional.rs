@@ -3,8 +3,10 @@
 use arrow::array::{Array, ArrayRef, BooleanArray};
 use arrow::compute::kernels::zip::zip;
 use arrow::compute::nullif;
-use datafusion_common::{Result, ScalarValue, plan_err};
+use arrow::datatypes::DataType;
+use datafusion_common::{DataFusionError, Result, ScalarValue, plan_err};
 use datafusion_expr::Operator;
+use differential_deltalake_core::error::error;
 
 use super::{Rule, exactly};
 use crate::bind::{condition, null_test};
@@ -16,6 +18,7 @@ use crate::types::{common, compared};
 pub const RULES: &[(&str, Rule)] = &[
     ("coalesce", coalesce),
     ("greatest", |arguments| extreme(arguments, Operator::Gt)),
+    ("if", |arguments| case(false, exactly::<3>(arguments)?.into())),
     ("ifnull", |arguments| coalesce(exactly::<2>(arguments)?.into())),
     ("least", |arguments| extreme(arguments, Operator::Lt)),
     ("nullif", null_if),
@@ -26,14 +29,29 @@ pub const RULES: &[(&str, Rule)] = &[
     }),
 ];
 
+/// Wraps a subquery, with a number that tells it from others.
+pub const SUBQUERY: &str = "subquery";
+
+/// Fails, given the number of rows of a subquery that may have only one.
+pub const SEVERAL_ROWS: &str = "several rows";
+
 pub const SYNTAX: &[(&str, Rule)] = &[
+    (SUBQUERY, |arguments| exactly(arguments).map(|[value, _]| value)),
+    (SEVERAL_ROWS, |arguments| {
+        Ok(Expression::of_arrays(arguments, DataType::Null, |_| {
+            let remedy = "give it an aggregate, or ORDER BY and LIMIT 1";
+            Err(DataFusionError::External(
+                error!(Data, "a subquery that stands for one value has several rows; {remedy}").into(),
+            ))
+        }))
+    }),
     ("case", |arguments| case(false, arguments)),
     ("case of", |arguments| case(true, arguments)),
     ("value", |arguments| exactly(arguments).map(|[value]| value)),
 ];
 
 /// Gives one or more values their common type.
-fn unified(values: Vec<Expression>) -> Result<Vec<Expression>> {
+pub fn unified(values: Vec<Expression>) -> Result<Vec<Expression>> {
     if values.is_empty() {
         return plan_err!("it needs an argument");
     }

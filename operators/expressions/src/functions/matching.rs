@@ -5,10 +5,10 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use ::regex::{Captures, Regex};
-use arrow::array::{ArrayRef, AsArray, Int64Array, StringArray};
+use arrow::array::{ArrayRef, AsArray, Int64Array, ListBuilder, StringArray, StringBuilder};
 use arrow::compute::kernels::comparison;
-use arrow::datatypes::DataType::{Boolean, Int64, Utf8};
-use datafusion_common::{Result, exec_err, plan_err};
+use arrow::datatypes::DataType::{self, Boolean, Int64, Utf8};
+use datafusion_common::{Result, ScalarValue, exec_err, plan_err};
 use datafusion_expr::ScalarUDF;
 use datafusion_functions::regex;
 
@@ -18,10 +18,18 @@ use crate::expression::Expression;
 
 pub const RULES: &[(&str, Rule)] = &[
     ("regexp_count", count),
+    ("regexp_extract", extract),
     ("regexp_instr", |arguments| search(&regex::regexp_instr(), arguments)),
     ("regexp_like", |arguments| search(&regex::regexp_like(), arguments)),
     ("regexp_match", |arguments| search(&regex::regexp_match(), arguments)),
     ("regexp_replace", replace),
+    ("regexp_split_to_array", split),
+    ("split", |arguments| match arguments.get(1).and_then(Expression::as_text) {
+        Some(plain) if !plain.is_empty() && !plain.contains(|own| r"\.+*?()|[]{}^$".contains(own)) => split(arguments),
+        _ => plan_err!(
+            "Spark splits at a regular expression, as `regexp_split_to_array` does, and DuckDB at a text, as `string_split` does"
+        ),
+    }),
 ];
 
 fn translated(
@@ -105,6 +113,49 @@ fn matches<'a>(pattern: &'a Regex, text: &'a str) -> impl Iterator<Item = Captur
         let skipped = if last.is_empty() { text[last.end()..].chars().next()?.len_utf8() } else { 0 };
         pattern.captures_at(text, last.end() + skipped)
     })
+}
+
+fn literal_pattern(pattern: Option<&Expression>) -> Result<Regex> {
+    pattern.and_then(Expression::as_text).map_or_else(|| plan_err!("its pattern must be a literal"), compile)
+}
+
+/// A group of the first match, or an empty text.
+fn extract(arguments: Vec<Expression>) -> Result<Expression> {
+    let mut arguments = typed(arguments, 2, &[Utf8, Utf8, Int64])?;
+    let pattern = literal_pattern(arguments.get(1))?;
+    let group = match arguments.get(2).map(Expression::as_literal) {
+        None if pattern.captures_len() == 1 => 0,
+        None => {
+            return plan_err!(
+                "Spark would take group 1 and DuckDB the whole match, so it needs 1 or 0 as its third argument"
+            );
+        }
+        Some(Some(ScalarValue::Int64(Some(group)))) if (0..pattern.captures_len() as i64).contains(group) => {
+            *group as usize
+        }
+        Some(_) => return plan_err!("its third argument must be the number of one of the pattern's groups"),
+    };
+    arguments.truncate(1);
+    let kernel = move |values: &[ArrayRef]| {
+        let found = |text| pattern.captures(text).and_then(|own| own.get(group)).map_or("", |own| own.as_str());
+        Ok(Arc::new(values[0].as_string::<i32>().iter().map(|text| text.map(found)).collect::<StringArray>())
+            as ArrayRef)
+    };
+    Ok(Expression::of_arrays(arguments, Utf8, kernel).infallible())
+}
+
+fn split(arguments: Vec<Expression>) -> Result<Expression> {
+    let mut arguments = typed(arguments, 2, &[Utf8, Utf8])?;
+    let pattern = literal_pattern(arguments.pop().as_ref())?;
+    if pattern.is_match("") {
+        return plan_err!("its pattern must not match an empty text");
+    }
+    let kernel = move |values: &[ArrayRef]| {
+        let mut lists = ListBuilder::new(StringBuilder::new());
+        lists.extend(values[0].as_string::<i32>().iter().map(|text| text.map(|text| pattern.split(text).map(Some))));
+        Ok(Arc::new(lists.finish()) as ArrayRef)
+    };
+    Ok(Expression::of_arrays(arguments, DataType::new_list(Utf8, true), kernel).infallible())
 }
 
 /// Spark has the form with two arguments. The others are DataFusion's.

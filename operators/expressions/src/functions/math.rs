@@ -38,6 +38,7 @@ pub const RULES: &[(&str, Rule)] = &[
     ("log", logarithm),
     ("log10", |arguments| partial(arguments, 1, |x, _| positive(x).map(f64::log10))),
     ("log2", |arguments| partial(arguments, 1, |x, _| positive(x).map(f64::log2))),
+    ("mod", |arguments| super::call("%", exactly::<2>(arguments)?)),
     ("nanvl", unless_nan),
     ("pi", |arguments| exactly(arguments).map(|[]| Expression::literal(std::f64::consts::PI))),
     ("pow", |arguments| partial(arguments, 2, |x, y| Some(x.powf(y)))),

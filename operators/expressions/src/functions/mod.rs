@@ -5,10 +5,15 @@
 
 mod conditional;
 mod date_patterns;
+mod date_shorthands;
 mod dates;
+mod hashes;
+mod json;
 pub(crate) mod matching;
 mod math;
+mod nested;
 pub(crate) mod operators;
+mod statistics;
 mod text;
 
 use std::collections::BTreeMap;
@@ -26,6 +31,7 @@ use datafusion_expr::{
     ColumnarValue, Expr, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, TypeSignature,
     Volatility,
 };
+use differential_deltalake_core::row::schema::position;
 use differential_deltalake_core::row::variant::is_variant;
 
 use crate::bind::standardized;
@@ -33,6 +39,9 @@ use crate::casts::ONLY_COPIED;
 use crate::casts::{cast, convert};
 use crate::expression::Expression;
 
+pub use conditional::{SEVERAL_ROWS, SUBQUERY};
+pub use nested::{EXPLODE, EXPLODE_OUTER, EXPLODE_POSITION};
+pub use statistics::{COMOMENT, PERCENTILE, PERCENTILE_DISC, PRODUCT_ERROR};
 pub use text::TWO_TEXTS;
 
 /// Functions whose result would change from one run to the next.
@@ -44,6 +53,31 @@ const DATAFUSION_FUNCTIONS: &str = "ascii bit_length btrim char_length character
     contains decode encode ends_with factorial find_in_set gcd get_field instr lcm left length levenshtein lower ltrim \
     make_time named_struct octet_length position repeat replace reverse right row rtrim split_part starts_with \
     strpos struct substr_index substring_index to_time translate trim upper";
+
+/// Other names of Spark's or DuckDB's, and the function that they stand for.
+const ALIASES: [(&str, &str); 21] = [
+    ("array_has list_contains", "array_contains"),
+    ("array_join", "array_to_string"),
+    ("array_length array_size cardinality", "size"),
+    ("ceiling", "ceil"),
+    ("dateadd", "date_add"),
+    ("date_diff", "datediff"),
+    ("dayofmonth", "day"),
+    ("iff", "if"),
+    ("lcase", "lower"),
+    ("len", "length"),
+    ("list_sort", "array_sort"),
+    ("list_value make_array", "array"),
+    ("regexp_matches", "regexp_like"),
+    ("sha", "sha1"),
+    ("sign", "signum"),
+    ("strftime", "to_char"),
+    ("string_to_array", "string_split"),
+    ("strptime", "to_timestamp"),
+    ("ucase", "upper"),
+    ("unix_timestamp", "to_unixtime"),
+    ("week", "weekofyear"),
+];
 
 /// The most fields in a result's type. Each `struct(a, a)` of the one before would double them.
 const MAX_FIELDS: usize = 10_000;
@@ -67,35 +101,71 @@ pub struct ScalarFunction {
 
 /// The functions that a query may call, under each of their names.
 pub static FUNCTIONS: LazyLock<BTreeMap<&str, ScalarFunction>> = LazyLock::new(|| {
-    let own = [conditional::RULES, dates::RULES, matching::RULES, math::RULES, text::RULES].concat();
+    let own = [
+        conditional::RULES,
+        date_shorthands::RULES,
+        dates::RULES,
+        hashes::RULES,
+        json::RULES,
+        matching::RULES,
+        math::RULES,
+        nested::RULES,
+        text::RULES,
+    ]
+    .concat();
     let own = own.into_iter().map(|(name, rule)| (name, FunctionDefinition::Own(rule)));
     let all = datafusion_functions::all_default_functions();
     let of_datafusion = DATAFUSION_FUNCTIONS.split_whitespace().filter_map(|name| {
         let function = all.iter().find(|own| own.name() == name || own.aliases().iter().any(|alias| alias == name))?;
         Some((name, FunctionDefinition::DataFusion(function.clone())))
     });
-    own.chain(of_datafusion).map(|(name, definition)| (name, ScalarFunction { name, definition })).collect()
+    let mut all: BTreeMap<_, _> = own.chain(of_datafusion).collect();
+    for (names, other) in ALIASES {
+        let definition = all[other].clone();
+        all.extend(names.split(' ').map(|name| (name, definition.clone())));
+    }
+    all.into_iter().map(|(name, definition)| (name, ScalarFunction { name, definition })).collect()
 });
 
 /// Looks up a function, including those that stand for syntax, such as `+` and `case`.
 pub fn find(name: &str) -> Option<ScalarFunction> {
     FUNCTIONS.get(name).cloned().or_else(|| {
-        let mut syntax = [operators::RULES, conditional::SYNTAX, dates::SYNTAX, text::SYNTAX].into_iter().flatten();
+        let mut syntax = [
+            operators::RULES,
+            conditional::SYNTAX,
+            dates::SYNTAX,
+            json::SYNTAX,
+            nested::SYNTAX,
+            statistics::SYNTAX,
+            text::SYNTAX,
+        ]
+        .into_iter()
+        .flatten();
         syntax
             .find(|(own, _)| *own == name)
             .map(|&(name, rule)| ScalarFunction { name, definition: FunctionDefinition::Own(rule) })
     })
 }
 
+/// Applies the function of this name, for a rule that is built from others.
+fn call<const N: usize>(name: &str, arguments: [Expression; N]) -> Result<Expression> {
+    find(name).ok_or_else(|| plan_datafusion_err!("{name} is not supported"))?.apply_rule(arguments.into())
+}
+
 impl ScalarFunction {
+    fn apply_rule(&self, arguments: Vec<Expression>) -> Result<Expression> {
+        match &self.definition {
+            FunctionDefinition::Own(rule) => rule(arguments),
+            FunctionDefinition::DataFusion(function) if self.name == "get_field" => {
+                call_datafusion(function, field_path(arguments)?)
+            }
+            FunctionDefinition::DataFusion(function) => call_datafusion(function, arguments),
+        }
+    }
+
     pub fn apply(&self, arguments: Vec<Expression>) -> Result<Expression> {
         let types: Vec<_> = arguments.iter().map(|argument| argument.data_type().clone()).collect();
-        let call = match &self.definition {
-            _ if self.name == "get_field" && reads_inside_variant(&arguments) => plan_err!("{ONLY_COPIED}"),
-            FunctionDefinition::Own(rule) => rule(arguments),
-            FunctionDefinition::DataFusion(function) => call_datafusion(function, arguments),
-        };
-        let call = call.map_err(|cause| {
+        let call = self.apply_rule(arguments).map_err(|cause| {
             let types: Vec<_> = types.iter().take(4).map(ToString::to_string).collect();
             plan_datafusion_err!("`{}` of ({}): {}", self.name, types.join(", "), cause.find_root().message())
         })?;
@@ -106,14 +176,21 @@ impl ScalarFunction {
     }
 }
 
-/// `arguments` are a struct and the names along a path in it.
-fn reads_inside_variant(arguments: &[Expression]) -> bool {
-    let mut data_type = arguments.first().map(Expression::data_type);
-    arguments.iter().skip(1).any(|name| {
-        let Some(outer @ DataType::Struct(fields)) = data_type.take() else { return false };
-        data_type = name.as_text().and_then(|name| fields.find(name)).map(|(_, field)| field.data_type());
-        is_variant(outer)
-    })
+/// `arguments` are a struct and the names along a path in it. Spells those as the struct does.
+fn field_path(mut arguments: Vec<Expression>) -> Result<Vec<Expression>> {
+    let mut data_type = arguments.first().map(|root| root.data_type().clone());
+    for name in arguments.iter_mut().skip(1) {
+        let Some(ref outer @ DataType::Struct(ref fields)) = data_type.take() else { break };
+        if is_variant(outer) {
+            return plan_err!("{ONLY_COPIED}");
+        } else if let Some(at) =
+            name.as_text().and_then(|own| fields.find(own).map(|(at, _)| at).or_else(|| position(fields, own)))
+        {
+            (*name, data_type) =
+                (Expression::literal(fields[at].name().as_str()), Some(fields[at].data_type().clone()));
+        }
+    }
+    Ok(arguments)
 }
 
 fn count_fields(data_type: &DataType) -> usize {
@@ -257,7 +334,9 @@ pub fn typed(arguments: Vec<Expression>, required: usize, parameters: &[DataType
 /// A cast that the query did not write.
 fn implied(argument: Expression, to: &DataType) -> Result<Expression> {
     let from = argument.data_type();
-    let is_alike = (from.is_numeric() && to.is_numeric()) || (from.is_temporal() && to.is_temporal());
+    let is_alike = (from.is_numeric() && to.is_numeric())
+        || (from.is_temporal() && to.is_temporal())
+        || (from.is_nested() && to.is_nested());
     if is_alike || from == to || from.is_null() || from.is_string() || (to.is_string() && !from.is_nested()) {
         cast(argument, to)
     } else {

@@ -40,6 +40,7 @@ pub const RULES: &[(&str, Rule)] = &[
     ("-", |arguments| exactly(arguments).and_then(|[left, right]| subtract(left, right))),
     ("*", |arguments| exactly(arguments).and_then(|[left, right]| multiply(left, right))),
     ("/", divide),
+    ("//", |arguments| exactly(integers(arguments)?.0).and_then(|[left, right]| arithmetic(left, right, numeric::div))),
     ("%", |arguments| exactly(arguments).and_then(|[left, right]| arithmetic(left, right, numeric::rem))),
     ("&", on_bits!(bitwise::bitwise_and)),
     ("|", on_bits!(bitwise::bitwise_or)),

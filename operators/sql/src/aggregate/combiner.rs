@@ -16,8 +16,9 @@ use timely::dataflow::operators::Operator;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::sums::{HIGH, LOW, NULLS, float_part, integer_parts, slot};
-use super::{Aggregate, AggregateKind, GroupState, scale};
+use super::{Aggregate, GroupState, scale};
 use crate::collections::{Collection, EpochBatches, or_fail};
+use crate::relation::Function;
 use crate::rows::Row;
 use crate::step::row_error;
 
@@ -136,7 +137,7 @@ impl Combiner {
             if let Some(nulls) = values.logical_nulls() {
                 groups.add(slot(nth, NULLS), rows().zip(&nulls).filter(|(_, is_valid)| !is_valid).map(|(row, _)| row));
             }
-            if function.kind == AggregateKind::Count {
+            if function.kind == Function::Count {
                 continue;
             } else if self.aggregate.sums_floats(nth) {
                 let values = cast(values, &DataType::Float64).map_err(row_error)?;

@@ -7,17 +7,18 @@ mod combiner;
 mod group_state;
 mod stored;
 mod sums;
+mod totals;
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, Decimal128Array, Float64Array, Int64Array, new_null_array};
-use arrow::compute::cast;
-use arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef, i256};
+use arrow::array::{Array, ArrayRef, new_null_array};
+use arrow::compute::{SortOptions, cast};
+use arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef};
 use differential_dataflow::Hashable;
 use differential_dataflow::difference::Semigroup;
 use differential_dataflow::operators::{CountTotal, ThresholdTotal};
 use differential_deltalake_core::diff_batch::DiffBatch;
-use differential_deltalake_core::error::{Result, bail, error};
+use differential_deltalake_core::error::Result;
 use differential_deltalake_expressions::comparison::sort_key;
 use differential_deltalake_expressions::types::INTERVAL;
 
@@ -25,8 +26,11 @@ use self::combiner::Combiner;
 use self::group_state::GroupState;
 use self::stored::{StoredGroups, StoredValues};
 use self::sums::{ALIVE, DISTINCT, NULLS, ROWS, Sums, slot};
+pub use self::totals::{SUM_OF_SECONDS, sliding_sums};
+use self::totals::{check_summable, scale, sums_floats, totals};
 use crate::collections::{Collection, EpochBatches, batches, collect};
 use crate::dataflow::StatefulBuilder;
+use crate::relation::{Call, Function};
 use crate::rows::{Row, RowCodec};
 use crate::state::NodeRows;
 use crate::step::row_error;
@@ -35,42 +39,19 @@ use crate::step::row_error;
 /// reads only a few hundred values, however large its group is.
 const BUCKETS_PER_LEVEL: [u64; 3] = [1 << 16, 1 << 8, 1];
 
-pub const SUM_OF_SECONDS: &str = "give it the interval's seconds, `extract(epoch from …)`";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum AggregateKind {
-    Count,
-    Sum,
-    Average,
-    Min,
-    Max,
-}
-
 #[derive(Clone, Copy, Debug)]
 pub struct AggregateCall {
-    kind: AggregateKind,
+    kind: Function,
     distinct: bool,
 }
 
 impl AggregateCall {
-    pub fn new(name: &str, distinct: bool) -> Self {
-        let kinds = [
-            ("sum", AggregateKind::Sum),
-            ("avg", AggregateKind::Average),
-            ("min", AggregateKind::Min),
-            ("max", AggregateKind::Max),
-        ];
-        Self {
-            kind: kinds
-                .into_iter()
-                .find(|(aggregate, _)| *aggregate == name)
-                .map_or(AggregateKind::Count, |(_, kind)| kind),
-            distinct,
-        }
+    pub fn new(call: &Call) -> Self {
+        Self { kind: call.function, distinct: call.is_distinct }
     }
 
     fn is_min_or_max(self) -> bool {
-        matches!(self.kind, AggregateKind::Min | AggregateKind::Max)
+        self.kind.is_min_or_max()
     }
 
     /// Whether a stored value has two columns: its sort key, and then the value itself. The sort key of an interval
@@ -98,23 +79,16 @@ impl Aggregate {
         let codec = |(function, field): (&AggregateCall, &FieldRef)| {
             let fields = vec![field.clone(); if function.keeps_original(field.data_type()) { 2 } else { 1 }];
             (function.distinct || function.is_min_or_max())
-                .then(|| RowCodec::ordered(&fields, function.kind == AggregateKind::Max))
+                .then(|| {
+                    RowCodec::ordered(
+                        &fields,
+                        std::iter::repeat(SortOptions::new(function.kind == Function::Max, true)),
+                    )
+                })
                 .transpose()
         };
-        for (_, result) in
-            functions.iter().zip(&schema.fields()[keys..]).filter(|(function, _)| !function.is_min_or_max())
-        {
-            if !matches!(
-                result.data_type(),
-                DataType::Int64 | DataType::UInt64 | DataType::Float64 | DataType::Decimal128(..)
-            ) {
-                let (name, data_type) = (result.name(), result.data_type());
-                if matches!(data_type, DataType::Interval(_) | DataType::Duration(_)) {
-                    bail!(Options, "{name} is not supported on an interval; {SUM_OF_SECONDS}");
-                }
-                bail!(Options, "{name} is not supported on {data_type}; cast its argument to a number");
-            }
-        }
+        let results = functions.iter().zip(&schema.fields()[keys..]);
+        results.filter(|(function, _)| !function.is_min_or_max()).try_for_each(|(_, result)| check_summable(result))?;
         let values = functions.iter().zip(&input.fields()[keys..]).map(codec).collect::<Result<_>>()?;
         Ok(Self { keys, key: RowCodec::new(&input.fields()[..keys])?, functions, values, input: input.clone(), schema })
     }
@@ -132,7 +106,7 @@ impl Aggregate {
     }
 
     fn sums_floats(&self, nth: usize) -> bool {
-        self.schema.field(self.keys + nth).data_type().is_floating()
+        sums_floats(self.schema.field(self.keys + nth).data_type())
     }
 
     pub fn build<'scope>(
@@ -239,44 +213,13 @@ impl Aggregate {
                 true => sums.get(slot(nth, DISTINCT)),
                 false => sums.get(ROWS) - sums.get(slot(nth, NULLS)),
             };
-            let sums = groups.iter().map(|(_, state)| Some(&state.sums).filter(|sums| count(sums) != 0));
-            let divisor = |sums: &Sums| if function.kind == AggregateKind::Average { count(sums) } else { 1 };
-            let column: ArrayRef = match (function.kind, field.data_type()) {
-                _ if function.is_min_or_max() => {
-                    self.decode(nth, groups.iter().map(|(_, state)| state.extreme(nth)))?
-                }
-                (AggregateKind::Count, _) => {
-                    Arc::new(Int64Array::from_iter_values(sums.map(|sums| sums.map_or(0, |sums| count(sums) as i64))))
-                }
-                (_, DataType::Float64) => Arc::new(
-                    sums.map(|sums| sums.map(|sums| sums.float(nth) / divisor(sums) as f64)).collect::<Float64Array>(),
-                ),
-                (_, result) => {
-                    let shift = i256::from_i128(10)
-                        .wrapping_pow((scale(result) - scale(self.argument(nth).data_type())).max(0) as u32);
-                    let limit = if let DataType::Decimal128(precision, _) = result {
-                        10u128.pow((*precision).into()) - 1
-                    } else {
-                        i64::MAX as u128
-                    };
-                    let exact = |sums: &Sums| {
-                        let value = match (sums.integer(nth), divisor(sums)) {
-                            (sum, 1) if shift == i256::ONE => sum,
-                            (sum, divisor) => rounded(sum.wrapping_mul(shift), divisor),
-                        };
-                        value.to_i128().filter(|value| value.unsigned_abs() <= limit).ok_or_else(|| {
-                            error!(
-                                Data,
-                                "{} is too large for its type; cast its argument to DECIMAL(38, 0) or DOUBLE",
-                                field.name()
-                            )
-                        })
-                    };
-                    let values = sums.map(|sums| sums.map(exact).transpose()).collect::<Result<Decimal128Array>>()?;
-                    Arc::new(values.with_data_type(DataType::Decimal128(38, scale(result))))
-                }
-            };
-            columns.push(cast(&column, field.data_type()).map_err(row_error)?);
+            columns.push(if function.is_min_or_max() {
+                cast(&self.decode(nth, groups.iter().map(|(_, state)| state.extreme(nth)))?, field.data_type())
+                    .map_err(row_error)?
+            } else {
+                let groups = groups.iter().map(|(_, state)| (count(&state.sums), &state.sums));
+                totals((nth, function.kind), groups, self.argument(nth).data_type(), field)?
+            });
         }
         Ok(columns)
     }
@@ -290,15 +233,4 @@ fn least(values: Collection<((Row, usize), Row)>) -> Collection<(Row, GroupState
         found.map(|((key, _), value)| (key, value))
     });
     narrowed.map(|((key, nth), value)| (key, GroupState { extremes: [(nth, value)].into(), ..GroupState::default() }))
-}
-
-fn scale(data_type: &DataType) -> i8 {
-    if let DataType::Decimal128(_, scale) = data_type { *scale } else { 0 }
-}
-
-/// A quotient, with a half rounded away from zero.
-fn rounded(sum: i256, count: i128) -> i256 {
-    let half = i256::from_i128(count / 2);
-    (if sum.is_negative() { sum.wrapping_sub(half) } else { sum.wrapping_add(half) })
-        .wrapping_div(i256::from_i128(count))
 }

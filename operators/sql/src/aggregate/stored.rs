@@ -9,7 +9,8 @@ use differential_deltalake_core::error::Result;
 use differential_deltalake_dataflow::state::StateCodec;
 
 use super::sums::{HIGH, LOW, NAN, NULLS, ROWS, slot};
-use super::{Aggregate, AggregateKind, GroupState};
+use super::{Aggregate, GroupState};
+use crate::relation::{Function, shown};
 use crate::rows::Row;
 use crate::state::StateColumns;
 use crate::step::row_error;
@@ -49,14 +50,15 @@ impl StoredGroups {
     pub fn new(aggregate: &Aggregate, functions: impl Iterator<Item = usize>) -> Self {
         let mut all = vec![("rows".to_owned(), DataType::Int64, GroupColumn::Count(ROWS))];
         for nth in functions {
-            let (name, function) = (aggregate.schema.field(aggregate.keys + nth).name(), aggregate.functions[nth]);
+            let name = shown(aggregate.schema.field(aggregate.keys + nth).name()).to_owned();
+            let function = aggregate.functions[nth];
             let argument = aggregate.argument(nth).data_type();
             if function.is_min_or_max() {
                 all.push((name.clone(), argument.clone(), GroupColumn::Extreme(nth)));
                 continue;
             }
             all.push((format!("{name} nulls"), DataType::Int64, GroupColumn::Count(slot(nth, NULLS))));
-            if function.kind == AggregateKind::Count {
+            if function.kind == Function::Count {
                 continue;
             } else if aggregate.sums_floats(nth) {
                 all.push((name.clone(), DataType::List(float_item()), GroupColumn::Floats(nth)));

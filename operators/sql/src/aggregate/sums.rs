@@ -105,16 +105,31 @@ impl Sums {
     }
 
     pub fn float(&self, nth: usize) -> f64 {
-        let special = [(NAN, f64::NAN), (INFINITE[0], f64::INFINITY), (INFINITE[1], f64::NEG_INFINITY)];
-        let special = special.into_iter().filter(|(own, _)| self.get(slot(nth, *own)) != 0).map(|(_, value)| value);
-        let finite = self.of_function(nth, FINITE).map(|(own, sum)| {
-            // Scale in two steps, because the whole power of two may be outside a float's range.
-            let power = 32 * (own - FINITE) as i32 - 1075;
-            let half = |power: i32| f64::from_bits(((power + 1023) as u64) << 52);
-            sum as f64 * half(power / 2) * half(power - power / 2)
-        });
-        finite.chain(special).fold(0.0, |sum, part| sum + part)
+        let finite = self.of_function(nth, FINITE).map(|(own, sum)| scaled(sum as f64, own));
+        finite.chain(self.special_floats(nth)).fold(0.0, |sum, part| sum + part)
     }
+
+    /// Floats that add up to the sum without rounding.
+    pub fn exact_floats(&self, nth: usize) -> impl Iterator<Item = f64> {
+        let pieces = |(own, sum): (u32, i128)| {
+            let (low, middle) = (sum % (1 << 43), sum % (1 << 86));
+            [low, middle - low, sum - middle].map(|piece| scaled(piece as f64, own))
+        };
+        self.of_function(nth, FINITE).flat_map(pieces).chain(self.special_floats(nth))
+    }
+
+    fn special_floats(&self, nth: usize) -> impl Iterator<Item = f64> {
+        let special = [(NAN, f64::NAN), (INFINITE[0], f64::INFINITY), (INFINITE[1], f64::NEG_INFINITY)];
+        special.into_iter().filter(move |(own, _)| self.get(slot(nth, *own)) != 0).map(|(_, value)| value)
+    }
+}
+
+/// The value of a sum of mantissas in one of a function's slots.
+fn scaled(sum: f64, own: u32) -> f64 {
+    // Scale in two steps, because the whole power of two may be outside a float's range.
+    let power = 32 * (own - FINITE) as i32 - 1075;
+    let half = |power: i32| f64::from_bits(((power + 1023) as u64) << 52);
+    sum * half(power / 2) * half(power - power / 2)
 }
 
 #[cfg(test)]

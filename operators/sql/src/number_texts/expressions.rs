@@ -67,8 +67,7 @@ impl<'a> TextRewriter<'a> {
     /// For messages, the name of a column whose text an expression has.
     pub fn name(&self, expr: &Expr) -> String {
         let columns = expr.column_refs().into_iter().filter(|column| self.text_of_column(column).is_some());
-        let name = columns.map(|column| column.name.as_str()).min().unwrap_or_default();
-        name.rsplit(crate::statement::GENERATED).next().unwrap_or(name).into()
+        crate::relation::shown(columns.map(|column| column.name.as_str()).min().unwrap_or_default()).into()
     }
 
     /// The text of a number that may come unchanged from a file.
@@ -83,7 +82,7 @@ impl<'a> TextRewriter<'a> {
         let is_result = |at: usize| match name {
             "case" => at % 2 == 1 || at + 1 == arguments.len(),
             "case of" => at > 0 && (at.is_multiple_of(2) || at + 1 == arguments.len()),
-            "nvl2" => at > 0,
+            "nvl2" | "if" | "iff" => at > 0,
             "nullif" => at == 0,
             _ => ["coalesce", "greatest", "ifnull", "least", "nvl", "value"].contains(&name),
         };
@@ -94,7 +93,7 @@ impl<'a> TextRewriter<'a> {
         }
         // A function with conditions chooses among the texts as among the numbers. For any other, the text is that of
         // the first argument that equals its result.
-        let has_conditions = ["case", "case of", "nvl2"].contains(&name);
+        let has_conditions = ["case", "case of", "if", "iff", "nvl2"].contains(&name);
         let mut parts = if has_conditions { Vec::new() } else { vec![self.copy(expr)?] };
         for (at, (argument, text)) in arguments.iter().zip(texts).enumerate() {
             if has_conditions != is_result(at) {

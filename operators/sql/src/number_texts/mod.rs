@@ -1,7 +1,7 @@
 //! Carries the text of an input's numbers through the plan, for fractions in text files and for folders' values.
 //!
 //! `1.1` and `1.10` are equal as prices, and differ as releases. So the reader offers each such column a second time,
-//! as text, under the name that [`text_column`] gives. Here every node passes those columns on, and uses them:
+//! as text, under the name that [`text_column`] gives. Here every operator passes those columns on, and uses them:
 //!
 //! - Where a number becomes text, its own text is taken.
 //! - Where two texts of one number would be grouped or matched, the query fails. Only the user knows which is meant.
@@ -12,183 +12,213 @@
 pub mod checks;
 mod expressions;
 
-use std::sync::Arc;
+use std::collections::{HashMap, HashSet};
 
-use arrow::datatypes::{DataType, Field};
-use datafusion_common::tree_node::Transformed;
-use datafusion_common::{Column, DFSchema, Result};
-use datafusion_expr::expr::AggregateFunction;
-use datafusion_expr::expr_rewriter::NamePreserver;
-use datafusion_expr::utils::{conjunction, grouping_set_to_exprlist};
-use datafusion_expr::{Aggregate, Distinct, Expr, Filter, LogicalPlan, Projection, Union, lit};
-use datafusion_functions_aggregate::expr_fn::{count_distinct, max, min};
+use arrow::datatypes::{DataType, Field, FieldRef, SchemaRef};
+use datafusion_common::Result;
+use datafusion_expr::{Expr, ExprSchemable, lit};
 use differential_deltalake_connectors::{is_text_column, text_column};
 
 use checks::{Ambiguity, fields_of, with_checks};
 use expressions::{TextRewriter, no_text, when};
 
-use crate::statement::GENERATED;
+use crate::relation::{
+    Call, Function, Named, Names, Operator, Origin, Partitions, Relation, RelationalPlan, Window, WindowCall, column,
+    passed,
+};
 use crate::syntax::planned_call;
 
-/// Says whether a result is to be stored as text, given its position, its name, and whether it is a fractional number.
-pub type WantsText<'a> = &'a dyn Fn(usize, &str, bool) -> bool;
+/// Says whether a result is to be stored as text, given its position and whether it is a fractional number.
+pub type WantsText<'a> = &'a dyn Fn(usize, bool) -> bool;
 
-/// Rewrites one node, whose inputs have been rewritten.
-pub fn carry_texts(plan: LogicalPlan) -> Result<LogicalPlan> {
-    let has_texts = |input: &&LogicalPlan| input.schema().fields().iter().any(|field| is_text_column(field.name()));
-    if !plan.inputs().iter().any(has_texts) {
+struct TextCarrier<'a> {
+    names: &'a Names,
+    /// The text columns that each origin has.
+    offered: HashMap<Origin, HashSet<String>>,
+}
+
+fn text_names<'a>(fields: impl IntoIterator<Item = &'a FieldRef>) -> HashSet<String> {
+    fields.into_iter().map(|field| field.name().to_lowercase()).filter(|name| is_text_column(name)).collect()
+}
+
+fn text_field(number: &FieldRef) -> FieldRef {
+    Field::new(text_column(number.name()), DataType::Utf8, true).into()
+}
+
+/// The query's results come without text columns. A result for which `wants_text` holds becomes its text, if it has one.
+pub fn carry_texts(
+    plan: RelationalPlan,
+    inputs: &[(&str, SchemaRef)],
+    names: &Names,
+    wants_text: WantsText,
+) -> Result<RelationalPlan> {
+    let offered = inputs.iter().enumerate().map(|(nth, (_, own))| (Origin::Input(nth), text_names(own.fields())));
+    let (mut carrier, mut shared) = (TextCarrier { names, offered: offered.collect() }, Vec::new());
+    if carrier.offered.values().all(HashSet::is_empty) {
         return Ok(plan);
     }
-    match plan {
-        LogicalPlan::Projection(Projection { expr, input, .. }) => project(expr, input),
-        LogicalPlan::Aggregate(Aggregate { input, group_expr, aggr_expr, .. }) => {
-            aggregate(input, grouping_set_to_exprlist(&group_expr)?.into_iter().cloned().collect(), aggr_expr)
-        }
-        LogicalPlan::Distinct(Distinct::All(input)) => {
-            let keys = values(input.schema());
-            aggregate(input, keys, Vec::new())
-        }
-        LogicalPlan::Union(all) => union(all),
-        LogicalPlan::Filter(Filter { predicate, input, .. }) => {
-            let rewriter = TextRewriter::new(input.schema());
-            let predicate =
-                with_checks(rewriter.with_texts(predicate)?, &rewriter, matches!(*input, LogicalPlan::Join(_)))?;
-            Filter::try_new(predicate, input).map(LogicalPlan::Filter)
-        }
-        join @ LogicalPlan::Join(_) => {
-            let join = join.recompute_schema()?;
-            let schema = join.schema().clone();
-            let rewriter = TextRewriter::new(&schema);
-            Ok(join
-                .map_expressions(|on| with_checks(rewriter.with_texts(on)?, &rewriter, true).map(Transformed::yes))?
-                .data)
-        }
-        other => Ok(other),
+    for relation in plan.shared {
+        shared.push(carrier.carry(relation)?);
+        carrier.offered.insert(Origin::Shared(shared.len() - 1), text_names(&shared[shared.len() - 1].fields));
     }
-}
-
-/// The query's results without the text columns. A result for which `wants_text` holds becomes its text, if it has one.
-pub fn results(plan: LogicalPlan, wants_text: WantsText) -> Result<LogicalPlan> {
-    let (rewriter, mut results) = (TextRewriter::new(plan.schema()), values(plan.schema()));
-    if results.len() == plan.schema().fields().len() {
-        return Ok(plan);
-    }
-    for (at, result) in results.iter_mut().enumerate() {
-        let (table, name) = result.qualified_name();
-        if wants_text(at, &name, rewriter.is_fractional(result)) {
-            *result = rewriter.as_text(std::mem::take(result))?.alias_qualified(table, name);
-        }
-    }
-    Projection::try_new(results, plan.into()).map(LogicalPlan::Projection)
-}
-
-/// The columns that the query itself sees.
-fn values(schema: &DFSchema) -> Vec<Expr> {
-    schema.columns().into_iter().filter(|column| !is_text_column(&column.name)).map(Expr::Column).collect()
-}
-
-/// Names `text` as the text column of `value`.
-fn named_after(value: &Expr, text: Expr) -> Expr {
-    let (table, name) = value.qualified_name();
-    text.alias_qualified(table, text_column(&name))
-}
-
-fn output_column(expr: &Expr) -> Expr {
-    let (table, name) = expr.qualified_name();
-    Expr::Column(Column::new(table, name))
-}
-
-/// Rewrites a node's outputs, which keep their names because the nodes above refer to those.
-fn map_outputs(outputs: Vec<Expr>, rewrite: impl Fn(Expr) -> Result<Expr>) -> Result<Vec<Expr>> {
-    let renamed = |output: Expr| Ok(NamePreserver::new_for_projection().save(&output).restore(rewrite(output)?));
-    outputs.into_iter().map(renamed).collect()
-}
-
-fn project(values: Vec<Expr>, input: Arc<LogicalPlan>) -> Result<LogicalPlan> {
-    let rewriter = TextRewriter::new(input.schema());
-    let (values, mut texts) = (map_outputs(values, |value| rewriter.with_texts(value))?, Vec::new());
-    for value in &values {
-        texts.extend(rewriter.text(value)?.map(|text| named_after(value, text)));
-    }
-    let values = map_outputs(values, |value| with_checks(value, &rewriter, false))?;
-    Projection::try_new([values, texts].concat(), input).map(LogicalPlan::Projection)
-}
-
-/// A group is ambiguous if the least and the greatest text of one of its keys differ.
-fn aggregate(input: Arc<LogicalPlan>, keys: Vec<Expr>, calls: Vec<Expr>) -> Result<LogicalPlan> {
-    let rewriter = TextRewriter::new(input.schema());
-    let [keys, calls] = [keys, calls].map(|outputs| map_outputs(outputs, |own| rewriter.with_texts(own)));
-    let (keys, calls) = (keys?, calls?);
-    // The calls that this adds, and the text columns that they give.
-    let (mut added, mut texts, mut checks) = (Vec::new(), Vec::new(), Vec::new());
-    let mut add = |call: Expr| {
-        let name = format!("{GENERATED}{}", added.len());
-        added.push(call.alias(&name));
-        Expr::Column(Column::from_name(name))
-    };
-    for (key, value) in keys.iter().flat_map(|key| fields_of(key).into_iter().map(move |value| (key, value))) {
-        let Some(text) = rewriter.text(value)? else { continue };
-        let least = add(min(text.clone()));
-        texts.extend(rewriter.text(key)?.map(|_| named_after(key, least.clone())));
-        if rewriter.is_fractional(value) {
-            let greatest = add(max(text));
-            let condition = least.clone().not_eq(greatest.clone());
-            checks.push(Ambiguity { condition, column: rewriter.name(value), texts: [least, greatest] });
-        }
-    }
-    for call in &calls {
-        let Expr::AggregateFunction(AggregateFunction { func, mut params }) = call.clone().unalias() else { continue };
-        let [value] = &params.args[..] else { continue };
-        let Some(mut text) = rewriter.text(value)? else { continue };
-        if ["min", "max"].contains(&func.name()) {
-            // The extreme of the pairs has the text of the extreme number.
-            params.args = vec![when(value.clone().is_not_null(), planned_call("struct", vec![value.clone(), text])?)?];
-            let pair = add(Expr::AggregateFunction(AggregateFunction { func, params }));
-            texts.push(named_after(call, planned_call("get_field", vec![pair, lit("c1")])?));
-        } else if params.distinct && rewriter.is_fractional(value) {
-            if let Some(filter) = &params.filter {
-                text = when(Expr::clone(filter), text)?;
-            }
-            let numbers = add(count_distinct(when(text.clone().is_not_null(), value.clone())?));
-            let condition = numbers.not_eq(add(count_distinct(text)));
-            checks.push(Ambiguity { condition, column: rewriter.name(value), texts: [no_text(), no_text()] });
-        }
-    }
-    let outputs = keys.iter().chain(&calls).map(output_column).chain(texts).collect();
-    let [keys, calls] = [keys, calls].map(|outputs| map_outputs(outputs, |own| with_checks(own, &rewriter, false)));
-    let mut groups = LogicalPlan::Aggregate(Aggregate::try_new(input.clone(), keys?, [calls?, added].concat())?);
-    let checks = checks.into_iter().map(|ambiguity| ambiguity.fail_or(lit(true))).collect::<Result<Vec<_>>>()?;
-    if let Some(checks) = conjunction(checks) {
-        groups = LogicalPlan::Filter(Filter::try_new(checks, groups.into())?);
-    }
-    Projection::try_new(outputs, groups.into()).map(LogicalPlan::Projection)
-}
-
-/// Gives all sides the same text columns. A column that is text on some side is text on all.
-fn union(Union { inputs, schema }: Union) -> Result<LogicalPlan> {
-    let rewriters: Vec<_> = inputs.iter().map(|input| TextRewriter::new(input.schema())).collect();
-    let mut sides: Vec<_> = inputs.iter().map(|input| values(input.schema())).collect();
-    let mut fields: Vec<_> = schema.iter().map(|(table, field)| (table.cloned(), field.clone())).collect();
-    for (at, (table, field)) in schema.iter().enumerate() {
-        let texts = sides.iter().zip(&rewriters).map(|(side, rewriter)| rewriter.text(&side[at]));
-        let texts = texts.collect::<Result<Vec<_>>>()?;
-        if texts.iter().all(Option::is_none) {
-            continue;
-        }
-        let is_text = sides.iter().zip(&rewriters).any(|(side, rewriter)| rewriter.is_string(&side[at]));
-        for ((side, rewriter), text) in sides.iter_mut().zip(&rewriters).zip(texts) {
-            if is_text {
-                let (table, name) = side[at].qualified_name();
-                side[at] = rewriter.as_text(side[at].clone())?.alias_qualified(table, name);
-            } else {
-                side.push(named_after(&side[at], text.unwrap_or_else(no_text)));
+    let Relation { mut operator, mut inputs, .. } = plan.root;
+    let input = carrier.carry(inputs.remove(0))?;
+    let schema = input.schema()?;
+    if let (Operator::Project(results), rewriter) = (&mut operator, TextRewriter::new(&schema)) {
+        for (at, (field, value)) in results.iter_mut().enumerate() {
+            if wants_text(at, rewriter.is_fractional(value)) {
+                *value = rewriter.as_text(std::mem::take(value))?;
+                *field = names.field(field.name(), &value.get_type(&schema)?);
             }
         }
-        if !is_text {
-            fields.push((table.cloned(), Field::new(text_column(field.name()), DataType::Utf8, true).into()));
-        }
     }
-    let side = |(columns, input)| Projection::try_new(columns, input).map(|own| Arc::new(LogicalPlan::Projection(own)));
-    let inputs = sides.into_iter().zip(inputs.iter().cloned()).map(side).collect::<Result<_>>()?;
-    Ok(LogicalPlan::Union(Union { inputs, schema: DFSchema::new_with_metadata(fields, Default::default())?.into() }))
+    Ok(RelationalPlan { root: input.then(operator), shared })
+}
+
+/// Gives a relation exactly the text columns that `texts` names, with null for those that it lacks.
+fn with_text_columns(relation: Relation, texts: &HashSet<String>) -> Relation {
+    let numbers = relation.fields.iter().filter(|field| !is_text_column(field.name()));
+    let texts = numbers.clone().map(text_field).filter(|text| texts.contains(&text.name().to_lowercase()));
+    let texts = texts.map(|text| if relation.fields.contains(&text) { passed(&text) } else { (text, no_text()) });
+    let values = numbers.map(passed).chain(texts).collect();
+    relation.then(Operator::Project(values))
+}
+
+impl TextCarrier<'_> {
+    fn carry(&mut self, Relation { mut operator, inputs: old, .. }: Relation) -> Result<Relation> {
+        let mut inputs = Vec::new();
+        for input in old {
+            inputs.push(self.carry(input)?);
+            if let Operator::Recursive { id, .. } = operator {
+                self.offered.insert(Origin::WorkTable(id), text_names(&inputs[0].fields));
+            }
+        }
+        if let Operator::Read(origin, columns) = &mut operator {
+            let texts = columns.iter().map(|(field, source)| (text_field(field), text_column(source)));
+            let texts: Vec<_> =
+                texts.filter(|(_, source)| self.offered[origin].contains(&source.to_lowercase())).collect();
+            columns.extend(texts);
+        }
+        let texts = text_names(inputs.iter().flat_map(|input| &input.fields));
+        let mut relation = Relation::new(operator, inputs);
+        if texts.is_empty() {
+            return Ok(relation);
+        }
+        let schema = relation.input_schema()?;
+        let rewriter = TextRewriter::new(&schema);
+        for expr in relation.operator.expressions_mut() {
+            *expr = rewriter.with_texts(std::mem::take(expr))?;
+        }
+        let Relation { mut operator, mut inputs, fields } = relation;
+        let is_of_join = [&operator, &inputs[0].operator].iter().any(|own| matches!(own, Operator::Join(..)));
+        match &mut operator {
+            Operator::Extend(values) | Operator::Project(values) => {
+                for (field, value) in values.clone() {
+                    values.extend(rewriter.text(&value)?.map(|text| (text_field(&field), text)));
+                }
+            }
+            Operator::Aggregate { keys, calls } => return self.aggregate(inputs.remove(0), keys, calls, &rewriter),
+            Operator::Window(window) => inputs[0] = self.window(inputs[0].take(), window, &rewriter)?,
+            Operator::Union => inputs = inputs.into_iter().map(|input| with_text_columns(input, &texts)).collect(),
+            &mut Operator::Recursive { id, is_distinct } => {
+                let texts = &self.offered[&Origin::WorkTable(id)];
+                let all =
+                    Relation::new(operator, inputs.into_iter().map(|own| with_text_columns(own, texts)).collect());
+                // The recursion has kept a number apart from itself with another text, or with none.
+                let keys: Vec<_> = fields.iter().filter(|own| !is_text_column(own.name())).map(passed).collect();
+                return if is_distinct && !texts.is_empty() {
+                    self.aggregate(all, &keys, &[], &rewriter)
+                } else {
+                    Ok(all)
+                };
+            }
+            _ => {}
+        }
+        let is_condition = matches!(operator, Operator::Filter(_) | Operator::Join(..));
+        for expr in operator.expressions_mut() {
+            *expr = with_checks(std::mem::take(expr), &rewriter, is_condition && is_of_join)?;
+        }
+        Ok(match operator {
+            Operator::Filter(conditions) => inputs.remove(0).filter(conditions),
+            Operator::Join(kind, conditions) => inputs.remove(0).join(inputs.remove(0), kind, conditions),
+            other => Relation::new(other, inputs),
+        })
+    }
+
+    /// Gives the text to the functions that pick a value, and returns the input with a check of the partitions' keys.
+    fn window(&self, input: Relation, window: &mut Window, rewriter: &TextRewriter) -> Result<Relation> {
+        for (field, call) in
+            window.calls.clone().into_iter().filter(|(_, own)| matches!(own.function, Function::Nth(_)))
+        {
+            window.calls.extend(
+                rewriter.text(&call.argument)?.map(|argument| (text_field(&field), WindowCall { argument, ..call })),
+            );
+        }
+        let (mut calls, mut checks) = (Vec::new(), Vec::new());
+        for value in window.partitions.keys.iter().flat_map(fields_of) {
+            let Some(text) = rewriter.fraction_text(value)? else { continue };
+            let texts = [Function::Min, Function::Max].map(|function| {
+                calls.push((self.names.field("spelling", &DataType::Utf8), WindowCall::whole(function, text.clone())));
+                column(&calls[calls.len() - 1].0)
+            });
+            let condition = texts[0].clone().not_eq(texts[1].clone());
+            checks.push(Ambiguity { condition, column: rewriter.name(value), texts }.fail_or(lit(true))?);
+        }
+        if calls.is_empty() {
+            return Ok(input);
+        }
+        let partitions = Partitions { keys: window.partitions.keys.clone(), order: Vec::new() };
+        Ok(input.then(Operator::Window(Window { partitions, calls, is_first_only: false })).filter(checks))
+    }
+
+    /// A group is ambiguous if the least and the greatest text of one of its keys differ.
+    fn aggregate(
+        &self,
+        input: Relation,
+        keys: &[Named<Expr>],
+        calls: &[Named<Call>],
+        rewriter: &TextRewriter,
+    ) -> Result<Relation> {
+        let (schema, mut all_calls, mut texts, mut checks) = (input.schema()?, calls.to_vec(), Vec::new(), Vec::new());
+        let mut add = |function, argument: Expr| -> Result<Expr> {
+            let is_distinct = function == Function::Count;
+            let field =
+                self.names.field("spelling", &if is_distinct { DataType::Int64 } else { argument.get_type(&schema)? });
+            all_calls.push((field.clone(), Call { function, argument, is_distinct }));
+            Ok(column(&field))
+        };
+        for (field, key, value) in
+            keys.iter().flat_map(|(field, key)| fields_of(key).into_iter().map(move |own| (field, key, own)))
+        {
+            let Some(text) = rewriter.text(value)? else { continue };
+            let least = add(Function::Min, text.clone())?;
+            texts.extend(rewriter.text(key)?.map(|_| (text_field(field), least.clone())));
+            if rewriter.is_fractional(value) {
+                let greatest = add(Function::Max, text)?;
+                let condition = least.clone().not_eq(greatest.clone());
+                checks.push(Ambiguity { condition, column: rewriter.name(value), texts: [least, greatest] });
+            }
+        }
+        for (field, Call { function, argument: value, is_distinct }) in calls {
+            let Some(text) = rewriter.text(value)? else { continue };
+            if function.is_min_or_max() {
+                // The extreme of the pairs has the text of the extreme number.
+                let pair = add(
+                    *function,
+                    when(value.clone().is_not_null(), planned_call("struct", vec![value.clone(), text])?)?,
+                )?;
+                texts.push((text_field(field), planned_call("get_field", vec![pair, lit("c1")])?));
+            } else if *is_distinct && rewriter.is_fractional(value) {
+                let numbers = add(Function::Count, when(text.clone().is_not_null(), value.clone())?)?;
+                let condition = numbers.not_eq(add(Function::Count, text)?);
+                checks.push(Ambiguity { condition, column: rewriter.name(value), texts: [no_text(), no_text()] });
+            }
+        }
+        let mut operator = Operator::Aggregate { keys: keys.to_vec(), calls: all_calls };
+        for expr in operator.expressions_mut().into_iter().take(keys.len() + calls.len()) {
+            *expr = with_checks(std::mem::take(expr), rewriter, false)?;
+        }
+        let checks = checks.into_iter().map(|ambiguity| ambiguity.fail_or(lit(true))).collect::<Result<_>>()?;
+        Ok(input.then(operator).filter(checks).extend(texts))
+    }
 }

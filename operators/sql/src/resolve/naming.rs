@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ops::ControlFlow;
 
-use sqlparser::ast::{Expr, GroupByExpr, Select, SelectItem, visit_expressions};
+use sqlparser::ast::{Expr, GroupByExpr, OrderBy, Select, SelectItem, visit_expressions};
 
 use super::{is_aggregate_call, rewrite_expressions};
 use crate::statement::generated_alias;
@@ -32,11 +32,14 @@ pub(super) fn name_results_apart(results: &mut [SelectItem], is_positional: bool
     }
 }
 
-pub(super) fn is_aggregation(select: &Select) -> bool {
+/// Whether a SELECT has groups or windows.
+pub(super) fn is_aggregation(select: &Select, order: &Option<OrderBy>) -> bool {
     let stop_at_aggregate =
         |expr: &Expr| if is_aggregate_call(expr) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
     !matches!(&select.group_by, GroupByExpr::Expressions(keys, _) if keys.is_empty())
         || select.having.is_some()
+        || select.qualify.is_some()
+        || visit_expressions(order, stop_at_aggregate).is_break()
         || visit_expressions(&select.projection, stop_at_aggregate).is_break()
 }
 
@@ -44,7 +47,7 @@ pub(super) fn is_aggregation(select: &Select) -> bool {
 ///
 /// - A constant result: DataFusion would read `1 AS v … GROUP BY v` as `GROUP BY 1`.
 /// - A cast: DataFusion leaves casts out of names, and so could not tell `min(t)` from `min(CAST(t AS date))`.
-pub(super) fn mark_constants_and_casts(select: &mut Select) {
+pub(super) fn mark_constants_and_casts(select: &mut Select, order: &mut Option<OrderBy>) {
     fn is_constant(expr: &Expr) -> bool {
         match expr {
             Expr::Nested(inner) | Expr::UnaryOp { expr: inner, .. } => is_constant(inner),
@@ -59,6 +62,9 @@ pub(super) fn mark_constants_and_casts(select: &mut Select) {
     rewrite_expressions(&mut select.projection, mark_cast);
     rewrite_expressions(&mut select.group_by, mark_cast);
     rewrite_expressions(&mut select.having, mark_cast);
+    rewrite_expressions(&mut select.qualify, mark_cast);
+    rewrite_expressions(&mut select.distinct, mark_cast);
+    rewrite_expressions(order, mark_cast);
     for item in &mut select.projection {
         if let SelectItem::ExprWithAlias { expr, .. } = item
             && is_constant(expr)

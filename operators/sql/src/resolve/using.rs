@@ -21,22 +21,25 @@ pub(super) enum KeySide {
 pub(super) fn constraint(join: &mut JoinOperator) -> Option<(&mut JoinConstraint, KeySide)> {
     use JoinOperator::*;
     match join {
-        Join(by) | Inner(by) | Left(by) | LeftOuter(by) => Some((by, KeySide::Left)),
+        Join(by) | Inner(by) | Left(by) | LeftOuter(by) | Semi(by) | LeftSemi(by) | Anti(by) | LeftAnti(by) => {
+            Some((by, KeySide::Left))
+        }
         Right(by) | RightOuter(by) => Some((by, KeySide::Right)),
         FullOuter(by) => Some((by, KeySide::Both)),
         _ => None,
     }
 }
 
-pub(super) fn has_using(from: &mut TableWithJoins) -> bool {
-    let nests_using = |table: &mut TableFactor| match table {
-        TableFactor::NestedJoin { table_with_joins, .. } => has_using(table_with_joins),
-        _ => false,
+/// Whether some join has USING, NATURAL or LATERAL.
+pub(super) fn needs_columns(from: &mut TableWithJoins) -> bool {
+    let of_table = |table: &mut TableFactor| match table {
+        TableFactor::NestedJoin { table_with_joins, .. } => needs_columns(table_with_joins),
+        other => matches!(other, TableFactor::Derived { lateral: true, .. }),
     };
-    nests_using(&mut from.relation)
+    of_table(&mut from.relation)
         || from.joins.iter_mut().any(|join| {
             matches!(constraint(&mut join.join_operator), Some((JoinConstraint::Using(_) | JoinConstraint::Natural, _)))
-                || nests_using(&mut join.relation)
+                || of_table(&mut join.relation)
         })
 }
 

@@ -123,7 +123,7 @@ impl Follower {
     }
 
     fn new_read(&self, version: u64, epochs: Option<(i64, i64)>, before: Option<&SourceQuery>) -> VersionRead {
-        let (request, skipped) = (self.query.request(&self.options, self.changelog, before), SourceSummary::default());
+        let (request, skipped) = (self.query.request(self.changelog, before), SourceSummary::default());
         VersionRead { version, commit: None, is_snapshot: false, epochs, request, tasks: Vec::new(), skipped }
     }
 

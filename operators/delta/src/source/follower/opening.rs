@@ -79,6 +79,11 @@ impl OpenedSourceTable {
         self.last.map_or(self.latest.version(), |last| last.min(self.latest.version()))
     }
 
+    /// The size of the table's data files.
+    pub fn bytes(&self) -> Result<u64> {
+        Ok(self.latest.files()?.iter().map(|add| add.size.unsigned_abs()).sum())
+    }
+
     pub fn partition_columns(&self) -> &[String] {
         &self.query.layout.table_spec.partition_columns
     }
