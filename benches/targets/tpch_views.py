@@ -31,13 +31,16 @@ CHANGED = {
 # A follower that has used next to no CPU for this many seconds has nothing left to do.
 QUIET = 0.25
 
+# No change counts as taking less than this, which is half the interval at which a source polls.
+LEAST = 0.01
+
 
 def log_of(table: Path) -> list[Path]:
     return sorted((table / "_delta_log").glob("0*"))
 
 
 def prepare(ddlake: str) -> tuple[list[str], list[list[tuple[Path, Path]]]]:
-    """Writes the tables. Returns the queries, and for each change the files of its commits, with where they are kept."""
+    """Writes the tables. Returns the queries, and each change's log files with where they wait."""
     connection = duck()
     connection.load_extension(str(next(Path(duckdb_extension_tpch.__file__).parent.glob("**/tpch.duckdb_extension"))))
     connection.execute(f"CALL dbgen(sf = {SCALE})")
@@ -64,30 +67,30 @@ def prepare(ddlake: str) -> tuple[list[str], list[list[tuple[Path, Path]]]]:
     return [query.rstrip("; \n") for (query,) in connection.sql("SELECT query FROM tpch_queries()").fetchall()], changes
 
 
-def cpu_seconds(process: int) -> dict[str, float]:
-    """By thread."""
-    seconds = {}
-    for thread in Path(f"/proc/{process}/task").iterdir():
-        try:
-            seconds[thread.name] = int((thread / "schedstat").read_text().split()[0]) / 1e9
-        except OSError:
-            continue
-    return seconds
+def cpu_seconds(process: int) -> float:
+    # Linux's id of a process's CPU clock.
+    return time.clock_gettime(~process << 3 | 2)
 
 
-def settle(running: subprocess.Popen[bytes], view: Path, began: float, before: dict[str, float]) -> float:
-    """The seconds until the view's last commit. A change that alters no row has none, and its busiest thread counts."""
-    last = before
-    while True:
-        time.sleep(QUIET)
+def settle(running: subprocess.Popen[bytes], view: Path, change: list[tuple[Path, Path]]) -> float:
+    """Publishes a change, and gives the seconds until the view's last commit for it.
+
+    A change that alters no row gets no commit. Its time is the CPU time of all threads, less that of an idle follower.
+    """
+    version, committed, used = sum(file.suffix == ".json" for file in log_of(view)), None, list[float]()
+    began, cpu = time.time(), cpu_seconds(running.pid)
+    for file, kept in change:
+        file.hardlink_to(kept)
+    while len(used) < 2 or used[-1] > QUIET / 10 or version < 2:
+        until = time.time() + QUIET
+        while time.time() < until:
+            time.sleep(0.001)
+            if (view / "_delta_log" / f"{version:020}.json").exists():
+                version, committed = version + 1, time.time() - began
         if running.poll() is not None:
             raise RuntimeError(f"{view} has stopped")
-        now = cpu_seconds(running.pid)
-        if sum(own - last.get(thread, 0) for thread, own in now.items()) < QUIET / 10 and len(log_of(view)) > 1:
-            busiest = max(own - before.get(thread, 0) for thread, own in last.items())
-            committed = log_of(view)[-1].stat().st_ctime - began
-            return max(committed, busiest) if before else committed
-        last = now
+        used.append(cpu_seconds(running.pid) - cpu - sum(used))
+    return committed or max(sum(used) - len(used) * used[-1], LEAST)
 
 
 def recompute(query: str, view: Path) -> float:
@@ -111,15 +114,11 @@ def recompute(query: str, view: Path) -> float:
 def measure(ddlake: str, view: Path, query: str, changes: list[list[tuple[Path, Path]]]) -> list[float | None]:
     """The seconds of our first run and DuckDB's, our peak bytes, and the same seconds for a change, if it reads one."""
     Path("view.sql").write_text(f"INSERT INTO result {query} WITH (table_path = '{view}')")
-    command, began = [ddlake, "sql", "view.sql", "--follow", *(f"--input={own}={own}" for own in TABLES)], time.time()
-    with subprocess.Popen(command) as running:
+    with subprocess.Popen([ddlake, "sql", "view.sql", "--follow", *(f"--input={t}={t}" for t in TABLES)]) as running:
         try:
-            first, rounds = [settle(running, view, began, {}), recompute(query, view)], []
+            first, rounds = [settle(running, view, []), recompute(query, view)], []
             for change in changes if re.search(r"\b(orders|lineitem)\b", query) else []:
-                before, began = cpu_seconds(running.pid), time.time()
-                for file, kept in change:
-                    file.hardlink_to(kept)
-                rounds.append((settle(running, view, began, before), recompute(query, view)))
+                rounds.append((settle(running, view, change), recompute(query, view)))
             status = Path(f"/proc/{running.pid}/status").read_text()
         finally:
             running.kill()

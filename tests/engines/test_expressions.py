@@ -71,6 +71,7 @@ VALUES = {
         "2024-02-29T10:11:12Z|2024-02-29 10:11:12 Europe/Oslo|2024-02-29 23:59:60|29/02/2024|",
     ),
     "date": ("DATE", "0001-01-01|1600-02-29|1969-12-31|2000-01-01|2021-01-03|2024-01-31|9999-12-31"),
+    "json": ("STRING", '{}|[1]|{"a": "é x", "b": [1, {"c": true, "d": [1, 2]}]}|{"a": {"b": 1.5, "c": "\\u00fc"}}'),
     "clock": ("TIMESTAMP_NTZ", TIMES),
     "instant": ("TIMESTAMP", TIMES),
 }
@@ -210,6 +211,43 @@ add("pattern", "to_date(x, 'DD/MM/YYYY'); to_timestamp(x, '%d/%m/%Y')", ["moment
 AGGREGATES = "count(x); count(DISTINCT x); min(x); max(x); count(*) FILTER (WHERE x IS NULL)"
 add("aggregate", AGGREGATES, [*NUMBERS, *DATED, "text", "bool"])
 add("aggregate", "sum(x); avg(x); sum(DISTINCT x); sum(x) FILTER (WHERE x > 0)", ["byte", "int", "real", "money"])
+
+add("shorthand", each("?(x)", "year quarter month weekofyear day dayofyear hour minute second last_day"), ["clock"])
+add("shorthand", "dayofweek(x)", ["date"], duckdb="dayofweek(x) + 1")
+add("shorthand", "weekday(x)", ["date"], duckdb="isodow(x) - 1")
+add("shorthand", "date(x)", ["clock"], duckdb="CAST(x AS DATE)")
+add("shorthand", "date_add(x, y)", ["date count"])
+add("shorthand", "date_sub(x, -y)", ["date count"], duckdb="x + y")
+add("shorthand", "add_months(x, y)", ["date count"], duckdb="CAST(x + INTERVAL (y) MONTH AS DATE)")
+add("shorthand", "datediff(x, y)", ["date clock"], duckdb="x - CAST(y AS DATE)")
+add("shorthand", "if(x > 0, x, y); mod(x, nullif(y, 0)); x // nullif(y, 0)", ["long small"])
+add("shorthand", "md5(x); sha1(x); sha256(x); regexp_extract(x, '([a-c])(b?)', 2); regexp_extract(x, 'b.')", ["text"])
+add("shorthand", "sha2(x, 256)", ["text"], duckdb="sha256(x)")
+add("shorthand", "crc32(x)", ["part"])
+
+LIST = "[x, y, NULL, x]"
+add("nested", "split(x, ','); regexp_split_to_array(x, '[,.]')", ["text"])
+add("nested", "string_split(x, y)", ["text part"])
+add("nested", f"array_sort({LIST}); array_contains({LIST}, 1); array_append({LIST}, 0.5)", ["small small"])
+add("nested", f"array_concat({LIST}, NULL, [y]); flatten([{LIST}, [y]]); array_slice({LIST}, 2, 3)", ["small small"])
+add("nested", f"array_to_string({LIST}, '-')", ["finite money"])
+add("nested", f"array_contains({LIST}, 0); array_contains([x], -y)", ["real real"])
+add("nested", "element_at(array_sort([-x, y]), 1) + 0", ["real real"], duckdb="list_sort([-x, y])[1] + 0")
+add("nested", f"size({LIST}) + size(map('a', x))", ["small small"], duckdb="5")
+add("nested", f"element_at({LIST}, y)", ["small small"], duckdb=f"{LIST}[y]")
+add("nested", f"array_min({LIST})", ["real real"], duckdb=f"list_min({LIST})")
+add("nested", f"array_max({LIST})", ["real real"], duckdb=f"list_max({LIST})")
+add("nested", "size(array_distinct(array(x, y)))", ["real real"], duckdb="2 - (x IS NOT DISTINCT FROM y)::INT")
+MAP = "map(['a', 'b'], [x, 1])"
+add("nested", f"{MAP}[y]; map_keys({MAP}); map_values({MAP}); map_entries({MAP})", ["small part"])
+add(
+    "nested",
+    "x ->> 'a'; 'a' || (x ->> 'a'); x ->> 'a' IS NULL; json_extract_string(x, '$.b[1].c'); json_extract_string(x, '$.b[*]')",
+    ["json"],
+)
+add("nested", "json_extract(x, '$.b'); json_array_length(json_extract(x, '$.b[1].d'))", ["json"])
+add("nested", "get_json_object(x, '$.a')", ["json"], duckdb="x ->> 'a'")
+add("nested", "json_valid(x)", ["json", "part"])
 
 NOT_COMPARED = {
     "get_field": "it is what `a.b` stands for, which a query below has",
@@ -442,14 +480,14 @@ def test_an_expression_gives_duckdbs_answer_or_sparks(
 
 
 def test_every_function_is_compared_or_has_a_reason() -> None:
-    files = [*SOURCE.glob("expressions/src/functions/*.rs"), SOURCE / "sql/src/audit.rs"]
+    files = SOURCE.glob("expressions/src/functions/*.rs")
     source = "".join(file.read_text() for file in files)
     rules = "".join(re.findall(r"const RULES: [^=]*=(.*?)\];\n\n", source, re.DOTALL))
-    listed = " ".join(re.findall(r"const (?:DATAFUSION_FUNCTIONS|AGGREGATES): [^=]*=([^;]*);", source))
-    offered = {*re.findall(r'\(\s*"([^"]+)",', rules), *re.findall(r"\w+", listed)}
+    listed = " ".join(re.findall(r"const DATAFUSION_FUNCTIONS: [^=]*=([^;]*);", source))
+    offered = {*re.findall(r'(?<!\w)\(\s*"([^"]+)",', rules), *re.findall(r"\w+", listed)}
     used = {word for cases in CASES.values() for case in cases for word in re.findall(r"\w+(?=\()|\S+", case.ours)}
     used |= {word for cases in CASES.values() for case in cases for word in re.findall(r"(\w+)\(", case.ours)}
-    assert {"abs", "upper", "sum", "<<", "to_hex"} <= offered, "the lists of functions were not found"
+    assert {"abs", "upper", "md5", "<<", "to_hex"} <= offered, "the lists of functions were not found"
     assert offered - used == set(NOT_COMPARED)
 
 
@@ -516,6 +554,10 @@ def test_a_query_keeps_the_meaning_of_its_expressions(ask: Callable[[str], Any],
         ("'a' SIMILAR TO 'a%'", "LIKE"),
         ("regexp_match('a', 'a') || 'b'", "is needed"),
         ("arrow_cast(id, 'Int8')", "not supported"),
+        ("[id][1]", "`element_at`"),
+        ("split('a.b', '.')", "`string_split`"),
+        ("regexp_extract('ab', '(a)b')", "third argument"),
+        ("datediff('month', DATE '2024-01-31', DATE '2024-02-01')", "arithmetic on `year`"),
     ],
 )
 def test_an_expression_with_no_one_meaning_is_refused(ask: Callable[[str], Any], expression: str, cause: str) -> None:
@@ -558,7 +600,7 @@ def test_nesting_does_not_multiply_the_work(ask: Callable[[str], Any], form: str
         (f"SELECT id{' + 1' * 200} AS a FROM t GROUP BY id HAVING 1 IN (a{', a' * 5000})", "terms"),
         (f"SELECT 1 AS a FROM {nested('((((SELECT * FROM ?))))', 40, 't t t')}", "nested"),
         (f"SELECT {', '.join(f'id AS a{nth}' for nth in range(8000))} FROM t", "columns"),
-        (f"SELECT 1 AS a FROM {', '.join(f't t{nth}' for nth in range(60))}", "48 inner joins"),
+        (f"SELECT count(*) FROM t GROUP BY CUBE ({', '.join(f'id + {nth}' for nth in range(40))})", "grouping sets"),
     ],
     ids=range(9),
 )

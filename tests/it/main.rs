@@ -43,6 +43,7 @@ mod source;
 mod source_histories;
 mod sql;
 mod sql_number_texts;
+mod sql_plans;
 mod sql_state;
 mod sql_statements;
 mod stored_index;

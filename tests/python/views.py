@@ -141,7 +141,12 @@ def check(ddlake: str, lake: Path, seed: int, rounds: int) -> None:
     rng, filled = random.Random(seed), set[int]()
     for table, size in SIZES.items():
         write_deltalake(lake / table, rows(rng, table, list(range(size))))
-    command = [ddlake, "sql", str(script(lake, ", allow_empty = true")), *(f"--input={table}={lake / table}" for table in SIZES)]
+    command = [
+        ddlake,
+        "sql",
+        str(script(lake, ", allow_empty = true")),
+        *(f"--input={table}={lake / table}" for table in SIZES),
+    ]
 
     def settle(running: subprocess.Popen[bytes] | None) -> None:
         deadline = time.monotonic() + float(os.environ.get("VIEWS_PATIENCE", "240"))

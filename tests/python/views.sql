@@ -111,6 +111,8 @@ SELECT c_custkey, best.* FROM customer LEFT JOIN LATERAL (
 SELECT * FROM (SELECT o_orderkey, o_custkey AS k FROM orders) SEMI JOIN (SELECT c_custkey AS k FROM customer) USING (k)
   ANTI JOIN supplier ON s_suppkey = k AND s_nationkey > 0;
 
+SELECT o_orderkey FROM orders WHERE (o_custkey, o_orderdate) IN (SELECT o_custkey, max(o_orderdate) FROM orders GROUP BY 1);
+
 -- Sets.
 (SELECT l_suppkey AS k, l_returnflag AS flag FROM lineitem EXCEPT ALL SELECT o_custkey, 'R' FROM orders)
 UNION ALL (SELECT o_custkey, 'all' FROM orders INTERSECT ALL SELECT l_suppkey, 'all' FROM lineitem WHERE l_tax > 0.05)
@@ -123,7 +125,7 @@ FROM lineitem GROUP BY ROLLUP (l_returnflag, l_linestatus), CUBE (l_suppkey);
 SELECT o_custkey, o_orderkey FROM orders
 QUALIFY row_number() OVER (PARTITION BY o_custkey ORDER BY o_orderdate DESC, o_orderkey) <= 2;
 
-SELECT DISTINCT ON (l_suppkey) l_suppkey, l_lineitemkey FROM lineitem ORDER BY l_shipdate DESC, l_lineitemkey;
+SELECT DISTINCT ON (1) l_suppkey, l_lineitemkey FROM lineitem ORDER BY l_shipdate DESC, l_lineitemkey;
 
 SELECT l_suppkey, l_tax, place FROM (SELECT *, rank() OVER (PARTITION BY l_suppkey ORDER BY l_tax) AS place FROM lineitem) WHERE place < 6
 UNION ALL SELECT NULL, l_tax, dense_rank() OVER (ORDER BY l_tax DESC NULLS FIRST) AS place FROM lineitem QUALIFY place = 2;
@@ -133,7 +135,7 @@ SELECT o_custkey, sum(o_totalprice) AS total FROM orders GROUP BY 1 ORDER BY cou
 SELECT o_orderkey, lag(o_totalprice) OVER own AS before, lead(o_shippriority, 2, -1) OVER own AS after, ntile(3) OVER own AS third,
   sum(o_totalprice) OVER own AS so_far, last_value(o_totalprice IGNORE NULLS) OVER own AS known,
   min(o_totalprice) OVER (own ROWS BETWEEN 2 PRECEDING AND 1 FOLLOWING) AS near, nth_value(o_orderkey, 2) OVER own AS second,
-  count(*) OVER (PARTITION BY o_shippriority ORDER BY o_orderdate DESC RANGE BETWEEN INTERVAL '30' DAY PRECEDING AND CURRENT ROW) AS month,
+  count(*) OVER (PARTITION BY o_shippriority ORDER BY o_orderdate DESC RANGE BETWEEN INTERVAL 30 DAYS PRECEDING AND CURRENT ROW) AS month,
   avg(o_orderkey) FILTER (WHERE o_orderkey > 9) OVER (ORDER BY o_custkey GROUPS BETWEEN 1 FOLLOWING AND 2 FOLLOWING) AS next,
   percent_rank() OVER (ORDER BY o_custkey) AS below, cume_dist() OVER (ORDER BY o_custkey) AS up_to,
   count(DISTINCT o_shippriority) OVER (PARTITION BY o_custkey) AS priorities

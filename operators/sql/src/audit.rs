@@ -48,6 +48,9 @@ const REPLACEMENTS: &[(&[&str], &str)] = &[
     (&["hash"], "each engine has its own, so use `md5` or `sha256`, which give other values"),
     (&["from_json", "json_transform"], "read each field with `get_json_object`, and cast it"),
     (&["transform", "filter", "list_transform", "list_filter"], "use UNNEST, and then `array_agg`"),
+    (&["time_bucket"], "use `date_bin`, and give it the origin of the bins"),
+    (&["epoch"], "use `extract(epoch FROM time)`"),
+    (&["approx_quantile"], "use `quantile_disc`, which is exact"),
     (&["mode"], "count each value with GROUP BY, and then use `max_by`"),
 ];
 
@@ -59,6 +62,23 @@ fn replacement(name: &str) -> String {
     let max_edits = if name.len() < 6 { 1 } else { 2 };
     let offered = FUNCTIONS.keys().copied().chain(aggregates()).chain(WINDOW_FUNCTIONS);
     format!("use another{}", suggestion(name, offered.filter(|other| levenshtein(name, other) <= max_edits)))
+}
+
+/// What gives the same answer as a clause or a kind of table that is refused.
+fn instead_of(what: &str) -> &'static str {
+    match what {
+        "TOP" | "FETCH beside LIMIT" => "use LIMIT",
+        "PREWHERE" => "use WHERE",
+        "CONNECT BY" => "use WITH RECURSIVE",
+        "the pipe operator" => "use subqueries",
+        "PIVOT" => "use an aggregate with FILTER for each column",
+        "UNPIVOT" => "use UNION ALL",
+        "this modifier of GROUP BY" => "use GROUPING SETS",
+        "TABLESAMPLE" => "its rows would change while the input does not, so choose them by a hash of their key",
+        "FOR" | "SETTINGS" | "FORMAT" | "SELECT INTO" | "CLUSTER BY" | "DISTRIBUTE BY" | "SORT BY" => "leave it out",
+        _ if what.starts_with("a query of more") => "keep a part in a table of its own, with an earlier INSERT",
+        _ => "use the name of an input, or a subquery",
+    }
 }
 
 /// Whether a join only gives each row the items of a list, and so holds no state.
@@ -95,8 +115,8 @@ impl Audit<'_> {
         };
         match clauses.iter().find(|(is_there, ..)| *is_there) {
             Some((_, what, keyword)) => match first(*keyword).filter(|_| *keyword != Keyword::NoKeyword) {
-                Some(token) => self.refuse(what, *keyword, token, "leave it out"),
-                None => self.refuse(what, *keyword, node, "leave it out"),
+                Some(token) => self.refuse(what, *keyword, token, instead_of(what)),
+                None => self.refuse(what, *keyword, node, instead_of(what)),
             },
             None => ControlFlow::Continue(()),
         }
@@ -297,7 +317,7 @@ impl Visitor for Audit<'_> {
             TableFactor::Unpivot { .. } => "UNPIVOT",
             _ => "this kind of table",
         };
-        self.refuse(what, Keyword::NoKeyword, factor, "use the name of an input, or a subquery")
+        self.refuse(what, Keyword::NoKeyword, factor, instead_of(what))
     }
 
     fn pre_visit_expr(&mut self, expr: &Expr) -> Checked {

@@ -92,6 +92,39 @@ fn lateral_view(
     )
 }
 
+/// The result that a number stands for, and its alias.
+fn result_at(results: &[SelectItem], key: &Expr) -> Result<Option<(Expr, Option<Ident>)>> {
+    let Some(position) = matches!(key, Expr::Value(_)).then(|| key.to_string().parse::<usize>().ok()).flatten() else {
+        return Ok(None);
+    };
+    let result = |item: &SelectItem| match item {
+        SelectItem::UnnamedExpr(expr) => Some((expr.clone(), None)),
+        SelectItem::ExprWithAlias { expr, alias } => Some((expr.clone(), Some(alias.clone()))),
+        _ => None,
+    };
+    let found = position.checked_sub(1).and_then(|at| results.iter().map_while(result).nth(at));
+    found.map(Some).ok_or_else(|| plan_datafusion_err!("there is no result {position} before any `*`"))
+}
+
+/// DataFusion wants the keys of DISTINCT ON to begin the ORDER BY. So they are put there, and the translation skips them.
+fn distinct_on(select: &mut Select, order: &mut Option<OrderBy>) -> Result<()> {
+    let Some(Distinct::On(keys)) = &mut select.distinct else { return Ok(()) };
+    for key in &mut *keys {
+        if let Some((expr, alias)) = result_at(&select.projection, key)? {
+            *key = alias.map_or(expr, Expr::Identifier);
+        }
+    }
+    let sorted = |key: &Expr| OrderByExpr { expr: key.clone(), options: OrderByOptions::default(), with_fill: None };
+    match order.as_mut().map(|own| &mut own.kind) {
+        Some(OrderByKind::Expressions(order)) => _ = order.splice(..0, keys.iter().map(sorted)),
+        Some(OrderByKind::All(_)) => {
+            return Err(plan_datafusion_err!("DISTINCT ON needs its ORDER BY to list the columns"));
+        }
+        None => {}
+    }
+    Ok(())
+}
+
 impl ClauseRewriter {
     fn select(&mut self, select: &mut Select) -> Result<()> {
         let mut windows = HashMap::new();
@@ -118,12 +151,36 @@ impl ClauseRewriter {
                 _ => Expr::Rollup(sets),
             });
         }
+        if let GroupByExpr::Expressions(keys, _) = &mut select.group_by {
+            let sets = keys.iter_mut().filter_map(|key| match key {
+                Expr::Rollup(sets) | Expr::Cube(sets) | Expr::GroupingSets(sets) => Some(sets),
+                _ => None,
+            });
+            for key in sets.flatten().flatten() {
+                if let Some((expr, _)) = result_at(&select.projection, key)? {
+                    *key = expr;
+                }
+            }
+        }
+        // Only a SELECT in parentheses can have an ORDER BY, so one inside a UNION has been left out so far.
+        if matches!(&select.distinct, Some(Distinct::On(keys)) if keys.iter().any(|key| matches!(key, Expr::Value(_))))
+        {
+            distinct_on(select, &mut None)?;
+        }
         Ok(())
     }
 
     fn function(&self, function: &mut Function) -> Result<()> {
         let name = function.name.to_string();
-        let renames = [("first_value", "first"), ("last_value", "last"), ("nth_value", NTH), ("unnest", EXPLODE)];
+        // DataFusion has rules of its own for these names.
+        let renames = [
+            ("first_value", "first"),
+            ("last_value", "last"),
+            ("nth_value", NTH),
+            ("unnest", EXPLODE),
+            ("percentile_cont", "percentile"),
+            ("quantile_cont", "percentile"),
+        ];
         if let Some((_, new)) = renames.into_iter().find(|(old, _)| *old == name) {
             function.name = quoted(new).into();
         }
@@ -137,6 +194,17 @@ impl ClauseRewriter {
             if !window.order_by.is_empty() {
                 window.window_frame.get_or_insert_default();
             }
+            // DataFusion reads a frame's interval only if it is quoted.
+            for bound in
+                window.window_frame.iter_mut().flat_map(|own| own.end_bound.iter_mut().chain([&mut own.start_bound]))
+            {
+                if let WindowFrameBound::Preceding(Some(distance)) | WindowFrameBound::Following(Some(distance)) = bound
+                    && let Expr::Interval(Interval { value, .. }) = &mut **distance
+                    && matches!(&**value, Expr::Value(own) if matches!(own.value, Value::Number(..)))
+                {
+                    **value = text_literal(&value.to_string());
+                }
+            }
             function.over = Some(WindowType::WindowSpec(window));
         }
         let FunctionArguments::List(list) = &mut function.args else { return Ok(()) };
@@ -144,10 +212,8 @@ impl ClauseRewriter {
             list.args[0] = FunctionArg::Unnamed(number(1).into());
         }
         if let Some(first) = function.within_group.first() {
-            // DataFusion has rules of its own for the name `percentile_cont`.
-            if name.starts_with("percentile") {
+            if name.starts_with("percentile") || name.starts_with("quantile") {
                 list.args.insert(0, FunctionArg::Unnamed(first.expr.clone().into()));
-                function.name = quoted(name.trim_end_matches("_cont")).into();
             }
             list.clauses.push(FunctionArgumentClause::OrderBy(std::mem::take(&mut function.within_group)));
         }
@@ -169,22 +235,8 @@ impl VisitorMut for ClauseRewriter {
             query.limit_clause =
                 Some(LimitClause::LimitOffset { limit: quantity.or(Some(number(1))), offset, limit_by: Vec::new() });
         }
-        // DataFusion wants the keys of DISTINCT ON to begin the ORDER BY. Without a LIMIT, that changes no row.
-        if let (SetExpr::Select(select), Some(OrderBy { kind: OrderByKind::Expressions(order), .. }), None) =
-            (&*query.body, &mut query.order_by, &query.limit_clause)
-            && let Some(Distinct::On(keys)) = &select.distinct
-            && !keys.iter().eq(order.iter().map(|own| &own.expr).take(keys.len()))
-        {
-            order.splice(
-                ..0,
-                keys.iter().map(|key| OrderByExpr {
-                    expr: key.clone(),
-                    options: OrderByOptions::default(),
-                    with_fill: None,
-                }),
-            );
-        }
-        ControlFlow::Continue(())
+        let SetExpr::Select(select) = &mut *query.body else { return ControlFlow::Continue(()) };
+        flow(distinct_on(select, &mut query.order_by))
     }
 
     fn post_visit_query(&mut self, _: &mut Query) -> Rewritten {

@@ -23,6 +23,7 @@ use crate::relation::{
     WindowCall, as_equality, cannot_fail, column, passed, reads_only,
 };
 use crate::sorted::{SortedRows, TopK, Window};
+use crate::statement::GENERATED;
 use crate::step::Step;
 
 /// A plan node, and the columns that it gives.
@@ -115,16 +116,19 @@ impl Compiled {
 
     /// Gives some unnamed values, and then the columns `kept`.
     fn prepend(self, mut values: Vec<Expression>, kept: &[FieldRef]) -> Result<Self> {
-        let unnamed = values.iter().map(|value| Arc::new(Field::new("", value.data_type().clone(), true)));
+        let unnamed = values
+            .iter()
+            .enumerate()
+            .map(|(at, value)| Arc::new(Field::new(format!("{GENERATED}#{at}"), value.data_type().clone(), true)));
         let fields = unnamed.chain(kept.iter().cloned()).collect();
         values.extend(self.bind(&Vec::from_iter(kept.iter().map(passed)))?);
         Ok(self.with_columns(values, fields))
     }
 
-    /// Gives the partitions' keys, their order, the `arguments`, and then the columns `kept`.
+    /// Gives the partitions' keys, their order and ties, the `arguments`, and then the columns `kept`.
     fn sorted(self, partitions: &Partitions, arguments: &[&Expr], kept: &[FieldRef]) -> Result<(Self, SortedRows)> {
-        let (Partitions { keys, order }, input) = (partitions, self.schema()?);
-        let values = keys.iter().chain(order.iter().map(|own| &own.expr)).chain(arguments.iter().copied());
+        let (Partitions { keys, order, ties }, input) = (partitions, self.schema()?);
+        let values = keys.iter().chain(order.iter().map(|own| &own.expr)).chain(ties).chain(arguments.iter().copied());
         let rows = self.prepend(planned(values.map(|own| bind(own, &input)).collect())?, kept)?;
         let sorted = SortedRows::new(&rows.fields, keys.len(), order)?;
         Ok((rows, sorted))
@@ -200,6 +204,7 @@ impl Compiler {
             Operator::Window(own) => window(inputs.remove(0), own, fields)?,
             Operator::TopK(partitions, function, limit) => {
                 let (input, rows) = inputs.remove(0).sorted(partitions, &[], fields)?;
+                let fields = &rows.schema().fields().to_vec();
                 leaf(PlanNode::TopK(input.node.into(), TopK { rows, function: *function, limit: *limit }), fields)
             }
             Operator::Recursive { is_distinct, .. } => {
@@ -269,10 +274,11 @@ fn window(input: Compiled, window: &relation::Window, fields: &[FieldRef]) -> Re
     let (kept, mut arguments, mut calls) = (input.among(names(fields)), Vec::new(), Vec::new());
     for (field, WindowCall { function, argument, condition, frame }) in &window.calls {
         let mut position = |value| {
-            arguments.iter().position(|own| *own == value).unwrap_or_else(|| {
-                arguments.push(value);
-                arguments.len() - 1
-            })
+            window.partitions.ties.len()
+                + arguments.iter().position(|own| *own == value).unwrap_or_else(|| {
+                    arguments.push(value);
+                    arguments.len() - 1
+                })
         };
         let (argument, condition) = (position(argument), position(condition));
         let frame = frame.each_ref().map(|bound| match bound {

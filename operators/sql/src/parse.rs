@@ -42,8 +42,13 @@ impl Dialect for BudgetedDialect {
     }
 
     /// The generic dialect gives `||` the precedence of `*`. In Spark it has that of `+`, and in DuckDB a lower one.
+    /// And it would read `a ->> 'b' = c` as `a ->> ('b' = c)`.
     fn get_next_precedence(&self, parser: &Parser) -> Option<Result<u8, ParserError>> {
-        (parser.peek_token_ref().token == Token::StringConcat).then(|| Ok(self.prec_value(Precedence::PlusMinus)))
+        match parser.peek_token_ref().token {
+            Token::StringConcat => Some(Ok(self.prec_value(Precedence::PlusMinus))),
+            Token::Arrow | Token::LongArrow => Some(Ok(self.prec_value(Precedence::AtTz) + 1)),
+            _ => None,
+        }
     }
 
     fn supports_order_by_all(&self) -> bool {

@@ -35,7 +35,11 @@ pub const SUBQUERY: &str = "subquery";
 /// Fails, given the number of rows of a subquery that may have only one.
 pub const SEVERAL_ROWS: &str = "several rows";
 
+/// Stands for the values on one side of `(a, b) IN (SELECT …)`, which are compared one by one.
+pub const TUPLE: &str = "tuple of";
+
 pub const SYNTAX: &[(&str, Rule)] = &[
+    (TUPLE, |_| Ok(Expression::literal(ScalarValue::Boolean(None)))),
     (SUBQUERY, |arguments| exactly(arguments).map(|[value, _]| value)),
     (SEVERAL_ROWS, |arguments| {
         Ok(Expression::of_arrays(arguments, DataType::Null, |_| {

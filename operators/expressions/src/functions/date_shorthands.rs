@@ -54,7 +54,7 @@ fn last_day(arguments: Vec<Expression>) -> Result<Expression> {
 fn days_between(arguments: Vec<Expression>) -> Result<Expression> {
     if arguments.len() == 3 {
         return plan_err!(
-            "with a unit, Spark counts whole units and DuckDB the boundaries between them, so subtract the two times"
+            "with a unit, Spark counts whole units and DuckDB the boundaries between them, so it needs `datediff(end, start)` for days, or arithmetic on `year` and `month`, or on `to_unixtime`"
         );
     }
     cast(call("-", exactly::<2>(typed(arguments, 2, &[Date32, Date32])?)?)?, &Int32)

@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 use arrow::array::{ArrayRef, AsArray, BooleanArray, Int64Array, ListBuilder, StringArray, StringBuilder};
 use arrow::datatypes::DataType::{self, Boolean, Int64, Utf8};
 use datafusion_common::{Result, ScalarValue, plan_err};
-use regex::Regex;
+use regex::{Captures, Regex};
 use serde_json::value::RawValue;
 
 use super::{Rule, exactly, typed};
@@ -93,14 +93,15 @@ fn find<'a>(text: &'a str, path: &[PathStep]) -> Option<Vec<&'a RawValue>> {
     )
 }
 
-/// The value as it is written, without the space between its tokens.
+/// The value without the space between its tokens, and without escapes that it does not need.
 fn as_json(value: &RawValue) -> Option<String> {
-    let (mut is_quoted, mut is_escaped) = (false, false);
-    let is_kept = |letter: &char| {
-        (is_quoted, is_escaped) = (is_quoted != (*letter == '"' && !is_escaped), *letter == '\\' && !is_escaped);
-        is_quoted || !letter.is_ascii_whitespace()
+    static TEXT_OR_SPACE: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|\s+"#).expect("the pattern is valid"));
+    let plain = |found: &Captures| match serde_json::from_str::<String>(&found[0]) {
+        Ok(text) => serde_json::Value::String(text).to_string(),
+        Err(_) => found[0].trim().to_owned(),
     };
-    Some(value.get().chars().filter(is_kept).collect())
+    Some(TEXT_OR_SPACE.replace_all(value.get(), plain).into())
 }
 
 fn as_text(value: &RawValue) -> Option<String> {

@@ -39,7 +39,7 @@ use crate::casts::ONLY_COPIED;
 use crate::casts::{cast, convert};
 use crate::expression::Expression;
 
-pub use conditional::{SEVERAL_ROWS, SUBQUERY};
+pub use conditional::{SEVERAL_ROWS, SUBQUERY, TUPLE};
 pub use nested::{EXPLODE, EXPLODE_OUTER, EXPLODE_POSITION};
 pub use statistics::{COMOMENT, PERCENTILE, PERCENTILE_DISC, PRODUCT_ERROR};
 pub use text::TWO_TEXTS;
@@ -154,7 +154,14 @@ fn call<const N: usize>(name: &str, arguments: [Expression; N]) -> Result<Expres
 
 impl ScalarFunction {
     fn apply_rule(&self, arguments: Vec<Expression>) -> Result<Expression> {
+        let is_list = |at: usize| arguments.get(at).is_some_and(|own| matches!(own.data_type(), DataType::List(_)));
         match &self.definition {
+            _ if ["len", "length"].contains(&self.name) && is_list(0) => call("size", exactly::<1>(arguments)?),
+            _ if self.name == "contains" && is_list(0) => call("array_contains", exactly::<2>(arguments)?),
+            _ if self.name == "concat_ws" && is_list(1) => {
+                let [separator, list] = exactly(arguments)?;
+                call("coalesce", [call("array_to_string", [list, separator])?, Expression::literal("")])
+            }
             FunctionDefinition::Own(rule) => rule(arguments),
             FunctionDefinition::DataFusion(function) if self.name == "get_field" => {
                 call_datafusion(function, field_path(arguments)?)

@@ -16,7 +16,7 @@ use datafusion_functions_nested as of_datafusion;
 use super::conditional::unified;
 use super::{Rule, call, call_datafusion, exactly, typed};
 use crate::casts::{cast, convert};
-use crate::comparison::{equal, sort_key};
+use crate::comparison::{comparable, equal, sort_key};
 use crate::expression::Expression;
 use crate::types::{common, compared, standard};
 
@@ -27,19 +27,19 @@ pub const EXPLODE_POSITION: &str = "position in list";
 
 pub const RULES: &[(&str, Rule)] = &[
     ("array", array),
-    ("array_append", |arguments| with_item(of_datafusion::concat::array_append_udf(), arguments)),
+    ("array_append", |arguments| call_datafusion(&of_datafusion::concat::array_append_udf(), with_item(arguments)?)),
     ("array_concat", |arguments| call_datafusion(&of_datafusion::concat::array_concat_udf(), same_lists(arguments)?)),
-    ("array_contains", |arguments| with_item(of_datafusion::array_has::array_has_udf(), arguments)),
-    ("array_distinct", |arguments| call_datafusion(&of_datafusion::set_ops::array_distinct_udf(), arguments)),
-    ("array_max", |arguments| call_datafusion(&of_datafusion::min_max::array_max_udf(), arguments)),
-    ("array_min", |arguments| call_datafusion(&of_datafusion::min_max::array_min_udf(), arguments)),
+    ("array_contains", |arguments| comparing(of_datafusion::array_has::array_has_udf(), with_item(arguments)?)),
+    ("array_distinct", |arguments| comparing(of_datafusion::set_ops::array_distinct_udf(), arguments)),
+    ("array_max", |arguments| comparing(of_datafusion::min_max::array_max_udf(), arguments)),
+    ("array_min", |arguments| comparing(of_datafusion::min_max::array_min_udf(), arguments)),
     ("array_slice", |arguments| {
         call_datafusion(&of_datafusion::extract::array_slice_udf(), exactly::<3>(arguments)?.into())
     }),
     ("array_sort", |arguments| {
         let [list] = exactly(arguments)?;
-        call_datafusion(
-            &of_datafusion::sort::array_sort_udf(),
+        comparing(
+            of_datafusion::sort::array_sort_udf(),
             vec![list, Expression::literal("ASC"), Expression::literal("NULLS LAST")],
         )
     }),
@@ -109,11 +109,17 @@ fn same_lists(lists: Vec<Expression>) -> Result<Vec<Expression>> {
         .collect()
 }
 
-/// Calls a function of a list and an item, in their common type.
-fn with_item(function: Arc<ScalarUDF>, arguments: Vec<Expression>) -> Result<Expression> {
+/// Gives a list and an item their common type.
+fn with_item(arguments: Vec<Expression>) -> Result<Vec<Expression>> {
     let [list, item] = exactly(arguments)?;
     let both = common([&item_type(&list)?, item.data_type()])?;
-    call_datafusion(&function, vec![map_items(list, &both)?, cast(item, &both)?])
+    Ok(vec![map_items(list, &both)?, cast(item, &both)?])
+}
+
+/// Calls a function that compares items by their bits, with equal floats made the same.
+fn comparing(function: Arc<ScalarUDF>, arguments: Vec<Expression>) -> Result<Expression> {
+    let one = |own: Expression| if own.data_type().is_null() { Ok(own) } else { Ok(comparable(vec![own])?.remove(0)) };
+    call_datafusion(&function, arguments.into_iter().map(one).collect::<Result<_>>()?)
 }
 
 fn array(items: Vec<Expression>) -> Result<Expression> {

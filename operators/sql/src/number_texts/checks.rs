@@ -24,6 +24,12 @@ impl Ambiguity {
     }
 }
 
+/// Whether an expression has one of these checks.
+pub fn is_check(expr: &Expr) -> bool {
+    expr.exists(|node| Ok(matches!(node, Expr::ScalarFunction(call) if call.name() == TWO_TEXTS)))
+        .is_ok_and(|found| found)
+}
+
 /// The values that decide whether two structs that the query builds are equal, or else the value itself.
 pub fn fields_of(value: &Expr) -> Vec<&Expr> {
     match value {

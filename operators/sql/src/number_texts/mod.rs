@@ -167,7 +167,7 @@ impl TextCarrier<'_> {
         if calls.is_empty() {
             return Ok(input);
         }
-        let partitions = Partitions { keys: window.partitions.keys.clone(), order: Vec::new() };
+        let partitions = Partitions::new(window.partitions.keys.clone(), Vec::new());
         Ok(input.then(Operator::Window(Window { partitions, calls, is_first_only: false })).filter(checks))
     }
 

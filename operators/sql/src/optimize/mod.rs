@@ -7,6 +7,7 @@ mod sizes;
 
 use datafusion_common::Result;
 
+pub use self::pushdown::is_inner_join;
 use self::sizes::Sizes;
 use crate::relation::RelationalPlan;
 

@@ -6,6 +6,7 @@ use datafusion_expr::{BinaryExpr, Expr, Operator as Comparison, lit};
 
 use super::join_order::order_joins;
 use super::sizes::Sizes;
+use crate::number_texts::checks::is_check;
 use crate::relation::{
     Function, JoinKind, Named, Operator, Relation, Window, cannot_fail, passed, reads_only, schema_of, substitute,
 };
@@ -45,6 +46,10 @@ pub fn push(mut relation: Relation, mut conditions: Vec<Expr>, sizes: &Sizes) ->
     let mut below = vec![Vec::new(); inputs.len()];
     let mut of_first_input = || conditions.extract_if(.., |own| reads_only(own, &schemas[0])).collect();
     match &mut operator {
+        // A condition on a group's results could drop an ambiguous group before it is noticed.
+        Operator::Filter(own)
+            if own.iter().any(is_check)
+                && matches!(inputs[0].operator, Operator::Aggregate { .. } | Operator::Window(_)) => {}
         Operator::Filter(own) => {
             conditions.splice(..0, own.extract_if(.., |own| cannot_fail(own, &schemas[0])));
             return Ok(push(inputs.remove(0), conditions, sizes)?.filter(std::mem::take(own)));

@@ -46,7 +46,7 @@ fn call(function: Function, argument: &Expr) -> String {
     format!("{function:?}({})", text(argument))
 }
 
-fn partitions(Partitions { keys, order }: &Partitions) -> String {
+fn partitions(Partitions { keys, order, .. }: &Partitions) -> String {
     let order = order.iter().map(|own| format!("{}{}", text(&own.expr), if own.asc { "" } else { " DESC" }));
     clause("for each", keys.iter().map(text), ", ") + &clause("by", order, ", ")
 }

@@ -100,6 +100,14 @@ pub struct Call {
 pub struct Partitions {
     pub keys: Vec<Expr>,
     pub order: Vec<SortExpr>,
+    /// The first of those other columns. Two operators that have the same ones break ties alike.
+    pub ties: Vec<Expr>,
+}
+
+impl Partitions {
+    pub fn new(keys: Vec<Expr>, order: Vec<SortExpr>) -> Self {
+        Self { keys, order, ties: Vec::new() }
+    }
 }
 
 #[derive(Clone)]
@@ -159,8 +167,8 @@ macro_rules! expressions {
                 all.extend(keys.$iter().map(|(_, own)| own));
                 all.extend(calls.$iter().map(|(_, Call { argument, .. })| argument));
             }
-            Operator::Window(Window { partitions: Partitions { keys, order }, calls, .. }) => {
-                all.extend(keys.$iter().chain(order.$iter().map(|own| &$($mutable)? own.expr)));
+            Operator::Window(Window { partitions: Partitions { keys, order, ties }, calls, .. }) => {
+                all.extend(keys.$iter().chain(ties).chain(order.$iter().map(|own| &$($mutable)? own.expr)));
                 for (_, WindowCall { argument, condition, frame, .. }) in calls {
                     all.extend([argument, condition]);
                     for bound in frame {
@@ -170,8 +178,8 @@ macro_rules! expressions {
                     }
                 }
             }
-            Operator::TopK(Partitions { keys, order }, ..) => {
-                all.extend(keys.$iter().chain(order.$iter().map(|own| &$($mutable)? own.expr)));
+            Operator::TopK(Partitions { keys, order, ties }, ..) => {
+                all.extend(keys.$iter().chain(ties).chain(order.$iter().map(|own| &$($mutable)? own.expr)));
             }
         }
         all

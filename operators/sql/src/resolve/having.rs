@@ -20,10 +20,11 @@ fn normalized(expr: &Expr) -> Expr {
     expr
 }
 
-/// In HAVING, a name that is both an input column and an alias means the column inside an aggregate or a group key, and
+/// In HAVING, and in the QUALIFY of groups, a name that is both an input column and an alias means the column inside an aggregate or a group key, and
 /// the alias anywhere else. DataFusion always takes the column.
 pub(super) fn resolve_having(select: &mut Select, scope: &[ScopeColumn]) {
-    let Some(having) = &mut select.having else { return };
+    let is_grouped = !matches!(&select.group_by, GroupByExpr::Expressions(keys, _) if keys.is_empty());
+    let conditions = Vec::from_iter(select.having.iter_mut().chain(select.qualify.iter_mut().filter(|_| is_grouped)));
     let (columns, mut results, mut aliases) = (positions(scope), Vec::new(), HashMap::new());
     for item in &select.projection {
         if let SelectItem::UnnamedExpr(expr) | SelectItem::ExprWithAlias { expr, .. } = item {
@@ -41,13 +42,18 @@ pub(super) fn resolve_having(select: &mut Select, scope: &[ScopeColumn]) {
                 Expr::Identifier(name) if !columns.contains_key(&name.value) => aliases.get(&*name.value),
                 _ => None,
             };
-            keys.iter().map(|key| result(key).copied().unwrap_or(key)).collect()
+            let all = keys.iter().flat_map(|key| match key {
+                Expr::Rollup(sets) | Expr::Cube(sets) | Expr::GroupingSets(sets) => sets.iter().flatten().collect(),
+                other => vec![other],
+            });
+            all.map(|key| result(key).copied().unwrap_or(key)).collect()
         }
     };
     aliases.retain(|name, _| columns.contains_key(*name));
     if !aliases.is_empty() {
         let group_keys = keys.into_iter().map(normalized).collect();
-        _ = VisitMut::visit(having, &mut HavingAliases { aliases, group_keys, depth_in_group: 0 });
+        let mut visitor = HavingAliases { aliases, group_keys, depth_in_group: 0 };
+        conditions.into_iter().for_each(|condition| _ = VisitMut::visit(condition, &mut visitor));
     }
 }
 

@@ -9,8 +9,8 @@ use datafusion_expr::{Expr, Extension, LogicalPlan, UserDefinedLogicalNodeCore};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Hash)]
 pub enum Marker {
-    /// The WITH query with this id. Each use has a copy of its plan.
-    With(usize),
+    /// The WITH query with this id. Each use has a copy of its plan. `depth` counts the queries that enclose its definition.
+    With { id: usize, depth: usize },
     /// A subquery in FROM that sees the tables before it.
     Lateral,
     /// INTERSECT or EXCEPT. Its input is the UNION ALL of the two sides.

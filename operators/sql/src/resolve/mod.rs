@@ -22,7 +22,7 @@ use datafusion_expr::LogicalPlan;
 use datafusion_expr::planner::ContextProvider;
 use datafusion_sql::planner::{PlannerContext, SqlToRel};
 use having::resolve_having;
-use naming::{is_aggregation, mark_constants_and_casts, name_results_apart};
+use naming::{is_aggregation, mark_constants_and_casts, name_outer_columns, name_results_apart};
 use sqlparser::ast::{
     Distinct, Expr, Ident, JoinConstraint, JoinOperator, ObjectName, OrderBy, Query, Select, SelectFlavor, SelectItem,
     SetExpr, SetOperator, SetQuantifier, Statement, TableAlias, TableFactor, TableWithJoins, VisitMut,
@@ -106,7 +106,8 @@ impl<C: ContextProvider> NameResolver<'_, C> {
                 true => self.recursive(cte, context)?,
                 false => self.query(*cte.query, context, !alias.columns.is_empty())?,
             };
-            let plan = Marker::With(self.next_number()).around(plan);
+            let plan =
+                Marker::With { id: self.next_number(), depth: context.outer_queries_schemas().len() }.around(plan);
             let plan = self.register(plan, Some(alias), context).and_then(|table| self.plan_table(table, context))?;
             context.insert_cte(name, plan);
         }
@@ -193,7 +194,12 @@ impl<C: ContextProvider> NameResolver<'_, C> {
             select.projection = vec![SelectItem::Wildcard(WildcardAdditionalOptions::default())];
         }
         let has_subqueries = has_subquery(select) || has_subquery(order);
-        let needs_scope = select.having.is_some() || has_subqueries || select.from.iter_mut().any(needs_columns);
+        let is_dependent = context.latest_outer_query_schema().is_some();
+        let needs_scope = is_dependent
+            || select.having.is_some()
+            || select.qualify.is_some()
+            || has_subqueries
+            || select.from.iter_mut().any(needs_columns);
         let (mut tables, mut from, mut scope) =
             (std::mem::take(&mut select.from), FromClause { needs_scope, schema: DFSchema::empty() }, Vec::new());
         for table in &mut tables {
@@ -204,6 +210,9 @@ impl<C: ContextProvider> NameResolver<'_, C> {
             self.subqueries(order, &from.schema, context)?;
         }
         select.from = tables;
+        if is_dependent {
+            name_outer_columns(&mut select.projection, &from.schema);
+        }
         resolve_having(select, &scope);
         if scope.iter().any(|column| column.is_join_key) {
             expand_wildcards(select, &scope)?;

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::ops::ControlFlow;
 
+use datafusion_common::{DFSchema, TableReference};
 use sqlparser::ast::{Expr, GroupByExpr, OrderBy, Select, SelectItem, visit_expressions};
 
 use super::{is_aggregate_call, rewrite_expressions};
@@ -28,6 +29,22 @@ pub(super) fn name_results_apart(results: &mut [SelectItem], is_positional: bool
                 }
             }
             _ => {}
+        }
+    }
+}
+
+/// Gives a result that is a column of an enclosing query that column's name, which DataFusion does not.
+pub(super) fn name_outer_columns(results: &mut [SelectItem], from: &DFSchema) {
+    for item in results {
+        let SelectItem::UnnamedExpr(expr) = item else { continue };
+        let (table, name) = match &*expr {
+            Expr::Identifier(name) => (None, name.clone()),
+            Expr::CompoundIdentifier(parts) if let [table, name] = &parts[..] => (Some(&*table.value), name.clone()),
+            _ => continue,
+        };
+        let is_it = |own: Option<&TableReference>| table.is_none() || own.map(TableReference::table) == table;
+        if !from.iter().any(|(own, field)| *field.name() == name.value && is_it(own)) {
+            *item = SelectItem::ExprWithAlias { expr: take(expr), alias: name };
         }
     }
 }

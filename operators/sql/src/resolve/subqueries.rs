@@ -7,13 +7,13 @@ use datafusion_expr::LogicalPlan;
 use datafusion_expr::planner::ContextProvider;
 use datafusion_sql::planner::PlannerContext;
 use sqlparser::ast::{
-    Cte, Expr, Query, SetExpr, SetOperator, SetQuantifier, Value, Visit, VisitMut, VisitorMut, visit_expressions,
-    visit_relations,
+    Cte, Expr, Query, SetExpr, SetOperator, SetQuantifier, TableWithJoins, Value, Visit, VisitMut, VisitorMut,
+    visit_expressions, visit_relations,
 };
 
-use super::{Marker, NameResolver, all_from, query_of, rewrite_expressions};
+use super::{Marker, NameResolver, query_of, rewrite_expressions, select_from};
 use crate::syntax::{call, take, text_literal};
-use differential_deltalake_expressions::functions::SUBQUERY;
+use differential_deltalake_expressions::functions::{SUBQUERY, TUPLE};
 
 fn is_subquery(expr: &Expr) -> bool {
     matches!(expr, Expr::Subquery(_) | Expr::Exists { .. } | Expr::InSubquery { .. })
@@ -62,6 +62,13 @@ impl<C: ContextProvider> VisitorMut for SubqueryPlanner<'_, '_, C> {
     type Break = DataFusionError;
 
     fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<DataFusionError> {
+        let mut results = "*";
+        if let Expr::InSubquery { expr: tested, .. } = expr
+            && let Expr::Tuple(values) = &mut **tested
+        {
+            // DataFusion takes only one column, so it gets a placeholder on each side.
+            (**tested, results) = (call(TUPLE, std::mem::take(values)), "true");
+        }
         let (Expr::Subquery(query) | Expr::Exists { subquery: query, .. } | Expr::InSubquery { subquery: query, .. }) =
             expr
         else {
@@ -69,7 +76,10 @@ impl<C: ContextProvider> VisitorMut for SubqueryPlanner<'_, '_, C> {
         };
         self.hashes.push(xxhash_rust::xxh3::xxh3_64(query.to_string().as_bytes()));
         let planned = self.resolver.dependent(query, self.outer, self.context, true);
-        let stand_in = planned.and_then(|plan| all_from(self.resolver.register(plan, None, self.context)?));
+        let stand_in = planned.and_then(|plan| {
+            let relation = self.resolver.register(plan, None, self.context)?;
+            select_from(results, TableWithJoins { relation, joins: Vec::new() })
+        });
         stand_in.map(|own| *query = own).map_or_else(ControlFlow::Break, ControlFlow::Continue)
     }
 

@@ -232,7 +232,7 @@ impl Expansion<'_> {
     }
 
     fn percentile(&mut self, function: &'static str, value: &Expr, fraction: &Expr) -> Result<Expr> {
-        let is_descending = self.call.order.first().is_some_and(|own| !own.asc);
+        let is_descending = self.call.order.first().is_some_and(|own| !own.asc && own.expr == *value);
         let then = Some((function, vec![self.constant(fraction)?, lit(is_descending)]));
         self.push(Part { then, ..self.part(Function::List, value.clone(), &[value]) })
     }

@@ -86,11 +86,11 @@ impl Translator<'_> {
     ) -> Result<Relation> {
         let is_of_one_row =
             |node: &Relation| matches!(node.operator, Operator::Start | Operator::Extend(_) | Operator::Unnest { .. });
-        let unnests = inner.nodes().filter(|node| matches!(node.operator, Operator::Unnest { .. })).count();
+        let is_only_unnest = inner.nodes().count() == 2;
         if conditions.iter().all(|own| *own == lit(true)) && inner.nodes().all(is_of_one_row) {
             match (&kind, &mut inner.operator) {
                 (JoinKind::Inner, _) => return Ok(graft(inner, outer)),
-                (JoinKind::Left, Operator::Unnest { keeps_empty, .. }) if unnests == 1 => {
+                (JoinKind::Left, Operator::Unnest { keeps_empty, .. }) if is_only_unnest => {
                     *keeps_empty = true;
                     return Ok(graft(inner, outer));
                 }

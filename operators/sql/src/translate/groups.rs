@@ -1,5 +1,7 @@
 //! GROUP BY, with its grouping sets.
 
+use std::collections::BTreeSet;
+
 use arrow::datatypes::FieldRef;
 use datafusion_common::{Result, ScalarValue, plan_datafusion_err, plan_err};
 use datafusion_expr::expr::{AggregateFunction, NullTreatment};
@@ -161,7 +163,10 @@ impl Translator<'_> {
         if sorted.is_empty() {
             return Ok(rows.then(aggregate));
         }
-        let rows = self.share(rows);
+        // So that two lists of one group, or two values that are picked from it, belong to the same rows.
+        let arguments = sorted.iter().map(|(_, part)| part.call.argument.column_refs());
+        let read = arguments.flat_map(BTreeSet::from_iter).cloned().map(Expr::Column);
+        let (rows, ties) = (self.share(rows), Vec::from_iter(read));
         let mut groups = self.copy(&rows)?.then(aggregate);
         while let Some((_, first)) = sorted.first().cloned() {
             let is_alike = |(_, own): &mut Named<Part>| {
@@ -173,7 +178,7 @@ impl Translator<'_> {
             let equalities =
                 keys.iter().zip(&own_keys).map(|((a, _), (b, _))| not_distinct(column(a), column(b))).collect();
             let rows = self.copy(&rows)?.filter(first.condition.clone().into_iter().collect());
-            let side = self.sorted_parts(rows, own_keys, sorted.extract_if(.., is_alike).collect())?;
+            let side = self.sorted_parts(rows, ties.clone(), own_keys, sorted.extract_if(.., is_alike).collect())?;
             groups = groups.join(side, JoinKind::Left, equalities);
         }
         Ok(groups)
@@ -183,11 +188,13 @@ impl Translator<'_> {
     fn sorted_parts(
         &self,
         mut rows: Relation,
+        mut ties: Vec<Expr>,
         mut keys: Vec<Named<Expr>>,
         mut parts: Vec<Named<Part>>,
     ) -> Result<Relation> {
         let Part { call, mut order, .. } = parts[0].1.clone();
         if call.is_distinct {
+            ties.clear();
             let (schema, mut distinct) = (rows.schema()?, Vec::new());
             let values = keys.iter_mut().map(|(_, key)| key).chain(order.iter_mut().map(|own| &mut own.expr));
             for value in values.chain(parts.iter_mut().map(|(_, part)| &mut part.call.argument)) {
@@ -196,7 +203,7 @@ impl Translator<'_> {
             }
             rows = rows.then(Operator::Aggregate { keys: distinct, calls: Vec::new() });
         }
-        let partitions = Partitions { keys: keys.iter().map(|(_, key)| key.clone()).collect(), order };
+        let partitions = Partitions { keys: keys.iter().map(|(_, key)| key.clone()).collect(), order, ties };
         if call.function != Function::List {
             keys.extend(parts.into_iter().map(|(field, part)| (field, part.call.argument)));
             return Ok(self.ranked(rows, partitions, 0, Some(1)).then(Operator::Project(keys)));

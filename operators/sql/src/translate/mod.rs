@@ -18,6 +18,7 @@ use datafusion_common::{Column, DFSchemaRef, Result, not_impl_err, plan_datafusi
 use datafusion_expr::{Distinct, Expr, ExprSchemable, JoinType, LogicalPlan, SortExpr};
 use differential_deltalake_expressions::functions::{EXPLODE, EXPLODE_OUTER, EXPLODE_POSITION, SUBQUERY};
 
+use crate::optimize::is_inner_join;
 use crate::relation::{JoinKind, Names, Operator, Origin, Relation, RelationalPlan, column, replace, substitute};
 use crate::resolve::{Marked, Marker};
 use crate::statement::GENERATED;
@@ -60,7 +61,7 @@ pub fn translate(plan: &LogicalPlan, inputs: &[(&str, SchemaRef)], names: &Names
     let (shared, uses, with_queries, work_tables, outer, copied) = Default::default();
     let mut translator = Translator { inputs, names, shared, uses, with_queries, work_tables, outer, copied };
     plan.apply_with_subqueries(|node| {
-        let Some(Marker::With(id)) = Marked::of(node).map(|own| own.marker) else {
+        let Some(Marker::With { id, .. }) = Marked::of(node).map(|own| own.marker) else {
             return Ok(TreeNodeRecursion::Continue);
         };
         let uses = translator.uses.entry(id).and_modify(|uses| *uses += 1).or_insert(1);
@@ -83,6 +84,14 @@ fn exploded(expr: &Expr) -> Option<(&str, &Expr)> {
     [EXPLODE, EXPLODE_OUTER, EXPLODE_POSITION]
         .contains(&call.name())
         .then(|| Some((call.name(), call.args.first()?)))?
+}
+
+/// Makes the copies of a relation break ties alike, whichever of its columns each of them needs.
+fn with_fixed_ties(Relation { mut operator, inputs, .. }: Relation) -> Relation {
+    if let Operator::Window(window) = &mut operator {
+        window.partitions.ties.extend(inputs[0].fields.iter().map(column));
+    }
+    Relation::new(operator, inputs.into_iter().map(with_fixed_ties).collect())
 }
 
 impl Table {
@@ -136,9 +145,12 @@ impl Translator<'_> {
             }
             LogicalPlan::Aggregate(aggregate) => self.aggregate(aggregate, plan),
             LogicalPlan::Distinct(Distinct::All(input)) => {
-                let Table { relation, columns, .. } = self.table(input)?;
-                let keys = columns.iter().map(|own| (self.names.like(own), column(own))).collect();
-                Ok(Table::of(relation.then(Operator::Aggregate { keys, calls: Vec::new() })))
+                let Table { relation, columns, order } = self.table(input)?;
+                let keys: Vec<_> = columns.iter().map(|own| (self.names.like(own), column(own))).collect();
+                let key =
+                    |own: &SortExpr| Some(own.with_expr(column(&keys.iter().find(|(_, key)| *key == own.expr)?.0)));
+                let order = order.iter().map_while(key).collect();
+                Ok(Table { order, ..Table::of(relation.then(Operator::Aggregate { keys, calls: Vec::new() })) })
             }
             LogicalPlan::Distinct(Distinct::On(distinct)) => self.distinct_on(distinct, plan),
             LogicalPlan::Window(window) => self.windows(window),
@@ -150,7 +162,7 @@ impl Translator<'_> {
             }
             LogicalPlan::Limit(limit) => self.limit(limit),
             _ if let Some(marked) = Marked::of(plan) => match marked.marker {
-                Marker::With(id) => self.with_query(id, &marked.inputs[0]),
+                Marker::With { id, depth } => self.with_query(id, depth, &marked.inputs[0]),
                 Marker::Lateral => self.table(&marked.inputs[0]),
                 Marker::SetOperation { is_intersect, is_all } => {
                     self.set_operation(&marked.inputs[0], is_intersect, is_all)
@@ -228,13 +240,19 @@ impl Translator<'_> {
         let values =
             exprs.iter().map(|expr| self.join_subqueries(self.resolve(expr, scope)?, scope, &mut table.relation));
         let mut values = values.collect::<Result<Vec<_>>>()?;
-        while self.unnest(&mut table.relation, &mut values)? {}
+        while let Some(position) = self.unnest(&mut table.relation, &mut values)? {
+            table.order.push(position.sort(true, false));
+        }
+        // This keeps the optimizer from moving a key of the joins above in among those below, where it could fail.
+        if is_inner_join(&table.relation) {
+            table.relation = table.relation.then(Operator::Extend(Vec::new()));
+        }
         table.columns = self.compute(&mut table.relation, values.into_iter().zip(labels(plan)))?;
         Ok(table)
     }
 
-    /// Unnests the innermost list that `values` explode, and puts its items in their place. Returns whether there is one.
-    fn unnest(&self, relation: &mut Relation, values: &mut [Expr]) -> Result<bool> {
+    /// Unnests the innermost list that `values` explode, and puts its items in their place. Returns their positions.
+    fn unnest(&self, relation: &mut Relation, values: &mut [Expr]) -> Result<Option<Expr>> {
         let mut calls = Vec::new();
         for value in &*values {
             value.apply(|node| {
@@ -246,7 +264,7 @@ impl Translator<'_> {
             })?;
         }
         let Some(&(_, list, call)) = calls.iter().find(|(name, ..)| *name != EXPLODE_POSITION) else {
-            return Ok(false);
+            return Ok(None);
         };
         if calls.iter().any(|(_, other, _)| *other != list) {
             return plan_err!(
@@ -262,8 +280,8 @@ impl Translator<'_> {
                 Some(column(if name == EXPLODE_POSITION { &position } else { &item }))
             });
         }
-        *relation = relation.take().then(Operator::Unnest { list, item, position, keeps_empty });
-        Ok(true)
+        *relation = relation.take().then(Operator::Unnest { list, item, position: position.clone(), keeps_empty });
+        Ok(Some(column(&position)))
     }
 
     fn join(&mut self, join: &datafusion_expr::Join) -> Result<Table> {
@@ -284,7 +302,8 @@ impl Translator<'_> {
             JoinType::Inner => {
                 let pairs = self.apply(left.relation, right.relation, JoinKind::Inner, Vec::new())?;
                 let pairs = join.filter.iter().try_fold(pairs, |pairs, own| self.filter(pairs, own, &scope))?;
-                return Ok(Table::new(pairs, scope.columns));
+                let order = if is_lateral(&join.right) { [left.order, right.order].concat() } else { Vec::new() };
+                return Ok(Table { relation: pairs, columns: scope.columns, order });
             }
             JoinType::Right | JoinType::Full if is_lateral(&join.right) => {
                 return plan_err!("LATERAL and UNNEST need an inner or a left join");
@@ -308,11 +327,15 @@ impl Translator<'_> {
     }
 
     /// A WITH query that holds state and is used twice is shared.
-    fn with_query(&mut self, id: usize, plan: &LogicalPlan) -> Result<Table> {
+    fn with_query(&mut self, id: usize, depth: usize, plan: &LogicalPlan) -> Result<Table> {
         if !self.with_queries.contains_key(&id) {
+            let inner = self.outer.split_off(depth.min(self.outer.len()));
             let table = self.table(plan)?;
-            if self.uses.get(&id) < Some(&2) || !Self::can_share(&table.relation) {
+            self.outer.extend(inner);
+            if self.uses.get(&id) < Some(&2) {
                 return Ok(table);
+            } else if !Self::can_share(&table.relation) {
+                return Ok(Table { relation: with_fixed_ties(table.relation), ..table });
             }
             let table = Table { relation: self.share(table.relation), ..table };
             self.with_queries.insert(id, table);
@@ -338,7 +361,7 @@ impl Translator<'_> {
     /// Prepares a relation for being copied. If it holds state, its copies then read one result.
     fn share(&mut self, relation: Relation) -> Relation {
         if !Self::can_share(&relation) {
-            return relation;
+            return with_fixed_ties(relation);
         }
         let columns = relation.fields.iter().map(|field| (field.clone(), field.name().clone())).collect();
         self.shared.push(relation);

@@ -6,7 +6,7 @@ use datafusion_common::{Result, ScalarValue, plan_err};
 use datafusion_expr::expr::{Exists, InSubquery, SetComparison, SetQuantifier};
 use datafusion_expr::utils::split_conjunction_owned;
 use datafusion_expr::{Expr, LogicalPlan, binary_expr, lit};
-use differential_deltalake_expressions::functions::SEVERAL_ROWS;
+use differential_deltalake_expressions::functions::{SEVERAL_ROWS, TUPLE};
 
 use super::{Scope, Table, Translator};
 use crate::relation::{Call, Function, JoinKind, Named, Operator, Relation, cannot_fail, column};
@@ -31,6 +31,10 @@ fn has_at_most_one_row(relation: &Relation) -> bool {
 /// True if `any` holds, or else null if `is_unknown` holds.
 fn any_of(any: Expr, is_unknown: Expr) -> Result<Expr> {
     planned_call("case", vec![any, lit(true), is_unknown, lit(ScalarValue::Boolean(None)), lit(false)])
+}
+
+fn tuple(value: &Expr) -> Option<&[Expr]> {
+    if let Expr::ScalarFunction(call) = value { (call.name() == TUPLE).then_some(&call.args) } else { None }
 }
 
 fn negated(test: Expr, negates: bool) -> Expr {
@@ -72,10 +76,10 @@ impl Translator<'_> {
                 }
                 Expr::InSubquery(InSubquery { expr, subquery, negated }) if negated == is_negated => {
                     let value = self.join_subqueries(*expr, scope, &mut relation)?;
-                    let rows = self.subquery(&subquery.subquery, scope)?;
-                    self.apply(relation, rows.relation, JoinKind::Semi, vec![value.eq(only_column(&rows.columns)?)])?
+                    let (rows, equal) = self.equal_rows(value, &subquery.subquery, scope)?;
+                    self.apply(relation, rows, JoinKind::Semi, vec![equal])?
                 }
-                Expr::InSubquery(InSubquery { expr, subquery, .. }) => {
+                Expr::InSubquery(InSubquery { expr, subquery, .. }) if tuple(&expr).is_none() => {
                     let value = self.join_subqueries(*expr, scope, &mut relation)?;
                     let (rows, item) = self.shared_subquery(&subquery.subquery, scope)?;
                     let (copy, equal) = (self.copy(&rows)?, value.clone().eq(item.clone()));
@@ -100,6 +104,10 @@ impl Translator<'_> {
                     let rows = self.subquery(&own.subquery.subquery, scope)?.relation;
                     negated(self.mark(relation, rows, Vec::new())?, own.negated)
                 }
+                Expr::InSubquery(own) if tuple(&own.expr).is_some() => {
+                    let (rows, equal) = self.equal_rows(*own.expr, &own.subquery.subquery, scope)?;
+                    negated(self.any(relation, rows, equal)?, own.negated)
+                }
                 Expr::InSubquery(own) => {
                     let (rows, item) = self.shared_subquery(&own.subquery.subquery, scope)?;
                     let copy = self.copy(&rows)?;
@@ -109,10 +117,8 @@ impl Translator<'_> {
                 // `x > ALL (…)` is the negation of `NOT x > ANY (…)`.
                 Expr::SetComparison(SetComparison { expr, subquery, op, quantifier }) => {
                     let (rows, item) = self.shared_subquery(&subquery.subquery, scope)?;
-                    let (is_all, copy) = (quantifier == SetQuantifier::All, self.copy(&rows)?);
-                    let test = negated(binary_expr(*expr, op, item), is_all);
-                    let found = self.mark(relation, copy, vec![test.clone()])?;
-                    negated(any_of(found, self.mark(relation, rows, vec![test.is_null()])?)?, is_all)
+                    let is_all = quantifier == SetQuantifier::All;
+                    negated(self.any(relation, rows, negated(binary_expr(*expr, op, item), is_all))?, is_all)
                 }
                 Expr::ScalarSubquery(own) => {
                     let Table { relation: rows, columns, .. } = self.subquery(&own.subquery, scope)?;
@@ -140,6 +146,28 @@ impl Translator<'_> {
             self.names.field(&format!("{function:?}").to_lowercase(), result),
             Call { function, argument, is_distinct: false },
         )
+    }
+
+    /// The subquery of an IN, and the condition that a row of it equals `value`.
+    fn equal_rows(&mut self, value: Expr, plan: &LogicalPlan, scope: &Scope) -> Result<(Relation, Expr)> {
+        let (values, plan) = match (tuple(&value), &plan.inputs()[..]) {
+            (Some(values), [below_placeholder]) => (values, *below_placeholder),
+            _ => (std::slice::from_ref(&value), plan),
+        };
+        let Table { relation, columns, .. } = self.subquery(plan, scope)?;
+        if columns.len() != values.len() {
+            return plan_err!("an IN compares {} values with a subquery of {} columns", values.len(), columns.len());
+        }
+        let equalities = values.iter().zip(&columns).map(|(value, own)| value.clone().eq(column(own)));
+        Ok((relation, equalities.reduce(Expr::and).unwrap_or_default()))
+    }
+
+    /// True if `test` holds for one of `rows`, or else null if it is null for one.
+    fn any(&mut self, relation: &mut Relation, rows: Relation, test: Expr) -> Result<Expr> {
+        let rows = self.share(rows);
+        let copy = self.copy(&rows)?;
+        let found = self.mark(relation, copy, vec![test.clone()])?;
+        any_of(found, self.mark(relation, rows, vec![test.is_null()])?)
     }
 
     /// A column that says whether one of `rows` meets the conditions.

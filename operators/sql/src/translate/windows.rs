@@ -108,7 +108,7 @@ impl Translator<'_> {
             if order.is_empty() && !["rank", "dense_rank", "percent_rank", "cume_dist"].contains(&name) {
                 order.clone_from(&table.order);
             }
-            let partitions = Partitions { keys, order };
+            let partitions = Partitions::new(keys, order);
             let at = all.iter().position(|own| own.partitions == partitions).unwrap_or(all.len());
             if at == all.len() {
                 all.push(WindowCalls { partitions, framed: Vec::new(), grouped: Vec::new() });
@@ -225,7 +225,7 @@ impl Translator<'_> {
             };
         let (skipped, count) = (count(&limit.skip, "OFFSET")?.unwrap_or(0), count(&limit.fetch, "LIMIT")?);
         let table = self.table(&limit.input)?;
-        let partitions = Partitions { keys: Vec::new(), order: table.order.clone() };
+        let partitions = Partitions::new(Vec::new(), table.order.clone());
         let last = count.map(|count| count.saturating_add(skipped));
         Ok(Table { relation: self.ranked(table.relation, partitions, skipped, last), ..table })
     }
@@ -235,10 +235,10 @@ impl Translator<'_> {
         let scope = table.scope(&distinct.input);
         let keys = self.expressions(&distinct.on_expr, &scope, &mut table.relation)?;
         if let Some(order) = &distinct.sort_expr {
-            table.order = self.order(order, &scope, &mut table.relation)?;
+            table.order = self.order(order.get(keys.len()..).unwrap_or_default(), &scope, &mut table.relation)?;
         }
         let order = table.order.iter().filter(|own| !keys.contains(&own.expr)).cloned().collect();
-        table.relation = self.ranked(table.relation.take(), Partitions { keys, order }, 0, Some(1));
+        table.relation = self.ranked(table.relation.take(), Partitions::new(keys, order), 0, Some(1));
         self.project(table, &distinct.select_expr, &scope, plan)
     }
 }
