@@ -240,9 +240,10 @@ add("nested", f"array_max({LIST})", ["real real"], duckdb=f"list_max({LIST})")
 add("nested", "size(array_distinct(array(x, y)))", ["real real"], duckdb="2 - (x IS NOT DISTINCT FROM y)::INT")
 MAP = "map(['a', 'b'], [x, 1])"
 add("nested", f"{MAP}[y]; map_keys({MAP}); map_values({MAP}); map_entries({MAP})", ["small part"])
+add("nested", "x ->> 'a'; 'a' || (x ->> 'a'); x ->> 'a' IS NULL", ["json"])
 add(
     "nested",
-    "x ->> 'a'; 'a' || (x ->> 'a'); x ->> 'a' IS NULL; json_extract_string(x, '$.b[1].c'); json_extract_string(x, '$.b[*]')",
+    "json_extract_string(x, '$.b[1].c'); json_extract_string(x, '$.b[*]')",
     ["json"],
 )
 add("nested", "json_extract(x, '$.b'); json_array_length(json_extract(x, '$.b[1].d'))", ["json"])
