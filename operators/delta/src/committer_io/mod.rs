@@ -222,7 +222,7 @@ impl CommitLog {
     fn encode_state(
         &self,
         after: &mut StoredState,
-        StateChanges { runs, mut updates, digest }: StateChanges,
+        StateChanges { runs, mut updates, digest, .. }: StateChanges,
         frontier: i64,
         files: &mut Vec<(String, Bytes)>,
     ) -> Result<Vec<StateRun>> {

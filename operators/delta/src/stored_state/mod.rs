@@ -56,7 +56,7 @@ impl StoredState {
     }
 
     pub fn contents(&self) -> StateChanges {
-        StateChanges { runs: self.runs.clone(), updates: Vec::new(), digest: self.digest }
+        StateChanges { runs: self.runs.clone(), digest: self.digest, ..StateChanges::default() }
     }
 
     /// Refuses to go on from a `stored` state with a dataflow that has other collections.

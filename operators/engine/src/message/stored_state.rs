@@ -64,16 +64,19 @@ pub struct StateChanges {
     /// Updates that are too few for a file of their own. The log stores those of all workers together.
     pub updates: Vec<StateUpdates>,
     pub digest: Digest,
+    /// Whether a replay has rebuilt the state. It then replaces the stored one, even if its updates have all cancelled.
+    pub is_rebuilt: bool,
 }
 
 impl StateChanges {
     pub fn has_updates(&self) -> bool {
-        !(self.runs.is_empty() && self.updates.is_empty())
+        self.is_rebuilt || !(self.runs.is_empty() && self.updates.is_empty())
     }
 
     pub fn merge(&mut self, other: Self) {
         self.runs.extend(other.runs);
         self.updates.extend(other.updates);
         self.digest += other.digest;
+        self.is_rebuilt |= other.is_rebuilt;
     }
 }

@@ -202,8 +202,9 @@ fn failure(seed: u64, sabotage: Option<Sabotage>) -> Option<String> {
 
 /// In the first, another program rewrites two rows of one key with different sequences, of which the stored index has
 /// one. In the second, it adds a file with a deletion vector after a commit has chosen the files to purge. In the third,
-/// it deletes a row whose key one commit had deleted and inserted again.
-const RARE_SEEDS: [u64; 3] = [19_051, 653_202, 186_499];
+/// it deletes a row whose key one commit had deleted and inserted again. In the fourth, the first new epoch after a replay
+/// changes no row, and cancels all of the state.
+const RARE_SEEDS: [u64; 4] = [19_051, 653_202, 186_499, 10_250];
 
 #[test]
 fn every_version_equals_the_model_whatever_goes_wrong() {

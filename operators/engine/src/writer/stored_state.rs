@@ -111,8 +111,9 @@ impl Writer {
     /// Makes the state of the changeset that ends at `upper`, and begins to store what is too large to report.
     pub(super) fn state_changes(&mut self, epochs: StateByEpoch, upper: i64) -> StateChanges {
         let (mut changes, mut by_collection) = (StateChanges::default(), BTreeMap::<_, Vec<_>>::new());
-        for EpochState { updates, digest, .. } in epochs.into_values() {
+        for (epoch, EpochState { updates, digest, .. }) in epochs {
             changes.digest += digest;
+            changes.is_rebuilt |= epoch < self.config.beginning.start && !updates.is_empty();
             for updates in updates {
                 by_collection.entry(updates.collection.clone()).or_default().push(updates);
             }
