@@ -162,7 +162,7 @@ impl ClauseRewriter {
                 }
             }
         }
-        // Only a SELECT in parentheses can have an ORDER BY, so one inside a UNION has been left out so far.
+        // A side of a UNION is no query of its own, so the positions in its DISTINCT ON are resolved here.
         if matches!(&select.distinct, Some(Distinct::On(keys)) if keys.iter().any(|key| matches!(key, Expr::Value(_))))
         {
             distinct_on(select, &mut None)?;

@@ -52,7 +52,7 @@ pub struct ViewDefinition {
     tables: Vec<bool>,
     /// The sizes by which the joins were ordered.
     pub(super) input_bytes: Vec<u64>,
-    /// The ids of those tables, by input.
+    /// The ids of the Delta tables, by input.
     table_ids: BTreeMap<usize, String>,
     source_properties: BTreeMap<String, String>,
     file_properties: BTreeMap<String, String>,
