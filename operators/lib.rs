@@ -61,13 +61,19 @@
 //! | `constraints` | Writing to tables with CHECK constraints, invariants, generated columns and defaults |
 //! | `deltalake` | `DeltaTableLocation`, by which an open `deltalake::DeltaTable` names a sink or a source |
 //! | `sql` | `Sql`, which keeps tables from SQL queries over files and other tables, and `constraints` |
+//! | `postgres` | `Replicate`, which keeps a PostgreSQL database's tables in Delta, and lets a dataflow read them |
+//! | `kafka` | `SourceKafka`, which reads a topic as a collection |
 //! | `prometheus` | `serve_metrics`, an HTTP server for `/metrics` and `/health` |
 
 /// The crates whose types this library's functions take, at the versions that it uses.
 pub use {arrow, differential_dataflow, object_store, timely};
 
-#[cfg(feature = "sql")]
+#[cfg(any(feature = "sql", feature = "postgres"))]
 pub use differential_deltalake_connectors::Loaded;
+#[cfg(feature = "kafka")]
+pub use differential_deltalake_connectors::{KafkaOptions, KafkaRecord, KafkaSource, SourceKafka};
+#[cfg(feature = "postgres")]
+pub use differential_deltalake_connectors::{Replica, Replicate};
 pub use differential_deltalake_core::diff_batch::DiffBatch;
 pub use differential_deltalake_core::options::{
     AfterRestore, CacheCounts, Compression, FileCache, Restart, SinkOptions, TableLocation, Trigger, WriteMode,

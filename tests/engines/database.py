@@ -16,7 +16,7 @@ PASSWORD = "test-password"
 
 
 class Postgres:
-    def __init__(self, programs: Path) -> None:
+    def __init__(self, programs: Path, *settings: str) -> None:
         self.programs = programs
         self.folder = Path(tempfile.mkdtemp())
         # The server refuses to run as root.
@@ -30,9 +30,12 @@ class Postgres:
         self.control(
             "initdb", "--username=test", "--auth=scram-sha-256", "--pwfile=password", "--no-sync", "-E", "UTF8"
         )
-        settings = "wal_level=logical listen_addresses=127.0.0.1 unix_socket_directories= fsync=off timezone=UTC"
-        options = "".join(f" -c {setting}" for setting in [*settings.split(), "max_replication_slots=50"])
+        usual = "wal_level=logical listen_addresses=127.0.0.1 unix_socket_directories= fsync=off timezone=UTC"
+        options = "".join(f" -c {setting}" for setting in [*usual.split(), "max_replication_slots=50", *settings])
         self.control("pg_ctl", "start", "--log=log", f"--options=-p {self.port}{options}")
+
+    def restart(self, mode: str = "fast") -> None:
+        self.control("pg_ctl", "restart", "--log=log", f"--mode={mode}")
 
     def control(self, program: str, *arguments: str) -> None:
         words = [str(self.programs / program), "--pgdata=data", *arguments]

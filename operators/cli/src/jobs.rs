@@ -20,10 +20,10 @@ static INTERRUPT: AtomicBool = AtomicBool::new(false);
 #[derive(clap::Args)]
 pub struct JobFlags {
     /// A sink option, such as write_mode=upsert, merge_keys=id or partition_columns=year. For inputs also source.KEY,
-    /// such as source.storage.aws_region, or source.filter for a Delta table
+    /// such as source.storage.aws_region, source.kafka.security.protocol, or source.filter for a Delta table
     #[arg(long = "set", value_name = "KEY=VALUE")]
     settings: Vec<String>,
-    /// Keep taking new files and new versions of Delta tables, until Ctrl-C
+    /// Keep taking new files, records, changes and versions, until Ctrl-C
     #[arg(long)]
     follow: bool,
     #[command(flatten)]
@@ -68,6 +68,9 @@ struct FileFlags {
     /// Let a delete find no row even if its key, such as 0, could be a filler
     #[arg(long)]
     allow_unmatched_deletes: bool,
+    /// Store each of Debezium's events as a row, for an audit table, instead of applying it
+    #[arg(long)]
+    raw_events: bool,
     /// The unquoted CSV text that means null [default: \N, and NA in a file that has it among numbers or dates]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     null: Option<String>,
@@ -176,6 +179,7 @@ impl JobFlags {
             ("no_folder_columns", &switch(flags.no_folder_columns)),
             ("allow_unmatched_deletes", &switch(flags.allow_unmatched_deletes)),
             ("any_source_table", &switch(flags.any_source_table)),
+            ("raw_events", &switch(flags.raw_events)),
             ("null", &flags.null),
             ("separator", &flags.separator),
             ("header_line", &flags.header_line),
@@ -191,37 +195,44 @@ impl JobFlags {
         Ok(all)
     }
 
-    pub fn explain(jobs: &[Job]) -> Result<String> {
+    pub fn explain(jobs: Vec<Job>) -> Result<String> {
         differential_deltalake_connectors::explain(jobs, &TerminalObserver(ProgressBar::hidden()))
     }
 
     pub fn run(self, jobs: Vec<Job>) -> Result<()> {
-        let (ClusterFlags { workers, processes, process, hostfile, peer_timeout }, began) =
-            (self.cluster, Instant::now());
+        let ClusterFlags { workers, processes, process, hostfile, peer_timeout } = self.cluster;
         // Every process must have the same number of workers, so with several processes the default ignores the cores.
-        let cores = std::thread::available_parallelism().map_or(1, usize::from).min(if processes == 1 { 4 } else { 1 });
+        let cores = if processes == 1 { default_workers() } else { 1 };
         let cluster = Cluster::new(workers.map_or(cores, usize::from)).peer_timeout(peer_timeout).hosts(
             hostfile.as_deref(),
             processes.into(),
             process.into(),
         )?;
-        // Stopping at any moment is safe. The first Ctrl-C only lets the closed epochs commit first.
-        let on_signal = || {
-            if !FEEDING.load(Ordering::SeqCst) || INTERRUPT.swap(true, Ordering::SeqCst) {
-                std::process::exit(INTERRUPTED.into());
-            }
-        };
-        // Without a handler Ctrl-C kills the process, which is safe too.
-        ctrlc::set_handler(on_signal).unwrap_or_default();
-        let bar = ProgressBar::new(0).with_finish(ProgressFinish::AndClear);
-        let loaded =
-            differential_deltalake_connectors::run(jobs, self.follow, cluster, Arc::new(TerminalObserver(bar.clone())));
-        bar.finish_and_clear();
-        for loaded in &loaded? {
-            say(&describe(loaded, began.elapsed()));
-        }
-        Ok(())
+        supervise(|observer| differential_deltalake_connectors::run(jobs, self.follow, cluster, observer))
     }
+}
+
+pub fn default_workers() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from).min(4)
+}
+
+/// Shows the progress of `run`, lets Ctrl-C interrupt it, and says what it did to each table.
+pub fn supervise(run: impl FnOnce(Arc<dyn Observer>) -> Result<Vec<Loaded>>) -> Result<()> {
+    // Stopping at any moment is safe. The first Ctrl-C only lets the closed epochs commit first.
+    let on_signal = || {
+        if !FEEDING.load(Ordering::SeqCst) || INTERRUPT.swap(true, Ordering::SeqCst) {
+            std::process::exit(INTERRUPTED.into());
+        }
+    };
+    // Without a handler Ctrl-C kills the process, which is safe too.
+    ctrlc::set_handler(on_signal).unwrap_or_default();
+    let (bar, began) = (ProgressBar::new(0).with_finish(ProgressFinish::AndClear), Instant::now());
+    let loaded = run(Arc::new(TerminalObserver(bar.clone())));
+    bar.finish_and_clear();
+    for loaded in &loaded? {
+        say(&describe(loaded, began.elapsed()));
+    }
+    Ok(())
 }
 
 fn describe(Loaded { table, files, rows, rejected, left_out, summary, .. }: &Loaded, took: Duration) -> String {
@@ -232,7 +243,8 @@ fn describe(Loaded { table, files, rows, rejected, left_out, summary, .. }: &Loa
     let Some(summary) = summary else { return format!("{table}: nothing new to load{left_out}") };
     format!(
         "{table}: {}{}added {} and removed {} in {}{}{}{left_out}; now at version {} ({:.1} s)",
-        unless_zero(*files, format!("read {} of {}, ", count(*rows, "row"), count(*files, "file"))),
+        unless_zero(*files, format!("read {} of {}, ", count(*rows, "row"), count(*files, "file")))
+            + &unless_zero(if *files == 0 { *rows } else { 0 }, format!("read {}, ", count(*rows, "row"))),
         unless_zero(*rejected, format!("rejected {}, ", count(*rejected, "record"))),
         summary.rows_added,
         summary.rows_removed,

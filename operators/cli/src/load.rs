@@ -13,7 +13,7 @@ use crate::jobs::{JobFlags, file_properties};
 /// The largest SQL script, in bytes.
 const MAX_SCRIPT_BYTES: u64 = 4 << 20;
 
-/// Load files or a Delta table into a table, skipping what it already holds
+/// Load files, a topic, a database's table or a Delta table into a table, skipping what it already holds
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -21,10 +21,11 @@ Examples:
   ddlake load 'exports/*.csv.gz' --table lake/sales --date-order dmy --rejects rejects.jsonl
   ddlake load s3://cdc/customers --table lake/customers --set merge_keys=id --set sequence_column=source.lsn --follow
   ddlake load view.parquet --table lake/view --set write_mode=mirror --epoch-column t --diff-column diff
-  ddlake load lake/orders --table backup/orders --follow")]
+  ddlake load lake/orders --table backup/orders --follow
+  ddlake load kafka://broker:9092/clicks --table lake/clicks --follow")]
 pub struct LoadArguments {
-    /// Files, folders, patterns, URLs, - for standard input, or one Delta table. A file is CSV, JSON, Debezium events or
-    /// Parquet, and may be compressed with gzip or zstd
+    /// Files, folders, patterns, URLs, - for standard input, or one Delta table, kafka://HOST:PORT/TOPIC or
+    /// postgres://USER@HOST/DB?table=SCHEMA.TABLE. A file is CSV, JSON, Debezium events or Parquet, and may be compressed with gzip or zstd
     #[arg(required = true, value_name = "INPUT")]
     inputs: Vec<PathBuf>,
     /// The table's folder or URL, or its name in a catalog. It is created if it does not exist
@@ -58,7 +59,7 @@ impl LoadArguments {
     }
 }
 
-/// Keep tables from files and Delta tables with INSERT INTO ... SELECT ... WITH (...)
+/// Keep tables from files, topics, databases and Delta tables with INSERT INTO ... SELECT ... WITH (...)
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -116,7 +117,7 @@ impl SqlArguments {
             job.place = job.place.take().map(|place| format!("{name}: the statement at {place}"));
         }
         if self.explain {
-            let plans = JobFlags::explain(&jobs)?;
+            let plans = JobFlags::explain(jobs)?;
             return crate::print(|out| plans.lines().try_for_each(|line| writeln!(out, "{}", crate::printable(line))));
         }
         self.flags.run(jobs)

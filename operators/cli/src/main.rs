@@ -8,8 +8,8 @@ mod monitor;
 mod observe;
 mod output;
 mod read;
+mod replicate;
 mod spelling;
-mod value_text;
 mod watch;
 
 use std::io::Write;
@@ -22,14 +22,14 @@ use differential_deltalake_core::options::{TableLocation, set_spelling};
 /// The exit code of a command that Ctrl-C stopped.
 const INTERRUPTED: u8 = 130;
 
-/// Keeps Delta tables from files, other tables and SQL, exactly once, and looks after them
+/// Keeps Delta tables from files, databases, topics, other tables and SQL, exactly once, and looks after them
 #[derive(Parser)]
 #[command(
     name = "ddlake",
     version,
     after_help = "\
-Exit codes: 1 a worker was lost, 2 bad arguments or SQL, 3 bad input, 4 a missing or damaged table, 5 the store failed,
-6 another writer came between, 130 interrupted. `ddlake help COMMAND` has examples."
+Exit codes: 1 a worker was lost, 2 bad arguments or SQL, 3 bad input, 4 a missing or damaged table, 5 the store or a server
+failed, 6 another writer came between, 130 interrupted. `ddlake help COMMAND` has examples."
 )]
 struct Arguments {
     #[command(subcommand)]
@@ -42,6 +42,7 @@ struct Arguments {
 enum Command {
     Load(load::LoadArguments),
     Sql(load::SqlArguments),
+    Replicate(replicate::ReplicateArguments),
     Read(read::ReadArguments),
     Changes(read::ChangesArguments),
     History(history::HistoryArguments),
@@ -71,6 +72,7 @@ fn main() -> ExitCode {
             clap_complete::generate(shell, &mut Arguments::command(), "ddlake", &mut script);
             print(|out| out.write_all(&script))
         }
+        Command::Replicate(arguments) => arguments.run(),
         Command::Read(arguments) => arguments.run(),
         Command::Changes(arguments) => arguments.run(),
         Command::History(arguments) => arguments.run(),

@@ -10,7 +10,7 @@ use parquet::file::properties::WriterProperties;
 use unicode_width::UnicodeWidthStr;
 
 use crate::printable;
-use crate::value_text::{as_json, as_text};
+use differential_deltalake_formats::value_text::{as_json, as_text};
 
 /// A table is printed in blocks of this many rows, and each block has its own column widths.
 const ROWS_PER_BLOCK: usize = 1000;

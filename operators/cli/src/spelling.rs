@@ -9,6 +9,8 @@ pub fn as_flag(key: &str, value: Option<&str>) -> Option<String> {
     Some(match (key, key.strip_prefix("file.").map(|name| name.replace('_', "-")), value) {
         ("Sql::follow_until", ..) => "--follow".into(),
         ("Sql::input", ..) => "--input NAME=PATH".into(),
+        ("Replicate::tables", ..) => "--tables".into(),
+        ("Replicate::drop_slot", ..) => "ddlake replicate --drop-slot".into(),
         ("Vacuum::force", ..) => "--force".into(),
         (_, Some(name), None) => format!("--{name}"),
         (_, Some(name), Some(value)) if value.starts_with('-') => format!("--{name}={}", quoted(value)?),

@@ -71,6 +71,15 @@ struct Driver<'a> {
 
 /// Runs the jobs one after the other. With `follow`, runs them side by side until they are interrupted.
 pub fn run(jobs: Vec<Job>, follow: bool, cluster: Cluster, observer: Arc<dyn Observer>) -> Result<Vec<Loaded>> {
+    #[cfg(feature = "postgres")]
+    return crate::postgres::inputs::run_with_databases(jobs, (follow, &cluster), observer, |jobs, observer| {
+        run_on_cluster(jobs, follow, cluster.clone(), observer)
+    });
+    #[cfg(not(feature = "postgres"))]
+    run_on_cluster(jobs, follow, cluster, observer)
+}
+
+fn run_on_cluster(jobs: Vec<Job>, follow: bool, cluster: Cluster, observer: Arc<dyn Observer>) -> Result<Vec<Loaded>> {
     let table = |job: &Job| {
         Ok(Loaded {
             table: job.settings(false).map_err(|error| with_job_name(job, error))?.sink.location.to_string(),
@@ -285,7 +294,11 @@ impl Driver<'_> {
                     .poll(&self.jobs[nth], self.observer)
                     .map_err(|error| self.commit_closed_epochs(nth, error))?;
             }
-            let until = Instant::now() + POLL_INTERVAL.max(4 * began.elapsed()).min(40 * POLL_INTERVAL);
+            let has_files = all.iter().flat_map(|own| own.files.iter().flatten()).any(|own| own.topic.is_none());
+            let is_quick =
+                !has_files && self.running.iter().all(Option::is_some) && self.jobs.iter().any(Job::reads_topic);
+            let interval = if is_quick { crate::kafka::POLL_INTERVAL } else { POLL_INTERVAL };
+            let until = Instant::now() + interval.max(4 * began.elapsed()).min(40 * POLL_INTERVAL);
             for (nth, preparation) in all.iter_mut().enumerate() {
                 self.advance(nth, preparation)?;
             }

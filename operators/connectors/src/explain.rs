@@ -7,7 +7,13 @@ use crate::job::{Job, Observer};
 use crate::prepare::{JobPlan, JobPreparation, Readiness};
 
 /// Each job's table, with the plan of its query below.
-pub fn explain(jobs: &[Job], observer: &dyn Observer) -> Result<String> {
+pub fn explain(jobs: Vec<Job>, observer: &dyn Observer) -> Result<String> {
+    #[cfg(feature = "postgres")]
+    let jobs = {
+        let mut staged = jobs;
+        crate::postgres::inputs::stage(&mut staged).map(|_| staged)?
+    };
+    let jobs = &jobs[..];
     let (mut text, mut upcoming) = (String::new(), Vec::new());
     for (nth, job) in jobs.iter().enumerate() {
         let mut describe = || {

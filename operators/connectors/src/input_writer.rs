@@ -13,6 +13,7 @@ use timely::worker::Worker;
 
 use crate::files::split_reader::FileSplit;
 use crate::job::Observer;
+use crate::kafka::split::TopicSplit;
 
 /// What worker 0 sends into one of a job's inputs.
 #[derive(Clone, Serialize, Deserialize)]
@@ -20,6 +21,7 @@ pub enum InputItem {
     Updates(DiffBatch),
     /// A worker replaces it by its updates, which may be of a later epoch.
     Split(Box<FileSplit>),
+    Topic(Box<TopicSplit>),
 }
 
 pub type InputHandle = InputHandleVec<u64, InputItem>;
@@ -91,8 +93,12 @@ impl InputWriter {
     /// Has other workers read splits of the job's `nth` input.
     pub fn send_splits(&mut self, nth: usize, splits: Vec<FileSplit>) {
         for split in splits {
-            self.inputs[nth].send(InputItem::Split(split.into()));
+            self.send_item(nth, InputItem::Split(split.into()));
         }
+    }
+
+    pub fn send_item(&mut self, nth: usize, item: InputItem) {
+        self.inputs[nth].send(item);
         self.inputs[nth].flush();
     }
 

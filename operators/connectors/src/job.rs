@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use differential_deltalake_core::error::{Result, bail};
-use differential_deltalake_core::options::spell;
+use differential_deltalake_core::options::{TableLocation, spell};
 use differential_deltalake_dataflow::sink::handle::SinkSummary;
 use differential_deltalake_delta::maintenance::progress::Progress;
 
@@ -13,10 +14,37 @@ use crate::query::Query;
 
 #[derive(Clone, Debug)]
 pub enum JobInput {
-    /// Files, folders, globs and URLs, or one Delta table.
+    /// Files, folders, globs and URLs, or one Delta table, topic or database's table.
     Paths(Vec<PathBuf>),
+    /// The Delta table that a database's table is replicated to.
+    Table(TableLocation),
     /// The table of an earlier job.
     Job(usize),
+}
+
+pub(crate) fn is_database_url(text: &str) -> bool {
+    text.starts_with("postgres://") || text.starts_with("postgresql://")
+}
+
+impl JobInput {
+    /// The input's URL, if it is a topic.
+    pub(crate) fn topic(&self) -> Result<Option<&str>> {
+        let Self::Paths(paths) = self else { return Ok(None) };
+        let texts = || paths.iter().filter_map(|path| path.to_str());
+        match texts().find(|path| crate::kafka::is_url(path)) {
+            // With that feature, such an input has been replaced by now.
+            _ if texts().any(is_database_url) => {
+                bail!(Options, "reading a database needs the cargo feature `postgres`; turn it on")
+            }
+            Some(_) if paths.len() > 1 => {
+                bail!(
+                    Options,
+                    "a topic must be its input's only source; give the others a command or a name of their own"
+                )
+            }
+            url => Ok(url),
+        }
+    }
 }
 
 pub struct Job {
@@ -43,6 +71,23 @@ pub trait Observer: Send + Sync {
     fn interrupted(&self) -> bool;
 }
 
+/// Logs notes, and is interrupted by a flag.
+pub struct LoggingObserver(pub Option<Arc<AtomicBool>>);
+
+impl Observer for LoggingObserver {
+    fn note(&self, note: &str) {
+        tracing::info!(note);
+    }
+
+    fn progress(&self, _: Progress) {}
+
+    fn feeding(&self) {}
+
+    fn interrupted(&self) -> bool {
+        self.0.as_ref().is_some_and(|stop| stop.load(Ordering::SeqCst))
+    }
+}
+
 /// What a job did. Only process 0 counts what was read.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -51,7 +96,7 @@ pub struct Loaded {
     pub table: String,
     /// Input files that were read.
     pub files: u64,
-    /// Rows of those files.
+    /// Rows of those files, and of topics.
     pub rows: u64,
     /// Updates that Delta inputs gave.
     pub updates: u64,
@@ -66,6 +111,10 @@ pub struct Loaded {
 impl Job {
     pub fn holds_state(&self) -> bool {
         self.query.as_ref().is_some_and(|query| query.holds_state())
+    }
+
+    pub(crate) fn reads_topic(&self) -> bool {
+        self.inputs.iter().any(|input| matches!(input.topic(), Ok(Some(_))))
     }
 
     pub(crate) fn is_set(&self, wanted: &str) -> bool {
@@ -103,6 +152,10 @@ impl Job {
             match key.split_once('.') {
                 Some(("file", _)) if !reads_files => {
                     bail!(Options, "{} is for files; leave it out", spell(&format!("`{key}`")))
+                }
+                Some(("source", rest)) if rest.starts_with("kafka.") && self.reads_topic() => {}
+                Some(("source", rest)) if rest.starts_with("kafka.") => {
+                    bail!(Options, "`{key}` needs a topic as the input; leave it out")
                 }
                 Some(("source", rest))
                     if !reads_table && !rest.starts_with("storage.") && !rest.starts_with("catalog") =>

@@ -1,4 +1,5 @@
-//! Jobs that load files and other Delta tables into a table, each file and version exactly once.
+//! Jobs that load files, topics and other Delta tables into a table, each file, record and version exactly once. A
+//! database is replicated by the module `postgres`, and a job reads its Delta tables.
 //!
 //! ```text
 //! files ─► FileSelector ─► FilePlanner ─► Feeder (worker 0) ─┐
@@ -15,13 +16,21 @@ mod explain;
 mod files;
 mod input_writer;
 mod job;
+mod kafka;
+#[cfg(feature = "postgres")]
+mod postgres;
 mod prepare;
 mod query;
+mod reader_threads;
 mod settings;
 mod stored_inputs;
 
 pub use driver::run;
 pub use explain::explain;
-pub use job::{Job, JobInput, Loaded, Observer};
+pub use job::{Job, JobInput, Loaded, LoggingObserver, Observer};
+#[cfg(feature = "kafka")]
+pub use kafka::{KafkaOptions, KafkaRecord, KafkaSource, SourceKafka};
+#[cfg(feature = "postgres")]
+pub use postgres::{Replica, Replicate, Replication};
 pub use query::{Batches, PlannedQuery, Query, QueryInput, is_text_column, text_column};
 pub use settings::Settings;

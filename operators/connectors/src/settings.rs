@@ -5,12 +5,14 @@ use differential_deltalake_core::options::spell;
 use differential_deltalake_core::options::{
     DEFAULT_APP_ID, Restart, SinkConfig, SinkOptions, TableLocation, Trigger, WriteMode, list,
 };
+use differential_deltalake_core::row::layout::{DIFF_COLUMN, EPOCH_COLUMN, VALID_FROM, VALID_TO};
 use differential_deltalake_core::row::schema::same_name;
 use differential_deltalake_dataflow::source::position::Position;
 use differential_deltalake_delta::source::options::SourceConfig;
 use differential_deltalake_formats::{EventOptions, FileOptions, OnAmbiguous};
 
 use crate::job::{Job, JobInput};
+use crate::kafka::TopicOptions;
 
 /// Overwrites use a stream of their own, so that they can alternate with other loads on one table.
 pub const OVERWRITE_APP_ID: &str = "overwrite";
@@ -23,6 +25,7 @@ const REWRITE_APP_ID: &str = "rewrite";
 pub struct Settings {
     pub sink: SinkConfig,
     pub files: FileOptions,
+    pub topic: TopicOptions,
     /// The columns that order a key's updates. If there are several, the sink's sequence column is packed from them.
     pub sequence: Vec<String>,
     /// The source options that all inputs share.
@@ -44,7 +47,9 @@ impl Job {
                 WriteMode::Append
             }),
         };
-        let Settings { mut sink, files, mut source, .. } = self
+        // A topic's first records need not have all of its fields.
+        let sink = if self.reads_topic() && !self.holds_state() { sink.schema_evolution(true) } else { sink };
+        let Settings { mut sink, files, topic, mut source, .. } = self
             .properties
             .iter()
             .try_fold(Settings::blank(sink.into()), |settings, (key, value)| settings.set(key, value))?;
@@ -66,7 +71,7 @@ impl Job {
         } else if self.query.is_none() && files.schema.is_some() {
             bail!(Options, "`file.schema` is for the inputs of a query; use `schema`");
         }
-        sink.last_wins = sink.write_mode == WriteMode::Upsert && files.diff_column.is_none() && !reads_table;
+        sink.last_wins = sink.write_mode.takes_commands() && files.diff_column.is_none() && !reads_table;
         sink.anew = sink.write_mode == WriteMode::Overwrite;
         if sink.anew && sink.app_id == DEFAULT_APP_ID {
             let place = |path: &str| Position::path(&SourceConfig::new(path));
@@ -106,7 +111,7 @@ impl Job {
         }
         source.purpose = self.query.as_ref().map(|query| query.to_string()).unwrap_or_default();
         source.catches_up_at_once = self.holds_state();
-        Ok(Settings { sink, files, sequence, source })
+        Ok(Settings { sink, files, topic, sequence, source })
     }
 }
 
@@ -118,7 +123,13 @@ impl Settings {
 
     /// Settings with default file and source options.
     fn blank(sink: SinkConfig) -> Self {
-        Self { sink, files: FileOptions::default(), sequence: Vec::new(), source: SourceConfig::new("") }
+        Self {
+            sink,
+            files: FileOptions::default(),
+            topic: TopicOptions::default(),
+            sequence: Vec::new(),
+            source: SourceConfig::new(""),
+        }
     }
 
     fn set(mut self, key: &str, value: &str) -> Result<Self> {
@@ -126,6 +137,9 @@ impl Settings {
             Some(("source", "table_path" | "follow")) => {
                 bail!(Options, "`{key}` is given by the arguments; leave it out")
             }
+            Some(("source", key)) if let Some(key) = key.strip_prefix("kafka.") => self.topic.set(key, value)?,
+            // The replication reads these.
+            Some(("source", "postgres.as_text" | "postgres.resnapshot")) => {}
             Some(("source", key)) => self.source = self.source.set(key, value)?,
             Some(("file", key)) => self.files.set(key, value)?,
             _ => self.sink = self.sink.set(key, value)?,
@@ -146,6 +160,16 @@ impl Settings {
     /// The name of the sequence column, if it is packed from several.
     pub fn packed_sequence(&self) -> Option<&String> {
         self.sink.sequence_column.as_ref().filter(|_| self.sequence.len() > 1)
+    }
+
+    /// Whether the write mode adds this column to the input's.
+    pub fn is_added(&self, name: &str) -> bool {
+        let added: &[_] = match self.sink.write_mode {
+            WriteMode::Changelog => &[EPOCH_COLUMN, DIFF_COLUMN],
+            WriteMode::History => &[VALID_FROM, VALID_TO],
+            _ => &[],
+        };
+        added.contains(&name) && !self.sequence.iter().any(|own| same_name(own, name))
     }
 
     /// Whether input that the table already holds is skipped.
@@ -189,7 +213,8 @@ impl Settings {
 
     /// How change events are to be read.
     pub fn events(&self, job: &Job) -> EventOptions {
-        let is_upsert = self.sink.write_mode == WriteMode::Upsert && self.files.diff_column.is_none();
+        let is_upsert = self.sink.write_mode.takes_commands() && self.files.diff_column.is_none();
+        let is_raw = self.files.raw_events;
         match job.sources_of(&self.sink.merge_keys).filter(|_| is_upsert) {
             Some(keys) => {
                 let sequence = self.sequence.iter().map(|name| job.source_of(name).unwrap_or(name.clone()));
@@ -199,12 +224,13 @@ impl Settings {
                     keys,
                     sequence: sequence.collect(),
                     allow_unmatched_deletes,
+                    is_raw,
                     ..EventOptions::default()
                 }
             }
             None => {
                 let refuses_repeats = self.sink.write_mode.mirrors() && self.files.on_duplicate != OnAmbiguous::Load;
-                EventOptions { is_upsert, refuses_repeats, ..EventOptions::default() }
+                EventOptions { is_upsert, refuses_repeats, is_raw, ..EventOptions::default() }
             }
         }
     }

@@ -6,11 +6,12 @@ use differential_deltalake_core::error::{Result, bail, error};
 use differential_deltalake_dataflow::source::position::Position;
 use differential_deltalake_delta::source::follower::OpenedSourceTable;
 use differential_deltalake_delta::source::options::SourceConfig;
-use differential_deltalake_delta::stream::progress::DELTA_SOURCE;
+use differential_deltalake_delta::stream::progress::{DELTA_SOURCE, removal_offset};
 use differential_deltalake_formats::Conventions;
 
-use crate::files::file_log::{FileLog, removal_offset};
+use crate::files::file_log::FileLog;
 use crate::job::Job;
+use crate::kafka::input::TopicInput;
 use crate::prepare::{FileInput, VIEW_SOURCE};
 use crate::settings::{Settings, changed_query};
 
@@ -50,6 +51,13 @@ impl StoredInputs {
         self.file_log().current().all(|(name, record)| record.has_no_rows || test(name))
     }
 
+    /// A topic that no longer has all the records which the stream has read.
+    pub fn expired_topic<'a>(&self, inputs: impl Iterator<Item = &'a FileInput>) -> Option<&'a TopicInput> {
+        inputs
+            .filter_map(|own| own.topic.as_ref())
+            .find(|topic| self.0.as_ref().is_some_and(|own| !topic.is_retained(own)))
+    }
+
     /// Whether the stream has loaded only files without rows, and no column type was declared.
     pub fn has_read_no_row(&self) -> Result<bool> {
         let inputs = self.inputs()?;
@@ -77,6 +85,14 @@ impl StoredInputs {
     /// Whether a full refresh includes every file of the previous one. If a view is rebuilt for some `reason`,
     /// a file that is gone or has changed is an error. On success the old file records are removed, and new ones are written as the files are fed.
     pub fn has_earlier_files(&self, inputs: &mut [&mut FileInput], reason: Option<&str>, follow: bool) -> Result<bool> {
+        if let Some((reason, topic)) = reason.zip(self.expired_topic(inputs.iter().map(|files| &**files))) {
+            bail!(
+                Data,
+                "{reason}, so all inputs must be read again, but records of {} have expired, and the result would lose \
+                 their rows; undo that change, or run once with `on_restart = reconcile` to compute it from the records that are left",
+                topic.address
+            );
+        }
         let (earlier, known, mut present) = (self.file_log(), self.inputs()?, HashSet::new());
         for FileInput { planner, planned, .. } in inputs.iter().map(|files| &**files) {
             present.extend(planner.selector.present(&earlier, planned.iter().map(|planned| &planned.part))?);

@@ -20,6 +20,10 @@ pub const SNAPSHOT_DIFF: i64 = 2;
 /// row or a tombstone.
 pub const DOUBTFUL_DELETE_DIFF: i64 = -2;
 
+/// With `last_wins`, the diff of a delete that has only its key, as a topic's record with no value has. If it has no
+/// sequence, it deletes the key whatever its sequence is.
+pub const KEY_DELETE_DIFF: i64 = -3;
+
 /// A record batch, and for each row how many copies it adds or, if negative, retracts.
 ///
 /// Its epoch is the time of the timely message that carries it. Cloning it copies no rows, and it can

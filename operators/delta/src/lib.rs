@@ -38,6 +38,7 @@ mod new_rows;
 #[cfg(feature = "deltalake")]
 mod opened_table;
 mod positioned;
+pub mod row_finder;
 pub mod row_rules;
 pub mod runtime;
 mod sample_lake;

@@ -52,5 +52,6 @@ pub mod restart;
 mod row_index;
 #[cfg(test)]
 mod simulation;
+pub mod timeline;
 pub mod write_modes;
 pub mod writer;

@@ -137,7 +137,7 @@ pub fn restores(options: &SinkConfig, stored_frontier: Option<i64>) -> bool {
 
 /// Whether the run's first commit replaces the table's rows.
 pub fn replaces(options: &SinkConfig, stored_frontier: Option<i64>) -> bool {
-    options.write_mode == WriteMode::Overwrite && (stored_frontier.is_none() || options.anew)
+    options.anew || (options.write_mode == WriteMode::Overwrite && stored_frontier.is_none())
 }
 
 /// Decides how a run begins, or refuses a start that could silently corrupt the table.

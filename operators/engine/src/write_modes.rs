@@ -3,7 +3,7 @@
 //! Updates are consolidated and evaluated epoch by epoch, so neither the result nor an error depends on how epochs were
 //! grouped into commits.
 
-use differential_deltalake_core::diff_batch::{DOUBTFUL_DELETE_DIFF, SNAPSHOT_DIFF};
+use differential_deltalake_core::diff_batch::{DOUBTFUL_DELETE_DIFF, KEY_DELETE_DIFF, SNAPSHOT_DIFF};
 use differential_deltalake_core::options::{WriteMode, spell};
 use differential_deltalake_core::row::fingerprint::Fingerprint;
 use differential_deltalake_core::row::gather::RowRef;
@@ -57,6 +57,7 @@ pub struct KeyOutcome {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RuleViolation {
     Absent,
+    VersionGone,
     Retraction,
     TwoRows,
     TwoInserts,
@@ -74,6 +75,9 @@ impl RuleViolation {
                 "{what} is retracted, but the table does not hold it. Retract only what was inserted; if the \
                  updates are commands use `upsert`, and if the table is out of step restart with `reconcile`"
             ),
+            Self::VersionGone => {
+                format!("another program changed {what} while its version was being ended; start again")
+            }
             Self::Retraction => format!(
                 "{what} is retracted, but `append` only inserts; use `mirror` or `upsert` to delete rows, or \
                  `changelog` to record retractions"
@@ -140,7 +144,7 @@ impl WriteRules {
         }
     }
 
-    /// `append`, and `mirror` with no key. All the updates are of one row.
+    /// `append`, `history`, and `mirror` with no key. All the updates are of one row.
     fn multiset(self, updates: &[Update], before: StoredKey) -> RuleResult<KeyOutcome> {
         let mut change = 0;
         for epoch in epochs(updates) {
@@ -149,7 +153,8 @@ impl WriteRules {
             if self.mode == WriteMode::Append && net < 0 {
                 return Err((RuleViolation::Retraction, epoch[0]));
             } else if change < -(before.copies as i128) {
-                return Err((RuleViolation::Absent, epoch[0]));
+                let is_history = self.mode == WriteMode::History;
+                return Err((if is_history { RuleViolation::VersionGone } else { RuleViolation::Absent }, epoch[0]));
             } else if change > MAX_COPIES {
                 return Err((RuleViolation::TooMany, epoch[0]));
             }
@@ -170,7 +175,8 @@ impl WriteRules {
         for epoch in epochs(updates) {
             self.commands(epoch, values, scratch)?;
             for &(_, command) in scratch.iter() {
-                let own = values.sequence(command.row).unwrap_or_default();
+                // Only a delete by key gets here without a sequence.
+                let own = values.sequence(command.row).or(highest).unwrap_or_default();
                 if self.sequenced && highest.is_some_and(|highest| own < highest) {
                     outcome.stale += 1;
                     continue;
@@ -207,7 +213,9 @@ impl WriteRules {
         } else {
             consolidate(epoch, values, scratch);
         }
-        if let Some((_, update)) = scratch.iter().find(|(_, u)| self.sequenced && values.sequence(u.row).is_none()) {
+        let needs_sequence =
+            |update: &Update| self.sequenced && !(self.last_wins && update.diff == KEY_DELETE_DIFF.into());
+        if let Some((_, update)) = scratch.iter().find(|(_, u)| needs_sequence(u) && values.sequence(u.row).is_none()) {
             return Err((RuleViolation::NullSequence, *update));
         }
         // An insert ranks above a retraction of its own sequence, which is then its before-image.

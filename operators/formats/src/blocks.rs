@@ -254,6 +254,10 @@ impl Block {
         }
     }
 
+    pub fn of_text(text: String) -> Self {
+        Self { text, line: 1, lossy: false, needs_encoding: false }
+    }
+
     /// The error for a record of this block that holds undecodable bytes.
     pub fn parse_error(&self, record: &str) -> Option<ParseError> {
         (self.lossy && record.contains(char::REPLACEMENT_CHARACTER)).then(|| {

@@ -8,6 +8,8 @@
 //! cannot break a load halfway.
 
 mod added_columns;
+#[cfg(feature = "avro")]
+mod avro;
 mod blocks;
 mod conventions;
 mod csv;
@@ -17,12 +19,16 @@ mod fuzz;
 mod inference;
 mod json;
 mod locale_format;
+mod messages;
 mod options;
 mod parse_error;
 mod reader;
 mod rows;
+pub mod value_text;
 
 pub use added_columns::SEQUENCE_TYPE;
+#[cfg(feature = "avro")]
+pub use avro::AvroReader;
 pub use blocks::{Extent, continues, decompressed, is_plain_text};
 pub use conventions::Conventions;
 pub use csv::choose_locale::LocaleResolver;
@@ -32,6 +38,7 @@ pub use debezium::positions::EventPositions;
 pub use inference::text_type::TypeCandidates;
 pub use inference::value_types::{ObservedFields, ObservedType};
 pub use inference::{InferenceRequest, InferredColumns, InferredFile, infer_schema};
+pub use messages::{Messages, RecordOrigin, RecordPart, key_row};
 pub use options::{FileOptions, FileOrder, OnAmbiguous, OnChanged};
 pub use parse_error::{BadRecord, IncompleteFile, ParseError};
 pub use reader::{InputReader, TableRules, TargetColumn, is_text_column, text_column};

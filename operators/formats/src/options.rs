@@ -29,6 +29,7 @@ const PROPERTIES: &[&str] = &[
     "widen",
     "any_source_table",
     "allow_unmatched_deletes",
+    "raw_events",
     "rejects",
     "settle",
     "schema",
@@ -87,6 +88,8 @@ pub struct FileOptions {
     pub any_source_table: bool,
     /// Whether a delete may find no row although its key could lack a value.
     pub allow_unmatched_deletes: bool,
+    /// Whether each change event is stored as a row, and not applied.
+    pub raw_events: bool,
     pub decimal_comma: Option<bool>,
     pub date_order: Option<DateOrder>,
     pub rejects: Option<PathBuf>,
@@ -130,6 +133,7 @@ impl FileOptions {
             ("no_header", _) => self.no_header = switch(key, value)?,
             ("no_folder_columns", _) => self.no_folder_columns = switch(key, value)?,
             ("allow_unmatched_deletes", _) => self.allow_unmatched_deletes = switch(key, value)?,
+            ("raw_events", _) => self.raw_events = switch(key, value)?,
             ("any_source_table", _) => self.any_source_table = switch(key, value)?,
             ("widen", _) => self.widen.extend(list(key, value)?),
             ("null", _) => self.null = Some(value.into()),

@@ -36,13 +36,12 @@ mod translate;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 
-use differential_deltalake_connectors::{Job, Loaded, Observer, Settings, explain, run};
+use differential_deltalake_connectors::{Job, Loaded, LoggingObserver, Settings, explain, run};
 use differential_deltalake_core::error::{ErrorKind, Result, catch_panic, error};
 
 use differential_deltalake_dataflow::cluster::Cluster;
-use differential_deltalake_delta::maintenance::progress::Progress;
 
 /// A script of `CREATE CONNECTION` and `INSERT INTO … SELECT … WITH (…)` statements, with its inputs.
 ///
@@ -79,7 +78,8 @@ impl Sql {
         Self { script: script.into(), inputs: Vec::new(), properties: Vec::new(), cluster: Cluster::new(1), stop: None }
     }
 
-    /// Binds a name in `FROM` to a Delta table, or to a file, folder, pattern or URL. Call it again to add more files.
+    /// Binds a name in `FROM` to a Delta table, a topic, a database's table, or a file, folder, pattern or URL.
+    /// Call it again to add more files.
     pub fn input(mut self, name: impl Into<String>, path: impl AsRef<Path>) -> Self {
         self.inputs.push((name.into(), path.as_ref().into()));
         self
@@ -109,7 +109,7 @@ impl Sql {
 
     /// Describes each statement's plan and what it keeps in memory, and writes nothing.
     pub fn explain(&self) -> Result<String> {
-        explain(&self.jobs()?, &LoggingObserver(None))
+        explain(self.jobs()?, &LoggingObserver(None))
     }
 
     #[doc(hidden)]
@@ -123,22 +123,6 @@ impl std::fmt::Debug for Sql {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let inputs: Vec<_> = self.inputs.iter().map(|(name, _)| name).collect();
         f.debug_struct("Sql").field("inputs", &inputs).field("cluster", &self.cluster).finish_non_exhaustive()
-    }
-}
-
-struct LoggingObserver(Option<Arc<AtomicBool>>);
-
-impl Observer for LoggingObserver {
-    fn note(&self, note: &str) {
-        tracing::info!(note);
-    }
-
-    fn progress(&self, _: Progress) {}
-
-    fn feeding(&self) {}
-
-    fn interrupted(&self) -> bool {
-        self.0.as_ref().is_some_and(|stop| stop.load(Ordering::SeqCst))
     }
 }
 

@@ -2,21 +2,15 @@
 //!
 //! The deletes carry the event's sequence, so a redelivered truncate spares the rows that came after it.
 
-use std::sync::Arc;
-
 use arrow::array::{ArrayRef, BooleanArray, RecordBatch, UInt32Array};
 use arrow::compute::{filter, take};
 use arrow::datatypes::Schema;
 use differential_deltalake_core::error::{Result, error};
 use differential_deltalake_core::options::SinkConfig;
 use differential_deltalake_core::row::conform::Conformer;
-use differential_deltalake_core::row::layout::Layout;
 use differential_deltalake_core::row::table_layout::find_all;
-use differential_deltalake_delta::data_files::read::{DataFileReader, RowSelector};
-use differential_deltalake_delta::log::snapshot::Snapshot;
+use differential_deltalake_delta::row_finder::RowFinder;
 use differential_deltalake_delta::runtime;
-use differential_deltalake_delta::source::fetch::live_files;
-use differential_deltalake_delta::store::Store;
 use differential_deltalake_formats::FileRows;
 
 pub struct Truncater {
@@ -35,17 +29,10 @@ impl Truncater {
     pub fn new(schema: &Schema, options: &SinkConfig) -> Result<Self> {
         let (positions, mut keys) = (find_all(schema.fields(), "merge_keys", &options.merge_keys)?, Vec::new());
         runtime::on_own_thread(|| {
-            let store = &Store::open(&options.location)?;
-            let snapshot = Snapshot::existing(store)?;
-            if snapshot.files()?.is_empty() {
-                return Ok(());
-            }
-            let layout = &Arc::new(Layout::new(snapshot.table_metadata().table_spec_for(options)?, options.clone())?);
-            let files = live_files(store, &snapshot, layout)?;
-            let all: Vec<_> = files.iter().map(|live| (&live.file, RowSelector::Except(&live.dead))).collect();
-            let columns = &find_all(layout.table.fields(), "merge_keys", &options.merge_keys)?;
-            DataFileReader { store, layout, columns }.read(&all, &mut |rows| {
-                let columns = rows.batch.columns().iter().zip(positions.iter().map(|at| schema.field(*at)));
+            let mut finder = RowFinder::new(options, 0, 1)?;
+            finder.refresh()?;
+            finder.scan(&options.merge_keys, &mut |rows| {
+                let columns = rows.columns().iter().zip(positions.iter().map(|at| schema.field(*at)));
                 let conform = |(column, field): (_, &arrow::datatypes::Field)| {
                     Conformer { column: field.name(), truncate: false }.conform(column, field.data_type())
                 };

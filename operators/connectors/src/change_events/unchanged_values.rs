@@ -18,13 +18,14 @@ use differential_deltalake_core::error::{Result, error};
 use differential_deltalake_core::options::SinkConfig;
 use differential_deltalake_core::row::conform::Conformer;
 use differential_deltalake_core::row::fingerprint::{Fingerprint, Fingerprinter};
-use differential_deltalake_core::row::layout::{Layout, sequence_at};
+use differential_deltalake_core::row::layout::{Layout, VALID_FROM, VALID_TO, recast, sequence_at};
 use differential_deltalake_core::row::schema::position;
-use differential_deltalake_core::row::table_layout::find_all;
+use differential_deltalake_core::row::table_layout::{find, find_all};
 use differential_deltalake_core::row::tombstones;
 use differential_deltalake_delta::data_files::read::{DataFileReader, RowSelector};
 use differential_deltalake_delta::history::{EpochVersion, History};
 use differential_deltalake_delta::log::snapshot::Snapshot;
+use differential_deltalake_delta::row_finder::{CURRENT, RowFinder};
 use differential_deltalake_delta::runtime;
 use differential_deltalake_delta::source::fetch::live_files;
 use differential_deltalake_delta::store::Store;
@@ -164,7 +165,8 @@ impl UnchangedValueFiller {
     }
 
     fn keys_of(&self, batch: &RecordBatch) -> Fingerprinter {
-        self.layout.keys(self.keys.iter().map(|at| batch.column(*at)), self.seed)
+        let keys = self.keys.iter().map(|at| batch.column(*at));
+        if self.layout.keyed { self.layout.keys(keys, self.seed) } else { Fingerprinter::new(keys, 0) }
     }
 
     fn index<'a>(&'a self, store: &'a Store, snapshot: &'a Snapshot) -> IndexFolder<'a> {
@@ -187,6 +189,9 @@ impl UnchangedValueFiller {
         schema: &Schema,
     ) -> Result<()> {
         let layout = &*self.layout.clone();
+        if !layout.keyed {
+            return self.read_from_history(snapshot, schema);
+        }
         if let Some(mut manifest) = manifest {
             manifest.seed.get_or_insert(self.seed);
             let horizon = layout.options.tombstone_expiry(runtime::now());
@@ -228,6 +233,25 @@ impl UnchangedValueFiller {
             for (row, place) in rows.positions.iter().enumerate() {
                 let values = arrays.iter().map(|array| copy(array, row)).collect::<Result<_>>()?;
                 self.last.entry(keys[&(picked[rows.nth].0.id, *place)]).or_default().values = Some(values);
+            }
+            Ok(())
+        })
+    }
+
+    /// Reads the keys' current versions. A history's own index does not know its rows by their keys.
+    fn read_from_history(&mut self, snapshot: &Snapshot, schema: &Schema) -> Result<()> {
+        let (mut finder, schema) = (RowFinder::new(&self.layout.options, 0, 1)?, Arc::new(schema.clone()));
+        finder.move_to(snapshot)?;
+        finder.find(&Vec::from_iter(self.last.keys().map(|key| (*key, CURRENT))), &mut |found| {
+            let ends = found.column(find(found.schema_ref().fields(), "write_mode", VALID_TO)?);
+            let starts = found.column(find(found.schema_ref().fields(), "write_mode", VALID_FROM)?);
+            let rows = recast(&found, &schema)?;
+            for (row, key) in self.keys_of(&rows).all(rows.num_rows()).into_iter().enumerate() {
+                if let Some(last) = self.last.get_mut(&key).filter(|_| ends.is_null(row)) {
+                    last.sequence = self.sequence.and_then(|_| sequence_at(starts, row));
+                    last.values =
+                        Some(self.columns.iter().map(|at| copy(rows.column(*at), row)).collect::<Result<_>>()?);
+                }
             }
             Ok(())
         })

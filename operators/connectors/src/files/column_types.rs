@@ -116,6 +116,7 @@ impl ColumnTypes {
         if let Some(sequence) = planner.settings.packed_sequence() {
             known.insert(sequence.to_lowercase(), SEQUENCE_TYPE);
         }
+        known.extend(planner.record_columns().map(|(part, name)| (name.to_lowercase(), part.data_type())));
         Ok(Self { known, observed, of_parquet })
     }
 
@@ -183,7 +184,8 @@ impl ColumnTypes {
                     .collect()
             }
         };
-        let added = folders.iter().map(|(name, _)| name).chain(planner.settings.packed_sequence());
+        let of_records = planner.record_columns().map(|(_, name)| name);
+        let added = folders.iter().map(|(name, _)| name).chain(of_records).chain(planner.settings.packed_sequence());
         let added = added.filter(|name| position(&all, name).is_none()).map(|name| self.field(name));
         let all = schema::stored(&all.iter().cloned().chain(added).collect())?.fields;
         for name in planner.settings.files.control_columns() {

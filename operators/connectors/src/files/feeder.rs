@@ -47,17 +47,17 @@ pub struct DataflowInputs {
     pub clock: Option<Rc<DataflowContext>>,
 }
 
-/// Feeds one job's files to its dataflow, from worker 0. It reads a file itself, or assigns it to the workers.
+/// Feeds one job's files and topics to its dataflow, from worker 0. It reads a file itself, or assigns it to the workers.
 pub struct Feeder {
     settings: Settings,
     pub writer: InputWriter,
-    assigner: SplitAssigner,
-    text_columns: Vec<Vec<String>>,
+    pub assigner: SplitAssigner,
+    pub text_columns: Vec<Vec<String>>,
     /// Set for a query with state over change events.
-    counts: Option<RowCounts>,
-    holds_state: bool,
+    pub counts: Option<RowCounts>,
+    pub holds_state: bool,
     /// The file range that was fed last, and its epoch.
-    latest: Option<(FileRange, u64)>,
+    pub latest: Option<(FileRange, u64)>,
     pub rejects: Rejects,
     pub files: u64,
     pub rows: u64,
@@ -138,8 +138,14 @@ impl Feeder {
         }
         let mut inputs =
             preparation.files.iter_mut().enumerate().filter_map(|(nth, files)| Some((nth, files.as_mut()?)));
-        let fed: Result<()> = inputs.try_for_each(|(nth, FileInput { planner, planned, .. })| {
-            planner.selector.has_begun = true;
+        let fed: Result<()> = inputs.try_for_each(|(nth, files)| {
+            files.planner.selector.has_begun = true;
+            if let Some(mut topic) = files.topic.take() {
+                let fed = self.feed_topic(nth, files, &mut topic, context);
+                files.topic = Some(topic);
+                return fed;
+            }
+            let planned = &mut files.planned;
             planned.iter_mut().try_for_each(|planned| planned.reader.add_text_columns(&self.text_columns[nth]))?;
             let mut left = VecDeque::from(std::mem::take(planned));
             while let Some(planned) = left.front() {
@@ -212,7 +218,7 @@ impl Feeder {
         }
     }
 
-    fn read_file(&mut self, nth: usize, planned: &PlannedFile, start: u64, context: &mut JobContext) -> Result<()> {
+    pub fn read_file(&mut self, nth: usize, planned: &PlannedFile, start: u64, context: &mut JobContext) -> Result<()> {
         let (file, extent, reader) = (&planned.part.file, planned.part.extent, planned.reader.clone());
         let at = |error: Error| error.at(&file.shown);
         if planned.has_truncate || !planned.unchanged.is_empty() {
@@ -255,7 +261,7 @@ impl Feeder {
             if let Some(filler) = &mut filler {
                 rows = filler.fill(rows).map_err(at)?;
             }
-            self.rejects.add(&file.shown, std::mem::take(&mut rows.bad))?;
+            self.rejects.add(&file.shown, file.messages.as_deref(), std::mem::take(&mut rows.bad))?;
             match &mut self.counts {
                 Some(counts) => counts.add(nth, &rows).map_err(at)?,
                 None if self.holds_state => check_inserts_only(&rows).map_err(at)?,

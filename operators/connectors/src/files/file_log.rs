@@ -7,7 +7,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Not;
 use std::rc::Rc;
 
-use differential_deltalake_delta::stream::progress::NOTE_OFFSET_PREFIX;
+use differential_deltalake_delta::stream::progress::as_note;
 use serde::{Deserialize, Serialize};
 
 use super::input_file::{FileSignature, InputFile};
@@ -53,16 +53,6 @@ pub struct LoadedFile {
     pub last_event: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub snapshot: Option<u64>,
-}
-
-/// The offset that removes a source from the table's state.
-pub fn removal_offset() -> String {
-    format!("{NOTE_OFFSET_PREFIX}}}")
-}
-
-/// Formats a value as a note: an offset that comes with no rows.
-pub fn as_note(value: &impl Serialize) -> String {
-    format!("{NOTE_OFFSET_PREFIX},{}", &serde_json::to_string(value).expect("offsets have string keys")[1..])
 }
 
 impl LoadedFile {

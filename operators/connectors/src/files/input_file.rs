@@ -10,7 +10,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use differential_deltalake_core::error::{Error, Result, error};
 use differential_deltalake_delta::store::Store;
-use differential_deltalake_formats::{self as formats, Extent, FileOptions};
+use differential_deltalake_formats::{self as formats, Extent, FileOptions, Messages};
 use serde::{Deserialize, Serialize};
 use tempfile::{NamedTempFile, TempPath};
 use xxhash_rust::xxh3::Xxh3;
@@ -81,6 +81,8 @@ pub struct InputFile {
     pub is_open: bool,
     /// How many of its bytes can be loaded: all, or the whole lines of an open file.
     pub length: u64,
+    /// The records that it holds, if it is a part of a topic.
+    pub messages: Option<Arc<Messages>>,
     name: OnceCell<Option<String>>,
     hash: OnceCell<String>,
     /// A temporary copy of a pipe or a remote file, because a file is read more than once.
@@ -91,7 +93,26 @@ impl InputFile {
     pub fn new(origin: FileOrigin, shown: String, signature: FileSignature) -> Self {
         let length = if let FileOrigin::Pipe(_) = origin { u64::MAX } else { signature.size };
         let (argument, depth, has_settled, is_open, name, hash, copy) = Default::default();
-        Self { origin, shown, signature, argument, depth, has_settled, is_open, length, name, hash, copy }
+        Self {
+            origin,
+            shown,
+            signature,
+            argument,
+            depth,
+            has_settled,
+            is_open,
+            length,
+            messages: None,
+            name,
+            hash,
+            copy,
+        }
+    }
+
+    /// Some records of a topic, whose text is in `copy`. Like a pipe, it is not in the file log.
+    pub fn of_messages(shown: String, copy: TempPath, messages: Arc<Messages>) -> Self {
+        let pipe = Self::new(FileOrigin::Pipe(None), shown, FileSignature::default());
+        Self { messages: Some(messages), copy: Some(copy).into(), ..pipe }
     }
 
     /// The file's name in the file log: its absolute path or its URL. `None` for a pipe.

@@ -13,7 +13,7 @@ mod matching;
 mod moved_files;
 pub(crate) mod plan;
 mod query_input;
-mod rejects;
+pub(crate) mod rejects;
 mod remote;
 pub(crate) mod selection;
 pub(crate) mod split_assigner;

@@ -14,7 +14,7 @@ use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_delta::maintenance::progress::Progress;
 use differential_deltalake_formats::{
     Conventions, DELETE_MARKER, EventOptions, FileOptions, IncompleteFile, InferenceRequest, InferredColumns,
-    InferredFile, InputReader, TargetColumn, infer_schema,
+    InferredFile, InputReader, RecordPart, TargetColumn, infer_schema,
 };
 
 use super::column_types::ColumnTypes;
@@ -166,7 +166,11 @@ impl FilePlanner {
                     self.selector.leave_out(file, SkipReason::Open, observer)
                 }
                 outcome => {
-                    let inferred = outcome.map_err(|error| error.at(&file.shown))?;
+                    let mut inferred = outcome.map_err(|error| error.at(&file.shown))?;
+                    if let Some(messages) = &file.messages {
+                        self.check_record_columns(&inferred, &file.shown)?;
+                        inferred.declare(messages);
+                    }
                     inferred.record_conventions(options, &mut self.conventions);
                     self.check_source_tables(&inferred, &file.shown)?;
                     all.inferred_files.push(inferred);
@@ -175,6 +179,20 @@ impl FilePlanner {
             }
         }
         Ok(all)
+    }
+
+    fn check_record_columns(&self, inferred: &InferredFile, shown: &str) -> Result<()> {
+        match self.record_columns().find(|(_, name)| inferred.has_column(name)) {
+            Some((_, name)) => {
+                bail!(Options, "the values of {shown} have a field `{name}`; give the record's column another name")
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// The columns that get the parts of a topic's records.
+    pub fn record_columns(&self) -> impl Iterator<Item = (&RecordPart, &String)> {
+        self.settings.topic.columns.iter().filter(|_| self.events.is_of_messages)
     }
 
     fn check_source_tables(&mut self, inferred: &InferredFile, shown: &str) -> Result<()> {
@@ -215,7 +233,7 @@ impl FilePlanner {
         self.hints = widened(&self.hints, &self.widened);
     }
 
-    fn plan(&mut self, parts: Vec<FileRange>, observer: &dyn Observer) -> Result<Vec<PlannedFile>> {
+    pub fn plan(&mut self, parts: Vec<FileRange>, observer: &dyn Observer) -> Result<Vec<PlannedFile>> {
         // A stream of format 1 did not store the columns of a query's input, so they are inferred from its loaded
         // files.
         let loaded = std::mem::take(&mut self.selector.loaded)
@@ -346,12 +364,16 @@ impl FilePlanner {
     ) -> Result<InputReader> {
         let sequence = self.settings.packed_sequence();
         let folder = |column: &TargetColumn| folders.iter().find(|(name, _)| same_name(name, &column.name));
+        let parts: Vec<_> = self.record_columns().map(|(part, name)| (*part, name.clone())).collect();
+        let part = |column: &TargetColumn| parts.iter().find(|(_, name)| same_name(name, &column.name));
         let is_added = |column: &mut TargetColumn| {
-            folder(column).is_some() || sequence.is_some_and(|own| same_name(own, &column.name))
+            folder(column).is_some()
+                || part(column).is_some()
+                || sequence.is_some_and(|own| same_name(own, &column.name))
         };
         let mut added: Vec<_> = columns.extract_if(.., is_added).collect();
         // The sequence is added last, because it may be built from a folder's value.
-        added.sort_by_key(|column| folder(column).is_none());
+        added.sort_by_key(|column| folder(column).is_none() && part(column).is_none());
         let mut reader =
             InputReader::new(inferred, columns, marker, &self.settings.files, &self.events, &mut self.conventions);
         for column in added {
@@ -361,6 +383,7 @@ impl FilePlanner {
                     let text = value.as_deref().map(|own| if is_number { hive_folders::unpadded(own) } else { own });
                     reader.add_folder_value(&column, text, value.as_deref())?;
                 }
+                None if let Some((part, _)) = part(&column) => reader.add_record_part(&column.name, *part),
                 None => reader.add_sequence(&column.name, self.settings.sequence.clone()),
             }
         }

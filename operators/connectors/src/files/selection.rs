@@ -82,7 +82,7 @@ impl FileSelector {
     }
 
     fn is_in_name_order(&self) -> bool {
-        self.settings.sink.write_mode == WriteMode::Upsert && self.settings.sink.sequence_column.is_none()
+        self.settings.sink.write_mode.takes_commands() && self.settings.sink.sequence_column.is_none()
     }
 
     /// Whether the listed files replace rows, so that loading only some of them would remove too much.

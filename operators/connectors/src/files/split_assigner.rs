@@ -11,6 +11,7 @@ use differential_deltalake_core::error::Result;
 use super::input_file::{FileOrigin, SharedFile};
 use super::plan::PlannedFile;
 use super::split_reader::{FileSplit, SplitOutcome};
+use crate::kafka::split::TopicOutcome;
 
 /// A smaller file is not worth a message and a thread, and a Parquet file gets a split for each of these.
 const MIN_SPLIT_BYTES: u64 = 2 << 20;
@@ -89,6 +90,15 @@ impl SplitAssigner {
         let splits: Vec<_> = (0..count).map(split).collect();
         self.assigned.push_back(splits.clone());
         Some(splits)
+    }
+
+    /// The outcome of a topic's split, once it has come.
+    pub fn take_records(&self, first_line: u64) -> Option<Result<TopicOutcome>> {
+        match self.outcomes.borrow_mut().remove(&first_line)? {
+            SplitOutcome::Records(outcome) => Some(Ok(*outcome)),
+            SplitOutcome::Failed(error) | SplitOutcome::NotFound(error) => Some(Err(error)),
+            SplitOutcome::Read(_) => None,
+        }
     }
 
     /// Takes the outcomes of the oldest file's splits, and forgets the file once all are read.

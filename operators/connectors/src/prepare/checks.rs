@@ -4,12 +4,12 @@ use arrow::datatypes::{Fields, SchemaRef};
 use differential_deltalake_core::error::{Result, bail};
 use differential_deltalake_core::options::WriteMode;
 use differential_deltalake_core::options::spell;
+use differential_deltalake_core::row::layout::{VALID_FROM, VALID_TO};
 use differential_deltalake_core::row::schema::ByName;
 use differential_deltalake_core::row::table_layout::find_all;
 
 use super::{JobPlan, JobPreparation};
 use crate::files::plan::{FilePlanner, PlannedFile};
-use crate::job::Job;
 use crate::settings::Settings;
 
 impl JobPreparation {
@@ -27,30 +27,34 @@ impl JobPreparation {
         let others = self.table.iter().flatten().filter(|field| own.position(field.name()).is_none());
         let columns: Fields = schema.fields().iter().chain(others).cloned().collect();
         for (property, names) in named.iter().filter(|_| sink.write_mode != WriteMode::Changelog) {
-            find_all(&columns, property, names)?;
+            let is_input = |name: &&String| {
+                sink.write_mode != WriteMode::History || ![VALID_FROM, VALID_TO].contains(&name.as_str())
+            };
+            find_all(&columns, property, &Vec::from_iter(names.iter().filter(is_input).cloned()))?;
         }
         Ok(schema)
     }
 }
 
 /// Refuses change events that the job would get wrong.
-pub(super) fn check_events(job: &Job, planner: &FilePlanner, planned: &PlannedFile) -> Result<()> {
+pub fn check_events(planner: &FilePlanner, planned: &PlannedFile) -> Result<()> {
     let (shown, sink) = (&planned.part.file.shown, &planner.settings.sink);
     const FIRST: &str = "load the events into a table with `merge_keys`, and use that as the input";
     if sink.write_mode == WriteMode::Append {
         bail!(
             Options,
-            "{shown} holds Debezium change events, and `append` cannot apply them; name the key with `merge_keys`"
+            "{shown} holds Debezium change events, and `append` cannot apply them; name the key with `merge_keys`, or {}",
+            spell("give `file.raw_events` to store each event as a row")
         );
     } else if planner.settings.files.diff_column.is_some() {
         let remedy = spell("leave `file.diff_column` out");
         bail!(Options, "{shown} holds Debezium change events, which have their own diffs; {remedy}");
-    } else if job.query.as_ref().is_some_and(|query| query.drops_rows() && !query.holds_state()) {
+    } else if planner.query.as_ref().is_some_and(|query| query.drops_rows() && !query.holds_state()) {
         bail!(Options, "{shown} holds Debezium change events, whose deletes may lack what WHERE tests; {FIRST}");
-    } else if planned.has_truncate && job.query.is_some() {
+    } else if planned.has_truncate && planner.query.is_some() {
         bail!(Data, "{shown} has a truncate event, which only a plain `upsert` can apply; {FIRST}");
     } else if let Some(column) =
-        planned.unchanged.first().filter(|_| job.query.is_some() || planner.events.keys.is_empty())
+        planned.unchanged.first().filter(|_| planner.query.is_some() || planner.events.keys.is_empty())
     {
         bail!(
             Data,

@@ -1,15 +1,19 @@
-//! The state of one of a job's file inputs.
+//! The state of one of a job's inputs of files or of a topic.
 
 use std::collections::BTreeMap;
 
-use crate::files::file_log::as_note;
+use differential_deltalake_delta::stream::progress::as_note;
+
 use crate::files::plan::{FilePlanner, PlannedFile};
+use crate::kafka::input::TopicInput;
 use crate::stored_inputs::conventions_source;
 
 /// A file input's planner, and the files that are planned but not yet fed.
 pub struct FileInput {
     pub planner: FilePlanner,
     pub planned: Vec<PlannedFile>,
+    /// Set if the input is a topic, whose records the planner gets as files.
+    pub topic: Option<TopicInput>,
     /// The input's conventions as the table stores them.
     pub(super) stored: Option<String>,
 }

@@ -15,25 +15,26 @@ use arrow::datatypes::{DataType, Fields};
 use differential_deltalake_core::error::{Result, bail};
 use differential_deltalake_core::options::{DEFAULT_APP_ID, WriteMode};
 use differential_deltalake_core::row::evolution::Evolution;
-use differential_deltalake_core::row::layout::{DIFF_COLUMN, EPOCH_COLUMN};
 use differential_deltalake_core::row::schema;
 use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_delta::maintenance::inline_vectors;
 use differential_deltalake_delta::runtime;
 use differential_deltalake_delta::store::Store;
 use differential_deltalake_delta::stream::peek::{self, StreamPreview, TableUsage};
-use differential_deltalake_formats::Conventions;
+use differential_deltalake_delta::stream::progress::as_note;
+use differential_deltalake_formats::{Conventions, EventOptions};
 
-use crate::files::file_log::{FileLog, as_note};
+use crate::files::file_log::FileLog;
 use crate::files::listing::is_table;
 use crate::files::plan::FilePlanner;
 use crate::files::selection::FileSelector;
 use crate::files::watcher::FileWatcher;
 use crate::job::{Job, JobInput, Observer};
+use crate::kafka::input::TopicInput;
 use crate::settings::Settings;
 use crate::stored_inputs::{StoredInputs, conventions_source};
 
-use checks::check_events;
+pub use checks::check_events;
 pub use file_input::FileInput;
 pub use readiness::Readiness;
 pub use setup::{JobPlan, JobSetup};
@@ -80,6 +81,7 @@ impl JobPreparation {
         let settings = job.settings(false)?;
         let of_files = |input: &JobInput| -> Result<Option<Vec<PathBuf>>> {
             Ok(match input {
+                _ if input.topic()?.is_some() => Some(Vec::new()),
                 JobInput::Paths(paths) if paths.len() > 1 || !is_table(&paths[0], &settings)? => Some(paths.clone()),
                 _ => None,
             })
@@ -112,10 +114,9 @@ impl JobPreparation {
             past == Some(TableUsage::Claimed) || (past == Some(TableUsage::Blank) && stream.has_read_no_row()?);
         let table_spec = table_spec.filter(|_| !sink.overwrite_schema && !is_blank);
         let is_inferred = table_spec.is_none() || job.query.is_some() || peek.as_ref().is_some_and(|peek| peek.is_ours);
-        let is_own = |name: &str| mode != WriteMode::Changelog || ![EPOCH_COLUMN, DIFF_COLUMN].contains(&name);
         let table = table_spec.as_ref().map(TableSpec::columns).transpose()?;
-        let table: Option<Fields> =
-            table.map(|table| table.fields().iter().filter(|field| is_own(field.name())).cloned().collect());
+        let table: Option<Fields> = table
+            .map(|table| table.fields().iter().filter(|field| !settings.is_added(field.name())).cloned().collect());
         let table_spec = table_spec.unwrap_or_else(|| {
             // A table keeps its constraints when its columns are replaced.
             let (new, old) = (TableSpec::of_new_table(sink), peek.as_ref().map(|peek| &peek.table_spec.constraints));
@@ -141,9 +142,10 @@ impl JobPreparation {
             let declared = settings.files.schema.clone().into_iter().flat_map(|own| own.fields.to_vec());
             let declared = declared.map(Arc::unwrap_or_clone);
             let file_log = offsets.as_ref().map(FileLog::new).unwrap_or_default();
-            let planner = FilePlanner {
+            let url = job.inputs[nth].topic()?;
+            let mut planner = FilePlanner {
                 selector: FileSelector::new(paths, settings.clone(), reader, file_log, follow),
-                events: settings.events(job),
+                events: EventOptions { is_of_messages: url.is_some(), ..settings.events(job) },
                 settings,
                 conventions,
                 keys: sink.merge_keys.iter().flat_map(|key| job.texts_in(key)).collect(),
@@ -158,7 +160,12 @@ impl JobPreparation {
                 widened: BTreeMap::new(),
                 noted: 0,
             };
-            Ok(Some(FileInput { planner, planned: Vec::new(), stored }))
+            let parts: Vec<_> = planner.record_columns().map(|(_, name)| name.clone()).collect();
+            for names in [&mut planner.events.keys, &mut planner.events.sequence] {
+                names.retain(|name| !parts.iter().any(|own| schema::same_name(own, name)));
+            }
+            let topic = url.map(|url| TopicInput::new(url, job, &planner, offsets.as_ref(), follow)).transpose()?;
+            Ok(Some(FileInput { planner, planned: Vec::new(), topic, stored }))
         });
         let (files, (has_earlier_files, wider, rewrites)) = (files.collect::<Result<_>>()?, Default::default());
         Ok(Self {
@@ -191,10 +198,14 @@ impl JobPreparation {
 
     /// Lists the file inputs, and plans the new files.
     pub fn poll(&mut self, job: &Job, observer: &dyn Observer) -> Result<()> {
-        for FileInput { planner, planned, .. } in self.files.iter_mut().flatten() {
+        for FileInput { planner, planned, topic, .. } in self.files.iter_mut().flatten() {
+            if let Some(topic) = topic {
+                topic.poll(planner, observer)?;
+                continue;
+            }
             let new = planner.poll(observer)?;
             for planned in new.iter().filter(|planned| planned.is_of_events) {
-                check_events(job, planner, planned)?;
+                check_events(planner, planned)?;
             }
             planned.extend(new);
         }
@@ -220,7 +231,11 @@ impl JobPreparation {
             bail!(Conflict, "another run rebuilt the table while this one was starting; run it again");
         }
         let stream = StoredInputs(Some(offsets.clone()));
-        for FileInput { planner, planned, stored } in self.files.iter_mut().flatten() {
+        for FileInput { planner, planned, stored, topic } in self.files.iter_mut().flatten() {
+            if let Some(topic) = topic {
+                topic.check_claimed(offsets)?;
+                continue;
+            }
             let source = conventions_source(&planner.selector.reader.0);
             let own = stream.conventions(&planner.selector.reader, &self.settings)?;
             if let Some(own) = own.filter(|_| offsets.get(&source) != before.get(&source)) {

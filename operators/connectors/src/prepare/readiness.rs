@@ -36,7 +36,11 @@ impl JobPreparation {
     ) -> Result<Readiness> {
         let (job, is_full_refresh) = (&jobs[nth], self.settings.is_full_refresh());
         let (restores_view, is_settling) = (self.settings.restores_view(), self.is_settling());
-        let has_new = self.files.iter().flatten().any(|files| !files.planned.is_empty());
+        let has_new = self
+            .files
+            .iter()
+            .flatten()
+            .any(|files| !files.planned.is_empty() || files.topic.as_ref().is_some_and(|own| own.has_new));
         // A full refresh from only some of the files would remove the other files' rows from the table.
         if is_full_refresh && !self.has_earlier_files && !is_settling {
             let mut files: Vec<_> = self.files.iter_mut().flatten().collect();
@@ -68,11 +72,18 @@ impl JobPreparation {
         let mut openings = Vec::new();
         for (input, files) in job.inputs.iter().zip(&mut self.files) {
             let (columns, opening) = match (files, input) {
-                (Some(FileInput { planner, .. }), _) => {
+                (Some(FileInput { planner, topic, .. }), _) => {
                     planner.recover_columns(observer)?;
                     match planner.input_schema() {
                         Some(columns) => (columns, None),
                         None if self.follow => return Ok(Readiness::NothingNew),
+                        None if let Some(topic) = topic => {
+                            bail!(
+                                Data,
+                                "{} has no record that tells its columns; run this once it has one",
+                                topic.address
+                            )
+                        }
                         None if is_full_refresh && job.query.is_none() => {
                             bail!(
                                 Data,
@@ -101,8 +112,7 @@ impl JobPreparation {
                     let opening =
                         runtime::on_own_thread(|| OpenedSourceTable::new(&Store::open(&from.location)?, &from));
                     // An earlier job has no table until it has a file.
-                    if matches!(input, JobInput::Job(earlier) if peek::exists(&jobs[*earlier].settings(false)?.sink.location) == Ok(false))
-                    {
+                    if !matches!(input, JobInput::Paths(_)) && peek::exists(&from.location) == Ok(false) {
                         return Ok(Readiness::NothingNew);
                     }
                     let opening = opening.map_err(|error| error.at(&from.location))?;

@@ -44,6 +44,7 @@ pub struct JobPlan {
 pub(super) fn source_config(jobs: &[Job], input: &JobInput, settings: &Settings, follow: bool) -> Result<SourceConfig> {
     let location = match input {
         JobInput::Paths(paths) => settings.location(&paths[0].to_string_lossy()),
+        JobInput::Table(location) => location.clone(),
         JobInput::Job(earlier) => jobs[*earlier].settings(false)?.sink.location,
     };
     Ok(settings.source(location, follow))

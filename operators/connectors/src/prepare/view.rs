@@ -21,11 +21,15 @@ use crate::settings::{OVERWRITE_APP_ID, Settings};
 /// The name of the offset that holds a view's definition.
 pub const VIEW_SOURCE: &str = "ddlake:view";
 
+/// The size that a topic's record is taken to have, to order joins.
+const RECORD_BYTES: u64 = 100;
+
 /// The properties that choose a Delta input's rows.
 const SOURCE_PROPERTIES: [&str; 5] = ["at_version", "at_time", "at_epoch", "until_version", "filter"];
 
 /// The properties that change how a file's bytes are read.
-const FILE_PROPERTIES: [&str; 12] = [
+const FILE_PROPERTIES: [&str; 13] = [
+    "raw_events",
     "name_column",
     "schema",
     "separator",
@@ -180,7 +184,10 @@ fn changed_column(
 impl JobPreparation {
     pub(super) fn has_events(&self) -> bool {
         let is_planned = self.files.iter().flatten().flat_map(|files| &files.planned).any(|own| own.is_of_events);
-        is_planned || self.view.stored.as_ref().is_some_and(|stored| stored.has_events)
+        let mut topics = self.files.iter().flatten().filter_map(|files| files.topic.as_ref()?.latest.as_ref());
+        is_planned
+            || topics.any(|(_, is_of_events)| *is_of_events)
+            || self.view.stored.as_ref().is_some_and(|stored| stored.has_events)
     }
 
     pub(super) fn define_view(
@@ -214,15 +221,19 @@ impl JobPreparation {
         }
         let bytes = |(files, opening): (&Option<FileInput>, &Option<OpenedSourceTable>)| match opening {
             Some(opening) => runtime::on_own_thread(|| opening.bytes()),
+            None if let Some(topic) = files.as_ref().and_then(|files| files.topic.as_ref()) => {
+                Ok(topic.unread().into_values().map(|range| (range.end - range.start) as u64 * RECORD_BYTES).sum())
+            }
             None => Ok(files.iter().flat_map(|files| &files.planned).map(|own| own.part.file.length).sum()),
         };
         self.files.iter().zip(openings).filter(|_| job.holds_state() && job.inputs.len() > 1).map(bytes).collect()
     }
 
-    /// Whether every file that the view has read is still among its inputs.
+    /// Whether every file and record that the view has read is still among its inputs.
     fn has_all_files(&self) -> bool {
         let selectors = || self.files.iter().flatten().map(|files| &files.planner.selector);
         self.stream.has_only(|name| selectors().any(|selector| selector.found.contains(name)))
+            && self.stream.expired_topic(self.files.iter().flatten()).is_none()
     }
 
     /// Whether new files have widened columns that the query reads, and it can neither go on nor be rebuilt. `own` is

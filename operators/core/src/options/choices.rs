@@ -24,6 +24,8 @@ pub enum WriteMode {
     Overwrite,
     /// Appends every consolidated update, with `_epoch` and `_diff` columns.
     Changelog,
+    /// Updates are commands as in `Upsert`, and the table keeps every version of a key, with `valid_from` and `valid_to`.
+    History,
 }
 
 impl WriteMode {
@@ -31,6 +33,12 @@ impl WriteMode {
     #[doc(hidden)]
     pub fn deletes(self) -> bool {
         !matches!(self, Self::Append | Self::Changelog)
+    }
+
+    /// Whether updates are commands on the merge keys.
+    #[doc(hidden)]
+    pub fn takes_commands(self) -> bool {
+        matches!(self, Self::Upsert | Self::History)
     }
 
     /// Whether the table's rows are a view that the program computes.
@@ -147,7 +155,8 @@ named_values!(
     Upsert = "upsert",
     Append = "append",
     Overwrite = "overwrite",
-    Changelog = "changelog"
+    Changelog = "changelog",
+    History = "history"
 );
 named_values!(AfterRestore, "after_restore", Reload = "reload", Skip = "skip");
 named_values!(Restart, "on_restart", Resume = "resume", Replay = "replay", Reconcile = "reconcile", Repair = "repair");

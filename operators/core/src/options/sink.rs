@@ -102,9 +102,15 @@ impl SinkOptions {
         self
     }
 
-    /// In `upsert`, the integer, decimal, date or timestamp column whose highest value wins for a key.
+    /// In `upsert` and `history`, the integer, decimal, date or timestamp column whose highest value wins for a key.
     pub fn sequence_column(mut self, column: impl Into<String>) -> Self {
         self.0.sequence_column = Some(column.into());
+        self
+    }
+
+    /// In `upsert` and `history`, a condition such as `op = 'D'`. A row that meets it deletes its key.
+    pub fn delete_when(mut self, condition: impl Into<String>) -> Self {
+        self.0.delete_when = Some(condition.into());
         self
     }
 

@@ -22,6 +22,7 @@ pub struct SinkConfig {
     pub write_mode: WriteMode,
     pub merge_keys: Vec<String>,
     pub sequence_column: Option<String>,
+    pub delete_when: Option<String>,
     pub tombstone_retention: Option<Duration>,
     pub trigger: Trigger,
     pub app_id: String,
@@ -60,6 +61,8 @@ pub struct SinkConfig {
     pub has_other_sinks: bool,
     /// Updates are the lines of a file, and a key's last line of an epoch wins.
     pub last_wins: bool,
+    /// In `history`, no update comes with a lower sequence than an earlier one.
+    pub is_in_order: bool,
     /// The run starts a new stream, whatever its `app_id` did before. Only the frontier carries over.
     pub anew: bool,
     /// The id of the table that the run was planned for, if it read the table before its claim.
@@ -83,6 +86,7 @@ impl SinkConfig {
             write_mode: WriteMode::default(),
             merge_keys: Vec::new(),
             sequence_column: None,
+            delete_when: None,
             tombstone_retention: None,
             trigger: Trigger::default(),
             app_id: DEFAULT_APP_ID.into(),
@@ -116,6 +120,7 @@ impl SinkConfig {
             stores_state: false,
             has_other_sinks: false,
             last_wins: false,
+            is_in_order: false,
             anew: false,
             table_id: None,
             follows_overwrites: false,
@@ -136,6 +141,7 @@ impl SinkConfig {
             write_mode,
             merge_keys,
             sequence_column,
+            delete_when,
             tombstone_retention,
             trigger,
             app_id,

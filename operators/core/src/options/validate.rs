@@ -72,13 +72,16 @@ impl SinkConfig {
 
     fn validate_mode(&self) -> Result<()> {
         let mode = self.write_mode;
-        if mode == WriteMode::Upsert && self.merge_keys.is_empty() {
-            bail!(Options, "`write_mode = upsert` needs `merge_keys`; name the columns that identify a row");
+        if mode.takes_commands() && self.merge_keys.is_empty() {
+            bail!(Options, "`write_mode = {mode}` needs `merge_keys`; name the columns that identify a row");
         }
         if !mode.deletes() && !self.merge_keys.is_empty() {
             bail!(Options, "`merge_keys` means nothing in `{mode}`; leave it out, or use `write_mode = upsert`");
         }
-        if mode != WriteMode::Upsert && self.sequence_column.is_some() {
+        if !mode.takes_commands() && self.delete_when.is_some() {
+            bail!(Options, "`delete_when` means nothing in `{mode}`; leave it out, or use `upsert` with `merge_keys`");
+        }
+        if !mode.takes_commands() && self.sequence_column.is_some() {
             bail!(Options, "`sequence_column` means nothing in `{mode}`; leave it out, or use `write_mode = upsert`");
         }
         if self.tombstone_retention.is_some() && self.sequence_column.is_none() {
@@ -93,7 +96,7 @@ impl SinkConfig {
         if self.allow_empty && !mode.mirrors() {
             bail!(Options, "`allow_empty` means nothing in `{mode}`, which cannot reconcile; leave it out");
         }
-        if self.overwrite_schema && mode != WriteMode::Overwrite {
+        if self.overwrite_schema && mode != WriteMode::Overwrite && !self.anew {
             bail!(
                 Options,
                 "`overwrite_schema` means nothing in `{mode}`; leave it out, or use `write_mode = overwrite`"

@@ -75,7 +75,8 @@ impl Evolution {
             variants: table.variants,
             is_upsert: options.write_mode == WriteMode::Upsert,
             keys: options.merge_keys.iter().chain(&options.sequence_column).cloned().collect(),
-            whole_rows: options.merge_keys.is_empty() && options.write_mode != WriteMode::Append,
+            whole_rows: options.write_mode == WriteMode::History
+                || (options.merge_keys.is_empty() && options.write_mode != WriteMode::Append),
             placement_columns: table.partition_columns.iter().chain(bucketing).cloned().collect(),
             others_columns: table.others_columns.clone(),
             defaults: field_rules::defaults(&table.schema).into_iter().map(|(name, _)| name).collect(),

@@ -23,6 +23,8 @@ use crate::options::{SinkConfig, WriteMode};
 
 pub const EPOCH_COLUMN: &str = "_epoch";
 pub const DIFF_COLUMN: &str = "_diff";
+pub const VALID_FROM: &str = "valid_from";
+pub const VALID_TO: &str = "valid_to";
 pub const CHANGE_TYPE_COLUMN: &str = "_change_type";
 
 /// The schema of a table for rows of `input`.
@@ -67,7 +69,9 @@ impl Deref for Layout {
 impl Layout {
     pub fn new(table_spec: TableSpec, options: impl Into<Arc<SinkConfig>>) -> Result<Self> {
         let options = options.into();
-        let mut columns = TableLayout::with_keys(table_spec, &options.merge_keys)?;
+        // A history has many rows for a key, so its rows are known by all their values.
+        let is_history = options.write_mode == WriteMode::History;
+        let mut columns = TableLayout::with_keys(table_spec, if is_history { &[] } else { &options.merge_keys })?;
         columns.zeros = if options.is_serde { Zeros::Equal } else { Zeros::Signed };
         let (table_spec, mut filled, mut kept_fields) = (columns.table_spec.clone(), Vec::new(), BTreeSet::new());
         if options.write_mode.deletes() {
@@ -103,7 +107,12 @@ impl Layout {
                 columns.cluster_names()
             ),
         };
-        let sequence = options.sequence_column.as_ref().map(|name| find("sequence_column", name)).transpose()?;
+        let sequence = options
+            .sequence_column
+            .as_ref()
+            .filter(|_| !is_history)
+            .map(|name| find("sequence_column", name))
+            .transpose()?;
         if let Some(at) = sequence {
             check_sequence(&fields[at], columns.keyed && columns.identity.contains(&at))?;
         }
@@ -235,6 +244,11 @@ impl Layout {
             .map_err(|cause| error!(Schema(cause), "the rows do not suit the table ({cause}); give them its columns"))
     }
 
+    /// Converts input rows to `schema`, which has their columns.
+    pub fn convert(&self, input: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
+        recast_with(input, schema, self.options.truncate_timestamps)
+    }
+
     /// Converts updates from an earlier or later layout of the run to this one.
     pub fn recast(&self, batch: &RecordBatch) -> Result<RecordBatch> {
         recast(batch, &self.updates)
@@ -252,15 +266,8 @@ impl Layout {
         for (row, sequence) in new {
             all[row] = Some(sequence);
         }
-        let (data_type, longs) = (columns[at].data_type(), || all.iter().map(|own| own.map(|own| own as i64)));
-        let sequences = match data_type {
-            DataType::Decimal128(..) => Ok(Arc::new(Decimal128Array::from(all).with_data_type(data_type.clone())) as _),
-            _ => cast(&longs().collect::<Int64Array>(), data_type),
-        };
-        let batch = sequences.and_then(|sequences| {
-            columns[at] = sequences;
-            RecordBatch::try_new(batch.schema(), columns)
-        });
+        columns[at] = sequence_array(all, batch.column(at).data_type())?;
+        let batch = RecordBatch::try_new(batch.schema(), columns);
         batch.map_err(|cause| error!(Schema(cause), "a snapshot's rows cannot be given their sequence: {cause}"))
     }
 
@@ -273,12 +280,16 @@ impl Layout {
 
 /// Converts `batch` to `schema`. Columns are matched by name, and missing ones are null.
 pub fn recast(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
+    recast_with(batch, schema, false)
+}
+
+fn recast_with(batch: &RecordBatch, schema: &SchemaRef, truncate: bool) -> Result<RecordBatch> {
     if batch.schema_ref() == schema {
         return Ok(batch.clone());
     }
     let own = ByName::new(batch.schema_ref().fields());
     let columns = schema.fields().iter().map(|field| match own.position(field.name()) {
-        Some(at) => Conformer { column: field.name(), truncate: false }.conform(batch.column(at), field.data_type()),
+        Some(at) => Conformer { column: field.name(), truncate }.conform(batch.column(at), field.data_type()),
         None => Ok(new_null_array(field.data_type(), batch.num_rows())),
     });
     RecordBatch::try_new_with_options(
@@ -287,6 +298,15 @@ pub fn recast(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
         &RecordBatchOptions::new().with_row_count(Some(batch.num_rows())),
     )
     .map_err(|cause| error!(Schema(cause), "the rows do not suit the table ({cause}); give them its columns"))
+}
+
+/// A column of sequences.
+pub fn sequence_array(all: Vec<Option<i128>>, data_type: &DataType) -> Result<ArrayRef> {
+    match data_type {
+        DataType::Decimal128(..) => Ok(Arc::new(Decimal128Array::from(all).with_data_type(data_type.clone()))),
+        _ => cast(&all.iter().map(|own| own.map(|own| own as i64)).collect::<Int64Array>(), data_type)
+            .map_err(|cause| error!(Schema(cause), "the sequences do not suit their column: {cause}")),
+    }
 }
 
 /// A value of a sequence column, or `None` if it is null.
@@ -302,7 +322,7 @@ pub fn sequence_at(array: &dyn Array, row: usize) -> Option<i128> {
     })
 }
 
-fn check_sequence(field: &Field, is_key: bool) -> Result<()> {
+pub fn check_sequence(field: &Field, is_key: bool) -> Result<()> {
     let (name, type_) = (field.name(), field.data_type());
     if is_key {
         bail!(Options, "`{name}` is both a merge key and the sequence column; use it as only one");

@@ -53,7 +53,7 @@ pub fn find_all(fields: &Fields, property: &str, wanted: &[String]) -> Result<Ve
     wanted.iter().map(|name| by_name.position(name).map_or_else(|| find(fields, property, name), Ok)).collect()
 }
 
-pub(super) fn find(fields: &Fields, property: &str, name: &str) -> Result<usize> {
+pub fn find(fields: &Fields, property: &str, name: &str) -> Result<usize> {
     position(fields, name).ok_or_else(|| {
         let near = suggestion(name, fields.iter().map(|field| field.name().as_str()));
         error!(Options, "`{property}` names {name:?}, which is no column{near}; the columns are {}", names(fields))

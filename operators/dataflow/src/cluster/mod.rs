@@ -112,6 +112,11 @@ impl Cluster {
         self.workers
     }
 
+    #[doc(hidden)]
+    pub fn process(&self) -> usize {
+        self.process
+    }
+
     /// How long a process may take to join, or be silent, before the others stop. Default: 60 seconds.
     ///
     /// A busy worker is not silent: heartbeats have their own thread.

@@ -59,7 +59,7 @@ fn find_or_create<K: Eq + Hash, V: Default>(registry: &mut HashMap<K, Weak<V>>, 
 /// The state that the sources and sinks of one dataflow share on one worker.
 #[derive(Default)]
 pub struct DataflowContext {
-    pub(crate) sinks: SinkRegistry,
+    pub sinks: SinkRegistry,
     pub(crate) sources: Activators,
     pub(crate) state: StateRegistry,
     failure: FailurePropagator,

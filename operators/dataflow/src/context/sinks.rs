@@ -27,6 +27,8 @@ pub struct ClaimedStream {
 pub struct SinkRegistry {
     nodes: RefCell<Vec<Weak<RefCell<SinkNode>>>>,
     write_operators: Activators,
+    /// The operators in front of a sink that wait for its claim.
+    pub(crate) upstream: Activators,
 }
 
 impl SinkRegistry {

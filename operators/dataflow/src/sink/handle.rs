@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use differential_deltalake_core::error::{Error, Result, error};
 use differential_deltalake_delta::log_context::log;
+use differential_deltalake_delta::stream::progress::TOMBSTONE_SOURCE;
 use differential_deltalake_engine::message::{Commit, Offset, ToCommitter};
 use timely::worker::Worker;
 
@@ -80,7 +81,8 @@ impl<T: Epoch> DeltaSink<T> {
     pub fn resume_point(&self, worker: &mut Worker) -> Result<ResumePoint<T>> {
         let stored =
             |node: &SinkNode| node.resume_state.as_ref().map(|state| (state.beginning.start, state.offsets.clone()));
-        let (epoch, offsets) = self.wait(worker, "build the sink on every worker", stored)?;
+        let (epoch, mut offsets) = self.wait(worker, "build the sink on every worker", stored)?;
+        offsets.retain(|source, _| !source.starts_with(TOMBSTONE_SOURCE));
         Ok(ResumePoint { epoch: to_time(epoch)?, offsets })
     }
 
@@ -140,6 +142,14 @@ impl<T: Epoch> DeltaSink<T> {
     #[doc(hidden)]
     pub fn fail(&self, error: Error) {
         self.node.borrow_mut().abort(error);
+    }
+
+    /// Makes a sink that replaces its table's rows wait for those of `epoch`.
+    #[doc(hidden)]
+    pub fn expect_snapshot(&self, epoch: T) -> Result<()> {
+        let epoch = to_epoch(&epoch)?;
+        self.node.borrow_mut().tell_committer(ToCommitter::Snapshot { epoch });
+        Ok(())
     }
 
     /// Like [`wait_for`](Self::wait_for), but commits at once instead of waiting for a timed trigger.

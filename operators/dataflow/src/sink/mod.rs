@@ -12,8 +12,10 @@
 //! one epoch, and a failure gets through whatever the frontier does.
 
 mod coordinator;
+mod delete_marks;
 mod end_of_input;
 pub mod handle;
+mod history;
 mod io;
 mod job_thread;
 pub(crate) mod multi_sink;

@@ -165,6 +165,7 @@ impl SinkNode {
         self.progress.frontier = Some(resume_state.beginning.start);
         self.resume_state = Some(resume_state);
         self.wiring.route_operator.activate();
+        self.wiring.context.sinks.upstream.activate_all();
         self.wiring.context.sources.activate_all();
         self.wiring.context.state.operators.activate_all();
         Ok(())
@@ -275,11 +276,11 @@ impl SinkNode {
         if let SinkState::Running(running) = &mut self.state { Some(&mut running.router) } else { None }
     }
 
-    /// Takes the router's output, and counts it against the backpressure budget.
-    pub(super) fn take_routed(&mut self) -> Vec<DataMessage> {
-        let SinkState::Running(running) = &mut self.state else { return Vec::new() };
+    /// Tells the writer what the router has found besides rows. That must happen before their epoch can close.
+    pub(super) fn report_routed(&mut self) {
+        let SinkState::Running(running) = &mut self.state else { return };
         let RunningSink { driver, router } = &mut **running;
-        self.meter.on_fed(router.skipped + router.output.iter().map(DataMessage::updates).sum::<u64>());
+        self.meter.on_fed(router.skipped);
         driver.writer.on_skipped(std::mem::take(&mut router.skipped));
         for (epoch, digest, count) in router.digests.drain(..) {
             driver.writer.on_digest(epoch, digest, count);
@@ -287,9 +288,16 @@ impl SinkNode {
         if let Some(fault) = router.fault.take() {
             driver.writer.on_bad_input(fault);
         }
-        self.backpressure.sent(router.output.iter().map(|message| message.bytes).sum());
+    }
+
+    /// Takes the router's output, and counts it against the backpressure budget.
+    pub(super) fn take_routed(&mut self) -> Vec<DataMessage> {
+        self.report_routed();
+        let output = self.router().map(|router| std::mem::take(&mut router.output)).unwrap_or_default();
+        self.meter.on_fed(output.iter().map(DataMessage::updates).sum());
+        self.backpressure.sent(output.iter().map(|message| message.bytes).sum());
         self.meter.on_capacity(self.backpressure.has_capacity());
-        std::mem::take(&mut router.output)
+        output
     }
 
     pub(super) fn on_data_message(&mut self, message: DataMessage) {

@@ -8,7 +8,7 @@ use arrow::datatypes::SchemaRef;
 use differential_dataflow::VecCollection;
 use differential_deltalake_core::diff_batch::DiffBatch;
 use differential_deltalake_core::error::{Result, error};
-use differential_deltalake_core::options::{SinkConfig, SinkOptions};
+use differential_deltalake_core::options::{SinkConfig, SinkOptions, WriteMode};
 use differential_deltalake_core::row::schema;
 use differential_deltalake_core::row::serde_rows::RowEncoder;
 use differential_deltalake_delta::stream::fencing::SinkInput;
@@ -21,6 +21,7 @@ use timely::dataflow::operators::generic::builder_rc::OperatorBuilder;
 use timely::progress::frontier::MutableAntichain;
 
 use super::handle::DeltaSink;
+use super::history::{encode_by_epoch, sink_history};
 use super::io::IoEventSender;
 use super::node::SinkNode;
 use super::routing::{ArrowAdapter, DataMessage, InputAdapter, SerdeAdapter};
@@ -76,8 +77,14 @@ where
 {
     fn sink_delta(self, options: &SinkOptions) -> DeltaSink<T> {
         let options = &SinkConfig { is_serde: true, ..options.clone().into() };
-        let adapter =
-            RowEncoder::new::<D>(options).map(|encoder| (encoder.schema.clone(), SerdeAdapter::<D, R>::new(encoder)));
+        let encoder = RowEncoder::new::<D>(options);
+        if options.write_mode == WriteMode::History {
+            let input = encoder.as_ref().map(|own| (own.schema.clone(), own.schema.clone())).map_err(Clone::clone);
+            return sink_history(self.inner, options, input, move |earliest, updates| {
+                encode_by_epoch(encoder.as_ref().map_err(Clone::clone)?, earliest, updates)
+            });
+        }
+        let adapter = encoder.map(|encoder| (encoder.schema.clone(), SerdeAdapter::<D, R>::new(encoder)));
         build(self.inner, options, adapter)
     }
 }
@@ -114,19 +121,23 @@ pub trait SinkDeltaArrow<T: Epoch>: Sealed {
 impl<T: Epoch> SinkDeltaArrow<T> for StreamVec<'_, T, DiffBatch> {
     fn sink_delta_arrow(self, schema: SchemaRef, options: &SinkOptions) -> DeltaSink<T> {
         let options = &SinkConfig::from(options.clone());
-        let adapter = schema::stored(schema.fields()).and_then(|declared| {
+        let input = schema::stored(schema.fields()).and_then(|declared| {
             if !options.column_names.is_empty() {
                 return Err(error!(Options, "`column_names` is for tuples; name the columns in the batches' schema"));
             }
             let fields = options.schema.as_ref().map(|explicit| schema::overridden(declared.fields(), explicit));
             let stored = schema::stored(&fields.transpose()?.unwrap_or_else(|| declared.fields().clone()))?;
-            Ok((Arc::new(stored), ArrowAdapter::new(Arc::new(declared))))
+            Ok((Arc::new(declared), Arc::new(stored)))
         });
-        build(self, options, adapter)
+        if options.write_mode == WriteMode::History {
+            let of_epoch = |epoch, batches: Vec<_>| Ok(batches.into_iter().map(|own| (epoch, own)).collect());
+            return sink_history(self, options, input, of_epoch);
+        }
+        build(self, options, input.map(|(declared, stored)| (stored, ArrowAdapter::new(declared))))
     }
 }
 
-fn build<T: Epoch, F: InputAdapter<T>>(
+pub(super) fn build<T: Epoch, F: InputAdapter<T>>(
     stream: StreamVec<'_, T, F::Item>,
     options: &SinkConfig,
     adapter: Result<(SchemaRef, F)>,

@@ -21,6 +21,7 @@ use differential_deltalake_engine::message::{Digest, Fault};
 use differential_deltalake_engine::partitioner::{Partitioner, Routed};
 use serde::{Deserialize, Serialize};
 
+use super::delete_marks::DeleteMarks;
 use crate::control_channel::COORDINATOR;
 use crate::epoch::{Epoch, to_epoch};
 
@@ -55,7 +56,8 @@ impl DataMessage {
 /// Partitions input rows into data messages.
 pub struct Router {
     /// The layout at the start of the run.
-    layout: Arc<Layout>,
+    pub(super) layout: Arc<Layout>,
+    pub(super) delete_marks: DeleteMarks,
     rules: Rc<RowRules>,
     partitioner: Partitioner,
     worker: usize,
@@ -91,6 +93,7 @@ impl Router {
         let may_adopt = options.schema_evolution || !layout.table_spec.others_columns.is_empty();
         let checks_digest = beginning.checks() && options.keeps_digest();
         Ok(Self {
+            delete_marks: DeleteMarks::new(&layout)?,
             digests: Vec::new(),
             checks_digest,
             rules: RowRules::new(&layout)?.into(),
@@ -101,7 +104,7 @@ impl Router {
             worker,
             memory_share: options.memory_share(workers),
             skip_before: if beginning.skip_early || checks_digest { beginning.start } else { i64::MIN },
-            last_wins: options.last_wins,
+            last_wins: options.last_wins && options.write_mode != WriteMode::History,
             output: Vec::new(),
             skipped: 0,
             fault: None,
@@ -122,9 +125,10 @@ impl Router {
         if !self.checks_digest {
             self.skipped += start as u64;
         }
+        let is_history = layout.options.write_mode == WriteMode::History;
         if layout.options.keeps_digest() {
             let mut end = 0;
-            for run in epochs.chunk_by(|a, b| a == b) {
+            for run in epochs[..if is_history { start } else { epochs.len() }].chunk_by(|a, b| a == b) {
                 end += run.len();
                 let rows = end - run.len()..end;
                 // A row that cannot be converted fails its epoch below, or else the check.
@@ -137,6 +141,7 @@ impl Router {
             let lines =
                 if self.last_wins { rows.clone().map(|row| first_line + row as u64).collect() } else { Vec::new() };
             let batch = batch(rows)?;
+            let diffs = &*if is_history { diffs.into() } else { self.delete_marks.apply(&batch, diffs)? };
             if self.announces_input {
                 self.announce_input(batch.schema_ref(), epochs, diffs)?;
             }
@@ -179,7 +184,14 @@ impl Router {
         self.output.push(DataMessage { from: self.worker, to: COORDINATOR, bytes: 0, payload });
     }
 
-    fn reject(&mut self, epoch: i64, error: Error) {
+    /// A history's digest is that of its input, because that is what a restored view gives again.
+    pub(super) fn digest_history_input(&mut self, epoch: i64, batch: &RecordBatch, diffs: &[i64]) {
+        if self.layout.options.keeps_digest() && epoch >= self.skip_before {
+            self.digests.push((epoch, Digest::of(&self.layout, batch, diffs).unwrap_or_default(), diffs.len() as u64));
+        }
+    }
+
+    pub(super) fn reject(&mut self, epoch: i64, error: Error) {
         Fault { epoch, by_rule: false, error: error.at(format_args!("epoch {epoch}")) }.keep_earliest(&mut self.fault);
     }
 }

@@ -94,7 +94,9 @@ pub fn follow(options: SourceConfig, activator: Arc<SyncActivator>) -> Result<So
         };
         let poll = options.poll_interval.unwrap_or(Duration::from_millis(if store.is_local { 20 } else { 500 }));
         loop {
-            if stop {
+            if let Some(error) = options.writer_failure.get() {
+                return Err(error.clone());
+            } else if stop {
                 follower.stop_following()?;
             }
             let wait = match follower.next_version()? {

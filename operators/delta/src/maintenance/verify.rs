@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use differential_deltalake_core::error::{ErrorKind, Result, bail, catch_panic, error};
-use differential_deltalake_core::options::{TableLocation, strings};
+use differential_deltalake_core::options::{TableLocation, WriteMode, strings};
 use differential_deltalake_core::row::fingerprint::{Fingerprint, Fingerprinter};
 use differential_deltalake_core::row::table_layout::TableLayout;
 use differential_deltalake_engine::message::LiveFile;
@@ -167,6 +167,7 @@ impl Verify {
             streams.extend(manifest.map(|manifest| (StreamCounter::Version.get(app_id, &transactions), manifest)));
         }
         let last = streams.iter().filter(|(version, _)| version.is_some()).max_by_key(|(version, _)| *version);
+        let last = last.filter(|(_, manifest)| manifest.definition.write_mode != WriteMode::History);
         let own_keys = last.map(|(_, manifest)| manifest.definition.merge_keys.clone()).unwrap_or_default();
         let with_keys = |keys: &[String]| TableLayout::with_keys(table_metadata.table_spec()?, keys);
         // A restore or a new schema may have removed the stream's key columns since.

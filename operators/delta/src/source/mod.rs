@@ -9,7 +9,7 @@
 
 mod data_skipping;
 pub mod fetch;
-mod filter;
+pub mod filter;
 pub mod follower;
 pub mod options;
 mod query;

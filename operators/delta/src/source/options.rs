@@ -1,10 +1,10 @@
 //! A source's options.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use arrow::datatypes::SchemaRef;
-use differential_deltalake_core::error::{Result, bail, error, suggestion};
+use differential_deltalake_core::error::{Error, Result, bail, error, suggestion};
 use differential_deltalake_core::options::{
     DEFAULT_APP_ID, TableLocation, count, duration, list, strings, switch, texts,
 };
@@ -80,6 +80,8 @@ pub struct SourceConfig {
     pub starts_over: bool,
     /// Whether the versions that were committed while the dataflow was stopped share one epoch, as a snapshot would.
     pub catches_up_at_once: bool,
+    /// The error of what writes the table, if that is a part of this program and has failed.
+    pub writer_failure: Arc<OnceLock<Error>>,
 }
 
 impl SourceConfig {
@@ -102,6 +104,7 @@ impl SourceConfig {
             implied_filter: None,
             starts_over: false,
             catches_up_at_once: false,
+            writer_failure: Arc::default(),
         }
     }
 

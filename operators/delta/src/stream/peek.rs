@@ -9,7 +9,7 @@ use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_engine::restart::{self, ForeignEdits, StreamDefinition};
 use futures::TryStreamExt;
 
-use super::progress::StreamCounter;
+use super::progress::{StreamCounter, TOMBSTONE_SOURCE};
 use super::start_checks::others_columns;
 use super::stored_stream::{StoredStream, edits_since_commit};
 use crate::log::actions::Add;
@@ -107,7 +107,10 @@ impl StreamPreview {
             let mut table_spec = table_metadata.table_spec_for(options)?;
             table_spec.others_columns = others_columns(&table_spec, options, manifest.as_ref())?;
             let has_state = manifest.as_ref().is_some_and(|manifest| manifest.state.is_some());
-            let stream = manifest.map(|manifest| (manifest.definition.clone(), manifest.offsets()));
+            let mut stream = manifest.map(|manifest| (manifest.definition.clone(), manifest.offsets()));
+            if let Some((_, offsets)) = &mut stream {
+                offsets.retain(|source, _| !source.starts_with(TOMBSTONE_SOURCE));
+            }
             let resumes = options.write_mode.mirrors()
                 && options.on_restart.is_some_and(|restart| restart != Restart::Reconcile)
                 && stream.as_ref().is_some_and(|(definition, _)| definition.is_of(options));

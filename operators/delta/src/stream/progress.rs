@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use serde::Serialize;
+
 use crate::log::actions::{Action, Txn};
 
 /// The start of the year 9000. Spark drops a `txn` whose time is older than the table's transaction
@@ -11,8 +13,21 @@ const NEVER_EXPIRES: i64 = 221_845_392_000_000;
 /// The prefix of the name of a Delta source's offset. The source table's id follows it.
 pub const DELTA_SOURCE: &str = "delta:";
 
+/// The prefix of the name of the offset that holds a key's tombstones in a history. The key's fingerprint follows it.
+pub const TOMBSTONE_SOURCE: &str = "ddlake:deleted:";
+
 /// The prefix of an offset that comes with no rows, and so is not listed in its commit's `inputs`.
 pub const NOTE_OFFSET_PREFIX: &str = r#"{"note":true"#;
+
+/// The offset that removes a source from the table's state.
+pub fn removal_offset() -> String {
+    format!("{NOTE_OFFSET_PREFIX}}}")
+}
+
+/// Formats a value as a note: an offset that comes with no rows.
+pub fn as_note(value: &impl Serialize) -> String {
+    format!("{NOTE_OFFSET_PREFIX},{}", &serde_json::to_string(value).expect("offsets have string keys")[1..])
+}
 
 /// The integers that a stream keeps, each in a `txn` of its own.
 #[derive(Clone, Copy)]

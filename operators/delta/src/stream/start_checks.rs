@@ -9,7 +9,7 @@ use differential_deltalake_core::options::{Restart, SinkConfig, WriteMode};
 use differential_deltalake_core::row::evolution::Evolution;
 use differential_deltalake_core::row::layout::{Layout, table_schema};
 use differential_deltalake_core::row::schema::position;
-use differential_deltalake_core::row::table_layout::TableLayout;
+use differential_deltalake_core::row::table_layout::{TableLayout, find_all};
 use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_engine::restart::{self, RunStart, StreamDefinition};
 
@@ -24,6 +24,7 @@ use crate::log::actions::Add;
 use crate::log::live_files::is_tracked;
 use crate::log::snapshot::Snapshot;
 use crate::row_rules::RowRules;
+use crate::source::filter::Filter;
 use crate::store::Store;
 use crate::stored_state::StoredState;
 use crate::table_metadata::TableMetadata;
@@ -95,11 +96,12 @@ pub fn validate_table(
     let altered = snapshot.as_ref().is_none_or(|snapshot| snapshot.table_metadata() != table_metadata);
     let table_spec = evolved.clone().map_or_else(|| table_metadata.table_spec(), Ok)?;
     let layout = Layout::new(table_spec.clone(), options.clone())?;
+    let spelled = |option, names| find_all(layout.table.fields(), option, names).map(|all| layout.names(&all));
     let definition = StreamDefinition {
         // A view that is overwritten together with its state goes on as a mirror.
         write_mode: if options.anew && options.stores_state { WriteMode::Mirror } else { mode },
-        merge_keys: if layout.keyed { layout.names(&layout.identity) } else { Vec::new() },
-        sequence_column: layout.sequence.map(|at| layout.table.field(at).name().clone()),
+        merge_keys: spelled("merge_keys", &options.merge_keys)?,
+        sequence_column: spelled("sequence_column", options.sequence_column.as_slice())?.pop(),
     };
     let get = |counter: StreamCounter| counter.get(app_id, &transactions);
     let present = |counters: &[StreamCounter]| counters.iter().filter(|counter| get(**counter).is_some()).count();
@@ -137,6 +139,9 @@ pub fn validate_table(
     RowRules::new(&layout)?.apply(&layout, &RecordBatch::new_empty(input.schema.clone()))?;
     if options.anew {
         manifest.overwrite = Some(uuid::Uuid::new_v4().simple().to_string());
+    }
+    if let Some(condition) = &options.delete_when {
+        Filter::parse(condition, layout.table.fields()).map_err(|error| error.at("`delete_when`"))?;
     }
     let horizon = options.tombstone_expiry(now);
     store.block(manifest.read_tombstones(store, &layout, horizon))?;

@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 use arrow::datatypes::Fields;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use connect_schema::ConnectSchema;
-use differential_deltalake_core::diff_batch::{DOUBTFUL_DELETE_DIFF, SNAPSHOT_DIFF};
+use differential_deltalake_core::diff_batch::{DOUBTFUL_DELETE_DIFF, KEY_DELETE_DIFF, SNAPSHOT_DIFF};
 use differential_deltalake_core::row::schema::same_name;
 use flattened::{DELETED, OPERATION};
 use positions::EventPositions;
@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::json::{self, JsonObject, JsonRow, member};
+use crate::messages::KEY_DELETE;
 use crate::parse_error::ParseError;
 
 /// Debezium's placeholder for a large value that an update did not change.
@@ -72,6 +73,10 @@ pub struct EventOptions {
     pub allow_unmatched_deletes: bool,
     /// Whether an event that is sent again is refused, because it would count twice.
     pub refuses_repeats: bool,
+    /// Whether each event is a row, with its envelope's members as columns.
+    pub is_raw: bool,
+    /// Whether the text is that of a topic's [`Messages`](crate::Messages).
+    pub is_of_messages: bool,
 }
 
 enum RecordKind {
@@ -104,7 +109,7 @@ impl EventOptions {
 
     /// Whether a file that begins with these records holds change events.
     pub fn are_events<'a>(&self, records: impl Iterator<Item = &'a str>) -> bool {
-        let mut may_be_rows = false;
+        let mut may_be_rows = self.is_of_messages;
         for (record, _) in records.filter_map(|record| unwrap_payload(record).ok().flatten()) {
             match self.kind(&record) {
                 RecordKind::Event | RecordKind::Flattened | RecordKind::Marker => return true,
@@ -123,7 +128,7 @@ impl EventOptions {
 }
 
 /// Returns the envelope, taken out of any `payload` wrapper, and the `schema` beside it. `None` for a tombstone.
-fn unwrap_payload(text: &str) -> Result<Option<(JsonObject<'_>, Option<&str>)>, ParseError> {
+pub fn unwrap_payload(text: &str) -> Result<Option<(JsonObject<'_>, Option<&str>)>, ParseError> {
     if text == "null" {
         return Ok(None);
     }
@@ -393,11 +398,19 @@ fn find<'a>(object: &JsonObject<'a>, path: &str) -> Option<&'a str> {
     }
 }
 
-/// Parses a record into rows: as a change event if there is a `reader`, and otherwise as one plain row.
-pub fn rows<'a>(reader: &mut Option<EventReader<'a>>, text: &'a str) -> Result<Vec<JsonRow<'a>>, ParseError> {
-    match reader {
-        Some(reader) => reader.rows(text),
-        None if text == "null" => Ok(Vec::new()),
-        None => Ok(vec![json::record(text)?.into()]),
+/// Parses a record, and adds it to `rows`: as a change event if there is a `reader`, and otherwise as one plain row.
+pub fn rows<'a>(
+    reader: &mut Option<EventReader<'a>>,
+    options: &EventOptions,
+    text: &'a str,
+    rows: &mut Vec<JsonRow<'a>>,
+) -> Result<(), ParseError> {
+    match (reader, text.strip_prefix(KEY_DELETE).filter(|_| options.is_of_messages)) {
+        (_, Some(key)) => rows.push(JsonRow { diff: KEY_DELETE_DIFF, ..json::record(key)?.into() }),
+        (Some(reader), _) => rows.extend(reader.rows(text)?),
+        _ if options.is_raw => rows.extend(unwrap_payload(text)?.map(|(envelope, _)| envelope.into())),
+        _ if text == "null" => {}
+        _ => rows.push(json::record(text)?.into()),
     }
+    Ok(())
 }

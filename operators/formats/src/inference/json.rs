@@ -21,7 +21,8 @@ impl SchemaInferrer<'_> {
     fn json_with(&self, text: TextStream, layout: JsonLayout, events: &EventOptions) -> Result<InferredFile> {
         let (mut text, framing) = layout.frame(text, usize::MAX)?;
         let (first, epoch_column, is_upsert) = (text.peek(framing)?, self.request.epoch_column, events.is_upsert);
-        let events = events.are_events(layout.records(&first).map(|(_, record)| record)).then_some(events);
+        let are_events = !events.is_raw && events.are_events(layout.records(&first).map(|(_, record)| record));
+        let events = are_events.then_some(events);
         let (mut inferred, mut members) = (InferredFile::default(), ObservedFields::default());
         let work = |block: Block| {
             let (mut summary, mut members, mut count) = (BlockSummary::new(&block), ObservedFields::default(), 0);
@@ -29,14 +30,14 @@ impl SchemaInferrer<'_> {
             if let Some(reader) = reader.as_mut().filter(|_| self.request.events.refuses_repeats) {
                 reader.positions = Some(Default::default());
             }
-            let is_suspect = is_upsert && events.is_none();
+            let (is_suspect, mut rows) = (is_upsert && events.is_none(), Vec::new());
             for (line, record) in layout.records(&block) {
-                let rows = match debezium::rows(&mut reader, record) {
+                match debezium::rows(&mut reader, self.request.events, record, &mut rows) {
                     Err(parse_error) if parse_error.is_fatal => return Err(parse_error.at(line, "").into()),
-                    rows => rows.map_err(|parse_error| summary.refuse(parse_error.at(line, ""))),
-                };
-                // An error has been recorded above, and its record has no rows.
-                for mut row in rows.unwrap_or_default() {
+                    Err(parse_error) => summary.refuse(parse_error.at(line, "")),
+                    Ok(()) => {}
+                }
+                for mut row in rows.drain(..) {
                     match members.observe(row.pairs(), 0, &mut count) {
                         Ok(()) if row.is_truncate => summary.has_truncate = true,
                         Ok(()) => summary.has_rows = true,

@@ -28,6 +28,7 @@ use crate::csv::table::CsvHeader;
 use crate::debezium::positions::EventPositions;
 use crate::debezium::{EventOptions, flattened};
 use crate::json::JsonLayout;
+use crate::messages::Messages;
 use crate::options::FileOptions;
 use crate::parse_error::{BadRecord, ParseError};
 
@@ -194,6 +195,15 @@ impl InferredFile {
         Ok(())
     }
 
+    /// Gives the columns the types that the records' Avro schemas declare.
+    pub fn declare(&mut self, messages: &Messages) {
+        if let InferredColumns::Json(members) = &mut self.columns {
+            for fields in messages.declared_columns(self.has_envelopes) {
+                fields.iter().for_each(|field| members.declare(field));
+            }
+        }
+    }
+
     pub fn csv_columns(&self) -> &[CsvColumn] {
         if let InferredColumns::Csv(columns) = &self.columns { columns } else { &[] }
     }
@@ -225,7 +235,8 @@ impl SchemaInferrer<'_> {
         let mut inferred = match blocks::open(&self.file, self.extent, self.encoding)? {
             FileContent::Parquet(file) => self.parquet(file)?,
             FileContent::Text(text) => {
-                match JsonLayout::of(text.start()).filter(|_| self.request.options.separator.is_none()) {
+                let found = || JsonLayout::of(text.start()).filter(|_| self.request.options.separator.is_none());
+                match if self.request.events.is_of_messages { Some(JsonLayout::Lines) } else { found() } {
                     Some(layout) => self.json(text, layout)?,
                     None => self.csv()?,
                 }

@@ -12,7 +12,7 @@ use super::{BoundColumn, ErrorReporter, InputReader, keep_first_error, unsuited}
 use crate::blocks::Block;
 use crate::debezium::{self, EventOptions};
 use crate::json::columns::{JsonConverter, MemberRouter};
-use crate::json::{self, JsonLayout};
+use crate::json::{self, JsonLayout, JsonRow};
 use crate::rows::FileRows;
 
 impl InputReader {
@@ -20,8 +20,11 @@ impl InputReader {
         let (mut all, mut records, mut bad, mut reader) =
             (Vec::new(), Vec::new(), Vec::new(), events.map(debezium::EventReader::new));
         for (line, record) in layout.records(block) {
-            match block.parse_error(record).map_or_else(|| debezium::rows(&mut reader, record), Err) {
-                Ok(rows) => all.extend(rows),
+            match block
+                .parse_error(record)
+                .map_or_else(|| debezium::rows(&mut reader, &self.events, record, &mut all), Err)
+            {
+                Ok(()) => {}
                 Err(parse_error) => bad.push(parse_error.at(line, record)),
             }
             records.resize(all.len(), (line, record));
@@ -63,9 +66,12 @@ impl InputReader {
             .enumerate()
             .flat_map(|(at, row)| row.unchanged.iter().filter_map(move |name| Some((at, by_name.position(name)?))));
         let rows = self.rows(columns, all.len())?;
+        let diff =
+            |(at, row): (usize, &JsonRow)| if events.is_some() || row.diff != 1 { row.diff } else { rows.diff(at) };
+        let has_diffs = events.is_some() || rows.diffs.is_some() || all.iter().any(|row| row.diff != 1);
         self.drop_bad_records(
             FileRows {
-                diffs: events.map(|_| all.iter().map(|row| row.diff).collect()).or(rows.diffs),
+                diffs: has_diffs.then(|| all.iter().enumerate().map(diff).collect()),
                 unchanged: unchanged.collect(),
                 moved: (0..all.len()).filter(|row| all[*row].is_moved).collect(),
                 positions: all.iter().enumerate().filter_map(|(at, row)| Some((at, row.position?))).collect(),

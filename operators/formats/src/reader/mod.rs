@@ -19,11 +19,12 @@ use encoding_rs::Encoding;
 use serde::{Deserialize, Serialize};
 
 use crate::added_columns::{AddedColumn, SEQUENCE_TYPE};
-use crate::blocks::{self, Extent, FileContent, Framing};
+use crate::blocks::{self, Block, Extent, FileContent, Framing};
 use crate::conventions::Conventions;
 use crate::debezium::{EventOptions, flattened};
 use crate::inference::{FileFormat, InferredFile};
 use crate::locale_format::LocaleFormat;
+use crate::messages::{Messages, RecordPart};
 use crate::options::FileOptions;
 use crate::parse_error::{ParseError, damaged};
 use crate::rows::FileRows;
@@ -73,8 +74,9 @@ pub struct InputReader {
     schema: SchemaRef,
     columns: Vec<BoundColumn>,
     added: Vec<AddedColumn>,
-    /// Set if the rows are flattened change events that the event reader does not see.
-    flattened: Option<EventOptions>,
+    events: EventOptions,
+    /// Whether the rows are flattened change events that the event reader does not see.
+    is_flattened: bool,
     /// Whether the rows are upserts in which nothing fills Debezium's placeholders in.
     refuses_placeholders: bool,
     /// Whether bad records are returned with the rows, instead of failing the read.
@@ -87,6 +89,9 @@ pub struct InputReader {
     /// finds a violation without its line.
     #[serde(skip)]
     pub rules: Option<Arc<dyn TableRules>>,
+    /// The records that the file holds, if it is a part of a topic.
+    #[serde(skip)]
+    pub messages: Option<Arc<Messages>>,
 }
 
 impl InputReader {
@@ -144,12 +149,14 @@ impl InputReader {
             schema,
             columns,
             added: Vec::new(),
-            flattened: (inferred.is_of_events && !has_event_reader).then(|| events.clone()),
+            events: events.clone(),
+            is_flattened: inferred.is_of_events && !has_event_reader,
             refuses_placeholders: events.is_upsert && !has_event_reader,
             rejects: options.rejects.is_some(),
             folder_texts: Vec::new(),
             part: (0, 1),
             rules: None,
+            messages: None,
         }
     }
 
@@ -166,6 +173,11 @@ impl InputReader {
         self.folder_texts.push((name.clone(), written.map(Into::into)));
         self.add(name, column.data_type.clone(), AddedColumn::constant(value)?);
         Ok(())
+    }
+
+    /// Appends a column that has a part of each row's record.
+    pub fn add_record_part(&mut self, name: &str, part: RecordPart) {
+        self.add(name, part.data_type(), AddedColumn::OfRecord(part));
     }
 
     /// Appends a sequence that is packed from several columns.
@@ -223,8 +235,7 @@ impl InputReader {
         extent: &Extent,
         deliver: &mut dyn FnMut(FileRows, u64) -> Result<()>,
     ) -> Result<()> {
-        let deliver =
-            &mut |rows: FileRows, read| deliver(FileRows { batch: self.with_added(&rows.batch)?, ..rows }, read);
+        let deliver = &mut |rows: FileRows, read| deliver(self.with_added(rows, self.messages.as_deref())?, read);
         let encoding = self.encoding.as_ref().and_then(|name| Encoding::for_label(name.as_bytes()));
         match (blocks::open(&Arc::new(file), extent, encoding)?, &self.format) {
             (FileContent::Parquet(file), FileFormat::Parquet) => self.parquet(file, deliver),
@@ -240,11 +251,27 @@ impl InputReader {
         }
     }
 
-    fn with_added(&self, batch: &RecordBatch) -> Result<RecordBatch> {
-        self.added.iter().try_fold(batch.clone(), |batch, added| {
-            let columns: Vec<_> = batch.columns().iter().cloned().chain([added.values(&batch)?]).collect();
+    /// Reads some records of a topic on the calling thread.
+    pub fn read_messages(&self, messages: &Messages) -> Result<FileRows> {
+        match &self.format {
+            FileFormat::Json(layout, events)
+                if messages.origins.len() * self.own.flattened_fields().len() <= 8 * BATCH_VALUES =>
+            {
+                self.with_added(
+                    self.json(*layout, events.as_ref(), &Block::of_text(messages.text.clone()))?,
+                    Some(messages),
+                )
+            }
+            _ => bail!(Data, "the records have too many values for one batch; read them as a file"),
+        }
+    }
+
+    fn with_added(&self, rows: FileRows, messages: Option<&Messages>) -> Result<FileRows> {
+        self.added.iter().try_fold(rows, |rows, added| {
+            let columns: Vec<_> =
+                rows.batch.columns().iter().cloned().chain([added.values(&rows, messages)?]).collect();
             let schema = Arc::new(Schema::new(self.schema.fields()[..columns.len()].to_vec()));
-            RecordBatch::try_new(schema, columns).map_err(damaged)
+            Ok(FileRows { batch: RecordBatch::try_new(schema, columns).map_err(damaged)?, ..rows })
         })
     }
 
@@ -252,8 +279,8 @@ impl InputReader {
         let options = RecordBatchOptions::new().with_row_count(Some(count));
         let batch = RecordBatch::try_new_with_options(self.own.clone(), columns, &options);
         let mut rows = FileRows::from(batch.map_err(damaged)?);
-        if let Some(events) = &self.flattened {
-            flattened::mark_deletes(&mut rows, events)?;
+        if self.is_flattened {
+            flattened::mark_deletes(&mut rows, &self.events)?;
         }
         if self.refuses_placeholders {
             flattened::refuse_placeholders(&rows)?;

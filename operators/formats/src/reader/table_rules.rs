@@ -48,7 +48,8 @@ impl InputReader {
 
     pub(super) fn violations(&self, rows: &FileRows) -> Result<BTreeMap<usize, ParseError>> {
         let Some(rules) = &self.rules else { return Ok(BTreeMap::new()) };
-        let all = rules.violations(FileRows { diffs: rows.diffs.clone(), ..self.with_added(&rows.batch)?.into() })?;
+        let own = FileRows { diffs: rows.diffs.clone(), lines: rows.lines.clone(), ..rows.batch.clone().into() };
+        let all = rules.violations(self.with_added(own, self.messages.as_deref())?)?;
         // An event that leaves values out is checked by the sink, once they are filled in.
         let is_whole = |row: usize| rows.unchanged.binary_search_by_key(&row, |(row, _)| *row).is_err();
         let whole = all.into_iter().filter(|(row, _)| is_whole(*row));
