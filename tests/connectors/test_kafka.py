@@ -75,7 +75,10 @@ def event(op: str, lsn: int, before: Any = None, after: Any = None) -> Any:
 def test_debezium_events_as_a_table_a_history_and_an_audit(broker: Broker, tmp_path: Path) -> None:
     topic, unchanged = Topic(broker), "__debezium_unavailable_value"
     batches = [
-        [(1, event("c", 1, after={"id": 1, "a": "long", "n": 0})), (2, event("c", 2, after={"id": 2, "a": "b", "n": 0}))],
+        [
+            (1, event("c", 1, after={"id": 1, "a": "long", "n": 0})),
+            (2, event("c", 2, after={"id": 2, "a": "b", "n": 0})),
+        ],
         [(1, event("u", 3, after={"id": 1, "a": unchanged, "n": 1})), (2, event("d", 4, before={"id": 2}))],
         [(2, None)],
     ]
@@ -215,7 +218,9 @@ def test_avro_keeps_its_types_as_its_schema_grows(broker: Broker, table: Path, t
 def test_debezium_events_in_avro(broker: Broker, table: Path) -> None:
     topic, registry = Topic(broker), Registry()
     row = record("Value", id="long", at={"type": "long", "connect.name": "io.debezium.time.MicroTimestamp"})
-    envelope = record("Envelope", before=["null", row], after=["null", "Value"], source=record("S", lsn="long"), op="string")
+    envelope = record(
+        "Envelope", before=["null", row], after=["null", "Value"], source=record("S", lsn="long"), op="string"
+    )
     events = [event("c", key, after={"id": key, "at": 1_500_000}) for key in (1, 2)]
     events.append(event("d", 3, before={"id": 1, "at": 0}))
     keys = [avro(registry, record("Key", id="long"), {"id": key}) for key in (1, 2, 1, 1)]
@@ -277,7 +282,7 @@ def test_a_view_joins_a_topic_with_a_database(broker: Broker, database: Database
 
 def test_a_rust_program_joins_them_through_a_kill(broker: Broker, database: Database, examples: Path) -> None:
     topic, revenue = shop(broker, database), database.lake / "revenue"
-    program = [examples / "enrich", topic.url, database.url, database.lake]
+    program = [str(examples / "enrich"), topic.url, database.url, str(database.lake)]
     subprocess.run(program, stdin=subprocess.DEVNULL, check=True, timeout=60)
     assert rows(revenue) == [("Lima", 40), ("Oslo", 10)]
     with subprocess.Popen(program, stdin=subprocess.PIPE) as running:

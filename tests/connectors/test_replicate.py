@@ -90,7 +90,7 @@ def test_random_changes_with_large_values_new_keys_and_truncates(database: Datab
             f"INSERT INTO {name} VALUES ({key}, 0, 'same', NULL) ON CONFLICT DO NOTHING": 2,
             f"UPDATE {name} SET n = n + 1 WHERE id >= {key}": 6,
             f"UPDATE {name} SET b = {LARGE} WHERE id = {key}": 3,
-            f"UPDATE {name} SET id = {other} WHERE id = {key} AND NOT EXISTS (SELECT FROM {name} WHERE id = {other})": 5,
+            f"UPDATE {name} SET id = {other} WHERE id = {key} AND {other} NOT IN (SELECT id FROM {name})": 5,
             f"DELETE FROM {name} WHERE id = {key}": 3,
             f"TRUNCATE {name}": 0.4,
         }

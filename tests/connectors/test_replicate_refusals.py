@@ -106,7 +106,9 @@ def test_a_second_run_leaves_the_first_alone_and_one_flag_removes_all(database: 
     assert not any(PASSWORD.encode() in own.read_bytes() for own in database.lake.rglob("*") if own.is_file())
 
 
-def test_tls_and_passwords_as_libpq_has_them(postgres: Postgres, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+def test_tls_and_passwords_as_libpq_has_them(
+    postgres: Postgres, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
     server = Postgres(postgres.programs)
     try:
         database, data = Database(server, tmp_path / "lake"), server.folder / "data"
@@ -137,7 +139,7 @@ def test_tls_and_passwords_as_libpq_has_them(postgres: Postgres, tmp_path: Path,
         assert "pg_hba.conf" in replicate("&sslmode=disable", code=2)
         assert "handshake failed" in replicate(f"&sslmode=require&sslrootcert={client}", code=2)
         replicate(f"&sslmode=verify-ca&sslrootcert={own}&host=other&password={PASSWORD}")
-        assert "mismatch" in replicate(f"&sslmode=verify-full&sslrootcert={own}&host=other", code=2) 
+        assert "mismatch" in replicate(f"&sslmode=verify-full&sslrootcert={own}&host=other", code=2)
 
         passwords.unlink()
         (data / "pg_hba.conf").write_text("hostssl all all 127.0.0.1/32 cert\n")

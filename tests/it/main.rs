@@ -18,6 +18,7 @@ mod failures;
 mod following;
 mod formats;
 mod golden;
+mod history_tables;
 mod joins;
 mod layout;
 mod load;

@@ -24,7 +24,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 # A here-document, or a line with its continuations.
@@ -44,6 +44,8 @@ BEFORE = {
     "docs/reference/command-line.md": "ddlake load flights.csv --table lake/flights --epoch-column t",
     "docs/reference/sql.md": "ddlake load customers.csv --table lake/customers",
 }
+# tests/connectors runs these.
+NEED_SERVERS = {"docs/how-to/replicate-postgresql.md", "docs/how-to/load-a-topic.md"}
 # A newcomer follows these in an empty folder, so they get no input files.
 SELF_CONTAINED = {"README.md", "docs/tutorial.md"}
 
@@ -201,7 +203,9 @@ def main(ddlake: str, scratch: str) -> None:
     os.environ["PATH"] = f"{Path(ddlake).absolute().parent}:{os.environ['PATH']}"
     check_links()
     check_rust()
-    count = sum(run_page(page, Path(scratch).resolve()) for page in PAGES)
+    count = sum(
+        run_page(page, Path(scratch).resolve()) for page in PAGES if str(page.relative_to(ROOT)) not in NEED_SERVERS
+    )
     assert count >= 50, f"only {count} blocks ran"
 
 

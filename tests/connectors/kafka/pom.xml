@@ -9,5 +9,10 @@
       <artifactId>kafka_2.13</artifactId>
       <version>4.1.1</version>
     </dependency>
+    <dependency>
+      <groupId>org.apache.kafka</groupId>
+      <artifactId>kafka-tools</artifactId>
+      <version>4.1.1</version>
+    </dependency>
   </dependencies>
 </project>
