@@ -134,9 +134,11 @@ class Registry:
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self) -> None:
                 number = int(self.path.removeprefix("/schemas/ids/"))
-                self.send_response(200 if 1 <= number <= len(schemas) else 404)
+                is_known = 1 <= number <= len(schemas)
+                self.send_response(200 if is_known else 404)
                 self.end_headers()
-                self.wfile.write(json.dumps({"schema": json.dumps(schemas[(number - 1) % len(schemas)])}).encode())
+                answer = {"schema": json.dumps(schemas[number - 1])} if is_known else {"error_code": 40403}
+                self.wfile.write(json.dumps(answer).encode())
 
             def log_message(self, *_: Any) -> None:
                 pass

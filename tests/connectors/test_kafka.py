@@ -62,10 +62,40 @@ def test_a_record_with_no_value_deletes_its_key(broker: Broker, table: Path, opt
 
 def test_a_key_that_is_not_the_merge_key_deletes_nothing(broker: Broker, table: Path, tmp_path: Path) -> None:
     topic = Topic(broker, 1)
-    topic.send([(1, {"id": 2}), (2, {"id": 1}), (1, None)])
+    topic.send([(1, {"id": 2}), (2, {"id": 1})])
+    run("load", topic.url, "--table", table, "merge_keys=id")
+    topic.send([(1, None)])
     assert "offset 2 has no value" in run("load", topic.url, "--table", table, "merge_keys=id", code=3)
-    run("load", topic.url, "--table", table, "merge_keys=k", "source.kafka.key_column=k")
-    assert rows(table) == [(1, "2")]
+    by_key = ["load", topic.url, "--table", str(tmp_path / "new"), "merge_keys=k", "source.kafka.key_column=k"]
+    run(*by_key)
+    assert rows(tmp_path / "new") == [(1, "2")]
+    topic.send([(None, {"id": 3})])
+    assert "offset 3 has no key" in run(*by_key, code=3)
+
+
+def test_records_that_lack_the_merge_key_do_not_become_one_row(broker: Broker, table: Path) -> None:
+    topic = Topic(broker, 1)
+    topic.send([(1, {"n": 1}), (2, {"n": 2}), (3, None)])
+    assert "is a merge key, and has no value" in run("load", topic.url, "--table", table, "merge_keys=id", code=3)
+
+
+@pytest.mark.parametrize("has_registry", [False, True])
+def test_kafka_connects_rows_with_keys_that_are_bytes(broker: Broker, table: Path, has_registry: bool) -> None:
+    topic, keys = Topic(broker, 1), [7, 200, 2**40]
+    schema = {"type": "struct", "fields": [{"field": "id", "type": "int64"}]}
+    topic.send((key.to_bytes(8), {"schema": schema, "payload": {"id": key}}) for key in keys)
+    topic.send((key.to_bytes(8), None) for key in keys[1:])
+    registry = [f"source.kafka.schema.registry.url={Registry().url}"] * has_registry
+    run("load", topic.url, "--table", table, "merge_keys=id", *registry)
+    assert rows(table) == [(7,)]
+
+
+def test_a_history_gains_a_field(broker: Broker, table: Path) -> None:
+    topic = Topic(broker, 1)
+    for value in ({"id": 1, "s": {"a": 1}}, {"id": 1, "s": {"a": 1, "b": 2}, "w": 3}, None):
+        topic.send([(1, value)])
+        run("load", topic.url, "--table", table, "merge_keys=id", "write_mode=history")
+    assert rows(table, "s['b'], w, valid_to - valid_from > 0") == [(2, 3, True), (None, None, True)]
 
 
 def event(op: str, lsn: int, before: Any = None, after: Any = None) -> Any:
@@ -95,6 +125,30 @@ def test_debezium_events_as_a_table_a_history_and_an_audit(broker: Broker, tmp_p
     versions = [(1, "long", 0, 1, 3), (1, "long", 1, 3, None), (2, "b", 0, 2, 4)]
     assert rows(tmp_path / "history", "id, a, n, valid_from, valid_to") == versions
     assert rows(tmp_path / "audit", "op, source['lsn']") == [("c", 1), ("c", 2), ("d", 4), ("u", 3)]
+
+
+def test_debeziums_tombstones_and_truncates(broker: Broker, tmp_path: Path) -> None:
+    topic, by_lsn = Topic(broker, 2), ["merge_keys=id", "sequence_column=source.lsn"]
+    modes = {
+        "latest": by_lsn,
+        "history": [*by_lsn, "write_mode=history"],
+        "plain": ["merge_keys=id", "write_mode=history"],
+    }
+    delete = [event("d", 2, before={"id": 1}), None]
+
+    def load(values: list[Any], *names: str, code: int = 0) -> str:
+        topic.send((({"id": 1}, own) for own in values), partition=0)
+        return "".join(run("load", topic.url, "--table", tmp_path / own, *modes[own], code=code) for own in names)
+
+    load([event("c", 1, after={"id": 1}), *delete, event("c", 3, after={"id": 1})], *modes)
+    load(delete, "latest", "history")
+    assert rows(tmp_path / "latest") == [(1, 3)]
+    assert rows(tmp_path / "history", "valid_from, valid_to") == [(1, 2), (3, None)]
+    # Compaction may leave a tombstone without its delete.
+    load([event("c", 4, after={"id": 1}), None], "latest", "plain")
+    assert rows(tmp_path / "latest") == [] and (None,) not in rows(tmp_path / "plain", "valid_to")
+    assert "has no sequence to end its version with" in load([], "history", code=3)
+    assert "a topic with one partition" in load([event("t", 5)], "latest", code=3)
 
 
 def test_aborted_and_open_transactions_are_not_read(broker: Broker, table: Path) -> None:

@@ -66,9 +66,10 @@ def test_common_types_arrive_alike_by_copy_and_by_stream(database: Database) -> 
 
 
 def test_infinite_times_become_the_first_and_last(database: Database) -> None:
-    database.sql("CREATE TABLE t (d date PRIMARY KEY, t timestamp); INSERT INTO t VALUES ('-infinity', 'infinity')")
+    database.sql("CREATE TABLE t (id int PRIMARY KEY, d date, t timestamp)")
+    database.sql("INSERT INTO t VALUES (1, '-infinity', 'infinity')")
     database.replicate()
-    assert rows(database.table("t")) == [(date.min, datetime.max)]
+    assert rows(database.table("t")) == [(1, date.min, datetime.max)]
 
 
 @pytest.mark.parametrize("mode", ["upsert", "history"])
@@ -163,6 +164,63 @@ def test_partitions_come_and_go(database: Database) -> None:
             database.sql(*transactions)
             follower.until(lambda: database.assert_equal("t"))
             assert follower.messages().count("copied again") == copies, follower.messages()
+
+
+ATTACH = "ALTER TABLE t ATTACH PARTITION b FOR VALUES FROM (10) TO (20)"
+LIKE = "CREATE TABLE b (LIKE t)"
+
+
+@pytest.mark.parametrize(
+    ("transactions", "is_copied"),
+    [
+        (["ALTER TABLE t DETACH PARTITION a", "UPDATE a SET id = 2", "ALTER TABLE t ATTACH PARTITION a DEFAULT"], True),
+        (["CREATE TABLE c (LIKE t)", "INSERT INTO c VALUES (11)", f"ALTER TABLE c RENAME TO b; {ATTACH}"], True),
+        ([f"BEGIN; {LIKE}; SAVEPOINT s; INSERT INTO b VALUES (11); RELEASE s; {ATTACH}; COMMIT"], True),
+        (
+            [
+                f"{LIKE} PARTITION BY RANGE (id); CREATE TABLE c PARTITION OF b DEFAULT",
+                "INSERT INTO b VALUES (11)",
+                ATTACH,
+            ],
+            True,
+        ),
+        ([f"{LIKE}; {ATTACH}", "INSERT INTO t VALUES (11)"], False),
+        (["CREATE TABLE b PARTITION OF t DEFAULT; INSERT INTO t VALUES (11)"], False),
+        (["ALTER TYPE mood RENAME VALUE 'glad' TO 'happy'"], True),
+        (["ALTER TYPE mood ADD VALUE 'sad'", "INSERT INTO t VALUES (2, 'sad')"], False),
+        (["ALTER TYPE pair ADD ATTRIBUTE b int"], True),
+    ],
+)
+def test_ddl_that_changes_rows_unseen(database: Database, transactions: list[str], is_copied: bool) -> None:
+    database.sql(
+        "CREATE TYPE mood AS ENUM ('glad'); CREATE TYPE pair AS (a int)",
+        "CREATE TABLE t (id int PRIMARY KEY, m mood, p pair) PARTITION BY RANGE (id)",
+        "CREATE TABLE a PARTITION OF t FOR VALUES FROM (0) TO (10); INSERT INTO t VALUES (1, 'glad', ROW(1))",
+    )
+    database.replicate()
+    database.sql(*transactions)
+    assert ("copied again" in database.replicate()) == is_copied
+    database.assert_equal("t")
+
+
+def test_a_column_that_is_no_longer_generated_has_its_values(database: Database) -> None:
+    database.sql("CREATE TABLE t (id int PRIMARY KEY, g int GENERATED ALWAYS AS (2 * id) STORED)")
+    for change in ("INSERT INTO t VALUES (1)", "ALTER TABLE t ALTER g DROP EXPRESSION"):
+        database.sql(change)
+        database.replicate()
+    database.assert_equal("t")
+
+
+def test_a_history_keeps_the_values_from_before_a_rename_or_a_drop(database: Database) -> None:
+    database.sql("CREATE TABLE t (id int PRIMARY KEY, a int, b int); INSERT INTO t VALUES (1, 1, 1)")
+    database.replicate("write_mode=history")
+    database.sql("UPDATE t SET a = 2, b = 2", "ALTER TABLE t DROP a", "ALTER TABLE t RENAME b TO c")
+    database.sql("UPDATE t SET c = 3")
+    assert database.replicate("write_mode=history", "source.postgres.resnapshot=t").count("copied again") == 1
+    assert rows(database.table("t"), "a, b, c") == [(1, 1, None), (2, None, 2), (None, None, 3)]
+    database.sql("ALTER TABLE t ADD d int", "UPDATE t SET d = 4")
+    database.replicate("write_mode=history")
+    assert rows(database.table("t"), "count(*), count(valid_to), sum(d)") == [(4, 3, 4)]
 
 
 def test_tables_are_added_left_out_and_taken_again(database: Database) -> None:

@@ -94,6 +94,42 @@ def test_a_value_that_delta_cannot_hold(database: Database) -> None:
     assert rows(database.table("t")) == [(1, "NaN")]
 
 
+def test_an_infinite_key_is_not_the_last_day(database: Database) -> None:
+    database.sql("CREATE TABLE t (d date PRIMARY KEY); INSERT INTO t VALUES ('infinity'), ('9999-12-31')")
+    assert "as_text=public.t.d" in database.replicate(code=3)
+    assert "names t.e, which is no" in database.replicate("source.postgres.as_text=T.d,t.e")
+    assert rows(database.table("t")) == [("9999-12-31",), ("infinity",)]
+
+
+@pytest.mark.parametrize("change", ["SET (publish = 'insert')", "SET TABLE t WHERE (id > 1)"])
+def test_a_publication_that_is_narrowed_stops_a_follower(database: Database, change: str) -> None:
+    database.sql(TABLE)
+    with following(*database.arguments) as follower:
+        follower.until(lambda: database.assert_equal("t"))
+        database.sql(f"ALTER PUBLICATION {database.progress()['slot']} {change}", "UPDATE t SET n = 2")
+        database.replicate(cure(follower.fails(6)).removeprefix("--set ").strip("'"))
+    database.sql("UPDATE t SET n = 3")
+    database.replicate()
+    database.assert_equal("t")
+
+
+@pytest.mark.parametrize(
+    "change", ["DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (n)", "RENAME id TO k", "ALTER m TYPE date USING NULL"]
+)
+def test_a_history_that_cannot_go_on_is_begun_again(database: Database, tmp_path: Path, change: str) -> None:
+    database.sql(TABLE)
+    database.replicate("write_mode=history")
+    database.sql(f"ALTER TABLE t {change}")
+    assert "away, which begins another" in database.replicate("write_mode=history", code=3)
+    database.table("t").rename(tmp_path / "old")
+    database.replicate("write_mode=history")
+    assert rows(database.table("t"), "n, valid_to") == [(1, None)]
+
+
+def test_a_misplaced_url_does_not_show_its_password(database: Database) -> None:
+    assert "unexpected argument" in database.replicate(database.url, code=2)
+
+
 def test_a_second_run_leaves_the_first_alone_and_one_flag_removes_all(database: Database) -> None:
     database.sql(TABLE)
     with following(*database.arguments) as follower:

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use differential_deltalake::Persist;
 use rand::prelude::*;
 
 use crate::support::*;
@@ -30,10 +31,12 @@ fn late_and_repeated_events_find_their_place_through_restarts_on_any_workers() {
         let mut events: Vec<Event> = (0..40).map(event).collect();
         events.extend(events.clone().choose_multiple(rng, 8));
         events.shuffle(rng);
-        let options = table.options().column_names(["id", "seq", "n"]).write_mode(WriteMode::History).merge_keys(["id"]);
+        let options =
+            table.options().column_names(["id", "seq", "n"]).write_mode(WriteMode::History).merge_keys(["id"]);
         let options = options.sequence_column("seq").delete_when("n IS NULL");
         for (nth, own) in events.chunks(16).enumerate() {
-            let trigger = *[Trigger::Progress, Trigger::Epoch, Trigger::Every(Duration::from_secs(1))].choose(rng).unwrap();
+            let trigger =
+                *[Trigger::Progress, Trigger::Epoch, Trigger::Every(Duration::from_secs(1))].choose(rng).unwrap();
             let mut steps = Vec::new();
             for (epoch, event) in (nth as u64 * 16..).zip(own) {
                 steps.push(Update(*event, epoch, 1));
@@ -51,7 +54,8 @@ fn late_and_repeated_events_find_their_place_through_restarts_on_any_workers() {
 fn a_collections_history_has_its_epochs_as_times() {
     let table = Table::new();
     let options = table.pairs(WriteMode::History).merge_keys(["k"]);
-    let steps = [put(1, "a", 0), retract(1, "a", 2), put(1, "b", 2), put(1, "b", 3), retract(1, "b", 5), put(1, "b", 6)];
+    let steps =
+        [put(1, "a", 0), retract(1, "a", 2), put(1, "b", 2), put(1, "b", 3), retract(1, "b", 5), put(1, "b", 6)];
     run(&options, 2, steps.clone()).unwrap();
     let rows = ["1|a|0|2", "1|b|2|5", "1|b|6|null"];
     assert_eq!(table.rows(), rows);
@@ -87,16 +91,31 @@ fn a_view_with_stored_state_restarts_into_its_history() {
 }
 
 #[test]
+fn a_marked_row_ends_a_version_among_a_collections_updates() {
+    let table = Table::new();
+    let options = table.options().column_names(["id", "seq", "n"]).write_mode(WriteMode::History).merge_keys(["id"]);
+    let options = options.sequence_column("seq").delete_when("n IS NULL");
+    let events: [Event; 5] = [(1, 1, Some(1)), (2, 1, Some(1)), (1, 2, None), (1, 3, Some(2)), (2, 4, None)];
+    let steps = events.into_iter().zip([0, 0, 1, 1, 1]).map(|(event, epoch)| Update(event, epoch, 1));
+    run(&options, 2, steps.chain([Update(events[1], 1, -1)]).collect::<Vec<_>>()).unwrap();
+    assert_eq!(table.rows(), model(&events));
+}
+
+#[test]
 fn no_change_within_one_file_is_lost() {
     let flags = "--set write_mode=history --set merge_keys=id";
     assert_eq!(loaded(&["id,n\n1,a\n1,b\n1,a\n", "id,n\n1,a\n"], flags).1, "1|a|0|0 1|a|0|null 1|b|0|0");
-    let tied = loaded(&["id,t,n\n1,5,a\n1,5,b\n1,7,c\n", "id,t,n\n1,5,a\n1,5,b\n"], &format!("{flags} --set sequence_column=t"));
+    let tied = loaded(
+        &["id,t,n\n1,5,a\n1,5,b\n1,7,c\n", "id,t,n\n1,5,a\n1,5,b\n"],
+        &format!("{flags} --set sequence_column=t"),
+    );
     assert_eq!(tied.1, "1|5|a|5|5 1|5|b|5|7 1|7|c|7|null");
 }
 
 #[test]
 fn a_snapshot_and_a_truncate_among_change_events() {
-    let event = |op: &str, lsn: i64, n: i64| format!(r#"{{"op":"{op}","after":{{"id":1,"n":{n}}},"source":{{"lsn":{lsn}}}}}"#);
+    let event =
+        |op: &str, lsn: i64, n: i64| format!(r#"{{"op":"{op}","after":{{"id":1,"n":{n}}},"source":{{"lsn":{lsn}}}}}"#);
     let files = [event("r", 10, 1), event("u", 8, 2), event("r", 20, 2), r#"{"op":"t","source":{"lsn":30}}"#.into()];
     let (_, rows) = loaded(&files, "--set write_mode=history --set merge_keys=id --set sequence_column=source.lsn");
     assert_eq!(rows, "1|1|10|0|8 1|2|8|8|30");

@@ -61,8 +61,23 @@ enum Command {
     },
 }
 
+/// The parser's message quotes the argument at fault, which may have a password.
+fn refuse_usage(error: &clap::Error) -> ExitCode {
+    let may_be_secret = |own: &String| (own.contains("://") && own.contains('@')) || own.contains("password=");
+    let secrets = error.context().map(|(_, value)| value.to_string()).filter(may_be_secret);
+    let hidden = secrets.fold(error.to_string(), |message, own| message.replace(&own, "<hidden>"));
+    if hidden == error.to_string() {
+        error.exit();
+    }
+    hidden.lines().for_each(say);
+    ExitCode::from(2)
+}
+
 fn main() -> ExitCode {
-    let Arguments { command, observe } = Arguments::parse();
+    let Arguments { command, observe } = match Arguments::try_parse() {
+        Ok(arguments) => arguments,
+        Err(error) => return refuse_usage(&error),
+    };
     set_spelling(spelling::as_flag);
     let done = observe.start().and_then(|()| match command {
         Command::Load(arguments) => arguments.run(),

@@ -1,5 +1,6 @@
 //! A topic's records as JSON Lines, so that they are inferred and read as a file is.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int32Array, Int64Array, StringArray, TimestampMicrosecondArray};
@@ -175,30 +176,39 @@ fn key_values(key: &str, columns: &[String]) -> Option<Vec<String>> {
     }
 }
 
+/// A record's key as text. Kafka's own serializers write a number as four or eight bytes, and no text begins with a zero.
+pub fn key_text(key: &[u8]) -> Option<Cow<'_, str>> {
+    match key {
+        [0, ..] if matches!(key.len(), 4 | 8) => {
+            Some(key.iter().fold(0, |sum, byte| sum << 8 | u64::from(*byte)).to_string().into())
+        }
+        _ => str::from_utf8(key).ok().map(Cow::from),
+    }
+}
+
+/// Whether a record shows that the topic's keys are not the values of the merge keys.
+pub fn key_differs(key: &str, value: &str, keys: &[String]) -> bool {
+    let Ok(Some((row, _))) = unwrap_payload(value) else { return false };
+    let differs = |(name, of_key): (&String, String)| {
+        member(&row, name).is_some_and(|own| own != "null" && json::string(own).ok() != json::string(&of_key).ok())
+    };
+    keys.iter().zip(key_values(key, keys).unwrap_or_default()).any(differs)
+}
+
 /// The row that deletes a record's `key`, as a JSON object of the merge keys, and of a null for each of `others`.
-///
-/// `example` is the key and the value of an earlier record, which shows whether keys are the merge keys at all.
 pub fn key_row(
     key: Option<&str>,
     (keys, others): (&[String], &[String]),
-    example: Option<(&str, &str)>,
+    keys_differ: bool,
 ) -> Result<String, ParseError> {
-    let refuse = |why: &str| {
-        let remedy = "make the record's key a merge key, with `source.kafka.key_column`";
-        ParseError::of_record(format!(
-            "has no value, and so deletes its key, but {why} `{}`; {remedy}",
+    let Some(values) = key.and_then(|key| key_values(key, keys)).filter(|_| !keys_differ) else {
+        let why = if keys_differ { "the topic's keys are not the values of" } else { "that does not give" };
+        return Err(ParseError::of_record(format!(
+            "has no value, and so deletes its key, but {why} `{}`; load the topic into a new table whose merge key is \
+             `source.kafka.key_column`",
             keys.join(", ")
-        ))
+        )));
     };
-    let values = key.and_then(|key| key_values(key, keys)).ok_or_else(|| refuse("that does not give"))?;
-    if let Some((key, Ok(Some((row, _))))) = example.map(|(key, value)| (key, unwrap_payload(value))) {
-        let differs = |(name, of_key): (&String, String)| {
-            member(&row, name).is_some_and(|own| json::string(own).ok() != json::string(&of_key).ok())
-        };
-        if keys.iter().zip(key_values(key, keys).unwrap_or_default()).any(differs) {
-            return Err(refuse("the topic's keys are not the values of"));
-        }
-    }
     let members = keys.iter().zip(values).chain(others.iter().map(|name| (name, "null".into())));
     let members: Vec<_> = members.map(|(name, raw)| format!("{}:{raw}", serde_json::json!(name))).collect();
     Ok(format!("{{{}}}", members.join(",")))
@@ -211,7 +221,7 @@ mod tests {
     #[test]
     fn a_key_gives_the_merge_keys_in_each_of_its_usual_forms() {
         let id = ["id".to_owned()];
-        let row = |key, example| key_row(Some(key), (&id, &[]), example).ok();
+        let row = |key| key_row(Some(key), (&id, &[]), false).ok();
         for (key, value) in [
             ("7", "7"),
             ("007", r#""007""#),
@@ -220,9 +230,10 @@ mod tests {
             (r#"{"schema":{},"payload":{"id":7}}"#, "7"),
             (r#"{"schema":{},"payload":7}"#, "7"),
         ] {
-            assert_eq!(row(key, Some(("1", r#"{"id":1}"#))), Some(format!(r#"{{"id":{value}}}"#)), "{key}");
+            assert_eq!(row(key), Some(format!(r#"{{"id":{value}}}"#)), "{key}");
+            assert!(!key_differs(key, &format!(r#"{{"id":{value}}}"#), &id) && key_differs(key, r#"{"id":2}"#, &id));
         }
-        assert_eq!(row(r#"{"x":1}"#, None), None);
-        assert_eq!(row("7", Some(("1", r#"{"id":2}"#))), None);
+        assert_eq!(row(r#"{"x":1}"#), None);
+        assert_eq!(key_text(&300i64.to_be_bytes()).as_deref(), Some("300"));
     }
 }

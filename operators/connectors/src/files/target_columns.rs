@@ -39,6 +39,8 @@ impl FilePlanner {
         let is_required = |name: &str| {
             self.is_direct()
                 && ((files.diff_column.is_none() && not_null.contains(&name.to_lowercase()))
+                    // A topic's key is often only in the record's key, and all such rows would become one.
+                    || (self.events.is_of_messages && self.events.is_upsert && self.is_key(name))
                     || self.settings.sequence.iter().any(|sequence| same_name(sequence, name)))
         };
         let stored = own.iter().map(|field| column(field.name(), field.data_type(), is_required(field.name())));

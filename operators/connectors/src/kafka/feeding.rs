@@ -30,13 +30,14 @@ impl Feeder {
             let outcomes = self.read_shares(nth, files, topic, context)?;
             topic.check_same_topic(context.observer)?;
             let mut leftovers = Vec::new();
-            for TopicOutcome { rows, next, leftover } in outcomes {
+            for TopicOutcome { rows, next, keys_differ, leftover } in outcomes {
                 self.rows += rows;
+                topic.position.keys_differ |= keys_differ;
                 topic.position.advance(next);
                 leftovers.extend(leftover);
             }
             self.end_records(files, topic, context)?;
-            for RecordBatch { messages, next } in leftovers {
+            for RecordBatch { messages, next, .. } in leftovers {
                 self.writer.reserve_epoch();
                 self.rejects.add_messages(&topic.address.to_string(), &messages)?;
                 if let Some(mut planned) = topic.plan(messages, &mut files.planner, context.observer)? {

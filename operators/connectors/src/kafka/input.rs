@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use differential_deltalake_core::error::{ErrorKind, Result, bail, error};
-use differential_deltalake_core::options::{WriteMode, spell};
+use differential_deltalake_core::options::spell;
 use differential_deltalake_delta::runtime;
 use differential_deltalake_formats::{InputReader, Messages, OnChanged, RecordPart};
 
@@ -181,16 +181,17 @@ impl TopicInput {
 
     pub fn rules(&self, planner: &FilePlanner) -> RecordRules {
         let (settings, events) = (&planner.settings, &planner.events);
-        let has_events = self.latest.as_ref().is_some_and(|own| own.1) || !planner.conventions.source_tables.is_empty();
         let tombstones = match () {
-            // A change event that deletes has come before it, with the sequence that a history needs.
-            () if !events.is_upsert || (settings.sink.write_mode == WriteMode::History && has_events) => {
-                Tombstones::Skip
-            }
+            () if !events.is_upsert => Tombstones::Skip,
             () if !self.can_delete => Tombstones::Refuse,
-            () => Tombstones::Delete { keys: events.keys.clone(), others: events.sequence.clone() },
+            () => {
+                let (keys, others) = (events.keys.clone(), events.sequence.clone());
+                Tombstones::Delete { keys, others, keys_differ: self.position.keys_differ }
+            }
         };
-        RecordRules::new(tombstones, settings.topic.columns.contains_key(&RecordPart::Key))
+        let column = settings.topic.columns.get(&RecordPart::Key);
+        let needs_keys = events.is_upsert && column.is_some_and(|name| planner.is_direct() && planner.is_key(name));
+        RecordRules { needs_keys, ..RecordRules::new(tombstones, column.is_some()) }
     }
 
     /// Plans some records as a file. `None` if no record so far has had a column.
@@ -211,6 +212,14 @@ impl TopicInput {
             check_events(planner, &planned)?;
             if planner.events.is_upsert && self.can_delete && planner.events.keys.is_empty() {
                 bail!(Options, "{} holds change events; name their table's primary key in `merge_keys`", self.address);
+            }
+            if planned.has_truncate && self.state.as_ref().is_some_and(|own| own.ranges.len() > 1) {
+                bail!(
+                    Data,
+                    "{} has a truncate event, whose place among the other partitions' events is unknown; have the \
+                     connector write a new snapshot to a topic with one partition, and load that into a new table",
+                    self.address
+                );
             }
             if planner.events.refuses_repeats {
                 bail!(

@@ -25,6 +25,9 @@ pub struct TopicPosition {
     id: String,
     /// For each partition, the first offset that was read and the next one to read.
     partitions: BTreeMap<i32, (i64, i64)>,
+    /// Whether a record has shown that the topic's keys are not the merge keys, so that a key cannot say what to delete.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keys_differ: bool,
 }
 
 impl TopicPosition {

@@ -13,6 +13,8 @@ pub enum Tombstones {
     Delete {
         keys: Vec<String>,
         others: Vec<String>,
+        /// Whether an earlier record has shown that the topic's keys are not the merge keys.
+        keys_differ: bool,
     },
     /// It is a bad record, since the delete could not be applied.
     Refuse,
@@ -22,6 +24,8 @@ pub enum Tombstones {
 pub struct RecordRules {
     pub tombstones: Tombstones,
     pub keeps_keys: bool,
+    /// Whether a record with no key is a bad one.
+    pub needs_keys: bool,
     /// A batch ends once it has this many records or bytes.
     pub most_records: usize,
     pub most_bytes: usize,
@@ -30,7 +34,7 @@ pub struct RecordRules {
 impl RecordRules {
     /// For batches that stay in the processor's cache while they are parsed.
     pub fn new(tombstones: Tombstones, keeps_keys: bool) -> Self {
-        Self { tombstones, keeps_keys, most_records: 8192, most_bytes: 4 << 20 }
+        Self { tombstones, keeps_keys, needs_keys: false, most_records: 8192, most_bytes: 4 << 20 }
     }
 }
 
@@ -39,4 +43,6 @@ pub struct RecordBatch {
     pub messages: Messages,
     /// Each partition's next offset after these records.
     pub next: BTreeMap<i32, i64>,
+    /// Whether a record so far has shown that the topic's keys are not the merge keys.
+    pub keys_differ: bool,
 }

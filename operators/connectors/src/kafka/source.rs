@@ -142,7 +142,10 @@ impl<'scope> SourceKafka<'scope> for Scope<'scope, u64> {
         let work = move |SourceSplit { epoch, ranges, .. }| {
             let (options, consumer) = (options.clone(), consumer.clone());
             let read = move |deliver: Deliver<_>| {
-                let rules = RecordRules::new(Tombstones::Delete { keys: Vec::new(), others: Vec::new() }, true);
+                let rules = RecordRules::new(
+                    Tombstones::Delete { keys: Vec::new(), others: Vec::new(), keys_differ: false },
+                    true,
+                );
                 consumer.read((&options.address, &options.topic, options.follow), (&ranges, &rules), &mut |batch| {
                     deliver(decode(&batch.messages)?.into_iter().map(|record| (record, epoch, 1)).collect())
                         .map(|()| true)

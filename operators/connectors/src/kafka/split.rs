@@ -57,6 +57,7 @@ pub struct TopicOutcome {
     pub rows: u64,
     /// Each partition's next offset after the rows that were sent.
     pub next: BTreeMap<i32, i64>,
+    pub keys_differ: bool,
     /// The records after those, if they need more than the split's reader: a new column, the rejects file or the table.
     pub leftover: Option<RecordBatch>,
 }
@@ -70,6 +71,7 @@ impl TopicSplit {
     ) -> Result<TopicOutcome> {
         let (mut outcome, mut bytes) = (TopicOutcome::default(), 0);
         consumer.read((&self.address, &settings.topic, self.follow), (&self.ranges, &self.rules), &mut |batch| {
+            outcome.keys_differ |= batch.keys_differ;
             if batch.messages.origins.is_empty() {
                 outcome.next = batch.next;
                 return deliver(None).map(|()| true);

@@ -1,5 +1,6 @@
 //! What the database's catalog says of its tables.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
@@ -10,7 +11,7 @@ use serde::Deserialize;
 use super::client::Connection;
 use super::values::data_type;
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 pub struct Column {
     pub name: String,
     /// It is never given to another column of the table.
@@ -20,13 +21,25 @@ pub struct Column {
     base_id: u32,
     modifier: i32,
     dimensions: u32,
+    /// The stored type, if it does not follow from the column's own.
     #[serde(skip)]
-    is_text: bool,
+    stored_as: Option<DataType>,
 }
 
 impl Column {
+    /// A column that the table no longer has.
+    pub fn dropped(name: &str, number: i32, data_type: DataType) -> Self {
+        Self { name: name.into(), number, stored_as: Some(data_type), ..Self::default() }
+    }
+
+    /// Whether `wanted` is its `SCHEMA.TABLE.COLUMN`, which may be quoted, may lack `public.`, and may be in another case.
+    pub fn is_named(&self, table: &str, wanted: &str) -> bool {
+        let (own, wanted) = (format!("{table}.{}", self.name).to_lowercase(), wanted.replace('"', "").to_lowercase());
+        own == wanted || own.strip_prefix("public.") == Some(&wanted)
+    }
+
     pub fn data_type(&self) -> DataType {
-        if self.is_text { DataType::Utf8 } else { data_type(self.base_id, self.modifier, self.dimensions) }
+        self.stored_as.clone().unwrap_or_else(|| data_type(self.base_id, self.modifier, self.dimensions))
     }
 }
 
@@ -41,15 +54,17 @@ pub struct Relation {
     identity: char,
     /// It changes when the rows are written anew.
     pub file: u32,
-    /// The transactions that made it a partition, and that created it.
-    pub attached: Option<String>,
-    pub created: Option<String>,
+    /// The transaction and the command in it that made it a partition, and those that created it.
+    pub attached: Option<(u32, u32)>,
+    pub created: (u32, u32),
+    /// If it is true, it has never been anything else.
+    pub was_created_as_partition: bool,
     /// It changes with the definition of any column.
     pub attributes: Option<u64>,
     /// The columns that were added with a default, which the rows of that time have without a change in the log.
     pub with_defaults: Vec<String>,
-    /// The id of its entry in our publication.
-    pub membership: Option<u32>,
+    /// The id of its entry in our publication, and the transaction that last set the publication's options.
+    pub membership: Option<String>,
     /// The columns of the index that is its replica identity, or else of its primary key.
     keys: Vec<String>,
 }
@@ -64,7 +79,9 @@ pub struct Table {
     pub columns: Vec<Column>,
     /// The generated columns, which the log does not have.
     #[serde(skip)]
-    pub left_out: Vec<String>,
+    pub left_out: Vec<Column>,
+    /// What its values' texts depend on, by id: each label of an enum, and the fields of each composite type.
+    pub type_parts: BTreeMap<u32, String>,
     /// The table comes first.
     relations: Vec<Relation>,
 }
@@ -82,6 +99,11 @@ impl Table {
         &self.relations[0]
     }
 
+    /// Its partitions at every level.
+    pub fn partitions(&self) -> &[Relation] {
+        &self.relations[1..]
+    }
+
     /// The relations that hold rows.
     pub fn leaves(&self) -> impl Iterator<Item = &Relation> {
         self.relations.iter().filter(|own| own.kind != 'p')
@@ -90,7 +112,7 @@ impl Table {
     /// It is empty if rows are known by all their values.
     pub fn keys(&self) -> &[String] {
         let keys = &self.root().keys;
-        if keys.iter().any(|key| self.left_out.contains(key)) { &[] } else { keys }
+        if self.left_out.iter().any(|own| keys.contains(&own.name)) { &[] } else { keys }
     }
 
     /// The relations that the publication should name. A new partition inherits a primary key, but no other replica
@@ -189,10 +211,10 @@ impl Selection {
         let mut tables: Vec<Table> =
             connection.query(&sql.replace("{publication}", &escape_literal(&self.publication)))?;
         for table in &mut tables {
-            table.left_out = table.columns.extract_if(.., |own| own.is_generated).map(|own| own.name).collect();
+            table.left_out = table.columns.extract_if(.., |own| own.is_generated).collect();
             let name = table.full_name();
             for column in &mut table.columns {
-                column.is_text = self.as_text.contains(&format!("{name}.{}", column.name));
+                column.stored_as = self.as_text.iter().any(|own| column.is_named(&name, own)).then_some(DataType::Utf8);
             }
         }
         Ok(tables)

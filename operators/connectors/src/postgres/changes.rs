@@ -44,7 +44,11 @@ impl RowBuilder {
         Self {
             name: table.full_name(),
             schema: batch_schema(table, has_times),
-            columns: table.columns.iter().map(|own| ColumnBuilder::new(&own.data_type())).collect(),
+            columns: table
+                .columns
+                .iter()
+                .map(|own| ColumnBuilder::new(&own.data_type(), table.keys().contains(&own.name)))
+                .collect(),
             times: has_times.then(|| TimestampMicrosecondBuilder::new().with_data_type(timestamp())),
             diffs: Vec::new(),
             bytes: 0,
@@ -70,7 +74,7 @@ impl RowBuilder {
         let (field, shown) = (self.schema.field(column), String::from_utf8_lossy(&value[..value.len().min(80)]));
         error!(
             Data,
-            "{}: column `{}` has the value {shown:?}, which Delta's {} cannot hold; store the column's text with {}",
+            "{}: column `{}` has the value {shown:?}, which Delta's {} cannot hold exactly; store the column's text with {}",
             self.name,
             field.name(),
             type_name(field.data_type()),

@@ -8,6 +8,7 @@ use super::catalog::Table;
 use super::changes::{Chunk, Gap, RowBuilder, Spool, TableChanges};
 use super::client::malformed;
 use super::pgoutput::{Lsn, RelationColumn, RowChange, Value};
+use super::plan::PlannedTable;
 
 /// A table, and the changes that it has had in the open epoch.
 pub struct TableDecoder {
@@ -15,6 +16,9 @@ pub struct TableDecoder {
     position: Lsn,
     /// Whether it will be copied anyway, so that changes which do not suit its columns are applied as far as they do.
     is_lenient: bool,
+    names: Vec<String>,
+    /// The name that each column had at that position, if it had one.
+    former_names: Vec<Option<String>>,
     keys: Vec<usize>,
     rows: RowBuilder,
     gaps: Vec<Gap>,
@@ -24,10 +28,27 @@ pub struct TableDecoder {
 }
 
 impl TableDecoder {
-    pub fn new(table: &Table, has_times: bool, (position, time): (Lsn, i64), is_lenient: bool) -> Self {
+    pub fn new(planned: &PlannedTable, (position, time): (Lsn, i64)) -> Self {
+        let (table, has_times, is_lenient) = (&planned.decoded(), planned.has_times(), planned.pending_copy.is_some());
+        let stored = planned.stored_origin.iter().filter(|_| is_lenient).flat_map(|own| own.table.names());
+        let stored: HashMap<_, _> = stored.collect();
+        let named = table.columns.iter().map(|own| (own.name.clone(), stored.get(&own.number).copied().cloned()));
+        let (names, former_names) = named.unzip();
         let keys = (0..table.columns.len()).filter(|at| table.keys().contains(&table.columns[*at].name)).collect();
         let (rows, changes) = (RowBuilder::new(table, has_times), TableChanges { time, ..TableChanges::default() });
-        Self { position, is_lenient, keys, rows, gaps: Vec::new(), changes, timed: Lsn(0) }
+        Self { position, is_lenient, names, former_names, keys, rows, gaps: Vec::new(), changes, timed: Lsn(0) }
+    }
+
+    /// The place of each of its columns among a relation's, which may still have their former names.
+    fn places(&self, columns: &[RelationColumn]) -> Vec<Option<usize>> {
+        let find = |name: &String| columns.iter().position(|own| own.name == *name);
+        let former = self.former_names.iter().flatten().filter_map(find);
+        let is_former = former.eq(0..columns.len());
+        let place = |(name, former): (_, &Option<String>)| {
+            let former = former.as_ref().and_then(find);
+            if is_former { former } else { find(name).or(former) }
+        };
+        self.names.iter().zip(&self.former_names).map(place).collect()
     }
 
     fn flush(&mut self, spool: &mut Spool) -> Result<()> {
@@ -127,13 +148,12 @@ impl Decoder {
     /// Takes a relation's columns as they were at the changes that follow. `table` is the one that it belongs to.
     pub fn on_relation(&mut self, id: u32, columns: &[RelationColumn], table: Option<(usize, &Table)>) {
         let route = |(nth, table): (usize, &Table)| {
-            let places = table.columns.iter().map(|own| columns.iter().position(|other| other.name == own.name));
             let fits = |own: &RelationColumn| {
                 let is_known =
                     table.columns.iter().any(|other| (&other.name, other.type_id) == (&own.name, own.type_id));
                 is_known && (own.is_identity || !(table.keys().is_empty() || table.keys().contains(&own.name)))
             };
-            Route { table: nth, places: places.collect(), fits: columns.iter().all(fits) }
+            Route { table: nth, places: self.tables[nth].places(columns), fits: columns.iter().all(fits) }
         };
         self.routes.insert(id, table.map(route));
     }

@@ -4,11 +4,10 @@
 //! partition comes and goes with its rows. So the catalog is compared with the stored definition, and a table whose
 //! rows may have changed in that way is copied again.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use differential_deltalake_core::error::Result;
 use differential_deltalake_core::row::schema::type_name;
-use postgres_protocol::escape::escape_literal;
 use serde::{Deserialize, Serialize};
 
 use super::catalog::{Relation, Table};
@@ -18,11 +17,16 @@ use super::client::Connection;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Definition {
     pub id: u32,
-    keys: Vec<String>,
+    pub keys: Vec<String>,
     /// Each column's name and stored type, by its number.
     columns: BTreeMap<i32, (String, String)>,
+    /// The numbers of the generated columns.
+    generated: BTreeSet<i32>,
+    type_parts: BTreeMap<u32, String>,
     /// The table's entry in the publication, if it is not published by its partitions.
-    membership: Option<u32>,
+    membership: Option<String>,
+    /// The transaction that attached each partition, at every level.
+    partitions: BTreeMap<u32, u32>,
     leaves: BTreeMap<u32, Leaf>,
 }
 
@@ -30,7 +34,7 @@ pub struct Definition {
 struct Leaf {
     file: u32,
     attributes: Option<u64>,
-    membership: Option<u32>,
+    membership: Option<String>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -50,14 +54,24 @@ pub enum Difference {
 impl Definition {
     pub fn of(table: &Table) -> Self {
         let column = |own: &super::catalog::Column| (own.number, (own.name.clone(), type_name(&own.data_type())));
-        let leaf = |&Relation { id, file, attributes, membership, .. }| (id, Leaf { file, attributes, membership });
+        let leaf = |own: &Relation| {
+            (own.id, Leaf { file: own.file, attributes: own.attributes, membership: own.membership.clone() })
+        };
         Self {
             id: table.id,
             keys: table.keys().into(),
             columns: table.columns.iter().map(column).collect(),
-            membership: table.root().membership,
+            generated: table.left_out.iter().map(|own| own.number).collect(),
+            type_parts: table.type_parts.clone(),
+            membership: table.root().membership.clone(),
+            partitions: table.partitions().iter().filter_map(|own| Some((own.id, own.attached?.0))).collect(),
             leaves: table.leaves().map(leaf).collect(),
         }
+    }
+
+    /// The number and the name of each column.
+    pub fn names(&self) -> impl Iterator<Item = (i32, &String)> {
+        self.columns.iter().map(|(number, (name, _))| (*number, name))
     }
 
     /// The same, as if the table were not published.
@@ -80,7 +94,7 @@ impl Definition {
                 Difference::Breaking(format!("its column `{name}` was {what}"))
             }
             () if self.membership != now.membership || kept().any(|(old, new)| old.membership != new.membership) => {
-                Difference::Unpublished("it has been out of the publication".into())
+                Difference::Unpublished("its entry in the publication has changed".into())
             }
             () if self.keys != now.keys => Difference::NeedsCopy("its key has changed".into()),
             () if let Some(((name, old), Some((_, new)))) = columns().find(|(old, new)| Some(*old) != *new) => {
@@ -88,6 +102,15 @@ impl Definition {
             }
             () if let Some((_, (name, _))) = added.iter().find(|(_, (name, _))| has_default(name)) => {
                 Difference::NeedsCopy(format!("it has gained the column `{name}`, with a default"))
+            }
+            () if let Some((_, (name, _))) = added.iter().find(|(number, _)| self.generated.contains(number)) => {
+                Difference::NeedsCopy(format!("its column `{name}` is no longer generated"))
+            }
+            () if has_changed(&self.type_parts, &now.type_parts) => {
+                Difference::NeedsCopy("the type of a column was altered, and with it the text of its values".into())
+            }
+            () if has_changed(&self.partitions, &now.partitions) => {
+                Difference::NeedsCopy("a partition was detached, and attached again".into())
             }
             () if kept().any(|(old, new)| old.file != new.file && old.attributes != new.attributes) => {
                 Difference::NeedsCopy("its columns were altered and its rows written anew".into())
@@ -103,18 +126,32 @@ impl Definition {
 
     /// A new partition whose rows may not all be in the stream. One that was created as a partition has no such rows.
     fn attached_with_rows<'a>(&self, table: &'a Table, connection: &mut Connection) -> Result<Option<&'a str>> {
-        for leaf in table.leaves().filter(|leaf| !self.leaves.contains_key(&leaf.id)) {
-            let created = escape_literal(leaf.created.as_deref().unwrap_or_default());
-            // The transaction that created it may have filled it before it attached it.
-            let filled = format!(
-                "SELECT 1 FROM {} WHERE tableoid = {} AND xmin::text = {created} LIMIT 1",
-                table.root().sql_name,
-                leaf.id
-            );
-            if self.membership.is_none() || leaf.attached != leaf.created || !connection.row(&filled)?.is_empty() {
-                return Ok(Some(&leaf.sql_name));
+        for own in table.partitions().iter().filter(|own| !self.partitions.contains_key(&own.id)) {
+            let (is_leaf, (created, first)) = (table.leaves().any(|leaf| leaf.id == own.id), own.created);
+            let may_have_rows = match own.attached {
+                _ if self.membership.is_none() => true,
+                _ if own.was_created_as_partition => false,
+                // Its transaction may have filled it in between. Under a savepoint, only the command shows that.
+                Some((attached, last)) if is_leaf && attached == created => {
+                    let filled = format!(
+                        "SELECT 1 FROM {} WHERE tableoid = {} AND (xmin::text = '{created}' \
+                         OR cmin::text::int8 BETWEEN {first} + 1 AND {last}) LIMIT 1",
+                        table.root().sql_name,
+                        own.id
+                    );
+                    !connection.row(&filled)?.is_empty()
+                }
+                _ => true,
+            };
+            if may_have_rows {
+                return Ok(Some(&own.sql_name));
             }
         }
         Ok(None)
     }
+}
+
+/// Whether a key that both have has another value now.
+fn has_changed<V: PartialEq>(old: &BTreeMap<u32, V>, new: &BTreeMap<u32, V>) -> bool {
+    old.iter().any(|(id, old)| new.get(id).is_some_and(|new| new != old))
 }

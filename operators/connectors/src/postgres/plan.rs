@@ -6,12 +6,12 @@ use arrow::datatypes::{DataType, SchemaRef};
 use differential_deltalake_core::error::{ErrorKind, Result, bail, error};
 use differential_deltalake_core::options::{ENABLE_LOCAL_TIMES, Restart, SinkConfig, WriteMode, spell_option};
 use differential_deltalake_core::row::evolution::widens;
-use differential_deltalake_core::row::layout::VALID_FROM;
-use differential_deltalake_core::row::schema::{ByName, type_name};
+use differential_deltalake_core::row::layout::{VALID_FROM, VALID_TO};
+use differential_deltalake_core::row::schema::{ByName, position, type_name};
 use differential_deltalake_delta::history::History;
 use differential_deltalake_delta::stream::peek::{self, StreamPreview, TableUsage};
 
-use super::catalog::Table;
+use super::catalog::{Column, Table};
 use super::changes::batch_schema;
 use super::client::Connection;
 use super::definition::{Definition, Difference};
@@ -40,6 +40,8 @@ pub struct PlannedTable {
     pub frontier: u64,
     /// The stored columns that a history must widen first, by lower-case name.
     pub wider: BTreeMap<String, DataType>,
+    /// A history's columns that the table has dropped, and that the changes before the copy may still have.
+    dropped: Vec<Column>,
 }
 
 /// What all tables are planned with.
@@ -56,6 +58,13 @@ impl PlannedTable {
         let (name, is_history) = (table.full_name(), shared.write_mode == WriteMode::History);
         if is_history && table.keys().is_empty() {
             bail!(Options, "{name} has no key, so it can have no history; give it a primary key, or leave it out");
+        } else if is_history
+            && [VALID_FROM, VALID_TO].iter().any(|own| position(table.arrow_schema().fields(), own).is_some())
+        {
+            bail!(
+                Schema,
+                "{name} has a column `{VALID_FROM}` or `{VALID_TO}`, which a history adds; leave the table out"
+            );
         }
         let write_mode = if table.keys().is_empty() {
             WriteMode::Mirror
@@ -101,20 +110,34 @@ impl PlannedTable {
                 if is_history { String::new() } else { format!(", or {} over those", resnapshot_remedy(&name)) };
             bail!(Options, "{location} has rows that do not come from {name}; use another folder{other}");
         }
-        let mut wider = BTreeMap::new();
+        if let Some(own) = origin.as_ref().filter(|own| is_history && own.table.keys != table.keys()) {
+            bail!(
+                Schema,
+                "{name}: its key is now ({}), and the history is by ({}); move {location} away, which begins another",
+                table.keys().join(", "),
+                own.table.keys.join(", ")
+            );
+        }
+        let (mut wider, mut dropped) = (BTreeMap::new(), Vec::new());
         for old in preview.iter().filter(|_| is_history && !is_blank).map(|own| own.table_spec.columns()) {
             let (old, new) = (old?, table.arrow_schema());
             let old = ByName::new(old.fields());
+            let is_gone = |(number, name): &(i32, &String)| {
+                table.columns.iter().all(|own| own.number != *number) && position(new.fields(), name).is_none()
+            };
+            for (number, name) in origin.iter().flat_map(|own| own.table.names()).filter(is_gone) {
+                dropped.extend(old.field(name).map(|own| Column::dropped(name, number, own.data_type().clone())));
+            }
             for (old, new) in new.fields().iter().filter_map(|new| Some((old.field(new.name())?, new))) {
                 if widens(old.data_type(), new.data_type())
-                    || (new.data_type().is_string() && !old.data_type().is_string())
+                    || (new.data_type().is_string() && !old.data_type().is_string() && !old.data_type().is_nested())
                 {
                     wider.insert(new.name().to_lowercase(), new.data_type().clone());
                 } else if old.data_type() != new.data_type() && !widens(new.data_type(), old.data_type()) {
                     let ([old, to], column) = ([old, new].map(|own| type_name(own.data_type())), new.name());
                     bail!(
                         Schema,
-                        "{name}: `{column}` is now {to}, and the history has {old}; begin another in a new folder"
+                        "{name}: `{column}` is now {to}, and the history has {old}; move {location} away, which begins another"
                     );
                 }
             }
@@ -138,6 +161,7 @@ impl PlannedTable {
             pending_copy: None,
             frontier,
             wider,
+            dropped,
         })
     }
 
@@ -145,8 +169,16 @@ impl PlannedTable {
         self.options.write_mode == WriteMode::History
     }
 
+    /// The table with the columns that its changes are read into.
+    pub fn decoded(&self) -> Table {
+        let mut table = self.table.clone();
+        table.columns.extend(self.dropped.iter().filter(|_| self.pending_copy.is_some()).cloned());
+        table.columns.sort_by_key(|own| own.number);
+        table
+    }
+
     pub fn schema(&self) -> SchemaRef {
-        batch_schema(&self.table, self.has_times())
+        batch_schema(&self.decoded(), self.has_times())
     }
 
     /// Decides how the table starts, and returns why it is to be copied again, if so. `asked` is such a reason.
@@ -196,7 +228,8 @@ impl PlannedTable {
         };
         let waits = self.has_times() && can_stream && !all.has_caught_up;
         self.plan_copy(waits);
-        Ok(Some(reason).filter(|_| !waits))
+        // A history that has just caught up has had its note.
+        Ok(Some(reason).filter(|_| !(all.has_caught_up && is_unfinished)))
     }
 
     fn plan_copy(&mut self, waits: bool) {
@@ -207,6 +240,8 @@ impl PlannedTable {
             let replaces = !self.has_times() || self.stored_origin.is_none();
             (self.origin.copy, self.resumed) = (copy, None);
             (self.options.anew, self.options.overwrite_schema) = (replaces, replaces);
+            // A session's columns are final, and a sink that knows this writes the copy while it arrives.
+            self.options.schema_evolution = !replaces;
         }
     }
 }

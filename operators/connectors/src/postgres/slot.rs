@@ -14,6 +14,10 @@ use super::pgoutput::Lsn;
 /// The server takes a moment to notice that a killed run has gone.
 const RELEASE_WAIT: Duration = Duration::from_secs(10);
 
+/// Whether the publication `p` leaves out no change of its tables. Before PostgreSQL 15 it has no filters.
+const IS_WHOLE: &str = "pubinsert AND pubupdate AND pubdelete AND pubtruncate AND NOT pubviaroot AND NOT EXISTS \
+    (SELECT FROM pg_publication_rel m WHERE prpubid = p.oid AND jsonb_strip_nulls(to_jsonb(m)) ?| '{prqual,prattrs}')";
+
 pub fn new_name() -> String {
     format!("ddlake_{}", &uuid::Uuid::new_v4().simple().to_string()[..12])
 }
@@ -71,8 +75,7 @@ impl SlotState {
     /// Waits until no other run uses the slot. `None` if there is no such slot.
     pub fn read(control: &mut Connection, name: &str) -> Result<Option<Self>> {
         let sql = format!(
-            "SELECT *, EXISTS (SELECT FROM pg_publication WHERE pubname = slot_name AND pubinsert AND pubupdate AND pubdelete \
-             AND pubtruncate AND NOT pubviaroot) AS has_publication \
+            "SELECT *, EXISTS (SELECT FROM pg_publication p WHERE pubname = slot_name AND {IS_WHOLE}) AS has_publication \
              FROM pg_replication_slots WHERE slot_name = {} AND database = current_database()",
             escape_literal(name)
         );
@@ -139,7 +142,7 @@ pub fn publish<'a>(control: &mut Connection, name: &str, wanted: impl Iterator<I
         members: Option<BTreeMap<u32, String>>,
     }
     let found = control.query::<Publication>(&format!(
-        "SELECT pubinsert AND pubupdate AND pubdelete AND pubtruncate AND NOT pubviaroot AS is_whole, \
+        "SELECT {IS_WHOLE} AS is_whole, \
          (SELECT json_object_agg(prrelid, prrelid::regclass) FROM pg_publication_rel WHERE prpubid = p.oid) AS members \
          FROM pg_publication p WHERE pubname = {}",
         escape_literal(name)

@@ -78,11 +78,15 @@ impl Replication {
             if let Some(other) = table.leaves().find_map(|leaf| owners.insert(leaf.id, table.full_name())) {
                 bail!(Options, "{other} and {} share a partition; name only one of them", table.full_name());
             }
-            for column in &table.left_out {
+            for column in table.left_out.iter().map(|own| &own.name) {
                 let note =
                     format!("{}: `{column}` is left out, since the log lacks generated columns", table.full_name());
                 memory.note_once(note, observer);
             }
+        }
+        let has = |table: &Table, name: &str| table.columns.iter().any(|own| own.is_named(&table.full_name(), name));
+        for name in self.as_text.iter().filter(|name| !tables.iter().any(|own| has(own, name))) {
+            memory.note_once(format!("`as_text` names {name}, which is no replicated SCHEMA.TABLE.COLUMN"), observer);
         }
         for name in progress.tables.keys().filter(|name| !tables.iter().any(|own| own.full_name() == **name)) {
             memory.note_once(format!("{name} is no longer replicated, and its Delta table stays as it is"), observer);
@@ -210,9 +214,7 @@ impl Replication {
         let is_bounded = !self.follow || tables.iter().any(|own| own.pending_copy.is_some());
         let end = is_bounded.then(|| slot::current_position(&mut control)).transpose()?;
         stream::start(&mut connection, &progress.slot, first)?;
-        let decoder = |(own, start): (&PlannedTable, &Position)| {
-            TableDecoder::new(&own.table, own.has_times(), (start.cut.lsn, start.time), own.pending_copy.is_some())
-        };
+        let decoder = |(own, start): (_, &Position)| TableDecoder::new(own, (start.cut.lsn, start.time));
         let reader = SlotReader {
             connection,
             decoder: Decoder::new(tables.iter().zip(&positions).map(decoder).collect()),

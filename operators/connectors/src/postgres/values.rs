@@ -49,8 +49,9 @@ pub enum ColumnBuilder {
     Float(Float32Builder),
     Double(Float64Builder),
     Decimal(Decimal128Builder, u8, i8),
-    Date(Date32Builder),
-    Timestamp(TimestampMicrosecondBuilder),
+    /// These two also say whether they take the infinities.
+    Date(Date32Builder, bool),
+    Timestamp(TimestampMicrosecondBuilder, bool),
     /// It is checked to be UTF-8 when it is finished.
     Text(BinaryBuilder),
     Binary(BinaryBuilder),
@@ -59,7 +60,8 @@ pub enum ColumnBuilder {
 }
 
 impl ColumnBuilder {
-    pub fn new(data_type: &DataType) -> Self {
+    /// A key takes no infinity, since it could not be told from the day that stands for it.
+    pub fn new(data_type: &DataType, is_key: bool) -> Self {
         match data_type {
             DataType::Boolean => Self::Boolean(Default::default()),
             DataType::Int16 => Self::Short(Default::default()),
@@ -70,12 +72,12 @@ impl ColumnBuilder {
             DataType::Decimal128(precision, scale) => {
                 Self::Decimal(Decimal128Builder::new().with_data_type(data_type.clone()), *precision, *scale)
             }
-            DataType::Date32 => Self::Date(Default::default()),
+            DataType::Date32 => Self::Date(Default::default(), !is_key),
             DataType::Timestamp(..) => {
-                Self::Timestamp(TimestampMicrosecondBuilder::new().with_data_type(data_type.clone()))
+                Self::Timestamp(TimestampMicrosecondBuilder::new().with_data_type(data_type.clone()), !is_key)
             }
             DataType::Binary => Self::Binary(Default::default()),
-            DataType::List(item) => Self::List(item.clone(), Self::new(item.data_type()).into(), Vec::new()),
+            DataType::List(item) => Self::List(item.clone(), Self::new(item.data_type(), is_key).into(), Vec::new()),
             _ => Self::Text(Default::default()),
         }
     }
@@ -96,10 +98,12 @@ impl ColumnBuilder {
             Self::Double(own) => own.append_option(parsed(value, |bytes| str::from_utf8(bytes).ok()?.parse().ok())?),
             Self::Decimal(own, precision, scale) => own
                 .append_option(parsed(value, |bytes| text::decimal(str::from_utf8(bytes).ok()?, *precision, *scale))?),
-            Self::Date(own) => {
-                own.append_option(parsed(value, |bytes| instant(bytes)?.div_euclid(DAY).try_into().ok())?)
+            Self::Date(own, takes_infinity) => own.append_option(parsed(value, |bytes| {
+                instant(bytes, *takes_infinity)?.div_euclid(DAY).try_into().ok()
+            })?),
+            Self::Timestamp(own, takes_infinity) => {
+                own.append_option(parsed(value, |bytes| instant(bytes, *takes_infinity))?)
             }
-            Self::Timestamp(own) => own.append_option(parsed(value, instant)?),
             Self::Text(own) => own.append_option(value),
             Self::Binary(own) => own.append_option(parsed(value, hexadecimal)?),
             Self::List(_, items, lengths) => lengths.push(parsed(value, |bytes| push_items(bytes, items))?),
@@ -117,8 +121,8 @@ impl ColumnBuilder {
             Self::Float(own) => Arc::new(own.finish()),
             Self::Double(own) => Arc::new(own.finish()),
             Self::Decimal(own, ..) => Arc::new(own.finish()),
-            Self::Date(own) => Arc::new(own.finish()),
-            Self::Timestamp(own) => Arc::new(own.finish()),
+            Self::Date(own, _) => Arc::new(own.finish()),
+            Self::Timestamp(own, _) => Arc::new(own.finish()),
             Self::Text(own) => Arc::new(StringArray::try_from_binary(own.finish()).ok()?),
             Self::Binary(own) => Arc::new(own.finish()),
             Self::List(field, items, lengths) => {
@@ -150,10 +154,10 @@ fn hexadecimal(bytes: &[u8]) -> Option<Vec<u8>> {
 }
 
 /// Microseconds since 1970 of a date, or of a timestamp in UTC.
-fn instant(bytes: &[u8]) -> Option<i64> {
+fn instant(bytes: &[u8], takes_infinity: bool) -> Option<i64> {
     match bytes {
-        b"infinity" => return Some((i64::from(LAST_DAY) + 1) * DAY - 1),
-        b"-infinity" => return Some(i64::from(FIRST_DAY) * DAY),
+        b"infinity" if takes_infinity => return Some((i64::from(LAST_DAY) + 1) * DAY - 1),
+        b"-infinity" if takes_infinity => return Some(i64::from(FIRST_DAY) * DAY),
         _ => {}
     }
     let (own, is_before_christ) = bytes.strip_suffix(b" BC").map_or((bytes, false), |own| (own, true));
@@ -211,7 +215,7 @@ mod tests {
     ];
 
     fn read(id: u32, dimensions: u32, text: &[u8]) -> Option<ArrayRef> {
-        let mut builder = ColumnBuilder::new(&data_type(id, -1, dimensions));
+        let mut builder = ColumnBuilder::new(&data_type(id, -1, dimensions), false);
         builder.push(Some(text))?;
         builder.finish()
     }

@@ -20,15 +20,21 @@ impl DeleteMarks {
         Ok(Self(Some((parse(read.fields())?, read.into()))))
     }
 
-    /// The diffs of `batch`, with a delete in place of each insert that is marked.
-    pub fn apply<'a>(&self, batch: &RecordBatch, diffs: &'a [i64]) -> Result<Cow<'a, [i64]>> {
-        let Some((filter, columns)) = &self.0 else { return Ok(diffs.into()) };
+    /// Whether each row is marked. `None` without a condition.
+    pub fn find(&self, batch: &RecordBatch) -> Result<Option<Vec<bool>>> {
+        let Some((filter, columns)) = &self.0 else { return Ok(None) };
         let marked = filter.evaluate(&recast(batch, columns)?);
         let marked = marked.map_err(|cause| error!(Data(cause), "`delete_when` failed ({cause}); correct it"))?;
-        Ok(marked
-            .iter()
+        Ok(Some(marked.iter().map(|mark| mark == Some(true)).collect()))
+    }
+
+    /// The diffs of `batch`, with a delete in place of each insert that is marked.
+    pub fn apply<'a>(&self, batch: &RecordBatch, diffs: &'a [i64]) -> Result<Cow<'a, [i64]>> {
+        let Some(marks) = self.find(batch)? else { return Ok(diffs.into()) };
+        Ok(marks
+            .into_iter()
             .zip(diffs)
-            .map(|(mark, diff)| if mark == Some(true) && *diff > 0 { -1 } else { *diff })
+            .map(|(is_marked, diff)| if is_marked && *diff > 0 { -1 } else { *diff })
             .collect())
     }
 }

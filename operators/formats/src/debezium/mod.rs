@@ -90,7 +90,7 @@ enum RecordKind {
 }
 
 impl EventOptions {
-    fn kind(&self, record: &JsonObject) -> RecordKind {
+    fn kind(&self, record: &JsonObject, schema: Option<&str>) -> RecordKind {
         let has = |name: &str| record.iter().any(|(own, _)| own == name);
         let is_object = |name| member(record, name).is_some_and(|raw| raw.starts_with('{'));
         match member(record, "op").map(|op| op.trim_matches('"')) {
@@ -103,6 +103,8 @@ impl EventOptions {
             _ if is_object("source") && has("ddl") && has("databaseName") => RecordKind::Marker,
             _ if record.len() == 1 && has("ts_ms") => RecordKind::Heartbeat,
             _ if self.has_unmarked_events => RecordKind::Flattened,
+            // Kafka Connect's JSON has a row inside a wrapper with its schema.
+            _ if self.is_upsert && self.is_of_messages && schema.is_some() => RecordKind::Flattened,
             _ => RecordKind::Other,
         }
     }
@@ -110,8 +112,8 @@ impl EventOptions {
     /// Whether a file that begins with these records holds change events.
     pub fn are_events<'a>(&self, records: impl Iterator<Item = &'a str>) -> bool {
         let mut may_be_rows = self.is_of_messages;
-        for (record, _) in records.filter_map(|record| unwrap_payload(record).ok().flatten()) {
-            match self.kind(&record) {
+        for (record, schema) in records.filter_map(|record| unwrap_payload(record).ok().flatten()) {
+            match self.kind(&record, schema) {
                 RecordKind::Event | RecordKind::Flattened | RecordKind::Marker => return true,
                 RecordKind::Heartbeat => may_be_rows = !self.is_upsert || self.keys.iter().any(|key| key == "ts_ms"),
                 RecordKind::Other => return false,
@@ -140,6 +142,16 @@ pub fn unwrap_payload(text: &str) -> Result<Option<(JsonObject<'_>, Option<&str>
     member(&outer, "payload").map(|payload| Ok((json::record(payload)?, member(&outer, "schema")))).transpose()
 }
 
+/// Whether a record is a change event that deletes.
+pub fn is_delete_event(text: &str) -> bool {
+    unwrap_payload(text).ok().flatten().is_some_and(|(record, _)| {
+        let text = |name| member(&record, name).unwrap_or_default().trim_matches('"');
+        (text("op") == "d" && member(&record, "before").is_some())
+            || text(OPERATION) == "d"
+            || flattened::is_deleted(text(DELETED)).unwrap_or(false)
+    })
+}
+
 /// Reads the events of one block.
 pub struct EventReader<'a> {
     events: &'a EventOptions,
@@ -163,7 +175,7 @@ impl<'a> EventReader<'a> {
     pub fn rows(&mut self, text: &'a str) -> Result<Vec<JsonRow<'a>>, ParseError> {
         let Some((envelope, schema)) = unwrap_payload(text)? else { return Ok(Vec::new()) };
         let op = member(&envelope, "op").unwrap_or_default().trim_matches('"');
-        match (op, self.events.kind(&envelope)) {
+        match (op, self.events.kind(&envelope, schema)) {
             (_, RecordKind::Flattened) => return self.flattened(envelope, schema).map(|row| vec![row]),
             ("c" | "r" | "u" | "d" | "t", _) => {}
             ("m", _) | (_, RecordKind::Marker | RecordKind::Heartbeat) => return Ok(Vec::new()),
@@ -406,11 +418,11 @@ pub fn rows<'a>(
     rows: &mut Vec<JsonRow<'a>>,
 ) -> Result<(), ParseError> {
     match (reader, text.strip_prefix(KEY_DELETE).filter(|_| options.is_of_messages)) {
-        (_, Some(key)) => rows.push(JsonRow { diff: KEY_DELETE_DIFF, ..json::record(key)?.into() }),
+        (_, Some(key)) => rows.push(JsonRow { diff: KEY_DELETE_DIFF, ..JsonRow::parse(key)? }),
         (Some(reader), _) => rows.extend(reader.rows(text)?),
         _ if options.is_raw => rows.extend(unwrap_payload(text)?.map(|(envelope, _)| envelope.into())),
         _ if text == "null" => {}
-        _ => rows.push(json::record(text)?.into()),
+        _ => rows.push(JsonRow::parse(text)?),
     }
     Ok(())
 }

@@ -69,12 +69,18 @@ impl JsonLayout {
     pub fn records(self, block: &Block) -> impl Iterator<Item = (u64, &str)> {
         let mut line = block.line;
         let newlines = |text: &str| memchr::memchr_iter(b'\n', text.as_bytes()).count() as u64;
-        let end = char::from(if self == Self::Lines { b'\n' } else { RECORD_SEPARATOR });
-        block.text.split_inclusive(end).filter_map(move |segment| {
+        let (text, mut start) = (&*block.text, 0);
+        let ends = memchr::memchr_iter(if self == Self::Lines { b'\n' } else { RECORD_SEPARATOR }, text.as_bytes());
+        ends.chain([text.len()]).filter_map(move |end| {
+            let segment = &text[std::mem::replace(&mut start, end + 1)..end];
             let record = segment.trim_start_matches([' ', '\t', '\r', '\n', '\u{feff}']);
-            let first = line + newlines(&segment[..segment.len() - record.len()]);
-            line += newlines(segment);
-            Some((first, record.trim_end_matches(end).trim_ascii_end())).filter(|(_, record)| !record.is_empty())
+            let (before, within) = match self {
+                Self::Lines => (0, 1),
+                _ => (newlines(&segment[..segment.len() - record.len()]), newlines(segment)),
+            };
+            let first = line + before;
+            line += within;
+            Some((first, record.trim_ascii_end())).filter(|(_, record)| !record.is_empty())
         })
     }
 }
@@ -149,15 +155,15 @@ struct BorrowedText<'a>(#[serde(borrow)] Cow<'a, str>);
 /// An object's names and values, in order.
 pub type JsonObject<'a> = Vec<(Cow<'a, str>, &'a str)>;
 
-struct ObjectVisitor<'a>(JsonObject<'a>);
+struct ObjectVisitor<'a, V>(Vec<(Cow<'a, str>, V)>);
 
-impl<'de> Deserialize<'de> for ObjectVisitor<'de> {
+impl<'de, V: From<&'de str>> Deserialize<'de> for ObjectVisitor<'de, V> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_map(ObjectVisitor(Vec::with_capacity(16)))
     }
 }
 
-impl<'de> Visitor<'de> for ObjectVisitor<'de> {
+impl<'de, V: From<&'de str>> Visitor<'de> for ObjectVisitor<'de, V> {
     type Value = Self;
 
     fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
@@ -166,7 +172,7 @@ impl<'de> Visitor<'de> for ObjectVisitor<'de> {
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
         while let Some((BorrowedText(name), value)) = map.next_entry::<_, &RawValue>()? {
-            self.0.push((name, value.get()));
+            self.0.push((name, value.get().into()));
         }
         Ok(self)
     }
@@ -204,7 +210,11 @@ pub fn invalid(column: &str, raw: &str, cause: &serde_json::Error) -> ParseError
 
 /// The members of a record.
 pub fn record(text: &str) -> Result<JsonObject<'_>, ParseError> {
-    members(text).map_err(|cause| {
+    record_of(text)
+}
+
+fn record_of<'a, V: From<&'a str>>(text: &'a str) -> Result<Vec<(Cow<'a, str>, V)>, ParseError> {
+    serde_json::from_str(text).map(|ObjectVisitor(members)| members).map_err(|cause| {
         let (reason, column) = (reason(&cause), cause.column());
         ParseError::of_record(format!("is not a JSON object ({reason}, at column {column}); correct it"))
     })
@@ -237,7 +247,12 @@ impl<'a> From<JsonObject<'a>> for JsonRow<'a> {
     }
 }
 
-impl JsonRow<'_> {
+impl<'a> JsonRow<'a> {
+    /// A plain record as an insert.
+    pub fn parse(text: &'a str) -> Result<Self, ParseError> {
+        Ok(Self { members: record_of(text)?, ..JsonObject::new().into() })
+    }
+
     pub fn pairs(&self) -> impl Iterator<Item = (&str, &str)> {
         self.members.iter().map(|(name, raw)| (&**name, &**raw))
     }

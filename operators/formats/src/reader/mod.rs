@@ -306,13 +306,12 @@ impl InputReader {
             let is_needed =
                 |row: usize| rows.diff(row) > 0 && rows.unchanged.binary_search_by_key(&row, |(row, _)| *row).is_err();
             for row in (0..records.len()).filter(|row| rows.batch.column(at).is_null(*row) && is_needed(*row)) {
-                errors.entry(row).or_insert_with(|| {
-                    ParseError::of_value(
-                        &column.name,
-                        None,
-                        "has no value, as NOT NULL, sequence, epoch and diff columns must; give it one",
-                    )
-                });
+                let cause = if column.is_key && self.events.is_of_messages {
+                    "is a merge key, and has no value; give it one, or use the record's key with `source.kafka.key_column`"
+                } else {
+                    "has no value, as NOT NULL, sequence, epoch and diff columns must; give it one"
+                };
+                errors.entry(row).or_insert_with(|| ParseError::of_value(&column.name, None, cause));
             }
         }
         rows.lines = records.iter().map(|(line, _)| *line).collect();

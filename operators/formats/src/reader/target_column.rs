@@ -74,6 +74,13 @@ impl TargetColumn {
             (Vec::new(), self.exact || is_strict, target.is_integer() && !is_strict);
         let texts = texts.enumerate().map(|(row, text)| {
             let mut text = text?;
+            if target.is_integer()
+                && matches!(text.as_bytes(), [b'0'] | [b'1'..=b'9', ..])
+                && text.len() < 16
+                && text.bytes().all(|own| own.is_ascii_digit())
+            {
+                return Some(text);
+            }
             // Programs that have no null for integers write 12.0.
             if is_integer
                 && let Some((whole, _)) = text.split_once('.').filter(|(_, rest)| rest.bytes().all(|byte| byte == b'0'))

@@ -148,7 +148,9 @@ impl RangeReader {
                     _ = consumer.inner.pause(&list);
                 }
             };
-            let is_idle = match earlier.pop_front().ok_or_else(|| consumer.inner.poll(POLL)) {
+            // A poll that may wait reads the clock several times, which costs as much as parsing a small record.
+            let poll = || consumer.inner.poll(Duration::ZERO).or_else(|| consumer.inner.poll(POLL));
+            let is_idle = match earlier.pop_front().ok_or_else(poll) {
                 Ok(record) => {
                     take(record.borrowed());
                     false
@@ -176,7 +178,8 @@ impl RangeReader {
             if left == 0 || self.batcher.is_full(rules) || idle_since.is_some_and(|own| own.elapsed() > REASSIGN_AFTER)
             {
                 let next = self.partitions.iter().map(|(number, own)| (*number, own.next)).collect();
-                if !deliver(RecordBatch { messages: self.batcher.finish(rules)?, next })? || left == 0 {
+                let messages = self.batcher.finish(rules)?;
+                if !deliver(RecordBatch { messages, next, keys_differ: self.batcher.keys_differ })? || left == 0 {
                     self.ahead.0.extend(earlier);
                     return Ok(());
                 }

@@ -33,8 +33,14 @@ pub struct Registry {
     client: reqwest::Client,
     url: String,
     login: Option<String>,
-    /// `None` for a JSON Schema, whose records are JSON already.
-    readers: HashMap<u32, Option<AvroReader>>,
+    formats: HashMap<u32, RecordFormat>,
+}
+
+enum RecordFormat {
+    Avro(Box<AvroReader>),
+    Json,
+    /// The registry has no such schema.
+    Unknown,
 }
 
 impl Registry {
@@ -52,22 +58,29 @@ impl Registry {
                 .fold(client, |client, own| client.add_root_certificate(own));
         }
         let client = client.build().map_err(|cause| error!(Options(cause), "no HTTP client can be made ({cause})"))?;
-        Ok(Some(Self { client, url, login: options.registry_login.clone(), readers: HashMap::new() }))
+        Ok(Some(Self { client, url, login: options.registry_login.clone(), formats: HashMap::new() }))
     }
 
-    fn fetch(&self, id: u32) -> Result<Option<AvroReader>> {
+    fn fetch(&self, id: u32) -> Result<RecordFormat> {
         let get = async || {
             let mut request = self.client.get(format!("{}/schemas/ids/{id}", self.url));
             if let Some((user, password)) = self.login.as_ref().map(|own| own.split_once(':').unwrap_or((own, ""))) {
                 request = request.basic_auth(user, Some(password));
             }
-            request.send().await?.error_for_status()?.bytes().await
+            let response = request.send().await?;
+            let status = response.error_for_status_ref().map(drop);
+            let body = response.bytes().await?;
+            // A wrong URL has the status 404 too, but not this code.
+            let is_unknown =
+                serde_json::from_slice::<serde_json::Value>(&body).is_ok_and(|own| own["error_code"] == 40403);
+            if is_unknown { Ok(None) } else { status.map(|()| Some(body)) }
         };
         let mut attempt = 0;
         let body = loop {
             attempt += 1;
             match runtime::handle()?.block_on(get()).map_err(reqwest::Error::without_url) {
-                Ok(body) => break body,
+                Ok(Some(body)) => break body,
+                Ok(None) => return Ok(RecordFormat::Unknown),
                 Err(cause)
                     if attempt == ATTEMPTS
                         || cause.is_builder()
@@ -86,8 +99,10 @@ impl Registry {
             error!(Options(cause), "the registry's answer is no schema; check `source.kafka.schema.registry.url`")
         })?;
         match found.schema_type.as_deref().unwrap_or("AVRO") {
-            "JSON" => Ok(None),
-            "AVRO" if found.references.is_empty() => AvroReader::new(id, &found.schema).map(Some),
+            "JSON" => Ok(RecordFormat::Json),
+            "AVRO" if found.references.is_empty() => {
+                AvroReader::new(id, &found.schema).map(|own| RecordFormat::Avro(own.into()))
+            }
             "AVRO" => bail!(Schema, "the schema {id} refers to others, which is not supported; register it whole"),
             other => bail!(Schema, "the schema {id} is {other}; write the topic as Avro or JSON"),
         }
@@ -107,15 +122,16 @@ impl Registry {
             }
         }
         for (id, (places, records)) in by_schema {
-            if !self.readers.contains_key(&id) {
-                self.readers.insert(id, self.fetch(id)?);
+            if !self.formats.contains_key(&id) {
+                self.formats.insert(id, self.fetch(id)?);
             }
-            let texts: Vec<_> = match &self.readers[&id] {
-                Some(reader) => {
+            let texts: Vec<_> = match &self.formats[&id] {
+                RecordFormat::Avro(reader) => {
                     declared.push(schema::to_json(&reader.schema)?);
                     reader.to_json(&records).into_iter().map(|own| own.map(String::into_bytes)).collect()
                 }
-                None => records.iter().map(|own| Ok(framing(own).unwrap_or_default().1.into())).collect(),
+                RecordFormat::Unknown => vec![Err(error!(Data, "the registry has no schema {id}")); records.len()],
+                RecordFormat::Json => records.iter().map(|own| Ok(framing(own).unwrap_or_default().1.into())).collect(),
             };
             for (at, text) in places.into_iter().zip(texts) {
                 all[at] = Some(text);

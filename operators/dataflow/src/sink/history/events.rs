@@ -24,7 +24,7 @@ pub type Row = (Rc<RecordBatch>, u32);
 #[derive(Default)]
 pub struct KeyEvents {
     pub events: Vec<Event<Row>>,
-    /// A delete that has no sequence. It cannot end a version, and so is allowed only if the key has none left.
+    /// A delete that has no sequence and comes before the events. It is allowed only if there is no version to end.
     pub timeless_delete: Option<Row>,
 }
 
@@ -48,7 +48,7 @@ pub fn fingerprints(layout: &Layout, batch: &RecordBatch) -> Result<Vec<(Fingerp
     Ok(key_fingerprints(keys.iter().map(|at| batch.column(*at)), count).into_iter().zip(values).collect())
 }
 
-pub fn describe_key(layout: &Layout, (batch, row): &Row) -> String {
+fn describe_key(layout: &Layout, (batch, row): &Row) -> String {
     let value = |name: &String| {
         let column = batch.column(position(batch.schema_ref().fields(), name)?);
         Some(format!("{name} = {}", show(column, *row as usize)))
@@ -60,16 +60,34 @@ fn broken(rule: RuleViolation, layout: &Layout, row: &Row) -> Error {
     error!(Data, "{}", rule.explain(&describe_key(layout, row)))
 }
 
+pub fn cannot_end_version(layout: &Layout, row: &Row) -> Error {
+    error!(
+        Data,
+        "a record with no value deletes {}, and has no sequence to end its version with; load the topic into a new \
+         table whose sequence is the records' time, from `source.kafka.time_column`",
+        describe_key(layout, row)
+    )
+}
+
 struct Update {
     line: u64,
     diff: i64,
+    /// Whether `delete_when` marks the row.
+    is_marked: bool,
     version: Version<Row>,
+}
+
+impl Update {
+    fn inserts(&self) -> bool {
+        self.diff > 0 && !self.is_marked
+    }
 }
 
 pub fn of_epoch(layout: &Layout, epoch: i64, all: Vec<OwnedUpdates>) -> Result<HashMap<Fingerprint, KeyEvents>> {
     let options = &layout.options;
     let (mut updates, mut events) = (HashMap::<_, Vec<Update>>::new(), HashMap::<_, KeyEvents>::new());
-    for OwnedUpdates { updates: own, lines, .. } in all {
+    let mut timeless = Vec::new();
+    for OwnedUpdates { updates: own, lines, marks, .. } in all {
         let batch = Rc::new(own.batch().clone());
         let sequence = find_all(batch.schema_ref().fields(), "sequence_column", options.sequence_column.as_slice())?;
         for (at, (key, values)) in fingerprints(layout, &batch)?.into_iter().enumerate() {
@@ -77,23 +95,35 @@ pub fn of_epoch(layout: &Layout, epoch: i64, all: Vec<OwnedUpdates>) -> Result<H
             match sequence.first().map_or(Some(epoch.into()), |column| sequence_at(batch.column(*column), at)) {
                 Some(from) => {
                     let version = Version { row, values, from, to: None };
-                    updates.entry(key).or_default().push(Update { line: lines[at], diff, version });
+                    updates.entry(key).or_default().push(Update {
+                        line: lines[at],
+                        diff,
+                        is_marked: marks[at],
+                        version,
+                    });
                 }
-                None if options.last_wins && diff == KEY_DELETE_DIFF => {
-                    events.entry(key).or_default().timeless_delete = Some(row)
-                }
+                None if options.last_wins && diff == KEY_DELETE_DIFF => timeless.push((key, lines[at], row)),
                 None => return Err(broken(RuleViolation::NullSequence, layout, &row)),
             }
         }
     }
-    for (key, mut own) in updates {
+    for own in updates.values_mut() {
         if options.last_wins {
             own.sort_by_key(|update| update.line);
         } else {
-            consolidate(&mut own, layout)?;
+            consolidate(own, layout)?;
         }
-        let event = |Update { diff, version, .. }| match diff {
-            ..0 => Event::Delete(version.from),
+    }
+    for (key, line, row) in timeless {
+        match updates.get(&key).and_then(|own| own[..own.partition_point(|update| update.line < line)].last()) {
+            Some(before) if before.inserts() => return Err(cannot_end_version(layout, &row)),
+            Some(_) => {}
+            None => events.entry(key).or_default().timeless_delete = Some(row),
+        }
+    }
+    for (key, own) in updates {
+        let event = |Update { diff, is_marked, version, .. }| match diff {
+            _ if diff < 0 || is_marked => Event::Delete(version.from),
             SNAPSHOT_DIFF if options.last_wins && options.sequence_column.is_some() => Event::Snapshot(version),
             _ => Event::Insert(version),
         };
@@ -104,7 +134,7 @@ pub fn of_epoch(layout: &Layout, epoch: i64, all: Vec<OwnedUpdates>) -> Result<H
 
 /// Adds up the diffs of equal rows, and drops the retractions that are before-images, as `upsert` does.
 fn consolidate(updates: &mut Vec<Update>, layout: &Layout) -> Result<()> {
-    updates.sort_by_key(|update| (update.version.from, update.version.values));
+    updates.sort_by_key(|update| (update.version.from, !update.is_marked, update.version.values));
     updates.dedup_by(|later, kept| {
         let is_same = (later.version.from, later.version.values) == (kept.version.from, kept.version.values);
         kept.diff = kept.diff.saturating_add(if is_same { later.diff } else { 0 });
@@ -112,7 +142,7 @@ fn consolidate(updates: &mut Vec<Update>, layout: &Layout) -> Result<()> {
     });
     let last_insert = updates.iter().filter(|update| update.diff > 0).map(|update| update.version.from).max();
     updates.retain(|update| update.diff > 0 || (update.diff < 0 && Some(update.version.from) > last_insert));
-    match updates.windows(2).find(|pair| pair[0].diff > 0 && pair[0].version.from == pair[1].version.from) {
+    match updates.windows(2).find(|pair| pair[0].inserts() && pair[0].version.from == pair[1].version.from) {
         Some(tie) if layout.options.sequence_column.is_some() => {
             Err(broken(RuleViolation::TiedInserts, layout, &tie[0].version.row))
         }

@@ -50,6 +50,8 @@ struct OwnedUpdates {
     updates: DiffBatch,
     /// Each row's position in its input.
     lines: Vec<u64>,
+    /// Whether `delete_when` marks each row.
+    marks: Vec<bool>,
 }
 
 /// The columns of the history of rows with the `input` columns.
@@ -107,8 +109,8 @@ fn divide(
         Field::clone(stored.unwrap_or(field)).with_nullable(true)
     });
     let batch = layout.convert(given, &Arc::new(Schema::new(fields.collect::<Vec<_>>())))?;
-    let diffs = router.delete_marks.apply(&batch, updates.diffs())?.into_owned();
-    router.digest_history_input(epoch, &batch, &diffs);
+    let (diffs, marks) = (updates.diffs(), router.delete_marks.find(&batch)?);
+    router.digest_history_input(epoch, &batch, diffs);
     let keys = find_all(batch.schema_ref().fields(), "merge_keys", &layout.options.merge_keys)?;
     let mut shares = vec![Vec::new(); workers];
     for (row, key) in (0..).zip(key_fingerprints(keys.iter().map(|at| batch.column(*at)), batch.num_rows())) {
@@ -117,7 +119,8 @@ fn divide(
     let share = |(worker, rows): (usize, Vec<u32>)| {
         let lines = rows.iter().map(|row| updates.first_line() + u64::from(*row)).collect();
         let diffs: Vec<_> = rows.iter().map(|row| diffs[*row as usize]).collect();
-        Ok(OwnedUpdates { worker, epoch, updates: DiffBatch::new(take(&batch, rows)?, diffs)?, lines })
+        let marks = rows.iter().map(|row| marks.as_ref().is_some_and(|marks| marks[*row as usize])).collect();
+        Ok(OwnedUpdates { worker, epoch, updates: DiffBatch::new(take(&batch, rows)?, diffs)?, lines, marks })
     };
     shares.into_iter().enumerate().filter(|(_, rows)| !rows.is_empty()).map(share).collect()
 }

@@ -8,17 +8,19 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
+use arrow::datatypes::Schema;
 use differential_deltalake_core::diff_batch::DiffBatch;
 use differential_deltalake_core::error::{Result, bail, error};
+use differential_deltalake_core::row::evolution::Evolution;
 use differential_deltalake_core::row::fingerprint::Fingerprint;
-use differential_deltalake_core::row::layout::{Layout, VALID_FROM, VALID_TO, sequence_array, sequence_at};
+use differential_deltalake_core::row::layout::{Layout, VALID_FROM, VALID_TO, recast, sequence_array, sequence_at};
 use differential_deltalake_core::row::schema::position;
 use differential_deltalake_core::row::table_layout::find;
 use differential_deltalake_delta::row_finder::{CURRENT, RowFinder};
 use differential_deltalake_delta::runtime;
 use differential_deltalake_engine::timeline::{self, Event, Version};
 
-use super::events::{self, KeyEvents, Row, describe_key, fingerprints};
+use super::events::{self, KeyEvents, Row, cannot_end_version, fingerprints};
 use super::tombstones::Tombstones;
 use super::{OwnedUpdates, take, without_times};
 use crate::sink::node::SinkNode;
@@ -134,7 +136,8 @@ impl VersionKeeper {
                 Ok(())
             })
         })?;
-        for batch in found.into_iter().map(Rc::new) {
+        for batch in found {
+            let batch = Rc::new(self.with_new_columns(&batch)?);
             let column = |name| find(batch.schema_ref().fields(), "write_mode", name).map(|at| batch.column(at));
             let (starts, ends) = (column(VALID_FROM)?, column(VALID_TO)?);
             for (row, (key, values)) in fingerprints(&self.layout, &batch)?.into_iter().enumerate() {
@@ -151,6 +154,19 @@ impl VersionKeeper {
         Ok(())
     }
 
+    /// The table gains this run's new columns only with its first commit, but the sink wants them in every row.
+    fn with_new_columns(&self, stored: &RecordBatch) -> Result<RecordBatch> {
+        let mut fields = stored.schema_ref().fields().to_vec();
+        for field in self.layout.updates.fields() {
+            match position(stored.schema_ref().fields(), field.name()) {
+                Some(at) if Evolution::has_only_grown(&fields[at], field) => fields[at] = field.clone(),
+                Some(_) => {}
+                None => fields.push(field.clone()),
+            }
+        }
+        recast(stored, &Arc::new(Schema::new(fields)))
+    }
+
     fn apply_epoch(
         &mut self,
         epoch: i64,
@@ -164,19 +180,14 @@ impl VersionKeeper {
         for (key, KeyEvents { events, timeless_delete }) in events {
             let (versions, mut tombstones) =
                 (&mut self.recent.entry(key).or_default().versions, self.tombstones.get(key));
+            if let Some(row) = timeless_delete.filter(|_| versions.last().is_some_and(|last| last.to.is_none())) {
+                return Err(cannot_end_version(&self.layout, &row));
+            }
             timeline::apply(versions, &mut tombstones, events, in_order, |Version { row, from, to, .. }, diff| {
                 let (_, rows) = changed.entry(Rc::as_ptr(&row.0)).or_insert_with(|| (row.0.clone(), Vec::new()));
                 rows.push((row.1, *from, *to, diff));
             });
             offsets.extend(self.tombstones.set(key, tombstones, epoch, now));
-            if let Some(row) = timeless_delete.filter(|_| versions.last().is_some_and(|last| last.to.is_none())) {
-                bail!(
-                    Data,
-                    "a record with no value deletes {}, and has no sequence to end its version with; make the record's \
-                     time the sequence, with `source.kafka.time_column`",
-                    describe_key(&self.layout, &row)
-                );
-            }
         }
         for offset in offsets {
             node.record_offset(offset)?;
@@ -204,7 +215,7 @@ impl VersionKeeper {
                 }
             }
         }
-        let batch = RecordBatch::try_new(Arc::new(arrow::datatypes::Schema::new(fields)), columns);
+        let batch = RecordBatch::try_new(Arc::new(Schema::new(fields)), columns);
         let batch = batch.map_err(|cause| error!(Schema(cause), "the versions cannot be made rows: {cause}"))?;
         DiffBatch::new(batch, rows.iter().map(|row| row.3).collect::<Vec<_>>())
     }
