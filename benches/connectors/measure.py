@@ -27,6 +27,8 @@ from deltalake import write_deltalake
 from replicas import Database, following, rows, run
 
 ROUNDS = 3
+# A snapshot is short, and its time varies most.
+SNAPSHOT_ROUNDS = 7
 ACCOUNTS = 10_000_000
 UPDATES = 5_000_000
 UPDATES_IN_TRANSACTION = 1000
@@ -44,9 +46,9 @@ def seconds(work: Callable[[], object]) -> float:
     return time.monotonic() - began
 
 
-def ratio(ours: Callable[[int], object], theirs: Callable[[int], object]) -> float:
+def ratio(ours: Callable[[int], object], theirs: Callable[[int], object], rounds: int = ROUNDS) -> float:
     """The median time of `ours` over that of `theirs`, which take turns."""
-    times = [(seconds(lambda: ours(nth)), seconds(lambda: theirs(nth))) for nth in range(ROUNDS)]  # noqa: B023
+    times = [(seconds(lambda: ours(nth)), seconds(lambda: theirs(nth))) for nth in range(rounds)]  # noqa: B023
     print("seconds of ddlake, and of its peer:", ", ".join(f"{a:.2f} and {b:.2f}" for a, b in times), flush=True)
     return statistics.median(own[0] for own in times) / statistics.median(own[1] for own in times)
 
@@ -70,8 +72,8 @@ def replicate_accounts(database: Database, nth: int) -> None:
 
 def check_accounts(database: Database) -> None:
     summary = "count(*), sum(aid::bigint * abalance)::bigint, sum(bid)"
-    for nth in range(ROUNDS):
-        found = rows(database.lake / str(nth) / "public/pgbench_accounts", summary)
+    for lake in database.lake.iterdir():
+        found = rows(lake / "public/pgbench_accounts", summary)
         assert found == database.sql(f"SELECT {summary} FROM pgbench_accounts"), found
 
 
@@ -81,6 +83,7 @@ def snapshot(folder: Path) -> Result:
         measured = ratio(
             lambda nth: replicate_accounts(database, nth),
             lambda _: subprocess.run(copy, stdout=subprocess.DEVNULL, check=True),
+            SNAPSHOT_ROUNDS,
         )
         check_accounts(database)
     return "The time of a snapshot, divided by that of COPY", 1.5, measured, True

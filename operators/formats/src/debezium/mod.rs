@@ -418,11 +418,11 @@ pub fn rows<'a>(
     rows: &mut Vec<JsonRow<'a>>,
 ) -> Result<(), ParseError> {
     match (reader, text.strip_prefix(KEY_DELETE).filter(|_| options.is_of_messages)) {
-        (_, Some(key)) => rows.push(JsonRow { diff: KEY_DELETE_DIFF, ..JsonRow::parse(key)? }),
+        (_, Some(key)) => rows.push(JsonRow { diff: KEY_DELETE_DIFF, ..json::record(key)?.into() }),
         (Some(reader), _) => rows.extend(reader.rows(text)?),
         _ if options.is_raw => rows.extend(unwrap_payload(text)?.map(|(envelope, _)| envelope.into())),
         _ if text == "null" => {}
-        _ => rows.push(JsonRow::parse(text)?),
+        _ => rows.push(json::record(text)?.into()),
     }
     Ok(())
 }

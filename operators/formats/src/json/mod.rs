@@ -155,31 +155,33 @@ struct BorrowedText<'a>(#[serde(borrow)] Cow<'a, str>);
 /// An object's names and values, in order.
 pub type JsonObject<'a> = Vec<(Cow<'a, str>, &'a str)>;
 
-struct ObjectVisitor<'a, V>(Vec<(Cow<'a, str>, V)>);
+struct ObjectVisitor<'a, 'o>(&'o mut JsonObject<'a>);
 
-impl<'de, V: From<&'de str>> Deserialize<'de> for ObjectVisitor<'de, V> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(ObjectVisitor(Vec::with_capacity(16)))
-    }
-}
-
-impl<'de, V: From<&'de str>> Visitor<'de> for ObjectVisitor<'de, V> {
-    type Value = Self;
+impl<'de> Visitor<'de> for ObjectVisitor<'de, '_> {
+    type Value = ();
 
     fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         f.write_str("an object")
     }
 
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
         while let Some((BorrowedText(name), value)) = map.next_entry::<_, &RawValue>()? {
-            self.0.push((name, value.get().into()));
+            self.0.push((name, value.get()));
         }
-        Ok(self)
+        Ok(())
     }
 }
 
+/// Replaces the members in `object` by those of `raw`.
+pub fn read_members<'a>(raw: &'a str, object: &mut JsonObject<'a>) -> serde_json::Result<()> {
+    let mut parser = serde_json::Deserializer::from_str(raw);
+    object.clear();
+    parser.deserialize_map(ObjectVisitor(object)).and_then(|()| parser.end())
+}
+
 pub fn members(raw: &str) -> serde_json::Result<JsonObject<'_>> {
-    serde_json::from_str(raw).map(|ObjectVisitor(members)| members)
+    let mut object = Vec::with_capacity(16);
+    read_members(raw, &mut object).map(|()| object)
 }
 
 /// A member's raw value, unless it is absent or null.
@@ -210,11 +212,7 @@ pub fn invalid(column: &str, raw: &str, cause: &serde_json::Error) -> ParseError
 
 /// The members of a record.
 pub fn record(text: &str) -> Result<JsonObject<'_>, ParseError> {
-    record_of(text)
-}
-
-fn record_of<'a, V: From<&'a str>>(text: &'a str) -> Result<Vec<(Cow<'a, str>, V)>, ParseError> {
-    serde_json::from_str(text).map(|ObjectVisitor(members)| members).map_err(|cause| {
+    members(text).map_err(|cause| {
         let (reason, column) = (reason(&cause), cause.column());
         ParseError::of_record(format!("is not a JSON object ({reason}, at column {column}); correct it"))
     })
@@ -247,12 +245,7 @@ impl<'a> From<JsonObject<'a>> for JsonRow<'a> {
     }
 }
 
-impl<'a> JsonRow<'a> {
-    /// A plain record as an insert.
-    pub fn parse(text: &'a str) -> Result<Self, ParseError> {
-        Ok(Self { members: record_of(text)?, ..JsonObject::new().into() })
-    }
-
+impl JsonRow<'_> {
     pub fn pairs(&self) -> impl Iterator<Item = (&str, &str)> {
         self.members.iter().map(|(name, raw)| (&**name, &**raw))
     }

@@ -19,21 +19,30 @@ impl InputReader {
     pub(super) fn json(&self, layout: JsonLayout, events: Option<&EventOptions>, block: &Block) -> Result<FileRows> {
         let (mut all, mut records, mut bad, mut reader) =
             (Vec::new(), Vec::new(), Vec::new(), events.map(debezium::EventReader::new));
-        for (line, record) in layout.records(block) {
-            match block
-                .parse_error(record)
-                .map_or_else(|| debezium::rows(&mut reader, &self.events, record, &mut all), Err)
-            {
-                Ok(()) => {}
-                Err(parse_error) => bad.push(parse_error.at(line, record)),
+        let (fields, mut errors, texts) = (self.own.fields(), BTreeMap::new(), Vec::from_iter(layout.records(block)));
+        let (mut router, report): (_, ErrorReporter) =
+            (MemberRouter::new(fields, texts.len()), &mut |row, parse_error| {
+                keep_first_error(&mut errors, row, parse_error)
+            });
+        // Unless a row's members are needed again, they go straight to their columns, and stay in the processor's cache.
+        let is_plain =
+            events.is_none() && !self.events.is_raw && self.columns.iter().all(|own| !own.column.has_default);
+        let mut members = Vec::new();
+        for (line, record) in texts {
+            match block.parse_error(record) {
+                Some(parse_error) => bad.push(parse_error.at(line, record)),
+                None if is_plain && json::read_members(record, &mut members).is_ok() => {
+                    router.route(all.len(), members.drain(..), "", report);
+                    all.push(Vec::new().into());
+                }
+                None => {
+                    let parsed = debezium::rows(&mut reader, &self.events, record, &mut all);
+                    bad.extend(parsed.err().map(|parse_error| parse_error.at(line, record)));
+                }
             }
             records.resize(all.len(), (line, record));
         }
-        let (fields, mut errors) = (self.own.fields(), BTreeMap::new());
-        let (mut router, report): (_, ErrorReporter) =
-            (MemberRouter::new(fields, all.len()), &mut |row, parse_error| {
-                keep_first_error(&mut errors, row, parse_error)
-            });
+        router.columns.iter_mut().for_each(|values| values.resize(all.len(), None));
         for (at, row) in all.iter().enumerate() {
             router.route(at, row.pairs(), "", report);
         }

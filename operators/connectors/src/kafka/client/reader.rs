@@ -148,9 +148,7 @@ impl RangeReader {
                     _ = consumer.inner.pause(&list);
                 }
             };
-            // A poll that may wait reads the clock several times, which costs as much as parsing a small record.
-            let poll = || consumer.inner.poll(Duration::ZERO).or_else(|| consumer.inner.poll(POLL));
-            let is_idle = match earlier.pop_front().ok_or_else(poll) {
+            let is_idle = match earlier.pop_front().ok_or_else(|| consumer.inner.poll(POLL)) {
                 Ok(record) => {
                     take(record.borrowed());
                     false
