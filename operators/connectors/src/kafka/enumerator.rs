@@ -17,10 +17,11 @@ use timely::container::CapacityContainerBuilder;
 use timely::dataflow::operators::generic::source;
 use timely::dataflow::{Scope, StreamVec};
 
+use super::POLL_INTERVAL;
 use super::client::Consumer;
+use super::options::TopicAddress;
 use super::position::{Ranges, TopicPosition, TopicState, shares};
 use super::source::KafkaOptions;
-use super::{POLL_INTERVAL, TopicAddress};
 
 /// How often the operator looks at the clock, and for the topic's state.
 const STEP: Duration = Duration::from_millis(10);

@@ -19,7 +19,7 @@ mod records;
 mod source;
 pub(crate) mod split;
 
-pub(crate) use options::{TopicAddress, TopicOptions, is_url};
+pub(crate) use options::{TopicOptions, is_url};
 #[cfg(feature = "kafka")]
 pub use source::{KafkaOptions, KafkaRecord, KafkaSource, SourceKafka};
 

@@ -98,6 +98,7 @@ impl TopicPosition {
         self.partitions.iter().filter_map(range).filter(|(_, range)| !range.is_empty()).collect()
     }
 
+    #[cfg(feature = "kafka")]
     pub fn next(&self, partition: i32) -> Option<i64> {
         self.partitions.get(&partition).map(|(_, next)| *next)
     }
