@@ -47,6 +47,7 @@
 //! | Join without shuffling the large side | [`Joins`], [`SharedTable`] |
 //! | Run workers on one machine or several | [`Cluster`] |
 //! | Maintain a table beyond what its sink does | [`Optimize`], [`Vacuum`], [`Verify`], [`Restore`], [`Advise`] |
+//! | Delete rows by a condition, and erase them for good | [`Delete`] |
 //! | Watch a sink | [`Metrics`], and the `metrics` and `tracing` crates, to which sinks report |
 //! | Handle a failure | [`Error`], whose [`ErrorKind`] says what to do |
 //!
@@ -82,14 +83,14 @@ pub use differential_deltalake_core::{Error, ErrorKind, Result};
 #[cfg(feature = "prometheus")]
 pub use differential_deltalake_dataflow::serve_metrics;
 pub use differential_deltalake_dataflow::{
-    Cluster, CommonEpoch, DeltaSink, DeltaSource, Epoch, Joins, Metrics, Persist, ResumePoint, ResumePoints,
+    Cluster, CommonEpoch, DeltaSink, DeltaSource, Epoch, InputLag, Joins, Metrics, Persist, ResumePoint, ResumePoints,
     SharedTable, SinkDelta, SinkDeltaArrow, SinkSummary, SourceDelta, common_epoch, resume_together,
 };
 #[cfg(feature = "deltalake")]
 pub use differential_deltalake_delta::DeltaTableLocation;
 pub use differential_deltalake_delta::{
-    Advise, EpochVersion, Finding, History, Optimize, Optimized, Progress, Restore, Restored, SourceOptions,
-    SourceSummary, Vacuum, Vacuumed, Verified, Verify, Version,
+    Advise, Delete, Deleted, EpochVersion, Finding, History, Optimize, Optimized, Progress, Purged, Restore, Restored,
+    SourceOptions, SourceSummary, Vacuum, Vacuumed, Verified, Verify, Version,
 };
 pub use differential_deltalake_engine::message::{Commit, Stages};
 #[cfg(feature = "sql")]

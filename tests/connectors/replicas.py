@@ -1,6 +1,7 @@
 """A database of its own for each test, its replica, and commands that follow their inputs."""
 
 import json
+import re
 import signal
 import subprocess
 import tempfile
@@ -11,12 +12,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.request import ProxyHandler, build_opener
 
 import psycopg
 import pyarrow as pa
 from database import PASSWORD, Postgres
 from deltalake import DeltaTable, QueryBuilder
 from lake import PATIENCE, Row, command
+
+METRICS = "--metrics-addr=127.0.0.1:0"
 
 
 def run(*arguments: str | Path, code: int = 0) -> str:
@@ -61,6 +65,12 @@ class Follower:
             except Exception as error:
                 assert time.monotonic() < deadline, f"{error!r}\n{self.messages()}"
             time.sleep(0.1)
+
+    def metric(self, name: str) -> float:
+        """The highest value of a metric. The follower needs `METRICS`."""
+        url = re.findall(r"http://[^/]+/metrics", self.messages())[0]
+        lines = build_opener(ProxyHandler({})).open(url, timeout=PATIENCE).read().decode().splitlines()
+        return max(float(line.split()[-1]) for line in lines if line.startswith(f"ddlake_{name}{{"))
 
     def fails(self, code: int) -> str:
         assert self.process.wait(PATIENCE) == code, self.messages()

@@ -18,7 +18,7 @@ from broker import Broker, Registry, Topic
 from confluent_kafka import TopicPartition
 from confluent_kafka.cimpl import NewPartitions
 from database import PASSWORD
-from replicas import Database, Follower, following, rows, run
+from replicas import METRICS, Database, Follower, following, rows, run
 
 
 def numbered(keys: range, **others: Any) -> list[tuple[int, Any]]:
@@ -180,6 +180,18 @@ def test_a_follower_finds_new_partitions_and_outlives_the_broker(broker: Broker,
         broker.restart()
         topic.send(numbered(range(2, 3)))
         follower.until(lambda: rows(table) == [(0,), (1,), (2,)])
+
+
+def test_the_lag_is_in_offsets_and_in_the_age_of_the_oldest_record(broker: Broker, table: Path) -> None:
+    topic = Topic(broker)
+    topic.send(numbered(range(10)))
+    # With this trigger, only the first records are committed at once.
+    with following("load", topic.url, "--table", table, METRICS, "trigger=1h") as follower:
+        follower.until(lambda: len(rows(table)) == 10)
+        follower.until(lambda: follower.metric("input_backlog") == follower.metric("lag_seconds") == 0)
+        topic.send(numbered(range(10, 510)))
+        follower.until(lambda: follower.metric("input_backlog") == 500 and follower.metric("input_lag_seconds") >= 2)
+        assert follower.metric("lag_seconds") >= 2
 
 
 def test_expired_offsets_and_a_topic_made_anew_are_errors(broker: Broker, table: Path) -> None:

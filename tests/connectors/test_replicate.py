@@ -9,7 +9,7 @@ from datetime import date, datetime
 from pathlib import Path
 
 import pytest
-from replicas import Database, Follower, following, rows, run
+from replicas import METRICS, Database, Follower, following, rows, run
 
 # Too long and too random to stay in its row.
 LARGE = "(SELECT string_agg(md5(random()::text), '') FROM generate_series(1, 200))"
@@ -278,6 +278,37 @@ def test_a_quiet_table_does_not_hold_the_slot_back(database: Database) -> None:
     database.sql("INSERT INTO quiet VALUES (1)")
     assert "copied again" not in database.replicate("--tables", "quiet")
     database.assert_equal("quiet")
+
+
+def test_the_lag_is_in_bytes_of_the_log_and_in_the_age_of_the_oldest_commit(database: Database) -> None:
+    database.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    database.replicate()
+    database.sql("INSERT INTO t SELECT generate_series(1, 1000)")
+    time.sleep(2)
+    with following(*database.arguments, METRICS, "trigger=1h") as follower:
+        follower.until(lambda: follower.metric("input_backlog") > 50_000 and follower.metric("input_lag_seconds") >= 2)
+        assert not rows(database.table("t"))
+    with following(*database.arguments, METRICS) as follower:
+        database.sql("INSERT INTO t VALUES (0)")
+        follower.until(lambda: len(rows(database.table("t"))) == 1001)
+        follower.until(lambda: follower.metric("input_backlog") == follower.metric("lag_seconds") == 0)
+
+
+def test_a_row_is_deleted_in_the_database_and_then_purged_beside_the_follower(database: Database) -> None:
+    database.sql("CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a-secret'), (2, 'b')")
+    table = database.table("t")
+    with following(*database.arguments) as follower:
+        follower.until(lambda: len(rows(table)) == 2)
+        assert database.name in run("delete", table, "--where=id = 1", code=2)
+        database.sql("DELETE FROM t WHERE id = 1")
+        follower.until(lambda: len(rows(table)) == 1)
+        run("delete", table, "--where=id = 1", "--purge")
+        assert [path for path in database.lake.rglob("*") if path.is_file() and b"a-secret" in path.read_bytes()] == []
+        database.sql("UPDATE t SET v = 'c'")
+        follower.until(lambda: database.assert_equal("t"))
+    database.sql("INSERT INTO t VALUES (3, 'd')")
+    database.replicate()
+    database.assert_equal("t")
 
 
 def test_one_table_is_an_input_of_load(database: Database, table: Path) -> None:

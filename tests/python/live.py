@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
 
 def eventually(what: str, happened: Callable[[], object]) -> None:
@@ -17,6 +18,10 @@ def eventually(what: str, happened: Callable[[], object]) -> None:
     while not happened():
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
         time.sleep(0.1)
+
+
+def get(url: str) -> bytes:
+    return bytes(build_opener(ProxyHandler({})).open(url, timeout=30).read())
 
 
 class Process:

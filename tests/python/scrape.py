@@ -12,19 +12,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
-from urllib.request import ProxyHandler, build_opener
 
-from live import Process, arriving, eventually
+from live import Process, arriving, eventually, get
 from stores import HOST, free_ports, status
 
 ROOT = Path(__file__).parents[2]
 CONFIGS = ROOT / "examples/monitoring"
 DASHBOARD = json.loads((CONFIGS / "dashboard.json").read_text())
 NAME = 'odd "name"} 1\nforged_total \\x'
-
-
-def get(url: str) -> bytes:
-    return bytes(build_opener(ProxyHandler({})).open(url, timeout=30).read())
 
 
 def check_names(tools: Path, text: bytes) -> None:

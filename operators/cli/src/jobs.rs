@@ -35,7 +35,7 @@ pub struct JobFlags {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Files")]
 struct FileFlags {
-    /// Append bad records to this file as JSON Lines, and go on [default: stop at the first]
+    /// Append bad records and unreadable files to this file as JSON Lines, and go on [default: stop at the first]
     #[arg(long, value_name = "FILE")]
     rejects: Option<String>,
     /// What to do with a file that has changed since it was loaded. Its earlier rows stay, unless a view reloads it [default: error]
@@ -53,6 +53,9 @@ struct FileFlags {
     /// How long a local file must stay unchanged before --follow takes it [default: 2s]
     #[arg(long, value_name = "DURATION")]
     settle: Option<String>,
+    /// Forget loaded files once they are this old, and never load a file that is older [default: remember all]
+    #[arg(long, value_name = "DURATION")]
+    forget_after: Option<String>,
     /// Give these columns the wider types that new values need, which writes the table's files again
     #[arg(long, value_name = "COLUMNS")]
     widen: Vec<String>,
@@ -175,6 +178,7 @@ impl JobFlags {
             ("on_late", &flags.on_late),
             ("order", &flags.order),
             ("settle", &flags.settle),
+            ("forget_after", &flags.forget_after),
             ("name_column", &flags.name_column),
             ("no_folder_columns", &switch(flags.no_folder_columns)),
             ("allow_unmatched_deletes", &switch(flags.allow_unmatched_deletes)),
@@ -235,11 +239,13 @@ pub fn supervise(run: impl FnOnce(Arc<dyn Observer>) -> Result<Vec<Loaded>>) -> 
     Ok(())
 }
 
-fn describe(Loaded { table, files, rows, rejected, left_out, summary, .. }: &Loaded, took: Duration) -> String {
+fn describe(loaded: &Loaded, took: Duration) -> String {
+    let Loaded { table, files, rows, rejected, rejected_files, left_out, summary, .. } = loaded;
     let unless_zero = |number: u64, text: String| if number > 0 { text } else { String::new() };
     let reasons: Vec<_> = left_out.iter().map(|(reason, files)| format!("{files} {reason}")).collect();
     let all = left_out.values().sum();
-    let left_out = unless_zero(all, format!("; left out {}: {}", count(all, "file"), reasons.join(", ")));
+    let left_out = unless_zero(*rejected_files, format!("; set {} aside", count(*rejected_files, "file")))
+        + &unless_zero(all, format!("; left out {}: {}", count(all, "file"), reasons.join(", ")));
     let Some(summary) = summary else { return format!("{table}: nothing new to load{left_out}") };
     format!(
         "{table}: {}{}added {} and removed {} in {}{}{}{left_out}; now at version {} ({:.1} s)",

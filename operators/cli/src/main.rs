@@ -1,5 +1,6 @@
 //! The `ddlake` command line. Data goes to standard output, and everything else to standard error.
 
+mod delete;
 mod history;
 mod jobs;
 mod load;
@@ -46,6 +47,7 @@ enum Command {
     Read(read::ReadArguments),
     Changes(read::ChangesArguments),
     History(history::HistoryArguments),
+    Delete(delete::DeleteArguments),
     Optimize(maintain::OptimizeArguments),
     Vacuum(maintain::VacuumArguments),
     Verify(maintain::VerifyArguments),
@@ -91,6 +93,7 @@ fn main() -> ExitCode {
         Command::Read(arguments) => arguments.run(),
         Command::Changes(arguments) => arguments.run(),
         Command::History(arguments) => arguments.run(),
+        Command::Delete(arguments) => arguments.run(),
         Command::Optimize(arguments) => arguments.run(),
         Command::Vacuum(arguments) => arguments.run(),
         Command::Verify(arguments) => arguments.run(),

@@ -16,19 +16,19 @@ use metrics::Label;
 use crate::{TableArguments, count, print, printable, say};
 
 /// A progress bar on standard error, if that is a terminal. Dropping it clears the bar.
-struct MaintenanceBar {
+pub struct MaintenanceBar {
     bar: ProgressBar,
     started: Instant,
 }
 
 impl MaintenanceBar {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let style = ProgressStyle::with_template("{msg:16} {wide_bar} {percent:>3}% {eta:>4} left");
         let bar = ProgressBar::new(1).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
         Self { bar: bar.with_message("reading the log"), started: Instant::now() }
     }
 
-    fn listener(&self, table: &TableLocation) -> impl Fn(Progress) + use<> {
+    pub fn listener(&self, table: &TableLocation) -> impl Fn(Progress) + use<> {
         let (bar, table) = (self.bar.clone(), Label::new("table", table.to_string()));
         move |Progress { stage, done, total, .. }| {
             if done == 0 {
@@ -44,7 +44,7 @@ impl MaintenanceBar {
     }
 
     /// Clears the bar, and returns the elapsed time as text.
-    fn end(self) -> String {
+    pub fn end(self) -> String {
         format!("{:.1} s", self.started.elapsed().as_secs_f64())
     }
 }

@@ -1,20 +1,19 @@
 //! Runs jobs on a cluster. Worker 0 is the coordinator, and all workers carry out its commands in order.
 
 use std::cell::RefCell;
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use arrow::datatypes::SchemaRef;
 use differential_deltalake_core::error::{Error, Result, bail};
-use differential_deltalake_core::options::SinkConfig;
 use differential_deltalake_dataflow::cluster::Cluster;
 use differential_deltalake_dataflow::cluster::failure_watch::FailureWatch;
 use differential_deltalake_dataflow::context::DataflowContext;
 use differential_deltalake_dataflow::sink::handle::DeltaSink;
 use differential_deltalake_dataflow::sink::operators::SinkDeltaArrow;
-use differential_deltalake_dataflow::sink::run_reporter::StandbyReporter;
 use differential_deltalake_dataflow::source::handle::DeltaSource;
 use differential_deltalake_dataflow::source::operators::SourceDelta;
 use differential_deltalake_delta::maintenance::progress::Progress;
@@ -30,9 +29,10 @@ use crate::files::feeder::{DataflowInputs, Feeder};
 use crate::files::split_assigner::{SplitAssigner, SplitOutcomes};
 use crate::files::split_reader::read_splits;
 use crate::input_writer::JobContext;
-use crate::job::{Job, Loaded, Observer};
+use crate::job::{Job, Loaded, Observer, with_job_name};
 use crate::prepare::{JobPlan, JobPreparation, JobSetup, Readiness};
 use crate::query::QueryInput;
+use crate::supervisor::Supervisor;
 
 /// The shortest interval between listings of new files. A slow listing lengthens it, to take at most a fifth of the
 /// time.
@@ -42,6 +42,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 enum DriverCommand {
     /// From each worker: a hash of the arguments that only worker 0 acts on, to check that they agree.
     Hello(u64),
+    /// All jobs have passed their checks.
+    Checked,
     Start(usize, JobSetup),
     Finish(usize),
     End(Result<()>),
@@ -64,12 +66,11 @@ struct Driver<'a> {
     commands: InputHandleVec<u64, DriverCommand>,
     received: Rc<RefCell<VecDeque<DriverCommand>>>,
     running: Vec<Option<RunningJob>>,
-    /// On worker 0, the run reporters of the jobs that follow their inputs and have had nothing to write yet.
-    standing_by: HashMap<usize, StandbyReporter>,
-    loaded: Vec<Loaded>,
+    supervisor: &'a Supervisor,
 }
 
-/// Runs the jobs one after the other. With `follow`, runs them side by side until they are interrupted.
+/// Runs the jobs one after the other. With `follow`, runs them side by side until they are interrupted, and
+/// starts them again after an outage.
 pub fn run(jobs: Vec<Job>, follow: bool, cluster: Cluster, observer: Arc<dyn Observer>) -> Result<Vec<Loaded>> {
     #[cfg(feature = "postgres")]
     return crate::postgres::inputs::run_with_databases(jobs, (follow, &cluster), observer, |jobs, observer| {
@@ -80,51 +81,29 @@ pub fn run(jobs: Vec<Job>, follow: bool, cluster: Cluster, observer: Arc<dyn Obs
 }
 
 fn run_on_cluster(jobs: Vec<Job>, follow: bool, cluster: Cluster, observer: Arc<dyn Observer>) -> Result<Vec<Loaded>> {
-    let table = |job: &Job| {
-        Ok(Loaded {
-            table: job.settings(false).map_err(|error| with_job_name(job, error))?.sink.location.to_string(),
-            ..Loaded::default()
-        })
-    };
-    let loaded = jobs.iter().map(table).collect::<Result<Vec<_>>>()?;
+    let (supervisor, jobs) = (Arc::new(Supervisor::new(&jobs, follow, &cluster)?), Arc::<[Job]>::from(jobs));
     let workers_per_process = cluster.workers_per_process();
-    let all = cluster.run(move |worker| {
-        let received = Rc::<RefCell<VecDeque<DriverCommand>>>::default();
-        let queue = received.clone();
-        let commands = worker.dataflow(|scope| {
-            let (input, commands) = scope.new_input();
-            commands.broadcast().inspect(move |command: &DriverCommand| queue.borrow_mut().push_back(command.clone()));
-            input
-        });
-        let (running, loaded) = (jobs.iter().map(|_| None).collect(), loaded.clone());
-        let (observer, standing_by) = (&*observer, HashMap::new());
-        Driver {
-            jobs: &jobs,
-            follow,
-            observer,
-            worker,
-            workers_per_process,
-            commands,
-            received,
-            running,
-            standing_by,
-            loaded,
-        }
-        .run()
-    })?;
-    Ok(all.into_iter().next().unwrap_or_default())
-}
-
-/// Prefixes an error with the job's name, if it has one.
-pub(crate) fn with_job_name(job: &Job, error: Error) -> Error {
-    match &job.place {
-        Some(place) => error.at(place),
-        None => error,
-    }
+    supervisor.run(&*observer, || {
+        let (jobs, supervisor, observer) = (jobs.clone(), supervisor.clone(), observer.clone());
+        let drive = move |worker: &mut Worker| {
+            let received = Rc::<RefCell<VecDeque<DriverCommand>>>::default();
+            let queue = received.clone();
+            let commands = worker.dataflow(|scope| {
+                let (input, commands) = scope.new_input();
+                commands.broadcast().inspect(move |own: &DriverCommand| queue.borrow_mut().push_back(own.clone()));
+                input
+            });
+            let (jobs, observer, supervisor) = (&*jobs, &*observer, &*supervisor);
+            let running = jobs.iter().map(|_| None).collect();
+            Driver { jobs, follow, observer, worker, workers_per_process, commands, received, running, supervisor }
+                .run()
+        };
+        cluster.clone().run(drive).map(drop)
+    })
 }
 
 impl Driver<'_> {
-    fn run(mut self) -> Result<Vec<Loaded>> {
+    fn run(mut self) -> Result<()> {
         let arguments = self.jobs.iter().map(|job| {
             let of_inputs: Vec<_> =
                 job.properties.iter().filter(|(key, _)| key.starts_with("file.") || key == "source.filter").collect();
@@ -139,18 +118,17 @@ impl Driver<'_> {
                     running.sink.fail(error.clone());
                 }
             }
-            for (_, standby) in self.standing_by.drain() {
-                standby.end(outcome.clone());
-            }
+            (0..self.jobs.len()).for_each(|nth| self.close_inputs(nth));
             self.send_command(DriverCommand::End(outcome.clone()));
-            return outcome.map(|()| self.loaded);
+            return outcome;
         }
         loop {
             match self.next_command()? {
                 DriverCommand::Hello(_) => {}
+                DriverCommand::Checked => self.supervisor.has_begun.store(true, Ordering::SeqCst),
                 DriverCommand::Start(nth, setup) => _ = self.build(nth, &setup)?,
                 DriverCommand::Finish(nth) => self.finish(nth)?,
-                DriverCommand::End(outcome) => return outcome.map(|()| self.loaded),
+                DriverCommand::End(outcome) => return outcome,
             }
         }
     }
@@ -205,9 +183,13 @@ impl Driver<'_> {
             && (self.jobs[nth].holds_state() || sources.iter().any(Option::is_none));
         let text_columns = |nth| query.iter().flat_map(|query| query.text_columns(nth)).collect();
         let (outcomes, text_columns) = (SplitOutcomes::default(), (0..sources.len()).map(text_columns).collect());
+        let reporter = self.supervisor.runs[nth].reporter.clone().filter(|_| self.worker.index() == 0);
         let (running, (inputs, start, counts), clock) = self.worker.dataflow::<u64, _, _>(|scope| {
             let context = DataflowContext::of(scope);
             context.has_feeder.set(shares_epochs);
+            if let Some(reporter) = reporter {
+                context.job.get_or_init(|| reporter);
+            }
             let (mut handles, mut streams, mut read) = (Vec::new(), Vec::new(), Vec::new());
             for options in &sources {
                 let (handle, of_files) = scope.new_input();
@@ -260,8 +242,10 @@ impl Driver<'_> {
 
     fn finish(&mut self, nth: usize) -> Result<()> {
         if let Some(RunningJob { sink, .. }) = self.running[nth].take() {
-            self.loaded[nth].summary =
-                Some(sink.finish(self.worker).map_err(|error| with_job_name(&self.jobs[nth], error))?);
+            let summary = sink.finish(self.worker).map_err(|error| with_job_name(&self.jobs[nth], error))?;
+            if self.worker.index().is_multiple_of(self.workers_per_process) {
+                self.supervisor.runs[nth].finish(summary);
+            }
         }
         Ok(())
     }
@@ -271,7 +255,11 @@ impl Driver<'_> {
         let (mut all, mut upcoming) = (Vec::new(), Vec::<Option<SchemaRef>>::new());
         for (nth, job) in self.jobs.iter().enumerate() {
             let mut prepare = || {
-                let mut preparation = JobPreparation::new(job, self.follow)?;
+                let run = &self.supervisor.runs[nth];
+                let meter = run.reporter.as_ref().map(|reporter| reporter.meter.clone());
+                let mut preparation = JobPreparation::new(job, self.follow, meter)?;
+                let (table_id, generation) = preparation.stream_claim();
+                run.check_claim(table_id, generation).map_err(|error| error.at(&preparation.settings.sink.location))?;
                 preparation.poll(job, self.observer)?;
                 upcoming.push(match preparation.readiness(self.jobs, nth, &upcoming, self.observer)? {
                     Readiness::Ready(setup) => Some(preparation.check(setup.build(self.jobs, nth, self.follow)?)?),
@@ -286,6 +274,8 @@ impl Driver<'_> {
 
     fn coordinate(&mut self) -> Result<()> {
         let mut all = self.prepare()?;
+        self.supervisor.has_begun.store(true, Ordering::SeqCst);
+        self.send_command(DriverCommand::Checked);
         self.observer.feeding();
         while self.follow && !self.observer.interrupted() {
             let began = Instant::now();
@@ -314,7 +304,7 @@ impl Driver<'_> {
             }
             self.end(nth)?;
             for files in preparation.files.iter().flatten() {
-                files.planner.selector.left_out.count_into(&mut self.loaded[nth].left_out);
+                self.supervisor.runs[nth].count(|own| files.planner.selector.left_out.count_into(&mut own.left_out));
             }
         }
         Ok(())
@@ -332,14 +322,10 @@ impl Driver<'_> {
         self.report_failure(nth, error)
     }
 
-    /// Adds the job's name to the error. If the job has no sink to record its failed run, records it here.
+    /// Adds the job's name to the error, and makes it the error of the job's run.
     fn report_failure(&self, nth: usize, error: Error) -> Error {
-        let error = with_job_name(&self.jobs[nth], error);
-        let is_reported = self.running[nth].is_some() || self.standing_by.contains_key(&nth);
-        if let (false, Ok(settings)) = (is_reported, self.jobs[nth].settings(false)) {
-            StandbyReporter::new(&settings.sink, self.worker.peers()).end(Err(error.clone()));
-        }
-        error
+        self.supervisor.runs[nth].involve();
+        with_job_name(&self.jobs[nth], error)
     }
 
     /// Starts a job if it is ready, and feeds it the files that are planned.
@@ -349,24 +335,26 @@ impl Driver<'_> {
             if self.running[nth].is_none() {
                 let Readiness::Ready(setup) = preparation.readiness(self.jobs, nth, &[], self.observer)? else {
                     preparation.check_standing_by()?;
-                    if !preparation.is_settling() {
-                        self.stand_by(nth, &preparation.settings.sink);
-                    }
+                    self.stand_by(nth, preparation);
                     return Ok(());
                 };
-                if let Some(standby) = self.standing_by.remove(&nth) {
-                    standby.end(Ok(()));
-                }
+                let (run, (table_id, generation)) = (&self.supervisor.runs[nth], preparation.stream_claim());
+                run.on_claiming(table_id.map(String::from), generation);
                 preparation.widen(self.observer)?;
                 self.send_command(DriverCommand::Start(nth, setup.clone()));
                 let handles = self.build(nth, &setup)?;
                 let Some(RunningJob { sink, feeder, .. }) = &mut self.running[nth] else { return Ok(()) };
                 let mut context = JobContext { worker: self.worker, sink, observer: self.observer };
+                // Wait for the claim, which creates the table, because a later job may read it.
+                context.sink.resume_epoch(context.worker)?;
+                context
+                    .sink
+                    .claim()
+                    .into_iter()
+                    .for_each(|(table_id, generation)| run.on_claimed(table_id, generation));
                 if preparation.files.iter().any(Option::is_some) || job.holds_state() {
                     *feeder = Some(Feeder::new(handles, preparation, &mut context)?);
                 }
-                // Wait for the claim, which creates the table, because a later job may read it.
-                context.sink.resume_point(context.worker)?;
                 // The sink detects a change after its claim by itself, but would overwrite one between the read and the
                 // claim.
                 if let Some(read) = preparation.rewrites.filter(|read| context.sink.metrics().version != Some(read + 1))
@@ -388,21 +376,27 @@ impl Driver<'_> {
     }
 
     /// Records the run of a job that has nothing to write.
-    fn stand_by(&mut self, nth: usize, options: &SinkConfig) {
-        let workers = self.worker.peers();
-        if self.follow {
-            self.standing_by.entry(nth).or_insert_with(|| StandbyReporter::new(options, workers).idle());
-        } else {
-            StandbyReporter::succeed(options, workers);
+    fn stand_by(&self, nth: usize, preparation: &JobPreparation) {
+        let (run, options) = (&self.supervisor.runs[nth], &preparation.settings.sink);
+        match &run.reporter {
+            Some(reporter) if self.follow => reporter.idle(options),
+            Some(reporter) if reporter.meter.snapshot().rejected_files > 0 => reporter.end(Ok(())),
+            Some(reporter) => reporter.end_with_nothing_new(options),
+            None => {}
+        }
+    }
+
+    /// Drops a job's feeder, and counts what it has read.
+    fn close_inputs(&mut self, nth: usize) {
+        if let Some(Feeder { files, rows, .. }) = self.running[nth].as_mut().and_then(|own| own.feeder.take()) {
+            self.supervisor.runs[nth].count(|own| (own.files, own.rows) = (own.files + files, own.rows + rows));
         }
     }
 
     /// Closes a job's inputs, waits for its sources to end, and has all workers finish it.
     fn end(&mut self, nth: usize) -> Result<()> {
-        let Some(running) = &mut self.running[nth] else { return Ok(()) };
-        if let Some(Feeder { files, rows, rejects, .. }) = running.feeder.take() {
-            self.loaded[nth] = Loaded { files, rows, rejected: rejects.count, ..self.loaded[nth].clone() };
-        }
+        self.close_inputs(nth);
+        let Some(running) = &self.running[nth] else { return Ok(()) };
         if self.follow {
             for (_, source) in &running.sources {
                 source.stop_following();
@@ -416,7 +410,7 @@ impl Driver<'_> {
         }
         for (table, source) in self.running[nth].iter().flat_map(|running| &running.sources) {
             let read = source.summary();
-            self.loaded[nth].updates += read.updates;
+            self.supervisor.runs[nth].count(|own| own.updates += read.updates);
             let updates = if read.updates == 1 { "1 update".into() } else { format!("{} updates", read.updates) };
             if let Some(version) = read.version {
                 self.observer.note(&format!("{table}: read {updates}, up to version {version}"));

@@ -2,8 +2,7 @@
 
 use differential_deltalake_core::error::Result;
 
-use crate::driver::with_job_name;
-use crate::job::{Job, Observer};
+use crate::job::{Job, Observer, with_job_name};
 use crate::prepare::{JobPlan, JobPreparation, Readiness};
 
 /// Each job's table, with the plan of its query below.
@@ -17,7 +16,7 @@ pub fn explain(jobs: Vec<Job>, observer: &dyn Observer) -> Result<String> {
     let (mut text, mut upcoming) = (String::new(), Vec::new());
     for (nth, job) in jobs.iter().enumerate() {
         let mut describe = || {
-            let mut preparation = JobPreparation::new(job, false)?;
+            let mut preparation = JobPreparation::new(job, false, None)?;
             preparation.is_explained = true;
             preparation.poll(job, observer)?;
             let table = preparation.settings.sink.location.to_string();

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use differential_deltalake_core::error::{Result, bail};
-use differential_deltalake_core::options::{TableLocation, spell};
+use differential_deltalake_core::error::{Error, Result, bail};
+use differential_deltalake_core::options::{TableLocation, spell, without_login};
 use differential_deltalake_dataflow::sink::handle::SinkSummary;
 use differential_deltalake_delta::maintenance::progress::Progress;
 
@@ -27,6 +27,13 @@ pub(crate) fn is_database_url(text: &str) -> bool {
 }
 
 impl JobInput {
+    /// The name of an input of files or of a topic, in metrics.
+    pub(crate) fn shown(&self) -> String {
+        let Self::Paths(paths) = self else { return String::new() };
+        let first = paths.first().map(|path| without_login(&path.to_string_lossy())).unwrap_or_default();
+        if paths.len() > 1 { format!("{first} and {} more", paths.len() - 1) } else { first }
+    }
+
     /// The input's URL, if it is a topic.
     pub(crate) fn topic(&self) -> Result<Option<&str>> {
         let Self::Paths(paths) = self else { return Ok(None) };
@@ -102,10 +109,20 @@ pub struct Loaded {
     pub updates: u64,
     /// Bad records that went to the rejects file.
     pub rejected: u64,
+    /// Files that could not be read, and were set aside whole.
+    pub rejected_files: u64,
     /// How many files were not loaded, for each reason, such as `already loaded`.
     pub left_out: BTreeMap<String, u64>,
     /// What the sink did. `None` if the table held all the input already, and was not touched.
     pub summary: Option<SinkSummary>,
+}
+
+/// Prefixes an error with the job's name, if it has one.
+pub(crate) fn with_job_name(job: &Job, error: Error) -> Error {
+    match &job.place {
+        Some(place) => error.at(place),
+        None => error,
+    }
 }
 
 impl Job {

@@ -24,6 +24,7 @@ mod query;
 mod reader_threads;
 mod settings;
 mod stored_inputs;
+mod supervisor;
 
 pub use driver::run;
 pub use explain::explain;

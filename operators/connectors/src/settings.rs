@@ -177,6 +177,11 @@ impl Settings {
         !self.is_full_refresh() && self.sink.on_restart.is_none_or(Restart::resumes)
     }
 
+    /// Whether a second start would go on where the first one stopped.
+    pub fn can_restart(&self) -> bool {
+        !self.is_full_refresh() && !self.source.reload
+    }
+
     /// Whether a query's stored state is restored.
     pub fn restores_view(&self) -> bool {
         self.sink.stores_state && self.resumes()

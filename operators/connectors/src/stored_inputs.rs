@@ -94,6 +94,14 @@ impl StoredInputs {
             );
         }
         let (earlier, known, mut present) = (self.file_log(), self.inputs()?, HashSet::new());
+        if let Some(reason) = reason.filter(|_| known.values().any(|own| own.forgotten_before.is_some())) {
+            bail!(
+                Data,
+                "{reason}, so all inputs must be read again, but the table has forgotten its older files, and cannot tell \
+                 whether all are there; undo that change, or run once with `on_restart = reconcile` to compute the result \
+                 from the files as they are now"
+            );
+        }
         for FileInput { planner, planned, .. } in inputs.iter().map(|files| &**files) {
             present.extend(planner.selector.present(&earlier, planned.iter().map(|planned| &planned.part))?);
         }

@@ -41,6 +41,8 @@ pub enum ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    /// Whether a new start may succeed with nothing else changed.
+    is_retryable: bool,
     #[serde(skip)]
     source: Option<Arc<AssertUnwindSafe<Source>>>,
 }
@@ -50,12 +52,23 @@ type Source = Box<dyn std::error::Error + Send + Sync>;
 impl Error {
     #[doc(hidden)]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), source: None }
+        Self { kind, message: message.into(), is_retryable: kind == ErrorKind::Storage, source: None }
     }
 
     #[doc(hidden)]
     pub fn caused_by(self, source: impl Into<Source>) -> Self {
         Self { source: Some(Arc::new(AssertUnwindSafe(source.into()))), ..self }
+    }
+
+    /// Marks an error that a new start may get past. One of the kind `Storage` is so marked already.
+    #[doc(hidden)]
+    pub fn retryable(self, is_retryable: bool) -> Self {
+        Self { is_retryable, ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn is_retryable(&self) -> bool {
+        self.is_retryable
     }
 
     /// The first error of type `T` in the chain of sources.

@@ -16,6 +16,7 @@ pub use cluster::Cluster;
 pub use epoch::Epoch;
 pub use join::Joins;
 pub use metrics::Metrics;
+pub use metrics::backlog::InputLag;
 #[cfg(feature = "prometheus")]
 pub use metrics::server::serve_metrics;
 pub use sink::handle::{DeltaSink, ResumePoint, SinkSummary};

@@ -18,6 +18,7 @@
 //! | `committer_io` | A sink's commits, as its committer requests them |
 //! | `compaction` | File rewrites, Z-order and [`Optimize`] |
 //! | `maintenance` | [`Vacuum`], [`Verify`], [`Restore`], [`Advise`] and type widening |
+//! | `delete` | [`Delete`], and the purge that erases the deleted rows from the folder |
 //! | `source` | A table as a snapshot followed by each version's changes |
 //! | `history`, `table_statistics` | The version-to-epoch map, and counts of the live files |
 //! | `runtime`, `spill`, `positioned`, `log_context` | The I/O threads, temporary and local files, and the fields of log events |
@@ -29,6 +30,7 @@ mod checksum;
 mod committer_io;
 pub mod compaction;
 pub mod data_files;
+pub mod delete;
 mod deletion_vectors;
 pub mod history;
 pub mod log;
@@ -54,6 +56,7 @@ mod table_protocol;
 pub mod table_statistics;
 
 pub use compaction::optimize::{Optimize, Optimized};
+pub use delete::{Delete, Deleted, Purged};
 pub use history::{EpochVersion, History, Version};
 pub use maintenance::advise::{Advise, Finding};
 pub use maintenance::progress::Progress;

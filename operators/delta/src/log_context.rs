@@ -11,6 +11,8 @@ pub const FAILURES: &str = "differential_deltalake::failure";
 pub struct LogContext {
     pub table: String,
     pub app_id: Option<String>,
+    /// The id of the run's record.
+    pub run: Option<String>,
     place: Mutex<(Option<i64>, Option<u64>)>,
     pub retries: AtomicU64,
 }
@@ -18,6 +20,10 @@ pub struct LogContext {
 impl LogContext {
     pub fn new(table: String, app_id: Option<String>) -> Self {
         Self { table, app_id, ..Self::default() }
+    }
+
+    pub fn of_run(table: String, app_id: String, run: String) -> Self {
+        Self { run: Some(run), ..Self::new(table, Some(app_id)) }
     }
 
     /// The current epoch, and the last version.

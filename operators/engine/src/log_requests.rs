@@ -31,6 +31,12 @@ pub const PROGRESS: &str = "PROGRESS";
 /// The operation of a compaction.
 pub const OPTIMIZE: &str = "OPTIMIZE";
 
+/// The operation of a commit that deletes the rows which meet a condition.
+pub const DELETE: &str = "DELETE";
+
+/// The operation of the commits by which a purge tells the table's writers of its steps. They change no row.
+pub const PURGE: &str = "PURGE";
+
 /// How rows are deleted in this table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DeleteStrategy {
@@ -137,6 +143,10 @@ pub struct LogEntry {
     /// stream's commits.
     pub conflict: Option<Error>,
     pub changes_data: bool,
+    /// Whether a purge is under way, so that no compaction which has begun may be committed.
+    pub purges: bool,
+    /// Set if a delete has added to the stream's stored state. It has the new tombstones, and maybe some known ones.
+    pub tombstones: Option<Vec<WireBatch>>,
     /// Set if the versions alter the metadata or protocol.
     pub deleting: Option<DeleteStrategy>,
     /// Set if the versions alter the schema. The table keeps all of its columns, and may have more.

@@ -63,6 +63,9 @@ pub struct Conventions {
     pub no_header: bool,
     /// The source tables of the input's change events.
     pub source_tables: BTreeSet<String>,
+    /// The stream has forgotten the files from before this time, in nanoseconds since 1970.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub forgotten_before: Option<u64>,
 }
 
 impl Conventions {

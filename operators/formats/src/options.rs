@@ -32,6 +32,7 @@ const PROPERTIES: &[&str] = &[
     "raw_events",
     "rejects",
     "settle",
+    "forget_after",
     "schema",
     "name_column",
 ];
@@ -95,6 +96,8 @@ pub struct FileOptions {
     pub rejects: Option<PathBuf>,
     /// How long a local file must stay unchanged before a job that follows its inputs loads it.
     pub settle: Option<Duration>,
+    /// How long the stream remembers a file that it has loaded. `None` is for ever.
+    pub forget_after: Option<Duration>,
     /// The types of some columns of a query's text files.
     pub schema: Option<SchemaRef>,
     /// The column that gets the path or URL of each row's file.
@@ -161,6 +164,10 @@ impl FileOptions {
             ("schema", _) => self.schema = Some(columns::parse(value)?.into()),
             ("name_column", _) => self.name_column = Some(value.into()),
             ("rejects", _) => self.rejects = Some(value.into()),
+            ("forget_after", _) => {
+                let period = duration(key, value).ok().filter(|period| *period >= Duration::from_secs(1));
+                self.forget_after = Some(period.ok_or_else(|| bad("a duration of at least a second, such as 30d"))?);
+            }
             ("settle", _) => self.settle = Some(duration(key, value).map_err(|_| bad("a duration such as 5s or 2m"))?),
             _ => {
                 let near = suggestion(key, PROPERTIES.iter().copied());

@@ -9,8 +9,9 @@ pub mod spy;
 mod table;
 
 pub use differential_deltalake::{
-    Cluster, DeltaSink, EpochVersion, Error, ErrorKind, History, Optimize, Restart, Restore, SinkDelta, SinkOptions,
-    SinkSummary, SourceDelta, SourceOptions, SourceSummary, TableLocation, Trigger, Vacuum, Verify, WriteMode,
+    Cluster, Delete, DeltaSink, EpochVersion, Error, ErrorKind, History, Optimize, Restart, Restore, SinkDelta,
+    SinkOptions, SinkSummary, SourceDelta, SourceOptions, SourceSummary, TableLocation, Trigger, Vacuum, Verify,
+    WriteMode,
 };
 pub use drive::*;
 pub use programs::*;

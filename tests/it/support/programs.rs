@@ -223,3 +223,9 @@ pub fn scenario(script: &str, variable: &str) {
     command.args(["-m", script, ddlake_path()]).arg(scratch.path()).arg(program);
     Running::start(&mut command).wait().ok();
 }
+
+/// The value of the first series at `/metrics` whose line begins with `ddlake_` and `name`, and has `label`.
+pub fn metric(address: &str, name: &str, label: &str) -> Option<f64> {
+    let (text, name) = (http(address, "GET /metrics", address), format!("ddlake_{name}{{"));
+    text.lines().find(|line| line.starts_with(&name) && line.contains(label))?.rsplit(' ').next()?.parse().ok()
+}

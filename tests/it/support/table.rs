@@ -166,6 +166,21 @@ impl Table {
         path.to_str().unwrap().into()
     }
 
+    /// As [`Self::file`], for a program that is looking: the file appears whole.
+    pub fn deliver(&self, name: &str, content: impl AsRef<[u8]>) -> String {
+        let path = self.scratch.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::rename(self.file(".delivery", content), &path).unwrap();
+        path.to_str().unwrap().into()
+    }
+
+    /// Waits until the table exists and has these rows, with spaces between them.
+    #[track_caller]
+    pub fn await_rows(&self, rows: &str) {
+        let exists = || self.log_file(0).exists() || self.path.join("_delta_log/_last_checkpoint").exists();
+        eventually(&format!("the rows are {rows}"), || exists() && self.rows().join(" ") == rows);
+    }
+
     /// Runs Python with the table's path in `table`.
     #[track_caller]
     pub fn python(&self, code: &str) {

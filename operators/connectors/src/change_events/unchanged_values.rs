@@ -31,7 +31,7 @@ use differential_deltalake_delta::source::fetch::live_files;
 use differential_deltalake_delta::store::Store;
 use differential_deltalake_delta::stored_index::IndexFolder;
 use differential_deltalake_delta::stream::progress::StreamCounter;
-use differential_deltalake_delta::stream::side_files::{StateManifest, random_seed};
+use differential_deltalake_delta::stream::side_files::{StateManifest, first_seed};
 use differential_deltalake_engine::message::FoundRow;
 use differential_deltalake_formats::{FileRows, InputReader, ParseError};
 use roaring::RoaringBitmap;
@@ -96,9 +96,8 @@ impl UnchangedValueFiller {
         };
         // Keys get the fingerprints that they have in the tombstones and in the stored index.
         let manifest = runtime::on_own_thread(|| filler.manifest(&store, &snapshot))?;
-        let seed = manifest.as_ref().and_then(|manifest| manifest.seed);
-        let (_, seed) = runtime::on_own_thread(|| filler.index(&store, &snapshot).runs(seed))?;
-        filler.seed = seed.unwrap_or_else(random_seed);
+        let table_id = snapshot.table_id();
+        filler.seed = manifest.as_ref().map_or_else(|| first_seed(table_id, &options.app_id), |own| own.seed(table_id));
         let mut unlinked = HashSet::new();
         filler.find_keys(&reader, &planned.part, &mut unlinked)?;
         if let Some((part, epoch)) = previous.filter(|_| !unlinked.is_empty()) {
@@ -193,9 +192,8 @@ impl UnchangedValueFiller {
             return self.read_from_history(snapshot, schema);
         }
         if let Some(mut manifest) = manifest {
-            manifest.seed.get_or_insert(self.seed);
             let horizon = layout.options.tombstone_expiry(runtime::now());
-            store.block(manifest.read_tombstones(store, layout, horizon))?;
+            store.block(manifest.read_tombstones(store, layout, self.seed, horizon))?;
             for (key, sequence, _) in manifest.tombstones().flat_map(tombstones::decode) {
                 if let Some(last) = self.last.get_mut(&key) {
                     last.sequence = last.sequence.max(Some(sequence));

@@ -91,7 +91,7 @@ impl Feeder {
         start.send(DiffBatch::inserts(one_row.map_err(|cause| error!(Data(cause), "{cause}"))?));
         drop(start);
         counts.iter_mut().try_for_each(|counts| counts.restore(epoch, context))?;
-        let rejects = Rejects::new(settings.files.rejects.clone());
+        let rejects = Rejects::new(settings.files.rejects.clone(), preparation.meter.clone());
         Ok(Self {
             settings,
             writer,
@@ -156,7 +156,11 @@ impl Feeder {
                 } else {
                     self.read_file(nth, planned, start, context)?;
                 }
+                let epoch = self.writer.epoch() as i64;
                 self.end_file(planned, context)?;
+                if planned.record.is_some() {
+                    files.meter.on_next_fed(epoch + i64::from(planned.has_rows));
+                }
                 left.pop_front();
             }
             Ok(())

@@ -7,7 +7,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Not;
 use std::rc::Rc;
 
-use differential_deltalake_delta::stream::progress::as_note;
+use differential_deltalake_delta::stream::progress::{as_note, removal_offset};
 use serde::{Deserialize, Serialize};
 
 use super::input_file::{FileSignature, InputFile};
@@ -138,6 +138,17 @@ impl FileLog {
     pub fn note(&mut self, name: &str, record: LoadedFile) {
         self.notes.insert(name.into(), as_note(&record));
         self.add(name, record);
+    }
+
+    /// Removes the records that pass `test`. The next commit stores that.
+    pub fn forget(&mut self, test: impl Fn(&str, &LoadedFile) -> bool) {
+        for (name, _) in self.records.extract_if(.., |name, record| test(name, record)) {
+            self.notes.insert(name.to_string(), removal_offset());
+        }
+        self.index.retain(|_, names| {
+            names.retain(|name| self.records.contains_key(name));
+            !names.is_empty()
+        });
     }
 
     pub fn get(&self, name: &str) -> Option<&LoadedFile> {

@@ -35,6 +35,19 @@ pub struct FileSignature {
     pub etag: Option<String>,
 }
 
+impl FileSignature {
+    /// When the file got its present bytes and place.
+    pub fn arrived(&self) -> u64 {
+        self.changed.unwrap_or(0).max(self.modified)
+    }
+
+    /// When its first bytes may have been written.
+    pub fn began(&self) -> u64 {
+        let born = self.id.as_ref().and_then(|id| u64::from_str_radix(id.split_once(':')?.1, 16).ok());
+        born.filter(|born| *born > 0).unwrap_or(u64::MAX).min(self.modified)
+    }
+}
+
 fn nanoseconds(time: io::Result<SystemTime>) -> Option<u64> {
     Some(time.ok()?.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_nanos() as u64)
 }
@@ -218,7 +231,7 @@ impl InputFile {
     }
 
     pub fn changed(&self) -> Error {
-        error!(Data, "{} changed while it was being loaded; load it once it is complete", self.shown)
+        error!(Data, "{} changed while it was being loaded; load it once it is complete", self.shown).retryable(true)
     }
 }
 
@@ -336,5 +349,6 @@ pub fn path_text(path: &Path) -> String {
 }
 
 pub fn unreadable(name: impl std::fmt::Display, cause: io::Error) -> Error {
-    error!(Data(cause), "cannot read {name}: {cause}; check the path and its permissions")
+    let may_pass = cause.kind() != io::ErrorKind::PermissionDenied;
+    error!(Data(cause), "cannot read {name}: {cause}; check the path and its permissions").retryable(may_pass)
 }

@@ -84,12 +84,6 @@ struct InferredInput {
 }
 
 impl FilePlanner {
-    /// Lists the input, and plans the files that are to be read.
-    pub fn poll(&mut self, observer: &dyn Observer) -> Result<Vec<PlannedFile>> {
-        let parts = self.selector.poll(observer)?;
-        if parts.is_empty() { Ok(Vec::new()) } else { self.plan(parts, observer) }
-    }
-
     /// Finds the columns of a query's input from earlier runs, if no new file has supplied them.
     pub fn recover_columns(&mut self, observer: &dyn Observer) -> Result<()> {
         self.plan(Vec::new(), observer)?;
@@ -165,6 +159,8 @@ impl FilePlanner {
                 Ok(inferred) if file.is_open && !inferred.has_rows && self.expected.is_none() => {
                     self.selector.leave_out(file, SkipReason::Open, observer)
                 }
+                Err(error) if is_read && self.selector.sets_aside(file, &error, &self.conventions, observer)? => {}
+                Ok(inferred) if is_read && self.sets_aside_stray(file, &inferred, observer)? => {}
                 outcome => {
                     let mut inferred = outcome.map_err(|error| error.at(&file.shown))?;
                     if let Some(messages) = &file.messages {
@@ -328,6 +324,9 @@ impl FilePlanner {
                 .build_reader(&mut inferred, columns, marker, &folders)
                 .map_err(|error| error.at(&part.file.shown))?;
             reader.rules.clone_from(&rules);
+            if self.sets_aside_parquet(&part, &reader, observer)? {
+                continue;
+            }
             self.noted += usize::from(!inferred.notes.is_empty());
             match self.noted {
                 ..=NOTED_FILES => {

@@ -1,12 +1,18 @@
-//! The rejects file, to which bad records are appended as JSON Lines.
+//! The rejects file, to which bad records and unreadable files are appended as JSON Lines.
 
+use std::collections::HashSet;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use differential_deltalake_core::error::{Error, Result, error};
+use differential_deltalake_dataflow::metrics::meter::Meter;
 use differential_deltalake_formats::{BadRecord, Messages};
 use serde::Serialize;
+
+/// The member that marks the line of a file that is set aside.
+const WHOLE_FILE: &str = "whole_file";
 
 #[derive(Serialize)]
 struct RejectLine<'a> {
@@ -18,12 +24,30 @@ struct RejectLine<'a> {
 pub struct Rejects {
     path: Option<PathBuf>,
     file: Option<File>,
-    pub count: u64,
+    /// Counts what is rejected. A job that is only explained has none, and writes nothing.
+    meter: Option<Arc<Meter>>,
+    /// The lines of the files that have been set aside, once one is in this run.
+    of_files: Option<HashSet<String>>,
 }
 
 impl Rejects {
-    pub fn new(path: Option<PathBuf>) -> Self {
-        Self { path, file: None, count: 0 }
+    pub fn new(path: Option<PathBuf>, meter: Option<Arc<Meter>>) -> Self {
+        Self { path, file: None, meter, of_files: None }
+    }
+
+    /// Adds a file that is set aside whole. Each run tries it again, so a line that is there already is not repeated.
+    pub fn add_file(&mut self, input: &str, error: &Error) -> Result<()> {
+        let line = serde_json::json!({ "file": input, WHOLE_FILE: true, "cause": error.to_string() }).to_string();
+        let known = self.of_files.get_or_insert_with(|| {
+            let file = self.path.iter().filter(|path| path.is_file()).filter_map(|path| File::open(path).ok());
+            let lines = file.flat_map(|file| BufReader::new(file).lines().map_while(io::Result::ok));
+            lines.filter(|line| line.contains(WHOLE_FILE)).collect()
+        });
+        if known.insert(line.clone()) {
+            self.append(&format!("{line}\n"))?;
+        }
+        self.meter.iter().for_each(|meter| meter.on_rejected(0, 1));
+        Ok(())
     }
 
     /// Adds the records of a topic that are not even JSON.
@@ -35,9 +59,9 @@ impl Rejects {
     ///
     /// `messages` are the records of a topic that the lines stand for.
     pub fn add(&mut self, input: &str, messages: Option<&Messages>, mut all: Vec<BadRecord>) -> Result<()> {
-        let Some(path) = self.path.as_ref().filter(|_| !all.is_empty()) else {
+        if self.path.is_none() || all.is_empty() {
             return all.drain(..).next().map_or(Ok(()), |bad| Err(Error::from(bad).at(input)));
-        };
+        }
         let line = |bad| {
             let mut line = serde_json::json!(RejectLine { file: input, bad });
             if let (Some(origin), Some(members)) = (messages.and_then(|own| own.origin(bad.line)), line.as_object_mut())
@@ -48,7 +72,13 @@ impl Rejects {
             }
             format!("{line}\n")
         };
-        let lines: String = all.iter().map(line).collect();
+        self.append(&all.iter().map(line).collect::<String>())?;
+        self.meter.iter().for_each(|meter| meter.on_rejected(all.len() as u64, 0));
+        Ok(())
+    }
+
+    fn append(&mut self, lines: &str) -> Result<()> {
+        let Some(path) = self.path.as_ref().filter(|_| self.meter.is_some()) else { return Ok(()) };
         let mut write = || -> io::Result<()> {
             let file = match self.file.take() {
                 Some(file) => file,
@@ -67,8 +97,7 @@ impl Rejects {
         };
         write().map_err(|cause| {
             error!(Storage(cause), "cannot write the rejects file {} ({cause}); check the path", path.display())
-        })?;
-        self.count += all.len() as u64;
-        Ok(())
+                .retryable(false)
+        })
     }
 }

@@ -8,15 +8,17 @@ use std::time::Instant;
 use differential_deltalake_core::error::{Error, Result, bail, error};
 use differential_deltalake_core::options::WriteMode;
 use differential_deltalake_core::options::spell;
-use differential_deltalake_formats::{Extent, InferredFile, OnAmbiguous, OnChanged};
+use differential_deltalake_formats::{Conventions, Extent, InferredFile, OnAmbiguous, OnChanged};
 
 use super::file_log::{FileLog, LoadedFile};
+use super::horizon::Unrecorded;
 use super::input_file::{FileOrigin, FileRange, InputFile, hash_bytes};
 use super::late::{self, LoadedOrder};
 use super::left_out::{SkipReason, SkippedFiles};
 use super::listing::{self, FoundFiles};
 use super::matching::{FileMatch, FileMatcher, FileRelation};
 use super::moved_files;
+use super::rejects::Rejects;
 use super::watcher::{DEFAULT_SETTLE, FileWatcher};
 use crate::change_events::redelivery;
 use crate::job::Observer;
@@ -24,13 +26,20 @@ use crate::settings::Settings;
 
 pub struct FileSelector {
     pub paths: Vec<PathBuf>,
-    settings: Settings,
+    pub(super) settings: Settings,
     /// The input's name, and the hash of the query that reads it.
     pub reader: (String, String),
     pub file_log: FileLog,
     /// Set if the job follows its inputs.
     pub watcher: Option<FileWatcher>,
     pub left_out: SkippedFiles,
+    pub rejects: Rejects,
+    /// The file log has forgotten the files from before this time. All times are in nanoseconds since 1970.
+    pub forgotten_before: Option<u64>,
+    /// When each file arrived that the last listing found new, and that has yet to settle.
+    pub unsettled: Vec<u64>,
+    /// When the oldest file began that the last listing found new, and that is to be loaded later.
+    pub(super) oldest_held_back: Option<u64>,
     /// The files of the first listing that were loaded already.
     pub loaded: Vec<Rc<InputFile>>,
     /// The file range that was loaded last, and its epoch, if that file is still listed.
@@ -56,6 +65,7 @@ impl FileSelector {
         settings: Settings,
         reader: (String, String),
         file_log: FileLog,
+        rejects: Rejects,
         follow: bool,
     ) -> Self {
         let (left_out, loaded, latest, unfinished, awaits_empty_file, has_begun, has_polled) = Default::default();
@@ -70,6 +80,10 @@ impl FileSelector {
             file_log,
             watcher,
             left_out,
+            rejects,
+            forgotten_before: None,
+            unsettled: Vec::new(),
+            oldest_held_back: None,
             loaded,
             latest,
             unfinished,
@@ -81,7 +95,7 @@ impl FileSelector {
         }
     }
 
-    fn is_in_name_order(&self) -> bool {
+    pub(super) fn is_in_name_order(&self) -> bool {
         self.settings.sink.write_mode.takes_commands() && self.settings.sink.sequence_column.is_none()
     }
 
@@ -107,12 +121,13 @@ impl FileSelector {
     }
 
     /// Lists the input, and returns the file ranges that are not loaded yet, in order.
-    pub fn poll(&mut self, observer: &dyn Observer) -> Result<Vec<FileRange>> {
+    pub fn poll(&mut self, conventions: &Conventions, observer: &dyn Observer) -> Result<Vec<FileRange>> {
         let (now, settle) = (Instant::now(), self.settings.files.settle.unwrap_or(DEFAULT_SETTLE));
         let archived = self.settings.restores_view().then_some(&self.file_log);
         let FoundFiles { mut files, roots, left_out, empty } =
             listing::find(&self.paths, &self.settings, archived, self.watcher.is_some())?;
         self.awaits_empty_file = false;
+        self.oldest_held_back = None;
         for mut file in
             empty.into_iter().filter(|_| self.settings.is_full_refresh() || self.settings.replaces_partitions())
         {
@@ -138,6 +153,7 @@ impl FileSelector {
             Some(watcher) => watcher.take(files, settle, in_order, now),
             None => [files, Vec::new()],
         };
+        self.note_unsettled(&others);
         if files.is_empty() {
             return Ok(Vec::new());
         }
@@ -148,12 +164,23 @@ impl FileSelector {
                 observer.note(&format!("skipping {}: it is already loaded", repeated.shown));
             }
         }
-        for file in &mut files {
-            if !file.name().and_then(|name| self.file_log.get(name)).is_some_and(|record| record.is_untouched(file)) {
-                file.check_open_writer(&self.settings.files, settle, now)?;
+        let mut readable = Vec::new();
+        for mut file in files {
+            let record = file.name().and_then(|name| self.file_log.get(name));
+            let checked = match record {
+                Some(record) if record.is_untouched(&file) => Ok(()),
+                None if matches!(self.unrecorded(&file), Unrecorded::Forgotten) => {
+                    self.left_out.add(&file.shown, SkipReason::Forgotten, observer);
+                    continue;
+                }
+                _ => file.check_open_writer(&self.settings.files, settle, now),
+            };
+            match checked {
+                Err(error) if self.sets_aside(&file, &error, conventions, observer)? => {}
+                checked => readable.push(checked.map(|()| Rc::new(file))?),
             }
         }
-        let files: Vec<_> = files.into_iter().map(Rc::new).collect();
+        let files = readable;
         let all = || files.iter().map(|file| &**file).chain(&others);
         let seen = all().filter_map(InputFile::name).collect();
         let matches =
@@ -164,7 +191,14 @@ impl FileSelector {
         let mut parts = Vec::new();
         let matches = self.with_siblings(&files, matches)?;
         for (file, matched) in files.iter().zip(matches) {
-            parts.extend(self.part(file, matched, is_unsettled, observer)?);
+            match self.unrecorded(file) {
+                Unrecorded::Ambiguous(error) if matched.is_none() => {
+                    if !self.sets_aside(file, &error, conventions, observer)? {
+                        return Err(error.at(&file.shown));
+                    }
+                }
+                _ => parts.extend(self.part(file, matched, is_unsettled, observer)?),
+            }
         }
         // The unread end of a rotated log is older than the new file at its path.
         parts.sort_by_key(|part| part.was.is_none());
@@ -193,6 +227,18 @@ impl FileSelector {
             }
         }
         self.hold_back(parts, is_unsettled, observer)
+    }
+
+    /// Notes which of the files that the watcher has not offered are new.
+    fn note_unsettled(&mut self, others: &[InputFile]) {
+        let is_waiting = |file: &&InputFile| self.watcher.as_ref().is_some_and(|own| own.is_waiting_for(&file.shown));
+        let is_new = |file: &&InputFile| match file.name().and_then(|name| self.file_log.get(name)) {
+            Some(record) => !record.is_untouched(file),
+            None => !matches!(self.unrecorded(file), Unrecorded::Forgotten),
+        };
+        let new: Vec<_> = others.iter().filter(is_waiting).filter(is_new).map(|file| &file.signature).collect();
+        self.oldest_held_back = new.iter().map(|own| own.began()).min();
+        self.unsettled = new.iter().map(|own| own.arrived()).collect();
     }
 
     /// Files that replaced their partitions together must do so again when one of them is reloaded.
@@ -331,6 +377,7 @@ impl FileSelector {
                 watcher.retry(&file.shown, is_needed, Instant::now());
             }
             self.unfinished.extend(file.name().map(String::from));
+            self.oldest_held_back = self.oldest_held_back.into_iter().chain([file.signature.began()]).min();
         }
     }
 

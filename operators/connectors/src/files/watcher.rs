@@ -75,6 +75,10 @@ impl FileWatcher {
         }
     }
 
+    pub fn is_waiting_for(&self, shown: &str) -> bool {
+        self.seen.get(shown).is_some_and(|own| own.waiting.is_some())
+    }
+
     /// Whether any file has yet to be taken. With `from_start`, only the files of the first listing count.
     pub fn is_waiting(&self, from_start: bool) -> bool {
         self.seen

@@ -10,6 +10,7 @@ use crossbeam_channel::Receiver;
 use differential_deltalake_core::error::{ErrorKind, Result, bail};
 use differential_deltalake_core::options::Restart;
 use differential_deltalake_dataflow::context::DataflowContext;
+use differential_deltalake_dataflow::metrics::backlog::InputMeter;
 use differential_deltalake_delta::runtime;
 use differential_deltalake_engine::message::Offset;
 use serde::{Deserialize, Serialize};
@@ -18,9 +19,9 @@ use timely::dataflow::operators::generic::source;
 use timely::dataflow::{Scope, StreamVec};
 
 use super::POLL_INTERVAL;
-use super::client::Consumer;
-use super::options::TopicAddress;
+use super::client::{Consumer, RangeReader};
 use super::position::{Ranges, TopicPosition, TopicState, shares};
+use super::records::{RecordRules, Tombstones};
 use super::source::KafkaOptions;
 
 /// How often the operator looks at the clock, and for the topic's state.
@@ -50,19 +51,35 @@ fn watch(KafkaOptions { address, topic, follow }: KafkaOptions) -> Result<Receiv
     Ok(states)
 }
 
+/// Tells `meter` the time of the oldest unread record, from a thread of its own.
+fn date_backlog(options: KafkaOptions, position: &TopicPosition, state: &TopicState, meter: InputMeter) -> Result<()> {
+    const RECORDS: i64 = 8;
+    let first =
+        position.unread(|partition| Some(state.ranges.get(&partition)?.end.min(position.next(partition)? + RECORDS)));
+    let (rules, total) = (RecordRules::new(Tombstones::Skip, false), position.total());
+    let read = move || {
+        RangeReader::new(&options.address, &options.topic, false)?.read(&first, &rules, &mut |batch| {
+            batch.messages.origins.iter().filter_map(|own| own.time).for_each(|time| meter.on_arrival(total, time));
+            Ok(true)
+        })
+    };
+    // The workers read the same records, and report a failure.
+    if state.total() > total { runtime::spawn("ddlake-topic-age", move || _ = read()).map(drop) } else { Ok(()) }
+}
+
 struct Enumerator {
     context: Rc<DataflowContext>,
-    address: TopicAddress,
-    skips_lost: bool,
+    options: KafkaOptions,
     /// `None` until the first epoch.
     position: Option<TopicPosition>,
     /// The first epoch that may still get records.
     epoch: i64,
+    meter: InputMeter,
 }
 
 impl Enumerator {
     fn source(&self) -> String {
-        format!("{}{}", TopicPosition::prefix(""), self.address.name)
+        format!("{}{}", TopicPosition::prefix(""), self.options.address.name)
     }
 
     /// Takes the records up to `ends` for `epoch`.
@@ -72,6 +89,7 @@ impl Enumerator {
         let ranges = position.unread(ends);
         position.advance(ranges.iter().map(|(partition, range)| (*partition, range.end)));
         self.context.sinks.record_offset(&Offset { epoch, source, offset: position.offset() })?;
+        self.meter.on_fed(position.total(), epoch + 1);
         self.epoch = epoch + 1;
         Ok((epoch, ranges))
     }
@@ -89,8 +107,17 @@ impl Enumerator {
         }
         stored.sort_by_key(|(frontier, _)| *frontier);
         let position = self.position.get_or_insert_with(|| stored.first().map(|own| own.1.clone()).unwrap_or_default());
-        if let Some(loss) = position.follow(state, self.skips_lost)? {
-            tracing::warn!("{}: {loss}, and the source goes on", self.address);
+        let loss = position.follow(state, self.options.topic.skips_lost)?;
+        if let Some(loss) = &loss {
+            tracing::warn!("{}: {loss}, and the source goes on", self.options.address);
+        }
+        if is_first || loss.is_some() {
+            self.meter = self.context.sinks.input_meter(self.options.address.to_string());
+            self.meter.start("offsets", position.total());
+        }
+        self.meter.on_end(state.total());
+        if is_first {
+            date_backlog(self.options.clone(), position, state, self.meter.clone())?;
         }
         let ends = |partition| state.ranges.get(&partition).map(|range| range.end);
         if let (Some((lowest, _)), Some((highest, _))) = (stored.first(), stored.last()) {
@@ -122,9 +149,8 @@ pub fn enumerate<'scope>(
     let (context, workers) = (DataflowContext::of(scope), scope.peers());
     source::<_, CapacityContainerBuilder<Vec<_>>, _, _>(scope, "KafkaSplits", move |capability, info| {
         let activator = scope.activator_for(info.address);
-        let (address, skips_lost) = (options.address.clone(), options.topic.skips_lost);
-        let mut running = (scope.index() == 0).then(|| (capability, watch(options)));
-        let mut own = Enumerator { context, address, skips_lost, position: None, epoch: 0 };
+        let mut running = (scope.index() == 0).then(|| (capability, watch(options.clone())));
+        let mut own = Enumerator { context, options, position: None, epoch: 0, meter: InputMeter::default() };
         // The state that is under way when a follower is stopped may be older than that, so one more is taken.
         let mut states_left = if follows.get() { 2 } else { 1 };
         move |output| {
@@ -143,7 +169,7 @@ pub fn enumerate<'scope>(
             };
             states_left -= usize::from(state.is_some() && !follows.get());
             let epochs = state.map(|state| own.epochs(&state?)).transpose();
-            let epochs = epochs.map_err(|error| own.context.fail(&error.at(&own.address))).unwrap_or_default();
+            let epochs = epochs.map_err(|error| own.context.fail(&error.at(&own.options.address))).unwrap_or_default();
             for (epoch, ranges) in epochs.unwrap_or_default() {
                 let split = |(worker, ranges)| SourceSplit { worker, epoch: epoch as u64, ranges };
                 output.session(&capability.delayed(&(epoch as u64))).give_iterator(shares(&ranges, workers).map(split));

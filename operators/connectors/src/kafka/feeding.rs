@@ -115,6 +115,7 @@ impl Feeder {
         {
             self.writer.record_offset(source, offset, context)?;
         }
+        topic.meter.on_fed(topic.position.total(), self.writer.epoch() as i64 + 1);
         self.writer.advance_to(self.writer.epoch() + u64::from(!self.writer.keeps_epoch_open));
         Ok(())
     }

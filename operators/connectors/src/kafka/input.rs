@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use differential_deltalake_core::error::{ErrorKind, Result, bail, error};
 use differential_deltalake_core::options::spell;
+use differential_deltalake_dataflow::metrics::backlog::InputMeter;
 use differential_deltalake_delta::runtime;
 use differential_deltalake_formats::{InputReader, Messages, OnChanged, RecordPart};
 
@@ -43,6 +44,7 @@ pub struct TopicInput {
     pub latest: Option<(InputReader, bool)>,
     /// Whether the topic has had unread records in this run.
     pub has_new: bool,
+    pub meter: InputMeter,
 }
 
 impl TopicInput {
@@ -52,6 +54,7 @@ impl TopicInput {
         job: &Job,
         planner: &FilePlanner,
         offsets: Option<&BTreeMap<String, String>>,
+        meter: InputMeter,
         follow: bool,
     ) -> Result<Self> {
         let (address, settings) = (TopicAddress::parse(url)?, &planner.settings);
@@ -86,6 +89,7 @@ impl TopicInput {
                 && !job.query.as_ref().is_some_and(|query| query.drops_rows()),
             latest: None,
             has_new: false,
+            meter,
         })
     }
 
@@ -148,7 +152,11 @@ impl TopicInput {
             if let Some(loss) = followed.map_err(|error| error.at(&self.address))? {
                 observer.note(&format!("{}: {loss}, and the load goes on", self.address));
                 self.has_new = true;
+                self.meter.start("offsets", self.position.total());
+            } else if self.state.is_none() {
+                self.meter.start("offsets", self.position.total());
             }
+            self.meter.on_end(state.total());
             self.state = Some(state);
         }
         let (mut ranges, consumer) = (self.unread(), SharedReader::default());
@@ -169,11 +177,15 @@ impl TopicInput {
             ranges.retain(|_, range| !range.is_empty());
             if sample.messages.origins.is_empty() && !self.has_new {
                 self.position.advance(sample.next);
+                self.meter.on_fed(self.position.total(), i64::MIN);
                 continue;
             } else if planner.settings.files.rejects.is_none() {
-                Rejects::new(None).add_messages(&self.address.to_string(), &sample.messages)?;
+                Rejects::new(None, None).add_messages(&self.address.to_string(), &sample.messages)?;
             }
             self.has_new = true;
+            if let Some(oldest) = sample.messages.origins.iter().filter_map(|record| record.time).min() {
+                self.meter.on_arrival(self.position.total(), oldest);
+            }
             self.plan(sample.messages, planner, observer)?;
         }
         Ok(())

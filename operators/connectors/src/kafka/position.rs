@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use differential_deltalake_core::error::{Result, bail, error};
 use differential_deltalake_core::options::spell_option;
+use differential_deltalake_delta::stream::progress::TOPIC_SOURCE;
 use serde::{Deserialize, Serialize};
 
 /// The offsets of each partition.
@@ -17,6 +18,13 @@ pub struct TopicState {
     pub id: String,
     /// From each partition's oldest record to the end of its committed ones.
     pub ranges: Ranges,
+}
+
+impl TopicState {
+    /// What [`TopicPosition::total`] is once all is read.
+    pub fn total(&self) -> u64 {
+        self.ranges.values().map(|range| range.end.unsigned_abs()).sum()
+    }
 }
 
 /// It is stored as JSON, so the names of its fields must not change.
@@ -33,7 +41,7 @@ pub struct TopicPosition {
 impl TopicPosition {
     /// Begins the names of the offsets of an input's topics. A topic's name follows.
     pub fn prefix(input: &str) -> String {
-        if input.is_empty() { "kafka:".into() } else { format!("kafka:{input}:") }
+        if input.is_empty() { TOPIC_SOURCE.into() } else { format!("{TOPIC_SOURCE}{input}:") }
     }
 
     pub fn find(offsets: &BTreeMap<String, String>, source: &str) -> Result<Self> {
@@ -96,6 +104,11 @@ impl TopicPosition {
     pub fn unread(&self, ends: impl Fn(i32) -> Option<i64>) -> Ranges {
         let range = |(partition, (_, next)): (&i32, &(i64, i64))| Some((*partition, *next..ends(*partition)?));
         self.partitions.iter().filter_map(range).filter(|(_, range)| !range.is_empty()).collect()
+    }
+
+    /// The sum of the partitions' next offsets, which grows by one with each offset that is read.
+    pub fn total(&self) -> u64 {
+        self.partitions.values().map(|(_, next)| next.unsigned_abs()).sum()
     }
 
     #[cfg(feature = "kafka")]

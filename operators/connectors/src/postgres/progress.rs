@@ -9,6 +9,7 @@ use differential_deltalake_core::error::{Result, error};
 use differential_deltalake_core::options::TableLocation;
 use differential_deltalake_delta::runtime;
 use differential_deltalake_delta::store::Store;
+pub use differential_deltalake_delta::stream::progress::ORIGIN_SOURCE;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +17,6 @@ use super::definition::Definition;
 use super::pgoutput::Lsn;
 
 pub const POSITION_SOURCE: &str = "postgres";
-pub const ORIGIN_SOURCE: &str = "postgres:table";
 
 /// The end of an epoch. It is the same in all tables. These types are stored as JSON, so their names must not change.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

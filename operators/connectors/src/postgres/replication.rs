@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use differential_deltalake_core::error::{ErrorKind, Result, bail, suggestion};
+use differential_deltalake_core::error::{Error, ErrorKind, Result, bail, suggestion};
 use differential_deltalake_core::options::{SinkConfig, TableLocation, Trigger, WriteMode, list, spell};
 use differential_deltalake_dataflow::sink::handle::SinkSummary;
 
@@ -15,6 +15,7 @@ use super::slot::{self, SlotState};
 use super::start::RunMemory;
 use super::stream::StreamEnd;
 use crate::job::{Loaded, Observer};
+use crate::supervisor::Retries;
 
 /// A run that does not follow gives up once the server has been away for this long.
 const OUTAGE_LIMIT: Duration = Duration::from_secs(60);
@@ -113,12 +114,20 @@ impl Replication {
 
     /// Replicates until the tables hold what the database held at the start, or with `follow` until it is interrupted.
     pub fn run(&self, observer: Arc<dyn Observer>) -> Result<Vec<Loaded>> {
-        let (mut memory, mut all, mut away_since) = (RunMemory::default(), BTreeMap::<_, SinkSummary>::new(), None);
+        let mut memory = RunMemory::default();
+        let outcome = self.run_sessions(&mut memory, observer);
+        memory.runs.values().for_each(|run| run.end(outcome.as_ref().map(drop).map_err(Error::clone)));
+        memory.runs.values().for_each(|run| run.wait(None));
+        outcome
+    }
+
+    fn run_sessions(&self, memory: &mut RunMemory, observer: Arc<dyn Observer>) -> Result<Vec<Loaded>> {
+        let (mut all, mut away_since, mut retries) = (BTreeMap::<_, SinkSummary>::new(), None, Retries::default());
         let watched = observer.clone();
         let stop: StopSignal = Arc::new(move || watched.interrupted());
         observer.feeding();
         loop {
-            let ended = self.start(&mut memory, &stop, &*observer).map_err(|error| error.at(&self.parameters));
+            let ended = self.start(memory, &stop, &*observer).map_err(|error| error.at(&self.parameters));
             let ended = ended.and_then(|session| {
                 let Some(session) = session else { return Ok(StreamEnd::Replan(None)) };
                 let locations: Vec<_> = session.tables.iter().map(|own| own.options.location.to_string()).collect();
@@ -143,15 +152,12 @@ impl Replication {
                     bail!(Aborted, "interrupted; only whole transactions are committed, and the same command goes on")
                 }
                 Err(error) if self.follow && stop() && error.kind() == ErrorKind::Aborted => break,
-                Err(error) if is_outage(&error) && memory.has_started => {
-                    if away_since.is_none() {
-                        observer.note(&format!("trying again, after this: {error}"));
-                    }
+                Err(error) if (is_outage(&error) || (self.follow && error.is_retryable())) && memory.has_started => {
+                    memory.runs.values().for_each(|run| run.retry(&error));
                     let away = away_since.get_or_insert_with(Instant::now).elapsed();
-                    if stop() || (!self.follow && away > OUTAGE_LIMIT) {
+                    if (!self.follow && away > OUTAGE_LIMIT) || !retries.pause(&error, &*observer) {
                         return Err(error);
                     }
-                    std::thread::sleep((away / 4).clamp(Duration::from_millis(200), Duration::from_secs(2)));
                 }
                 Err(error) => return Err(error),
             }

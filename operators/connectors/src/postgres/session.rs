@@ -9,8 +9,10 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, TryRecvError};
 use differential_deltalake_core::error::{ErrorKind, Result, catch_panic, error};
 use differential_deltalake_dataflow::cluster::Cluster;
+use differential_deltalake_dataflow::context::DataflowContext;
 use differential_deltalake_dataflow::sink::handle::SinkSummary;
 use differential_deltalake_dataflow::sink::operators::SinkDeltaArrow;
+use differential_deltalake_dataflow::sink::run_reporter::RunReporter;
 use differential_deltalake_delta::maintenance::progress::Progress;
 use differential_deltalake_delta::runtime;
 use timely::dataflow::operators::vec::Input;
@@ -32,6 +34,8 @@ const PROGRESS_PERIOD: Duration = Duration::from_secs(1);
 
 pub struct Session {
     pub tables: Vec<PlannedTable>,
+    /// One for each table.
+    pub runs: Vec<Arc<RunReporter>>,
     pub reader: SlotReader,
     /// The tables that are not resumed are copied from it, and make this cut.
     pub snapshot: Option<(Snapshot, Cut)>,
@@ -78,9 +82,10 @@ struct Feed {
 impl Session {
     /// Returns how the stream ended, and what each table's sink did. An outage of the server ends the sinks in order.
     pub fn run(self, workers: usize, observer: Arc<dyn Observer>) -> Result<(Result<StreamEnd>, Vec<SinkSummary>)> {
-        let Self { tables, reader, snapshot, progress: (file, progress) } = self;
+        let Self { tables, runs, reader, snapshot, progress: (file, progress) } = self;
         let (signals, (sender, epochs), is_fed) =
             (reader.signals.clone(), crossbeam_channel::bounded(1), AtomicBool::new(false));
+        let meter = reader.meter.clone();
         let acknowledger = Acknowledger { file, signals: signals.clone(), unwritten: None, writing: None };
         let feed = Mutex::new(Some((Feed { snapshot, epochs, acknowledger, slot: progress.slot }, reader, sender)));
         let (reading, ended) = crossbeam_channel::bounded::<(Result<StreamEnd>, Connection)>(1);
@@ -96,17 +101,22 @@ impl Session {
                 };
                 runtime::spawn("ddlake-slot", read).map(|_| feed)
             });
-            let build = |own: &PlannedTable| {
+            let build = |(own, run): (&PlannedTable, &Arc<RunReporter>)| {
                 worker.dataflow::<u64, _, _>(|scope| {
-                    let (input, batches) = scope.new_input();
+                    let ((input, batches), context) = (scope.new_input(), DataflowContext::of(scope));
+                    if scope.index() == 0 {
+                        context.job.get_or_init(|| run.clone());
+                    }
                     (input, batches.sink_delta_arrow(own.schema(), &own.options.clone().into()))
                 })
             };
-            let (inputs, sinks): (Vec<_>, Vec<_>) = tables.iter().map(build).unzip();
+            let (inputs, sinks): (Vec<_>, Vec<_>) = tables.iter().zip(&runs).map(build).unzip();
             if let Some(feed) = feed {
-                let all = tables.iter().zip(inputs).zip(&sinks);
-                let writers: Result<Vec<_>> =
-                    all.map(|((own, input), sink)| TableWriter::new(own, input, sink, worker)).collect();
+                let meters = runs.iter().map(|run| meter.of(&run.meter));
+                let all = tables.iter().zip(inputs).zip(sinks.iter().zip(meters));
+                let writers: Result<Vec<_>> = all
+                    .map(|((own, input), (sink, meter))| TableWriter::new(own, input, sink, meter, worker))
+                    .collect();
                 let fed = feed.and_then(|feed| feed.run(writers?, &tables, worker, &*observer));
                 if let Err(error) = &fed {
                     sinks.iter().for_each(|sink| sink.fail(error.clone()));

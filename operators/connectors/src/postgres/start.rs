@@ -4,9 +4,12 @@
 //! slot. A table that is copied later uses that of a temporary slot, and skips the stream's transactions before it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use differential_deltalake_core::error::{Result, bail};
 use differential_deltalake_core::options::spell;
+use differential_deltalake_dataflow::metrics::backlog::InputMeter;
+use differential_deltalake_dataflow::sink::run_reporter::RunReporter;
 use differential_deltalake_delta::maintenance::widen::widen;
 
 use super::catalog::{Selection, Table, find_table};
@@ -37,9 +40,24 @@ pub struct RunMemory {
     pub has_started: bool,
     /// The notes that have been shown.
     notes: BTreeSet<String>,
+    /// Each table's run, by the table's location.
+    pub runs: BTreeMap<String, Arc<RunReporter>>,
 }
 
 impl RunMemory {
+    /// The runs of `tables`. Those of any other tables end.
+    fn runs_of(&mut self, tables: &[PlannedTable], workers: usize) -> Vec<Arc<RunReporter>> {
+        let (mut before, mut all) = (std::mem::take(&mut self.runs), Vec::new());
+        for PlannedTable { options, .. } in tables {
+            let location = options.location.to_string();
+            let run = before.remove(&location).unwrap_or_else(|| RunReporter::of_job(options, workers));
+            all.push(run.clone());
+            self.runs.insert(location, run);
+        }
+        before.values().for_each(|run| run.end(Ok(())));
+        all
+    }
+
     fn note_once(&mut self, note: String, observer: &dyn Observer) {
         if self.notes.insert(note.clone()) {
             observer.note(&note);
@@ -215,7 +233,11 @@ impl Replication {
         let end = is_bounded.then(|| slot::current_position(&mut control)).transpose()?;
         stream::start(&mut connection, &progress.slot, first)?;
         let decoder = |(own, start): (_, &Position)| TableDecoder::new(own, (start.cut.lsn, start.time));
-        let reader = SlotReader {
+        let runs = memory.runs_of(&tables, self.workers);
+        let meter = InputMeter::new(runs.iter().map(|run| run.meter.clone()).collect(), self.parameters.to_string());
+        meter.start("bytes", first.0);
+        let mut reader = SlotReader {
+            meter,
             connection,
             decoder: Decoder::new(tables.iter().zip(&positions).map(decoder).collect()),
             watch: CatalogWatch::new(control, selection, self.parameters.of("user"), now, skipped),
@@ -225,7 +247,8 @@ impl Replication {
             end,
             period: self.period,
         };
+        reader.meter.on_end(reader.watch.log_end()?.0);
         memory.has_started = true;
-        Ok(Some(Session { tables, reader, snapshot, progress: (file, progress) }))
+        Ok(Some(Session { tables, runs, reader, snapshot, progress: (file, progress) }))
     }
 }

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::Sender;
 use differential_deltalake_core::error::{Result, bail};
+use differential_deltalake_dataflow::metrics::backlog::InputMeter;
 use differential_deltalake_delta::runtime;
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 use postgres_protocol::message::frontend;
@@ -70,6 +71,8 @@ pub struct SlotReader {
     pub end: Option<Lsn>,
     /// The least time between epochs.
     pub period: Duration,
+    /// Tells every table's run how far it is behind.
+    pub meter: InputMeter,
 }
 
 /// Starts to stream the transactions from `position` on.
@@ -107,6 +110,8 @@ struct Reading {
     /// The id of the latest transaction.
     id: u32,
     is_behind: bool,
+    /// Whether the open epoch has a transaction.
+    is_dated: bool,
     /// The position of the last cut, and when it was made.
     last_cut: (Lsn, Instant),
     /// The position in the last status, and when it was sent.
@@ -120,7 +125,16 @@ impl SlotReader {
     pub fn run(&mut self, epochs: Sender<Epoch>, worker: Thread) -> Result<StreamEnd> {
         let (now, transaction) = (Instant::now(), None);
         let (last_cut, last_status) = ((self.next.lsn, now), (Lsn(0), now));
-        let state = &mut Reading { transaction, id: 0, is_behind: false, last_cut, last_status, epochs, worker };
+        let state = &mut Reading {
+            transaction,
+            id: 0,
+            is_behind: false,
+            is_dated: false,
+            last_cut,
+            last_status,
+            epochs,
+            worker,
+        };
         let mut heard = now;
         loop {
             while self.connection.has_message() {
@@ -150,6 +164,9 @@ impl SlotReader {
     }
 
     fn report(&mut self, state: &mut Reading, period: Duration) -> Result<()> {
+        if self.meter.stale_end(STATUS_PERIOD).is_some() {
+            self.meter.on_end(self.watch.log_end()?.0);
+        }
         let position = Lsn(self.signals.acknowledged.load(SeqCst));
         if position != state.last_status.0 || state.last_status.1.elapsed() >= period {
             state.last_status = (position, Instant::now());
@@ -186,6 +203,9 @@ impl SlotReader {
                 (self.next.lsn, state.id) = (self.next.lsn.max(commit), transaction);
                 state.is_behind = delay > STATUS_PERIOD.as_micros() as i64;
                 let ended = self.cut_where_needed(state)?;
+                if !std::mem::replace(&mut state.is_dated, true) {
+                    self.meter.on_arrival(commit.0, runtime::now() - delay / 1000);
+                }
                 state.transaction = Some(Transaction { commit, time });
                 return Ok(ended);
             }
@@ -249,6 +269,7 @@ impl SlotReader {
             return Ok(Some(StreamEnd::Replan(None)));
         }
         (state.last_cut, self.next.epoch) = ((cut.lsn, Instant::now()), self.next.epoch.max(cut.epoch + 1));
+        state.is_dated = false;
         let sent = state.epochs.send(Epoch { cut, changes: self.decoder.take()?, tables: self.watch.tables.clone() });
         state.worker.unpark();
         Ok(sent.err().map(|_| StreamEnd::Stopped))

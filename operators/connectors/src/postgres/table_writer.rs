@@ -10,6 +10,7 @@ use differential_deltalake_core::options::{SinkConfig, WriteMode};
 use differential_deltalake_core::row::layout::recast;
 use differential_deltalake_core::row::schema::timestamp;
 use differential_deltalake_core::row::table_layout::find_all;
+use differential_deltalake_dataflow::metrics::backlog::InputMeter;
 use differential_deltalake_dataflow::sink::handle::DeltaSink;
 use differential_deltalake_delta::row_finder::RowFinder;
 use differential_deltalake_delta::runtime;
@@ -53,6 +54,7 @@ pub struct TableWriter<'a> {
     cut: Option<Cut>,
     changed: Lsn,
     finder: RowFinder,
+    meter: InputMeter,
 }
 
 impl<'a> TableWriter<'a> {
@@ -60,6 +62,7 @@ impl<'a> TableWriter<'a> {
         planned: &'a PlannedTable,
         handle: InputHandleVec<u64, DiffBatch>,
         sink: &'a DeltaSink<u64>,
+        meter: InputMeter,
         worker: &mut Worker,
     ) -> Result<Self> {
         let (mut input, resumed) = (NumberedInput { handle, sink, line: 0 }, sink.resume_point(worker)?);
@@ -79,6 +82,7 @@ impl<'a> TableWriter<'a> {
             origin: (planned.origin.clone(), planned.stored_origin.clone().filter(|_| planned.resumed.is_some())),
             cut: planned.resumed.map(|own| own.cut),
             changed: planned.changed,
+            meter,
             finder: runtime::on_own_thread(|| RowFinder::new(&planned.options, 0, 1))?,
         })
     }
@@ -105,6 +109,7 @@ impl<'a> TableWriter<'a> {
             self.input.sink.record_offset(epoch, ORIGIN_SOURCE, as_note(recorded.insert(origin.clone())))?;
         }
         self.input.sink.record_offset(epoch, POSITION_SOURCE, serde_json::json!(Position { cut, time }))?;
+        self.meter.on_fed(cut.lsn.0, epoch as i64 + 1);
         self.input.handle.advance_to(epoch + 1);
         (self.cut, self.changed) = (Some(cut), if has_changed { cut.lsn } else { self.changed });
         Ok(())
@@ -117,6 +122,7 @@ impl<'a> TableWriter<'a> {
     /// Sends an epoch's changes, unless the table has made that cut already. Every earlier epoch must be durable.
     pub fn apply(&mut self, cut: Cut, changes: &TableChanges, worker: &mut Worker) -> Result<()> {
         if self.cut.is_some_and(|own| own.epoch >= cut.epoch && own.lsn >= cut.lsn) {
+            self.meter.on_fed(cut.lsn.0, *self.input.handle.time() as i64);
             return Ok(());
         }
         self.open(cut.epoch);

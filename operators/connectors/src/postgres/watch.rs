@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use differential_deltalake_core::error::Result;
 
 use super::catalog::{Selection, Table};
-use super::client::Connection;
+use super::client::{Connection, malformed};
 use super::definition::{Definition, Difference};
+use super::pgoutput::Lsn;
 
 /// The least time between two looks. A slow look lengthens it, to take at most a twentieth of the time.
 const PERIOD: Duration = Duration::from_secs(1);
@@ -54,6 +55,12 @@ impl CatalogWatch {
             std::thread::sleep(Duration::from_millis(5));
         }
         self.has_changed()
+    }
+
+    /// How far the server has flushed its log, and so could send it.
+    pub fn log_end(&mut self) -> Result<Lsn> {
+        self.connection.deadline = Some(Instant::now() + TIMEOUT);
+        self.connection.row("SELECT pg_current_wal_flush_lsn()")?.pop().ok_or_else(malformed)?.try_into()
     }
 
     pub fn check_if_due(&mut self) -> Result<bool> {

@@ -17,16 +17,19 @@ use differential_deltalake_core::options::{DEFAULT_APP_ID, WriteMode};
 use differential_deltalake_core::row::evolution::Evolution;
 use differential_deltalake_core::row::schema;
 use differential_deltalake_core::row::table_spec::TableSpec;
+use differential_deltalake_dataflow::metrics::backlog::InputMeter;
+use differential_deltalake_dataflow::metrics::meter::Meter;
 use differential_deltalake_delta::maintenance::inline_vectors;
 use differential_deltalake_delta::runtime;
 use differential_deltalake_delta::store::Store;
 use differential_deltalake_delta::stream::peek::{self, StreamPreview, TableUsage};
-use differential_deltalake_delta::stream::progress::as_note;
+use differential_deltalake_delta::stream::progress::{as_note, removal_offset};
 use differential_deltalake_formats::{Conventions, EventOptions};
 
 use crate::files::file_log::FileLog;
 use crate::files::listing::is_table;
 use crate::files::plan::FilePlanner;
+use crate::files::rejects::Rejects;
 use crate::files::selection::FileSelector;
 use crate::files::watcher::FileWatcher;
 use crate::job::{Job, JobInput, Observer};
@@ -63,19 +66,21 @@ pub struct JobPreparation {
     /// If the table is its own input, the version that is read.
     pub rewrites: Option<u64>,
     follow: bool,
+    /// That of the job's run.
+    pub meter: Option<Arc<Meter>>,
     /// Whether the job is only planned, so that it counts as ready even with nothing new.
     pub is_explained: bool,
 }
 
 impl JobPreparation {
-    pub fn new(job: &Job, follow: bool) -> Result<Self> {
-        Self::with_view(job, follow, |settings| ViewPreparation::read(job, settings))
+    pub fn new(job: &Job, follow: bool, meter: Option<Arc<Meter>>) -> Result<Self> {
+        Self::with_view(job, (follow, meter), |settings| ViewPreparation::read(job, settings))
     }
 
     /// `read` looks at the table, and decides how a view starts.
     fn with_view(
         job: &Job,
-        follow: bool,
+        (follow, meter): (bool, Option<Arc<Meter>>),
         read: impl FnOnce(&Settings) -> Result<(ViewPreparation, Option<StreamPreview>)>,
     ) -> Result<Self> {
         let settings = job.settings(false)?;
@@ -143,8 +148,10 @@ impl JobPreparation {
             let declared = declared.map(Arc::unwrap_or_clone);
             let file_log = offsets.as_ref().map(FileLog::new).unwrap_or_default();
             let url = job.inputs[nth].topic()?;
+            let input_meter = InputMeter::new(meter.iter().cloned().collect(), job.inputs[nth].shown());
+            let rejects = Rejects::new(settings.files.rejects.clone(), meter.clone());
             let mut planner = FilePlanner {
-                selector: FileSelector::new(paths, settings.clone(), reader, file_log, follow),
+                selector: FileSelector::new(paths, settings.clone(), reader, file_log, rejects, follow),
                 events: EventOptions { is_of_messages: url.is_some(), ..settings.events(job) },
                 settings,
                 conventions,
@@ -164,8 +171,11 @@ impl JobPreparation {
             for names in [&mut planner.events.keys, &mut planner.events.sequence] {
                 names.retain(|name| !parts.iter().any(|own| schema::same_name(own, name)));
             }
-            let topic = url.map(|url| TopicInput::new(url, job, &planner, offsets.as_ref(), follow)).transpose()?;
-            Ok(Some(FileInput { planner, planned: Vec::new(), topic, stored }))
+            planner.selector.forgotten_before = planner.conventions.forgotten_before;
+            let topic =
+                url.map(|url| TopicInput::new(url, job, &planner, offsets.as_ref(), input_meter.clone(), follow));
+            let (topic, planned) = (topic.transpose()?, Vec::new());
+            Ok(Some(FileInput { planner, planned, topic, meter: input_meter, is_measured: false, stored }))
         });
         let (files, (has_earlier_files, wider, rewrites)) = (files.collect::<Result<_>>()?, Default::default());
         Ok(Self {
@@ -183,6 +193,7 @@ impl JobPreparation {
             wider,
             rewrites,
             follow,
+            meter,
             is_explained: false,
         })
     }
@@ -192,23 +203,14 @@ impl JobPreparation {
         job: &Job,
         read: impl FnOnce(&Settings) -> Result<(ViewPreparation, Option<StreamPreview>)>,
     ) -> Result<()> {
-        *self = Self { is_explained: self.is_explained, ..Self::with_view(job, self.follow, read)? };
+        *self =
+            Self { is_explained: self.is_explained, ..Self::with_view(job, (self.follow, self.meter.clone()), read)? };
         Ok(())
     }
 
     /// Lists the file inputs, and plans the new files.
     pub fn poll(&mut self, job: &Job, observer: &dyn Observer) -> Result<()> {
-        for FileInput { planner, planned, topic, .. } in self.files.iter_mut().flatten() {
-            if let Some(topic) = topic {
-                topic.poll(planner, observer)?;
-                continue;
-            }
-            let new = planner.poll(observer)?;
-            for planned in new.iter().filter(|planned| planned.is_of_events) {
-                check_events(planner, planned)?;
-            }
-            planned.extend(new);
-        }
+        self.files.iter_mut().flatten().try_for_each(|input| input.poll(observer))?;
         let mut names = std::collections::HashMap::new();
         for (at, files) in self.files.iter().enumerate().filter(|_| self.settings.resumes() && !job.holds_state()) {
             let planned = files.iter().flat_map(|files| &files.planned).filter_map(|planned| planned.part.file.name());
@@ -225,13 +227,14 @@ impl JobPreparation {
     /// Plans again if another load committed between the plan and the claim. `offsets` are those that the claim found.
     pub fn replan(&mut self, offsets: &BTreeMap<String, String>, observer: &dyn Observer) -> Result<()> {
         let Some(before) = self.offsets.as_ref().filter(|before| *before != offsets) else { return Ok(()) };
-        if before.keys().any(|source| !offsets.contains_key(source)) {
+        if before.iter().any(|(source, own)| !offsets.contains_key(source) && *own != removal_offset()) {
             bail!(Conflict, "the table was restored while this load was starting; run it again");
         } else if before.get(VIEW_SOURCE) != offsets.get(VIEW_SOURCE) {
             bail!(Conflict, "another run rebuilt the table while this one was starting; run it again");
         }
         let stream = StoredInputs(Some(offsets.clone()));
-        for FileInput { planner, planned, stored, topic } in self.files.iter_mut().flatten() {
+        for input in self.files.iter_mut().flatten() {
+            let FileInput { planner, planned, stored, topic, .. } = input;
             if let Some(topic) = topic {
                 topic.check_claimed(offsets)?;
                 continue;
@@ -242,11 +245,17 @@ impl JobPreparation {
                 (*stored, planner.conventions) = (Some(as_note(&own)), own);
             }
             planner.selector.file_log = FileLog::new(offsets);
+            planner.selector.forgotten_before = planner.conventions.forgotten_before;
             planner.selector.watcher = self.follow.then(FileWatcher::default);
             planned.retain(|planned| planned.record.is_none());
-            planned.extend(planner.poll(observer)?);
+            input.poll(observer)?;
         }
         Ok(())
+    }
+
+    /// The table's id, if there was a table, and the generation that its stream had.
+    pub fn stream_claim(&self) -> (Option<&str>, i64) {
+        self.peek.as_ref().map_or((None, 0), |peek| (Some(&peek.table_id), peek.generation))
     }
 
     /// The offset that defines a view's state, if the table does not have it yet.

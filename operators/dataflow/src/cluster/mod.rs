@@ -117,6 +117,12 @@ impl Cluster {
         self.process
     }
 
+    /// The number of workers in all processes.
+    #[doc(hidden)]
+    pub fn workers(&self) -> usize {
+        self.workers * self.addresses.len().max(1)
+    }
+
     /// How long a process may take to join, or be silent, before the others stop. Default: 60 seconds.
     ///
     /// A busy worker is not silent: heartbeats have their own thread.

@@ -17,10 +17,11 @@ mod failure;
 mod sinks;
 mod state;
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashMap;
 use std::hash::Hash;
 use std::rc::{Rc, Weak};
+use std::sync::Arc;
 
 use differential_deltalake_core::error::{Error, Result};
 use timely::dataflow::Scope;
@@ -36,6 +37,7 @@ use self::sinks::SinkRegistry;
 use self::state::StateRegistry;
 pub(crate) use self::state::{RestoredState, StateStart};
 use crate::sink::node::SinkNode;
+use crate::sink::run_reporter::RunReporter;
 
 thread_local! {
     /// Keyed by worker and dataflow.
@@ -67,6 +69,8 @@ pub struct DataflowContext {
     pub(crate) constraints: SourceConstraints,
     /// Whether something other than a Delta source, such as a file feeder, also takes epochs from the clock.
     pub has_feeder: Cell<bool>,
+    /// On worker 0, the run of the job whose sink is about to be built. The sink reports to that.
+    pub job: OnceCell<Arc<RunReporter>>,
 }
 
 impl DataflowContext {

@@ -11,6 +11,7 @@ use timely::scheduling::Activator;
 
 use super::RestoredState;
 use super::activators::Activators;
+use crate::metrics::backlog::InputMeter;
 use crate::sink::node::SinkNode;
 
 /// The stored state of a sink's stream at the time of its claim.
@@ -48,6 +49,11 @@ impl SinkRegistry {
     /// Copies the list, so that it is not borrowed while a sink runs.
     fn live(&self) -> Vec<Rc<RefCell<SinkNode>>> {
         self.nodes.borrow().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// The meter by which a source tells the sinks how far they are behind the input `name`.
+    pub fn input_meter(&self, name: impl Into<String>) -> InputMeter {
+        InputMeter::new(self.live().iter().map(|node| node.borrow().meter.clone()).collect(), name)
     }
 
     /// Whether the dataflow never had a sink.

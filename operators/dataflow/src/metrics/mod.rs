@@ -8,9 +8,10 @@
 //! A worker only updates plain numbers. Other threads read them, so reports stay current while the worker waits for a
 //! stalled store.
 
+pub mod backlog;
 #[cfg(feature = "prometheus")]
 pub mod http;
-pub(crate) mod meter;
+pub mod meter;
 pub mod series;
 #[cfg(feature = "prometheus")]
 pub mod server;
@@ -21,6 +22,8 @@ use differential_deltalake_delta::table_statistics::TableStatistics;
 use differential_deltalake_engine::committer::Counters;
 use differential_deltalake_engine::message::Stages;
 use serde::{Deserialize, Serialize};
+
+use self::backlog::InputLag;
 
 /// A sink's counts since its run began, and its state now, as far as one worker has heard.
 ///
@@ -49,8 +52,10 @@ pub struct Metrics {
     pub durable_frontier: Option<i64>,
     /// How many epochs are closed and not durable.
     pub lag_epochs: u64,
-    /// How long ago the oldest of those epochs closed.
+    /// How far the table is behind: the longest lag of any of `inputs`, or the time since the oldest of those epochs closed.
     pub lag: Duration,
+    /// On worker 0, how far the table is behind each input that one of this library's sources reads.
+    pub inputs: Vec<InputLag>,
     /// How long work has waited, beyond the trigger's period, while nothing became durable.
     pub stalled: Duration,
 
@@ -74,6 +79,12 @@ pub struct Metrics {
     pub conflicts: u64,
     /// Updates that were dropped because their key already had a higher sequence.
     pub stale_updates: u64,
+    /// On worker 0, the bad records that went to a rejects file.
+    pub rejected_records: u64,
+    /// On worker 0, the input files that were set aside whole.
+    pub rejected_files: u64,
+    /// On worker 0, how often a run that follows its inputs has started again by itself.
+    pub restarts: u64,
 
     /// Commits of compactions.
     pub compactions: u64,

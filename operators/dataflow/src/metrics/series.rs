@@ -7,6 +7,7 @@ use differential_deltalake_engine::message::Commit;
 use metrics::{Counter, Gauge, Histogram, Label};
 
 use super::Metrics;
+use super::backlog::InputLag;
 
 /// A series' name without the `ddlake_` prefix, its help text, and how to read its value.
 type SeriesDefinition<T> = (&'static str, &'static str, fn(&Metrics) -> T);
@@ -32,6 +33,9 @@ const COUNTERS: &[SeriesDefinition<u64>] = &[
     ("commit_retries_total", "Puts of a commit that got no clear reply", |m| m.commit_retries),
     ("conflicts_total", "Versions that another writer took first", |m| m.conflicts),
     ("stale_updates_total", "Updates dropped for a lower sequence", |m| m.stale_updates),
+    ("rejected_records_total", "Bad records that went to the rejects file", |m| m.rejected_records),
+    ("rejected_files_total", "Input files that were set aside whole", |m| m.rejected_files),
+    ("restarts_total", "Times that the run started again by itself after an error", |m| m.restarts),
     ("compactions_total", "Commits of compactions", |m| m.compactions),
     ("compaction_failures_total", "Compactions that failed", |m| m.compaction_failures),
     ("compaction_written_bytes_total", "Bytes that compactions wrote", |m| m.compaction_bytes),
@@ -41,7 +45,7 @@ const GAUGES: &[SeriesDefinition<f64>] = &[
     ("input_frontier", "The first epoch that is still open", |m| m.input_frontier.unwrap_or(0) as f64),
     ("durable_frontier", "The first epoch that is not durable", |m| m.durable_frontier.unwrap_or(0) as f64),
     ("lag_epochs", "Epochs that are closed and not durable", |m| m.lag_epochs as f64),
-    ("lag_seconds", "Age of the oldest epoch that is closed and not durable", |m| m.lag.as_secs_f64()),
+    ("lag_seconds", "Age of the oldest input or closed epoch that is not durable", |m| m.lag.as_secs_f64()),
     ("stalled_seconds", "Time that work has waited with nothing becoming durable", |m| m.stalled.as_secs_f64()),
     ("version", "The version of the last commit of epochs", |m| m.version.unwrap_or(0) as f64),
     ("files", "Live files of the table", |m| m.files as f64),
@@ -65,6 +69,8 @@ pub(crate) struct Series {
 }
 
 struct SinkSeries {
+    labels: [Label; 2],
+    trigger: Gauge,
     running: Gauge,
     failures: Counter,
     commits: Histogram,
@@ -86,7 +92,7 @@ define_register_fn!(histogram, describe_histogram, Histogram);
 
 impl Series {
     /// Registers the series with the recorder that is installed now.
-    pub fn new(log_context: &LogContext, worker: usize, period: Duration) -> Self {
+    pub fn new(log_context: &LogContext, worker: usize) -> Self {
         let sink_labels = [
             Label::new("table", log_context.table.clone()),
             Label::new("app_id", log_context.app_id.clone().unwrap_or_default()),
@@ -99,11 +105,12 @@ impl Series {
         series.add(WORKER_COUNTERS, WORKER_GAUGES, &worker_labels);
         if worker == 0 {
             series.add(COUNTERS, GAUGES, &sink_labels);
-            gauge("trigger_seconds", "The period of the trigger, or 0", &sink_labels).set(period);
             let stage = |stage: &str| {
                 histogram("stage_duration_seconds", "A commit's time in a stage", &with("stage", stage.into()))
             };
             series.sink = Some(SinkSeries {
+                labels: sink_labels.clone(),
+                trigger: gauge("trigger_seconds", "The period of the trigger, or 0", &sink_labels),
                 running: gauge("running", "Whether the run goes on", &sink_labels),
                 failures: counter("failures_total", "Runs that ended with an error", &sink_labels),
                 commits: histogram(
@@ -135,7 +142,18 @@ impl Series {
         if let Some(sink) = &self.sink {
             sink.running.set(u8::from(succeeded.is_none()));
             sink.failures.increment(u64::from(succeeded == Some(false)));
+            for InputLag { input, unit, backlog, lag } in &metrics.inputs {
+                let mut labels = [&sink.labels[..], &[Label::new("input", input.clone())]].concat();
+                gauge("input_lag_seconds", "Age of the oldest part of the input that is not durable", &labels)
+                    .set(*lag);
+                labels.push(Label::new("unit", *unit));
+                gauge("input_backlog", "How much of the input is not durable", &labels).set(*backlog as f64);
+            }
         }
+    }
+
+    pub fn on_trigger(&self, period: Duration) {
+        self.sink.iter().for_each(|sink| sink.trigger.set(period));
     }
 
     pub fn on_applied(&self, took: Duration) {

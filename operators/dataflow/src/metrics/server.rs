@@ -74,10 +74,12 @@ fn health(stall_after: Duration) -> Response<String> {
     for meter in meters {
         let metrics = meter.snapshot();
         // The error's text is left out, because it may quote a row. The log has it.
-        let status = match meter.status().outcome {
+        let run = meter.status();
+        let status = match run.outcome {
             Some(Ok(())) => "finished",
             Some(Err(_)) => "failed",
             None if metrics.stalled > stall_after => "stalled",
+            None if run.retrying.is_some() => "retrying",
             None => "running",
         };
         healthy &= !matches!(status, "failed" | "stalled");
@@ -115,9 +117,9 @@ mod tests {
         assert_eq!((says(Duration::ZERO, "stalled"), says(STALLED, "running")), (503, 200));
         meter.on_durable(1);
         assert_eq!(says(Duration::ZERO, "running"), 200);
-        meter.end(Err(error!(Storage, "down")), false);
+        meter.end(Err(error!(Storage, "down")));
         assert_eq!(says(STALLED, "failed"), 503);
-        Meter::new(&options, 0).end(Ok(()), false);
+        Meter::new(&options, 0).end(Ok(()));
         assert_eq!(says(STALLED, "finished"), 200);
     }
 }

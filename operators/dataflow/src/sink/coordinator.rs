@@ -151,7 +151,7 @@ impl Coordinator {
             committer.on_frontier(frontier);
         }
         let due = committer.work(now);
-        self.meter.on_activity(committer.activity());
+        self.meter.on_activity(committer.activity(), committer.log_version());
         let (effects, counters, table_statistics) =
             (committer.take_effects(), committer.counters, self.table_statistics);
         let is_durable = |effect: &CommitterEffect| matches!(effect, CommitterEffect::ToAll(ToWriter::Durable { .. }));

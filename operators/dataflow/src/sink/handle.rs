@@ -138,6 +138,12 @@ impl<T: Epoch> DeltaSink<T> {
         Ok(())
     }
 
+    /// The table's id and the generation of this run's claim, once it has claimed the table.
+    #[doc(hidden)]
+    pub fn claim(&self) -> Option<(String, i64)> {
+        self.node.borrow().resume_state.as_ref().map(|state| (state.table_id.clone(), state.generation))
+    }
+
     /// Fails the sink on every worker.
     #[doc(hidden)]
     pub fn fail(&self, error: Error) {

@@ -25,7 +25,7 @@ use super::handle::SinkSummary;
 use super::io::{FileThread, IoEvent};
 use super::progress::DurableProgress;
 use super::routing::{DataMessage, DataPayload, Router};
-use super::run_reporter::{self, RunRecorder, SHUTDOWN_TIMEOUT};
+use super::run_reporter::{RunReporter, SHUTDOWN_TIMEOUT};
 use super::timer::MonotonicClock;
 use super::wiring::SinkWiring;
 use super::writer_driver::WriterDriver;
@@ -57,8 +57,8 @@ pub struct SinkNode {
     /// Only on worker 0, until the run ends.
     coordinator: Option<Coordinator>,
     pub meter: Arc<Meter>,
-    /// Only on worker 0, until the run ends.
-    recorder: Option<RunRecorder>,
+    /// Until the sink ends.
+    reporter: Option<Arc<RunReporter>>,
     state: SinkState,
     /// Set by the claim. The handle and the sources still read it after the run has ended.
     pub resume_state: Option<ResumeState>,
@@ -73,14 +73,17 @@ pub struct SinkNode {
 impl SinkNode {
     pub(super) fn new(wiring: SinkWiring, options: &SinkConfig, input: Result<SinkInput>) -> Self {
         let SinkWiring { worker, workers, .. } = wiring;
-        let (meter, recorder) = run_reporter::start(options, worker, workers);
+        let reporter =
+            wiring.context.job.get().cloned().unwrap_or_else(|| RunReporter::of_sink(options, worker, workers));
+        let meter = reporter.meter.clone();
+        meter.on_sink(options);
         let mut node = Self {
             wiring,
             options: options.clone(),
             unannounced: None,
             coordinator: None,
             meter,
-            recorder,
+            reporter: Some(reporter),
             state: SinkState::Starting { offsets: Vec::new(), messages: Vec::new() },
             resume_state: None,
             backpressure: Backpressure::new(options.memory_share(workers), workers),
@@ -158,9 +161,7 @@ impl SinkNode {
             &self.wiring.io_sender,
         )?;
         self.meter.on_claim(resume_state.beginning.start, resume_state.version);
-        if let Some(recorder) = &self.recorder {
-            recorder.wake();
-        }
+        self.reporter.iter().for_each(|reporter| reporter.wake());
         self.state = SinkState::Running(Box::new(RunningSink { driver: WriterDriver::new(writer, files), router }));
         self.progress.frontier = Some(resume_state.beginning.start);
         self.resume_state = Some(resume_state);
@@ -182,7 +183,9 @@ impl SinkNode {
 
     /// Fails the sink for an upstream cause, in the program or in a source.
     pub fn abort(&mut self, error: Error) {
-        self.meter.end(Err(error.clone()), true);
+        if !self.has_ended() {
+            self.meter.on_sink_ended(&Err(error.clone()), true);
+        }
         self.fail(error);
     }
 
@@ -215,20 +218,23 @@ impl SinkNode {
 
     /// Moves to `Ended` and stops the threads. If it is called again, the first outcome stays.
     fn end(&mut self, outcome: Result<SinkSummary>) {
-        self.meter.end(outcome.as_ref().map(|_| ()).map_err(Error::clone), false);
+        let ended = outcome.as_ref().map(|_| ()).map_err(Error::clone);
+        let reporter = self.reporter.take().inspect(|_| self.meter.on_sink_ended(&ended, false));
+        // A job ends its run itself, since it may go on with another sink.
+        let reporter = reporter.filter(|_| self.wiring.context.job.get().is_none());
         if !self.has_ended() {
             self.state = SinkState::Ended(outcome);
         }
         let deadline = Instant::now() + SHUTDOWN_TIMEOUT;
-        // The recorder is woken first, so that it writes while the log thread stops.
-        if let Some(recorder) = &self.recorder {
-            recorder.wake();
+        // The run ends first, so that its record is written while the log thread stops.
+        if let Some(reporter) = &reporter {
+            reporter.end(ended);
         }
         if let Some(coordinator) = self.coordinator.take() {
             coordinator.stop(deadline);
         }
-        if let Some(recorder) = self.recorder.take() {
-            recorder.stop(deadline);
+        if let Some(reporter) = reporter {
+            reporter.wait(Some(deadline));
         }
         self.wiring.route_operator.activate();
         self.wiring.write_operator.activate();

@@ -15,6 +15,10 @@ use differential_deltalake_delta::store::Store;
 use timely::scheduling::SyncActivator;
 
 use super::position::Position;
+use crate::metrics::backlog::InputMeter;
+
+/// How often the log's end is looked for, while the follower is too busy to reach it.
+const LOOK_PERIOD: Duration = Duration::from_secs(1);
 
 /// The request and result channels of an I/O thread.
 pub struct SourceThread<In, Out> {
@@ -49,8 +53,8 @@ impl<In: Send + 'static, Out: Send + 'static> SourceThread<In, Out> {
 }
 
 pub enum ToFollower {
-    /// With the sinks' positions.
-    Begin(SourceBegin, Vec<Position>),
+    /// With the sinks' positions, and the meter that tells them how far they are behind.
+    Begin(SourceBegin, Vec<Position>, InputMeter),
     StopFollowing,
 }
 
@@ -82,16 +86,21 @@ pub fn follow(options: SourceConfig, activator: Arc<SyncActivator>) -> Result<So
             latest: opening.last_existing(),
         }))?;
         let mut stop = false;
-        let mut follower = loop {
+        let (mut follower, held, meter) = loop {
             match requests.recv() {
-                Ok(ToFollower::Begin(begin, positions)) => {
+                Ok(ToFollower::Begin(begin, positions, meter)) => {
                     positions.iter().try_for_each(|position| position.check_history(&opening))?;
-                    break opening.begin(begin)?;
+                    break (opening.begin(begin)?, positions.iter().map(|own| own.version).min().flatten(), meter);
                 }
                 Ok(ToFollower::StopFollowing) => stop = true,
                 Err(_) => return Ok(()),
             }
         };
+        let known = follower.known_versions();
+        meter.start("versions", held.map_or(known.start, |held| held + 1));
+        meter.on_end(known.end);
+        let follows = options.follow && options.until.is_none();
+        let _watching = follows.then(|| watch_end(store.clone(), meter.clone())).transpose()?;
         let poll = options.poll_interval.unwrap_or(Duration::from_millis(if store.is_local { 20 } else { 500 }));
         loop {
             if let Some(error) = options.writer_failure.get() {
@@ -100,8 +109,15 @@ pub fn follow(options: SourceConfig, activator: Arc<SyncActivator>) -> Result<So
                 follower.stop_following()?;
             }
             let wait = match follower.next_version()? {
-                NextVersion::Read(read) => send(FollowerEvent::Read(read)).map(|()| Duration::ZERO)?,
-                NextVersion::Wait => poll.max(Duration::from_millis(1)),
+                NextVersion::Read(read) => {
+                    let time = read.time.filter(|_| !read.tasks.is_empty());
+                    meter.on_arrival(read.version, time.unwrap_or_else(runtime::now));
+                    send(FollowerEvent::Read(read)).map(|()| Duration::ZERO)?
+                }
+                NextVersion::Wait => {
+                    meter.on_end(follower.known_versions().end);
+                    poll.max(Duration::from_millis(1))
+                }
                 NextVersion::End => return send(FollowerEvent::End),
             };
             stop = match requests.recv_timeout(wait) {
@@ -110,6 +126,20 @@ pub fn follow(options: SourceConfig, activator: Arc<SyncActivator>) -> Result<So
             };
         }
     })
+}
+
+/// Keeps `meter` told of the log's end, until the result is dropped.
+fn watch_end(store: Store, meter: InputMeter) -> Result<Sender<()>> {
+    let (watching, ended) = bounded(0);
+    runtime::spawn("ddlake-log-end", move || {
+        while ended.recv_timeout(LOOK_PERIOD) == Err(RecvTimeoutError::Timeout) {
+            // The follower reports a store that fails.
+            if let Some(Ok(end)) = meter.stale_end(LOOK_PERIOD).map(|known| store.block(store.log.end(&store, known))) {
+                meter.on_end(end);
+            }
+        }
+    })?;
+    Ok(watching)
 }
 
 pub enum FetchEvent {

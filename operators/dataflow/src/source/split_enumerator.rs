@@ -17,6 +17,7 @@ use super::position::Position;
 use super::version_epochs::{RequestedEpoch, SinkPosition, VersionEpochs};
 use crate::context::{ClaimedStream, DataflowContext};
 use crate::control_channel::ControlChannel;
+use crate::metrics::backlog::InputMeter;
 
 /// How many versions the fastest worker may be ahead of the slowest.
 const MAX_VERSIONS_IN_FLIGHT: usize = 32;
@@ -35,6 +36,7 @@ struct Enumeration {
     replay: Option<ChangeLogReplay>,
     /// The next version to read. `None` while the snapshot still has no epoch.
     next_version: Option<u64>,
+    meter: InputMeter,
 }
 
 /// The replay of a change log up to where the sinks stand.
@@ -196,7 +198,9 @@ impl SplitEnumerator {
         let stored = frontiers()
             .zip(&positions)
             .map(|(frontier, position)| SinkPosition { frontier, version: position.version });
+        let name = options.name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
         let mut running = Enumeration {
+            meter: self.context.sinks.input_meter(format!("{}{name}", options.location)),
             version_epochs: VersionEpochs::new(stored.filter(|_| !ignores_sink_positions).collect(), floor),
             changelog: opened.changelog,
             caught_up_at: (options.catches_up_at_once && begin != SourceBegin::AsAsked).then_some(opened.latest),
@@ -228,14 +232,14 @@ impl SplitEnumerator {
             self.context.sinks.restart_together(lowest);
         }
         self.summary.version = if let SourceBegin::After(stored) = begin { Some(stored) } else { None };
-        self.follower.send(ToFollower::Begin(begin, positions));
+        self.follower.send(ToFollower::Begin(begin, positions, running.meter.clone()));
         self.running = Some(running);
         Ok(floor)
     }
 
     fn assign_tasks(&mut self, read: VersionRead, control: &mut ControlChannel<SourceMessage>) -> Result<()> {
         let Some(running) = &mut self.running else { return Ok(()) };
-        let VersionRead { version, commit, is_snapshot, epochs, request, tasks, skipped } = read;
+        let VersionRead { version, commit, is_snapshot, epochs, request, tasks, skipped, .. } = read;
         let (is_empty, from) = (tasks.is_empty() && !is_snapshot, running.version_epochs.frontier);
         let (epoch, frontier) = match (self.options.original_epochs, running.snapshot_epoch) {
             (true, _) => epochs.map_or((None, i64::MIN), |(epoch, frontier)| (Some(epoch), frontier)),
@@ -270,6 +274,7 @@ impl SplitEnumerator {
             record(epoch, position)?;
         }
         running.next_version = Some(version + 1);
+        running.meter.on_fed(version + 1, epoch.map_or(from, |epoch| frontier.max(epoch.saturating_add(1))));
         if self.context.uses_clock() {
             self.context.clock.advance_to(frontier);
         }

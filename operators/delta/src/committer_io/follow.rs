@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use differential_deltalake_core::error::{Result, bail, error};
-use differential_deltalake_core::options::AfterRestore;
+use differential_deltalake_core::options::{AfterRestore, WriteMode};
+use differential_deltalake_core::row::layout::Layout;
 use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_core::row::{field_rules, schema};
 use differential_deltalake_engine::log_requests::LogEntry;
@@ -12,6 +13,7 @@ use super::CommitLog;
 use crate::log::CommitFile;
 use crate::log::actions::{Add, decode_path};
 use crate::log::live_files::is_tracked;
+use crate::runtime;
 use crate::stream::foreign_restores::ForeignRestore;
 use crate::stream::progress::StreamCounter;
 
@@ -73,6 +75,13 @@ impl CommitLog {
                 error!(Conflict, "the table was overwritten in version {version}; start again to go on from there");
             entry.conflict.get_or_insert(stop);
         }
+        // A history may have read the deleted rows already, and would write them again with their ends.
+        if mode == WriteMode::History && commit.removes_rows() {
+            let stop = error!(Conflict, "rows of the history were removed in version {version}; start again");
+            entry.conflict.get_or_insert(stop.retryable(true));
+        }
+        entry.purges |= self.purges.read(&commit);
+        self.later_state = commit.txn(&StreamCounter::State.name(&self.options.app_id)).or(self.later_state);
         if entry.conflict.is_none() && commit.alters_table() {
             let place = format!("another program changed the table in version {version} ({})", entry.operation);
             entry.conflict = self.apply_metadata_change(&commit, entry).err().map(|error| error.at(place));
@@ -90,6 +99,13 @@ impl CommitLog {
     /// Applies `changes` to the live files, and lists the added and removed files in `entry`. Safe to retry after an
     /// error.
     fn apply(&mut self, changes: &LastActions, entry: &mut LogEntry) -> Result<()> {
+        if let Some(id) = self.later_state {
+            let layout = Layout::new((*self.layout.table_spec).clone(), self.options.clone())?;
+            let horizon = self.options.tombstone_expiry(runtime::now());
+            let new = self.store.block(self.manifest.adopt(&self.store, &layout, id, horizon))?;
+            entry.tombstones.get_or_insert_default().extend(new.into_iter().map(Into::into));
+            self.later_state = None;
+        }
         let mut adds = Vec::new();
         for (path, add) in changes {
             let add = add.as_ref().filter(|add| is_tracked(&self.options, add));

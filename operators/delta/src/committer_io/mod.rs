@@ -16,11 +16,12 @@ use differential_deltalake_engine::message::{FileId, StateChanges, StateRun, Sto
 use futures::future::{try_join_all, try_join4};
 
 use crate::data_files::encode;
-use crate::log::actions::{self, Action, Add, Cdc, CommitInfo, Provenance, decode_path, encode_path};
+use crate::log::actions::{self, Action, Add, CommitInfo, Provenance, decode_path};
 use crate::log::checkpoint::Checkpointer;
 use crate::log::continuity::LogAnchor;
 use crate::log::domains::DomainMetadata;
 use crate::log::live_files::LiveFiles;
+use crate::log::purge_notices::PurgeNotices;
 use crate::log::{commit_turns, start_of, token_text};
 use crate::log_context::log;
 use crate::store::Store;
@@ -98,6 +99,9 @@ pub struct CommitLog {
     /// The last version in which the stream's state changed. A restore to an earlier version undoes some of its input.
     settled: Option<u64>,
     turn_requests: commit_turns::TurnRequests,
+    purges: PurgeNotices,
+    /// The id of the stream's state, if a delete has stored a later one than `manifest` is.
+    later_state: Option<i64>,
     removed_files: RemovedFiles,
     /// Whether the log may hold inline deletion vectors, which format 1 wrote.
     pub may_have_inline_vectors: bool,
@@ -127,6 +131,8 @@ impl CommitLog {
             staged: None,
             followed: None,
             turn_requests: commit_turns::TurnRequests::new(),
+            purges: PurgeNotices::default(),
+            later_state: None,
             removed_files: RemovedFiles::default(),
             store,
             options,
@@ -241,6 +247,7 @@ impl CommitLog {
     }
 
     fn put(&mut self, proposal: Proposal) -> Result<LogReply> {
+        self.purges.check(proposal.added.iter().chain(&proposal.change_files).map(|file| &file.path))?;
         let staged = self.staged.as_mut().expect("a put follows a staging");
         let (app_id, version, now) = (&self.options.app_id, proposal.version, staged.now);
         let alter = || {
@@ -278,14 +285,12 @@ impl CommitLog {
         let removed = proposal.removed.iter().chain(kept.iter().map(|(id, _)| id));
         actions.extend(removed.map(|id| Action::Remove(self.files.add(*id).remove(now, data_change))));
         actions.extend(kept.iter().map(|(_, add)| add).chain(&new).map(Action::Add));
-        actions.extend(proposal.change_files.iter().map(|file| {
-            let (path, partition_values) = (encode_path(&file.path), encode::partition_values(layout, file));
-            Action::Cdc(Cdc { path, partition_values, size: file.size as i64, data_change: false })
-        }));
+        actions.extend(proposal.change_files.iter().map(|file| Action::Cdc(encode::cdc(layout, file))));
         let row_ids = proposal.row_ids.filter(|_| !new.is_empty());
         actions.extend(row_ids.map(DomainMetadata::of_row_ids).map(Action::DomainMetadata));
         let provenance = Provenance {
             app_id: app_id.clone(),
+            run: self.store.log_context.run.clone(),
             token: token_text(staged.token),
             epochs,
             changed: proposal.changed,

@@ -162,10 +162,15 @@ impl Optimize {
         Self { options, target_file_size: Some(target_file_size), listener: ProgressListener::default() }
     }
 
-    /// Rewrites the files at `paths` without their deleted rows.
-    pub(crate) fn purge(&self, store: &Store, head: &mut TableHead, paths: &HashSet<String>) -> Result<()> {
-        self.round(store, head, RoundScope::Files(paths), &mut Optimized::default())?;
-        Ok(())
+    /// An `Optimize` that reports to `listener`.
+    pub(crate) fn with_listener(self, listener: ProgressListener) -> Self {
+        Self { listener, ..self }
+    }
+
+    /// Rewrites the files at `paths` without their deleted rows, unless another writer comes between.
+    pub(crate) fn purge(&self, store: &Store, head: &mut TableHead, paths: &HashSet<String>) -> Result<Optimized> {
+        let mut optimized = Optimized::default();
+        self.round(store, head, RoundScope::Files(paths), &mut optimized).map(|_| optimized)
     }
 
     /// Plans, rewrites and commits the files of `scope`. Returns the groups that need another round.
@@ -198,8 +203,11 @@ impl Optimize {
                 "no file can be skipped by a column past `delta.dataSkippingNumIndexedCols`"
             );
         }
-        let is_named = |path| !matches!(scope, RoundScope::Files(paths) if !paths.contains(path));
-        let adds = head.files.iter().filter(|(path, add)| is_named(*path) && is_inside(add));
+        let purges = head.purges.count;
+        let adds = head.files.iter().filter(|(path, add)| match scope {
+            RoundScope::Files(paths) => paths.contains(*path),
+            _ => is_inside(add),
+        });
         let mut adds: Vec<_> = adds.map(|(_, add)| add.clone()).collect();
         adds.sort_by(|a, b| (a.modification_time, &a.path).cmp(&(b.modification_time, &b.path)));
         let mut files = store.block(LiveFiles::default().adopt(store, layout, adds))?;
@@ -235,7 +243,7 @@ impl Optimize {
                 }
                 done.push((task, rewritten));
             }
-            let outcomes = commit(store, head, layout, &done, begun)?;
+            let outcomes = commit(store, head, layout, &done, (begun, purges))?;
             if outcomes.iter().any(Option::is_some) {
                 (optimized.version, optimized.commit_count) = (head.version, optimized.commit_count + 1);
             }
@@ -298,12 +306,14 @@ fn plan(files: Vec<LiveFile>, layout: &Layout) -> Vec<RewriteTask> {
 }
 
 /// Commits the finished tasks, and returns the outcome of each: `None` if another writer's commit made it obsolete.
+///
+/// The tasks were `begun` at that time, and planned when `head` had read that many commits of purges.
 fn commit(
     store: &Store,
     head: &mut TableHead,
     layout: &Layout,
     done: &[(&RewriteTask, Rewritten)],
-    begun: i64,
+    (begun, purges): (i64, u64),
 ) -> Result<Vec<Option<RewriteChanges>>> {
     if runtime::now() - begun > RECHECK_STAGED_AFTER_MS {
         store
@@ -321,7 +331,7 @@ fn commit(
         let bitmaps = store.block(deletion_vectors::read(store, &unread))?;
         dead.extend(ids.into_iter().zip(unread.into_iter().cloned().zip(bitmaps)));
         let dead_now = |live: &LiveFile| Some(vector(&live.file.id)?.map_or(&none, |_| &dead[&live.file.id].1));
-        let is_compatible = head.table_metadata.layout()?.extends(layout);
+        let is_compatible = head.table_metadata.layout()?.extends(layout) && head.purges.count == purges;
         let carry = |(task, done): &(&RewriteTask, Rewritten)| {
             done.carry(task, dead_now, head.table_metadata.has_vectors()).filter(|_| is_compatible)
         };

@@ -13,6 +13,7 @@ use differential_deltalake_engine::message::{Clustering, FileGroup, FileId, Live
 use super::external_sort::{ExternalSorter, keys_of};
 use super::zorder::ZOrderCurve;
 use crate::data_files::encode::NewFile;
+use crate::data_files::open_file;
 use crate::data_files::read::{DataFileReader, ReadExtras, ReadRows, RowSelector};
 use crate::store::Store;
 
@@ -71,8 +72,9 @@ impl Rewriter<'_> {
             (Some(_), _) if is_cell && !layout.clustering.is_empty() => Clustering::Ours,
             _ => Clustering::None,
         };
+        let inputs = task.iter().filter(|_| arrange).map(|live| live.file.path.as_str()).collect();
         let mut output =
-            RewriteOutput { rewriter: self, is_cell, rewritten, open: None, full_size, full_rows, left: rows };
+            RewriteOutput { rewriter: self, inputs, is_cell, rewritten, open: None, full_size, full_rows, left: rows };
         let files: Vec<_> = task.iter().map(|LiveFile { file, dead }| (file, RowSelector::Except(dead))).collect();
         let read = |deliver: &mut dyn FnMut(RecordBatch, Vec<u32>) -> Result<()>| {
             let extras = ReadExtras { exact: true, row_ids: true, ..ReadExtras::default() };
@@ -156,6 +158,8 @@ impl Arrangement {
 
 struct RewriteOutput<'a, 'b> {
     rewriter: &'a mut Rewriter<'b>,
+    /// The paths of the files that a compaction reads.
+    inputs: Vec<&'a str>,
     rewritten: Rewritten,
     /// The file being written, with its id and its cell.
     open: Option<(NewFile<&'b Layout>, FileId, u32)>,
@@ -195,9 +199,14 @@ impl RewriteOutput<'_, '_> {
     }
 
     fn end_file(&mut self) -> Result<()> {
-        if let Some((file, id, _)) = self.open.take() {
-            self.rewritten.files.push(file.store(self.rewriter.store, id)?);
+        let (Some((file, id, _)), store) = (self.open.take(), self.rewriter.store) else { return Ok(()) };
+        let file = file.store(store, id)?;
+        // A purge removes old files before it looks for uncommitted ones. So either it sees this file, or an input is gone.
+        if let Some(input) = store.block(store.missing(self.inputs.iter().copied()))?.first() {
+            store.block(store.delete(&file.path))?;
+            return Err(open_file::missing(input));
         }
+        self.rewritten.files.push(file);
         Ok(())
     }
 }

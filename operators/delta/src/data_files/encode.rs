@@ -22,7 +22,7 @@ use uuid::Uuid;
 use super::parquet_file::{Pages, ParquetFile};
 use super::row_ids::row_id_fields;
 use super::statistics;
-use crate::log::actions::{Add, StringMap, UNRESERVED, encode_path};
+use crate::log::actions::{Add, Cdc, StringMap, UNRESERVED, encode_path};
 use crate::store::Store;
 
 pub const CHANGE_FOLDER: &str = "_change_data";
@@ -166,7 +166,20 @@ pub fn parse_name(path: &str) -> Option<Option<u32>> {
     bucket.map(str::parse).transpose().ok()
 }
 
-pub fn partition_values(layout: &TableLayout, file: &DataFile) -> StringMap {
+/// The action that names a change file.
+pub fn cdc(layout: &TableLayout, file: &DataFile) -> Cdc {
+    let (path, partition_values) = (encode_path(&file.path), partition_values(layout, file));
+    Cdc { path, partition_values, size: file.size as i64, data_change: false }
+}
+
+/// The partition values that the folders of a path spell. They are cut short if they are long.
+pub fn folder_values(path: &str) -> StringMap {
+    let decode = |text| percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned();
+    let pairs = path.rsplit('/').skip(1).filter_map(|folder| folder.split_once('='));
+    pairs.map(|(name, value)| (decode(name), (value != NULL_FOLDER).then(|| decode(value)))).collect()
+}
+
+fn partition_values(layout: &TableLayout, file: &DataFile) -> StringMap {
     layout
         .partitions
         .iter()

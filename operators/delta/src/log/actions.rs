@@ -32,7 +32,7 @@ pub struct VectorDescriptor {
     pub cardinality: i64,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Add {
     pub path: String,
@@ -127,6 +127,9 @@ pub struct Provenance {
     pub crc32: Option<String>,
     /// Empty in a commit that belongs to no stream.
     pub app_id: String,
+    /// The id of the run that made it. Absent from format 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run: Option<String>,
     /// Unique to one commit attempt, so that a writer can recognise its own commit.
     pub token: String,
     /// How many actions follow, so that a truncated file is detected.
@@ -145,6 +148,9 @@ pub struct Provenance {
     /// The version of the run's previous data commit, and that commit's latency in microseconds.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub latency: Option<(u64, u64)>,
+    /// The names of files that no commit has named, and that a purge is about to remove.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub discarded: Vec<String>,
 }
 
 /// The protocol allows any JSON in a `commitInfo`, so the fields that other writers also set are untyped.

@@ -31,6 +31,7 @@ use crate::store::Store;
 #[derive(Default)]
 struct CheckpointBuilder {
     file: Option<ParquetFile>,
+    drops_removes: bool,
     /// The hashes of the live files' names.
     live: HashSet<u128>,
     /// By the hash of a file's name, the time of the latest `remove` that was kept for it.
@@ -82,7 +83,9 @@ impl CheckpointBuilder {
         let (paths, kinds, vectors) =
             (text(remove, "path")?, text(vector, "storageType")?, text(vector, "pathOrInlineDv")?);
         let fate = |row: usize| {
-            if remove.is_null(row) || times.is_null(row) {
+            if self.drops_removes && remove.is_valid(row) {
+                return RemoveFate::Dropped;
+            } else if remove.is_null(row) || times.is_null(row) {
                 return RemoveFate::Kept;
             }
             let (time, is_inline) = (times.value(row), vector.is_valid(row) && kinds.value(row) == INLINE);
@@ -140,8 +143,21 @@ impl CheckpointBuilder {
 
 /// Writes the checkpoint of a version, replacing any that it already has.
 pub fn write(store: &Store, snapshot: &Snapshot) -> Result<()> {
+    write_with(store, snapshot, false)
+}
+
+/// As [`write`], for a purge. A `remove` has its file's partition values, so none is kept.
+pub fn write_without_removes(store: &Store, snapshot: &Snapshot) -> Result<()> {
+    write_with(store, snapshot, true)
+}
+
+fn write_with(store: &Store, snapshot: &Snapshot, drops_removes: bool) -> Result<()> {
     snapshot.check()?;
-    let (version, mut checkpoint) = (snapshot.version(), snapshot.reconciled(CheckpointBuilder::take)?);
+    let take = |checkpoint: &mut CheckpointBuilder, batch| {
+        checkpoint.drops_removes = drops_removes;
+        checkpoint.take(batch)
+    };
+    let (version, mut checkpoint) = (snapshot.version(), snapshot.reconciled(take)?);
     let Some(mut file) = checkpoint.file.take() else { return Ok(()) };
     let inline = checkpoint.inline.iter().try_for_each(|batch| file.write(checkpoint.without_vectors(batch)?));
     let (actions, adds) = (file.rows, checkpoint.live.len());
@@ -150,11 +166,15 @@ pub fn write(store: &Store, snapshot: &Snapshot) -> Result<()> {
         .map_err(|cause| error!(Table(cause), "a checkpoint cannot be encoded: {cause}"))?;
     let hint = json!({ "version": version, "size": actions, "sizeInBytes": bytes.len(), "numOfAddFiles": adds });
     store.block(async {
-        store.put_whole(&format!("{FOLDER}/{version:020}.checkpoint.parquet"), bytes).await?;
-        if hinted_checkpoint(store).await? > Some(version) {
+        let path = format!("{FOLDER}/{version:020}.checkpoint.parquet");
+        store.put_whole(&path, bytes).await?;
+        if hinted_checkpoint(store).await? <= Some(version) {
+            store.put_whole(LAST_CHECKPOINT, hint.to_string().into()).await
+        } else if store.log.exists(store, version).await? {
             Ok(())
         } else {
-            store.put_whole(LAST_CHECKPOINT, hint.to_string().into()).await
+            // A purge has removed this version meanwhile.
+            store.delete(&path).await
         }
     })
 }

@@ -118,8 +118,17 @@ impl CommitFile {
         })
     }
 
-    pub fn sets_txn(&self, app_id: &str) -> bool {
-        self.lines.iter().any(|line| line.txn.as_ref().is_some_and(|txn| txn.app_id == app_id))
+    pub fn removes_rows(&self) -> bool {
+        self.lines.iter().any(|line| line.remove.as_ref().is_some_and(|remove| remove.data_change))
+    }
+
+    /// The value that it gives the `txn` of this name.
+    pub fn txn(&self, name: &str) -> Option<i64> {
+        self.lines.iter().filter_map(|line| line.txn.as_ref()).find(|txn| txn.app_id == name).map(|txn| txn.version)
+    }
+
+    pub fn sets_txn(&self, name: &str) -> bool {
+        self.txn(name).is_some()
     }
 
     /// Whether it sets the metadata, the protocol or the clustering columns.

@@ -118,5 +118,6 @@ impl LogAnchor {
             Discontinuity::Cleaned => ("moved on and its log was cleaned up", "start again"),
         };
         error!(Conflict, "the table {what} while this writer was at version {}; {remedy}", self.version)
+            .retryable(matches!(discontinuity, Discontinuity::Cleaned))
     }
 }

@@ -11,6 +11,7 @@ use roaring::RoaringBitmap;
 use super::actions::{self, Action, Add, CommitInfo, Provenance};
 use super::continuity::LogAnchor;
 use super::domains::DomainMetadata;
+use super::purge_notices::PurgeNotices;
 use super::snapshot::Snapshot;
 use super::{AddsByPath, CommitFile, by_path, check_conditional_put, commit_turns, put_commit, token_text};
 use crate::store::Store;
@@ -37,6 +38,7 @@ pub struct TableHead<'a> {
     pub table_metadata: TableMetadata,
     pub files: AddsByPath,
     pub transactions: HashMap<String, i64>,
+    pub purges: PurgeNotices,
     row_ids: RowIdCounter,
     /// `row_ids` once the next attempt's files have taken theirs, if any has.
     staged_row_ids: Option<RowIdCounter>,
@@ -61,6 +63,7 @@ impl<'a> TableHead<'a> {
             table_metadata,
             files,
             transactions,
+            purges: PurgeNotices::default(),
             row_ids: snapshot.row_ids()?,
             staged_row_ids: None,
             anchor,
@@ -94,6 +97,7 @@ impl<'a> TableHead<'a> {
         self.row_ids = commit.row_ids()?.unwrap_or(self.row_ids);
         (self.version, self.timestamp) = (self.version + 1, commit.timestamp());
         self.anchor.advance(commit.start.clone());
+        self.purges.read(&commit);
         if commit.alters_table() {
             self.table_metadata = commit.apply_to(self.table_metadata.clone());
         }
@@ -130,6 +134,11 @@ impl<'a> TableHead<'a> {
 
     /// Tries to commit the next version, and returns whether it succeeded. If not, `self` has caught up with the log.
     pub fn try_commit(&mut self, operation: &str, provenance: Provenance, mut actions: Vec<Action>) -> Result<bool> {
+        self.purges.check(actions.iter().filter_map(|action| match action {
+            Action::Add(add) => Some(&add.path),
+            Action::Cdc(cdc) => Some(&cdc.path),
+            _ => None,
+        }))?;
         actions.extend(self.staged_row_ids.take().map(DomainMetadata::of_row_ids).map(Action::DomainMetadata));
         let (store, token, version) = (self.store, uuid::Uuid::new_v4().as_u128(), self.version + 1);
         let info =

@@ -119,6 +119,18 @@ impl dyn LogStore {
         Ok(self.size(store, version).await?.is_some())
     }
 
+    /// The first version that does not exist yet, given that those before `known` do. It lists nothing.
+    pub async fn end(&self, store: &Store, mut known: u64) -> Result<u64> {
+        let mut step = 1;
+        loop {
+            match self.exists(store, known + step - 1).await? {
+                true => (known, step) = (known + step, 2 * step),
+                false if step == 1 => return Ok(known),
+                false => step = (step / 4).max(1),
+            }
+        }
+    }
+
     /// Refuses maintenance that the table's catalog keeps for itself. `what` names it.
     pub fn check_allows(&self, maintenance: Maintenance, what: &str) -> Result<()> {
         if !self.allows(maintenance) {

@@ -11,6 +11,7 @@ pub(crate) mod head;
 mod listing;
 pub(crate) mod live_files;
 mod log_store;
+pub(crate) mod purge_notices;
 pub mod snapshot;
 
 use std::collections::HashMap;
@@ -60,6 +61,11 @@ pub fn staged_path(name: &str) -> String {
 /// The version that the file at this path was proposed for, if it is a staged commit.
 pub fn staged_version(path: &str) -> Option<u64> {
     path.strip_prefix(&staged_path(""))?.split_once('.')?.0.parse().ok()
+}
+
+/// The last part of a path.
+pub fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
 }
 
 /// Live files, by path in the store.

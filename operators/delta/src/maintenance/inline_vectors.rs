@@ -46,7 +46,7 @@ pub(super) fn purge_past_limit(store: &Store, head: &mut TableHead, options: &Si
         files.iter().map(|live| live.file.id).collect()
     };
     let paths = files.iter().filter(|live| purged.contains(&live.file.id)).map(|live| live.file.path.clone());
-    Optimize::for_sink(options).purge(store, head, &paths.collect())
+    Optimize::for_sink(options).purge(store, head, &paths.collect()).map(drop)
 }
 
 /// Makes one attempt to commit the inline vectors as a file. Returns whether no live file has an inline vector now.

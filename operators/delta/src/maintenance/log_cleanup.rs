@@ -15,7 +15,7 @@ pub struct LogFiles<'a> {
     all: &'a [ListedFile],
     /// The modification time of each commit, by version.
     pub commits: BTreeMap<u64, i64>,
-    checkpoints: BTreeSet<u64>,
+    pub checkpoints: BTreeSet<u64>,
 }
 
 impl<'a> LogFiles<'a> {
@@ -77,6 +77,17 @@ impl<'a> LogFiles<'a> {
         let Some(&checkpoint) = self.checkpoints.range(..=version.min(hint.unwrap_or(u64::MAX))).next_back() else {
             return Ok(Vec::new());
         };
+        self.before(store, checkpoint, cutoff.min(long_ago), protected_before)
+    }
+
+    /// As [`Self::expired`], for the files that precede `checkpoint`.
+    pub fn before(
+        &self,
+        store: &Store,
+        checkpoint: u64,
+        long_ago: i64,
+        protected_before: u64,
+    ) -> Result<Vec<ListedFile>> {
         // The kernel skips a checkpoint that lacks parts, so ask it which one it used.
         let snapshot = Snapshot::at(store, checkpoint)?;
         let kept = snapshot.checkpoint_version().unwrap_or(0);
@@ -100,11 +111,8 @@ impl<'a> LogFiles<'a> {
         let is_staged = |file: &&ListedFile| staged_version(&file.path).is_some_and(|version| version < kept);
         expired.extend(self.all.iter().filter(is_staged).cloned());
         let folder = format!("{FOLDER}/_sidecars/");
-        let old: Vec<_> = self
-            .all
-            .iter()
-            .filter(|file| file.path.starts_with(&folder) && file.modified < cutoff.min(long_ago))
-            .collect();
+        let old: Vec<_> =
+            self.all.iter().filter(|file| file.path.starts_with(&folder) && file.modified < long_ago).collect();
         let mut named = HashSet::new();
         for checkpoint in self.checkpoints.range(kept..).filter(|_| !old.is_empty()) {
             let sidecars = Snapshot::at(store, *checkpoint)?.sidecars()?;

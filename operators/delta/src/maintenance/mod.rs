@@ -6,10 +6,11 @@
 pub mod advise;
 mod file_overlap;
 pub mod inline_vectors;
-mod log_cleanup;
+pub(crate) mod log_cleanup;
 pub mod progress;
 pub mod restore;
-mod unreferenced_files;
+pub(crate) mod table_files;
+pub(crate) mod unreferenced_files;
 pub mod vacuum;
 pub mod verify;
 mod verify_statistics;

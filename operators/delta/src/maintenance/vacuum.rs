@@ -10,7 +10,7 @@ use futures::{StreamExt, TryStreamExt};
 use humantime::format_duration;
 
 use super::log_cleanup::LogFiles;
-use super::progress::{Progress, ProgressListener};
+use super::progress::{Progress, ProgressListener, ProgressStage};
 use super::unreferenced_files::MAX_UNCOMMITTED_AGE_MS;
 use super::{on_table, unreferenced_files};
 use crate::log::Maintenance;
@@ -19,7 +19,7 @@ use crate::log::parse_name;
 use crate::log::snapshot::Snapshot;
 use crate::log_context::log;
 use crate::runtime;
-use crate::store::{PARALLEL, Store};
+use crate::store::{ListedFile, PARALLEL, Store};
 use crate::table_metadata::DAY;
 
 /// How long every checkpoint is kept, because a running reader may go back to the one that it started from.
@@ -157,16 +157,19 @@ impl Vacuum {
         if !self.dry_run {
             let stage = self.listener.stage("removing files", (files.len() + log_files.len()) as u64);
             // Remove the log files last and oldest first. A stalled writer's continuity check relies on that order.
-            for (files, at_once) in [(&files, PARALLEL), (&log_files, 1)] {
-                let deletes =
-                    futures::stream::iter(files).map(|file| store.delete(&file.path)).buffer_unordered(at_once);
-                store.block(deletes.map_ok(|()| stage.advance(1)).try_collect::<()>())?;
-            }
+            remove(store, &files, PARALLEL, &stage)?;
+            remove(store, &log_files, 1, &stage)?;
         }
         let bytes = files.iter().chain(&log_files).map(|file| file.size).sum();
         let [paths, log_paths] = [files, log_files].map(|files| files.into_iter().map(|file| file.path).collect());
         Ok(Vacuumed { paths, log_paths, bytes, retention })
     }
+}
+
+/// Removes files, `at_once` at a time.
+pub(crate) fn remove(store: &Store, files: &[ListedFile], at_once: usize, stage: &ProgressStage) -> Result<()> {
+    let deletes = futures::stream::iter(files).map(|file| store.delete(&file.path)).buffer_unordered(at_once);
+    store.block(deletes.map_ok(|()| stage.advance(1)).try_collect())
 }
 
 /// The start time and the thread of a sink's latest vacuum. Dropping it waits for the thread, so the run's end does

@@ -55,7 +55,8 @@ pub fn widen(options: &SinkConfig, types: &BTreeMap<String, DataType>) -> Result
         RowRules::new(&before.layout()?)?.evolve(layout)?;
         // Tombstones that the new types would not match must stop this before the table has changed.
         if let Some(mut manifest) = StoredStream::read(store, options, None)?.and_then(|stream| stream.manifest) {
-            store.block(manifest.read_tombstones(store, layout, options.tombstone_expiry(runtime::now())))?;
+            let seed = manifest.seed(before.metadata.id());
+            store.block(manifest.read_tombstones(store, layout, seed, options.tombstone_expiry(runtime::now())))?;
         }
         let replaced: Vec<_> = head.files.values().cloned().collect();
         let (mut number, mut files) = (0, Vec::new());

@@ -12,6 +12,6 @@ pub mod fetch;
 pub mod filter;
 pub mod follower;
 pub mod options;
-mod query;
+pub(crate) mod query;
 pub mod read_plan;
 mod start;

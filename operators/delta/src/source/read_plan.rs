@@ -121,6 +121,8 @@ pub struct VersionRead {
     /// The hash of the version's commit, unless the log has only a checkpoint of it.
     pub commit: Option<u64>,
     pub is_snapshot: bool,
+    /// When the version was committed, in milliseconds since 1970. `None` for a snapshot, or if the commit does not say.
+    pub time: Option<i64>,
     /// The last epoch that changed rows in this version, and the stream's frontier after it. `None` if the stream did
     /// not commit the version.
     pub epochs: Option<(i64, i64)>,

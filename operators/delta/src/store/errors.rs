@@ -60,6 +60,7 @@ pub fn no_conditional_put() -> Error {
         "the store does not honour a conditional put (put if absent), without which two writers could overwrite \
          each other's commits; use a store that does"
     )
+    .retryable(false)
 }
 
 /// Whether the error was caused by the process's limit on open files.

@@ -172,7 +172,7 @@ impl IndexFolder<'_> {
     /// The live rows of `keys` in `files`. It reads the keys of only those files that no run covers, and changes
     /// nothing in the store.
     pub fn find(&self, files: &[LiveFile], seed: u64, mut keys: Vec<Fingerprint>) -> Result<Vec<FoundRow>> {
-        let (mut runs, _) = self.runs(Some(seed))?;
+        let mut runs = self.runs(seed)?;
         match_live_files(&mut runs, files.iter());
         runs.retain(|run| !run.files.is_empty());
         let covered: HashSet<_> = runs.iter().flat_map(|run| &run.files).map(|own| own.file.id).collect();

@@ -45,6 +45,11 @@ struct ManifestFile {
     omitted: String,
 }
 
+/// The paths of the data files that a run's manifest names. `None` if it cannot be read.
+pub fn covered_paths(manifest: &[u8]) -> Option<Vec<String>> {
+    Some(serde_json::from_slice::<Manifest>(manifest).ok()?.files.into_iter().map(|file| file.path).collect())
+}
+
 impl IndexFolder<'_> {
     /// Stores the manifest of a run whose segments are stored. Its files must be numbered without gaps.
     pub(super) fn store_manifest(&self, run: &IndexRun, seed: u64) -> Result<()> {
@@ -74,11 +79,11 @@ impl IndexFolder<'_> {
         self.store.block(self.store.put_whole(&self.manifest_path(run.id), bytes))
     }
 
-    /// A run and its seed, if the manifest is intact and suits the table.
-    fn decode(&self, bytes: &[u8]) -> Option<(IndexRun, u64)> {
+    /// A run, if the manifest is intact and suits the table and the seed.
+    fn decode(&self, bytes: &[u8], wanted_seed: u64) -> Option<IndexRun> {
         let manifest: Manifest = serde_json::from_slice(bytes).ok().filter(|_| checksum::is_intact_json(bytes))?;
         let Manifest { format, id, table_id, seed, columns, entries, shape, files, .. } = manifest;
-        if (format, &*table_id, columns) != (FORMAT, self.table_id, self.layout.index_columns())
+        if (format, &*table_id, seed, columns) != (FORMAT, self.table_id, wanted_seed, self.layout.index_columns())
             || !segment::is_valid(&shape)
         {
             return None;
@@ -90,15 +95,15 @@ impl IndexFolder<'_> {
             let file = DataFile::new(FileId::Found(0), path, size, rows, group);
             Some(RunFile { file, first: next - rows, omitted })
         });
-        Some((IndexRun { id, entries, shape, files: files.collect::<Option<_>>()? }, seed))
+        Some(IndexRun { id, entries, shape, files: files.collect::<Option<_>>()? })
     }
 
-    /// The runs that a sink can use, and their seed. That is `seed` if one is given, and else that of the largest run.
-    pub fn runs(&self, seed: Option<u64>) -> Result<(Vec<IndexRun>, Option<u64>)> {
+    /// The runs that a sink can use, whose fingerprints have `seed`.
+    pub fn runs(&self, seed: u64) -> Result<Vec<IndexRun>> {
         self.runs_among(&self.store.block(self.store.list_files(&self.path()))?, seed)
     }
 
-    fn runs_among(&self, listed: &[ListedFile], seed: Option<u64>) -> Result<(Vec<IndexRun>, Option<u64>)> {
+    fn runs_among(&self, listed: &[ListedFile], seed: u64) -> Result<Vec<IndexRun>> {
         let store = self.store;
         let sizes: HashMap<_, _> = listed.iter().map(|file| (&file.path, file.size)).collect();
         let manifests = listed.iter().filter(|file| file.path.ends_with(".run"));
@@ -113,18 +118,16 @@ impl IndexFolder<'_> {
                 .all(|(nth, blocks)| size(nth) == Some(u64::from(*blocks) * BLOCK_BYTES as u64))
         };
         let mut ids = HashSet::new();
-        let runs = manifests.iter().flatten().filter_map(|bytes| self.decode(bytes));
-        let runs: Vec<_> = runs.filter(|(run, _)| is_whole(run) && ids.insert(run.id)).collect();
-        let seed = seed.or(runs.iter().max_by_key(|(run, _)| run.entries).map(|(_, seed)| *seed));
-        Ok((runs.into_iter().filter(|(_, own)| Some(*own) == seed).map(|(run, _)| run).collect(), seed))
+        let runs = manifests.iter().flatten().filter_map(|bytes| self.decode(bytes, seed));
+        Ok(runs.filter(|run| is_whole(run) && ids.insert(run.id)).collect())
     }
 
     /// As [`Self::runs`], and deletes every other file in the folder. Call it after the claim, which fences any sink that
     /// still uses those.
-    pub fn open(&self, seed: Option<u64>) -> Result<(Vec<IndexRun>, Option<u64>)> {
+    pub fn open(&self, seed: u64) -> Result<Vec<IndexRun>> {
         let store = self.store;
         let listed = store.block(store.list_files(&self.path()))?;
-        let (runs, seed) = self.runs_among(&listed, seed)?;
+        let runs = self.runs_among(&listed, seed)?;
         let used: HashSet<_> = runs.iter().flat_map(|run| self.paths(run)).collect();
         let unused = listed.into_iter().map(|file| file.path).filter(|path| !used.contains(path) && store.holds(path));
         let unused: Vec<_> = unused.collect();
@@ -138,6 +141,6 @@ impl IndexFolder<'_> {
         }
         // A sink may lack the permission to delete, and what is left only takes room.
         self.delete_files(unused).unwrap_or_default();
-        Ok((runs, seed))
+        Ok(runs)
     }
 }

@@ -16,9 +16,13 @@ use differential_deltalake_core::row::layout::Layout;
 use differential_deltalake_engine::message::{IndexRun, RunId};
 use futures::{StreamExt, TryStreamExt};
 pub use lookup::RunReader;
+pub(crate) use manifest::covered_paths;
 
 use crate::store::{PARALLEL, Store};
 use crate::stream::side_files;
+
+/// The folder of a stream's runs, inside that of its side files.
+pub const FOLDER: &str = "index";
 
 /// One stream's runs in a store.
 #[derive(Clone, Copy)]
@@ -30,7 +34,7 @@ pub struct IndexFolder<'a> {
 
 impl IndexFolder<'_> {
     fn path(&self) -> String {
-        format!("{}/index", side_files::folder(&self.layout.options.app_id))
+        format!("{}/{FOLDER}", side_files::folder(&self.layout.options.app_id))
     }
 
     fn manifest_path(&self, run: RunId) -> String {

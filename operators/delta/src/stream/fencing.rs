@@ -89,7 +89,7 @@ pub fn claim(
             store.block(store.log.register(store, &snapshot.table_metadata()))?;
         }
         let expected = table.snapshot.as_ref().map_or(0, |snapshot| snapshot.version() + 1);
-        let token: Token = uuid::Uuid::new_v4().as_u128();
+        let (token, generation): (Token, _) = (uuid::Uuid::new_v4().as_u128(), table.generation);
         let Some((version, commit)) = commit_claim(store, options, &mut table, expected, token, now)? else { continue };
         store.block(store.put_fresh(&claim_marker_path(&options.app_id), Bytes::new()))?;
         if version == 0 {
@@ -121,12 +121,12 @@ pub fn claim(
             (evolved.is_some(), evolved.map_or_else(|| table_metadata.table_spec_for(options), Ok)?);
         let table_spec = TableSpec { others_columns: manifest.others_columns().clone(), ..table_spec };
         let layout = &Layout::new(table_spec.clone(), options.clone())?;
-        let (runs, seed) = if options.write_mode.deletes() && snapshot.is_some() {
-            IndexFolder { store, layout, table_id: &table_id }.open(manifest.seed)?
+        let seed = manifest.seed(&table_id);
+        let runs = if options.write_mode.deletes() && snapshot.is_some() {
+            IndexFolder { store, layout, table_id: &table_id }.open(seed)?
         } else {
             Default::default()
         };
-        let seed = seed.unwrap_or_else(random_seed);
         manifest.set_fingerprints(seed, layout);
         let tombstones = manifest.tombstones().map(|batch| RecordBatch::clone(batch).into()).collect();
         let (deleting, offsets) = (table_metadata.deleting(options), manifest.offsets());
@@ -152,6 +152,7 @@ pub fn claim(
             seed,
             version,
             table_id,
+            generation,
             offsets,
             state_runs,
             has_backups: is_writable_by_trino,
@@ -223,7 +224,8 @@ fn commit_claim(
         actions.push(StreamCounter::State.set(app_id, first.id()));
         table.manifest.extend(first);
     }
-    let provenance = Provenance { app_id: app_id.clone(), token: token_text(token), ..Provenance::default() };
+    let run = store.log_context.run.clone();
+    let provenance = Provenance { app_id: app_id.clone(), run, token: token_text(token), ..Provenance::default() };
     let info = CommitInfo::new(if version == 0 { "CREATE TABLE" } else { CLAIM }, now, true, provenance);
     let (mut anchor, mut timestamp) = (None, 0);
     if let Some(last) = version.checked_sub(1) {

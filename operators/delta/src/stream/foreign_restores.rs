@@ -195,6 +195,13 @@ fn looks_restored(app_id: &str, transactions: &HashMap<String, i64>, snapshot: &
     }
 }
 
+/// Refuses if a stream has a restore to resolve up to `latest`. Returns whether the log still shows that it has none.
+pub fn check_resolved(store: &Store, app_id: &str, transactions: &HashMap<String, i64>, latest: u64) -> Result<bool> {
+    let RestoreSearch { restore, is_whole } = search(store, app_id, transactions, latest)?;
+    restore.map_or(Ok(()), |restore| Err(restore.error(app_id)))?;
+    Ok(is_whole || !looks_restored(app_id, transactions, &Snapshot::at(store, latest)?)?)
+}
+
 /// The id of the stream's state that matches the rows of `version`, whose `txn` actions are `transactions`.
 pub fn state_of(store: &Store, app_id: &str, transactions: &HashMap<String, i64>, version: u64) -> Result<Option<i64>> {
     match search(store, app_id, transactions, version)?.restore {

@@ -2,6 +2,7 @@
 
 pub mod fencing;
 pub(crate) mod foreign_restores;
+pub mod history_tombstones;
 mod overwrites;
 pub mod peek;
 pub mod progress;

@@ -11,7 +11,7 @@ use differential_deltalake_core::options::WriteMode;
 
 use super::foreign_restores;
 use super::progress::{DELTA_SOURCE, StreamCounter};
-use super::state_manifest::StateManifest;
+use super::state_manifest::{StateHeader, StateManifest};
 use crate::log::snapshot::Snapshot;
 use crate::store::Store;
 
@@ -28,8 +28,9 @@ pub fn pending_overwrite(
     let followed = own.and_then(|own| own.overwrite.as_ref());
     for (other, version) in others {
         let Some(state) = StreamCounter::State.get(other, transactions) else { continue };
-        let (mode, id) = store.block(StateManifest::read_header(store, other, state))?;
-        if mode != WriteMode::Overwrite {
+        let StateHeader { write_mode, overwrite: id, .. } =
+            store.block(StateManifest::read_header(store, other, state))?;
+        if write_mode != WriteMode::Overwrite {
             continue;
         }
         // An overwrite of format 1 has no id.

@@ -62,6 +62,8 @@ pub struct StreamPreview {
     /// The table's specification as the claim will leave it.
     pub table_spec: TableSpec,
     pub table_id: String,
+    /// The generation of the stream's last claim, or 0.
+    pub generation: i64,
     /// The stream's definition and offsets, if it has committed anything.
     pub stream: Option<(StreamDefinition, BTreeMap<String, String>)>,
     /// Whether the stream has stored its dataflow's state.
@@ -132,6 +134,7 @@ impl StreamPreview {
             Ok(Some(Self {
                 table_spec,
                 table_id,
+                generation: StreamCounter::Generation.get(&options.app_id, &transactions).unwrap_or(0),
                 stream,
                 has_state,
                 needs_check,

@@ -13,6 +13,12 @@ const NEVER_EXPIRES: i64 = 221_845_392_000_000;
 /// The prefix of the name of a Delta source's offset. The source table's id follows it.
 pub const DELTA_SOURCE: &str = "delta:";
 
+/// The prefix of the name of a topic's offset.
+pub const TOPIC_SOURCE: &str = "kafka:";
+
+/// The name of the offset that says which table of a database is replicated.
+pub const ORIGIN_SOURCE: &str = "postgres:table";
+
 /// The prefix of the name of the offset that holds a key's tombstones in a history. The key's fingerprint follows it.
 pub const TOMBSTONE_SOURCE: &str = "ddlake:deleted:";
 
@@ -45,6 +51,8 @@ pub enum StreamCounter {
     Settled,
     /// Up to this version, no other program has undone the stream's commits.
     Checked,
+    /// Up to this version, no other program has changed a row since the stream's last commit.
+    Unedited,
     /// When the stream last changed rows, in milliseconds since 1970. The files of that commit have this modification
     /// time.
     Written,
@@ -60,6 +68,7 @@ impl StreamCounter {
             Self::Version => "version",
             Self::Settled => "settled",
             Self::Checked => "checked",
+            Self::Unedited => "unedited",
             Self::Written => "written",
         };
         format!("ddlake:{counter}:{app_id}")

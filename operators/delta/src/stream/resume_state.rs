@@ -22,6 +22,8 @@ pub struct ResumeState {
     pub seed: u64,
     pub version: u64,
     pub table_id: String,
+    /// The generation of the claim.
+    pub generation: i64,
     pub offsets: BTreeMap<String, String>,
     /// The runs of the dataflow's state, if it is restored.
     pub state_runs: Vec<StateRun>,

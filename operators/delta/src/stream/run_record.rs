@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 
 use differential_deltalake_core::error::{ErrorKind, Result, error};
 use differential_deltalake_engine::committer::Activity;
+use futures::{StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
 
 use super::side_files;
 use crate::checksum;
 use crate::log::actions::FORMAT;
-use crate::store::{ListedFile, Store};
+use crate::store::{ListedFile, PARALLEL, Store};
 
 /// The largest size of a record in bytes. None reaches it, as errors are truncated to [`LONGEST_ERROR`] characters.
 const MAX_RECORD_BYTES: u64 = 1 << 20;
@@ -35,7 +36,10 @@ pub struct RunRecord {
     /// The current stage, or the stage in which the run ended.
     pub stage: Option<Activity>,
     pub stage_ms: BTreeMap<Activity, u64>,
+    /// The version of the run's last commit of epochs, or else of its claim.
     pub version: Option<u64>,
+    /// The last version that its sink has written or read. `None` while it has no sink.
+    pub log_version: Option<u64>,
     pub durable_frontier: Option<i64>,
     pub lag_ms: u64,
     pub stalled_ms: u64,
@@ -46,20 +50,47 @@ pub struct RunRecord {
     pub rows_removed: u64,
     /// The version of the run's last commit, and that commit's latency in microseconds.
     pub latency: Option<(u64, u64)>,
+    pub inputs: Vec<InputRecord>,
+    pub rejected_records: u64,
+    pub rejected_files: u64,
+    /// How often it has started again by itself, and the error that it is trying to get past.
+    pub restarts: u64,
+    pub retrying: Option<String>,
 }
+
+/// How far a run is behind one of its inputs.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct InputRecord {
+    pub name: String,
+    pub unit: String,
+    pub backlog: u64,
+    pub lag_ms: u64,
+}
+
+/// The folder of the records, beside those of the streams.
+pub const FOLDER: &str = "runs";
+
+/// A run is lost once it has missed this many heartbeats, plus the grace period.
+const MISSED_HEARTBEATS: u64 = 3;
+const GRACE_MS: u64 = 2000;
 
 fn folder() -> String {
-    format!("{}/runs", side_files::FOLDER)
+    format!("{}/{FOLDER}", side_files::FOLDER)
 }
 
-/// The path for a new record. Paths sort by time, and vacuum treats them as side files that no commit references.
-pub fn new_path(started: i64) -> String {
-    format!(
-        "{}/{:011x}{:05x}.json",
-        folder(),
-        started.clamp(0, (1 << 44) - 1),
-        uuid::Uuid::new_v4().as_u128() & 0xf_ffff
-    )
+/// The id of a new run. Ids sort by time.
+pub fn new_id(started: i64) -> String {
+    format!("{:011x}{:05x}", started.clamp(0, (1 << 44) - 1), uuid::Uuid::new_v4().as_u128() & 0xf_ffff)
+}
+
+/// The path of a run's record. Vacuum treats it as a side file that no commit references.
+pub fn path(id: &str) -> String {
+    format!("{}/{id}.json", folder())
+}
+
+pub fn id_of(path: &str) -> &str {
+    crate::log::file_name(path).trim_end_matches(".json")
 }
 
 /// The records, oldest first.
@@ -68,6 +99,11 @@ pub async fn list(store: &Store) -> Result<Vec<ListedFile>> {
     all.retain(|file| file.path.ends_with(".json") && file.size <= MAX_RECORD_BYTES);
     all.sort_by(|a, b| a.path.cmp(&b.path));
     Ok(all)
+}
+
+/// The record in each of `files`, as [`RunRecord::read`] gives it.
+pub async fn read_all(store: &Store, files: &[ListedFile]) -> Result<Vec<Option<RunRecord>>> {
+    futures::stream::iter(files).map(|file| RunRecord::read(store, &file.path)).buffered(PARALLEL).try_collect().await
 }
 
 /// The latest record that is `wanted`, among the last few.
@@ -81,6 +117,11 @@ pub async fn latest(store: &Store, wanted: impl Fn(&RunRecord) -> bool) -> Resul
 }
 
 impl RunRecord {
+    /// For how many milliseconds the record of a run that is alive may stay the same.
+    pub fn longest_silence(&self) -> u64 {
+        self.heartbeat_ms.saturating_mul(MISSED_HEARTBEATS).saturating_add(GRACE_MS)
+    }
+
     /// `None` if it is gone, damaged or of a later format.
     pub async fn read(store: &Store, path: &str) -> Result<Option<Self>> {
         let Some(bytes) = store.get(path).await? else { return Ok(None) };

@@ -13,7 +13,7 @@ use differential_deltalake_engine::restart::StreamDefinition;
 use futures::TryStreamExt;
 use serde::{Deserialize, Serialize};
 
-pub use super::state_manifest::{StateManifest, random_seed};
+pub use super::state_manifest::{StateManifest, first_seed, random_seed};
 use crate::checksum;
 use crate::data_files::open_file::CheckedParquetFile;
 use crate::log::actions::FORMAT;

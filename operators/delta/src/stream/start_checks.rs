@@ -143,8 +143,8 @@ pub fn validate_table(
     if let Some(condition) = &options.delete_when {
         Filter::parse(condition, layout.table.fields()).map_err(|error| error.at("`delete_when`"))?;
     }
-    let horizon = options.tombstone_expiry(now);
-    store.block(manifest.read_tombstones(store, &layout, horizon))?;
+    let (seed, horizon) = (manifest.seed(table_metadata.metadata.id()), options.tombstone_expiry(now));
+    store.block(manifest.read_tombstones(store, &layout, seed, horizon))?;
     let mut files = snapshot.as_ref().map(Snapshot::files).transpose()?.unwrap_or_default();
     let table_statistics = TableStatistics::of(&files, options.target_file_size);
     let may_have_inline_vectors =

@@ -18,6 +18,7 @@ use differential_deltalake_core::row::table_spec::TableSpec;
 use differential_deltalake_core::row::{schema, tombstones};
 use differential_deltalake_engine::restart::StreamDefinition;
 
+use super::progress::removal_offset;
 use super::side_files::{
     FingerprintRule, SideFile, damaged, decode_tombstones, folder, open_tombstones, read_bytes, with_backups,
 };
@@ -85,7 +86,7 @@ pub struct StateManifest {
     /// That overwrite's offsets, until an increment stores them.
     inherited: BTreeMap<String, String>,
     /// The seed of its tombstones' fingerprints, if it has any.
-    pub seed: Option<u64>,
+    stored_seed: Option<u64>,
     /// How the run makes the fingerprints of new tombstones.
     rule: Option<FingerprintRule>,
     /// Oldest first.
@@ -94,6 +95,13 @@ pub struct StateManifest {
     pub last_id: i64,
     /// Whether the next commit must store an increment even if it has no offsets or tombstones.
     pub is_unsaved: bool,
+}
+
+/// What a stream's newest side file says by itself. The fields mean the same as in [`StateManifest`].
+pub struct StateHeader {
+    pub write_mode: WriteMode,
+    pub overwrite: Option<String>,
+    pub has_state: bool,
 }
 
 /// A new increment that is not committed yet.
@@ -125,7 +133,7 @@ impl StateManifest {
             increments,
             columns: None,
             state: None,
-            seed: None,
+            stored_seed: None,
             rule: None,
             last_id: 0,
             is_unsaved: true,
@@ -143,10 +151,11 @@ impl StateManifest {
         self.increments.is_empty()
     }
 
-    /// Reads only the write mode and the overwrite id of the state `id`, which is cheaper than reading all of it.
-    pub async fn read_header(store: &Store, app_id: &str, id: i64) -> Result<(WriteMode, Option<String>)> {
-        let file = SideFile::read(store, &Self::path(app_id, id, "json")).await?;
-        Ok((file.definition.write_mode, file.overwrite))
+    /// Reads only the newest side file of the state `id`, which is cheaper than reading all of it.
+    pub async fn read_header(store: &Store, app_id: &str, id: i64) -> Result<StateHeader> {
+        let SideFile { definition, overwrite, state, .. } =
+            SideFile::read(store, &Self::path(app_id, id, "json")).await?;
+        Ok(StateHeader { write_mode: definition.write_mode, overwrite, has_state: state.is_some() })
     }
 
     /// The paths of the files of the dataflow's state, as the side file `id` lists them.
@@ -193,8 +202,22 @@ impl StateManifest {
 
     /// Reads the increment `id` and its ancestors, without their tombstones.
     pub async fn read(store: &Store, app_id: &str, id: i64) -> Result<Self> {
+        Self::read_after(store, app_id, id, &[]).await
+    }
+
+    /// Reads the stream's later state `id`. Only the increments that this manifest lacks are fetched, and have their
+    /// tombstones still unread.
+    pub async fn later(&self, store: &Store, id: i64) -> Result<Self> {
+        Self::read_after(store, &self.app_id, id, &self.increments).await
+    }
+
+    async fn read_after(store: &Store, app_id: &str, id: i64, known: &[Increment]) -> Result<Self> {
         let (mut next, mut increments, mut newest) = (Some(id), Vec::<Increment>::new(), None);
         while let Some(id) = next {
+            if let Some(last) = known.iter().position(|own| own.id == id).filter(|_| newest.is_some()) {
+                increments.splice(..0, known[..=last].iter().cloned());
+                break;
+            }
             let path = Self::path(app_id, id, "json");
             let file = SideFile::read(store, &path).await?;
             if increments.iter().any(|increment| increment.id == id) {
@@ -208,7 +231,7 @@ impl StateManifest {
         }
         let (definition, columns, others_columns, overwrite, state) = newest.expect("one file was read");
         Ok(Self {
-            seed: increments.iter().find_map(|own| Some(own.fingerprints.as_ref()?.seed)),
+            stored_seed: increments.iter().find_map(|own| Some(own.fingerprints.as_ref()?.seed)),
             columns,
             others_columns,
             overwrite,
@@ -229,15 +252,43 @@ impl StateManifest {
         Ok(Self { last_id: current, ..manifest })
     }
 
+    /// The seed of the stream's fingerprints.
+    pub fn seed(&self, table_id: &str) -> u64 {
+        self.stored_seed.unwrap_or_else(|| first_seed(table_id, &self.app_id))
+    }
+
+    /// Whether it has tombstones of format 1, which hold their keys.
+    pub fn holds_keys(&self) -> bool {
+        let has_tombstones = |own: &Increment| own.unread || !own.tombstones.is_empty();
+        self.increments.iter().any(|own| has_tombstones(own) && own.fingerprints.is_none())
+    }
+
+    /// Takes over the state `id` that a delete has stored beside this stream's sink, and returns the tombstones that are new.
+    pub async fn adopt(&mut self, store: &Store, layout: &Layout, id: i64, horizon: i64) -> Result<Vec<RecordBatch>> {
+        let (mut later, seed) = (self.later(store, id).await?, self.rule.as_ref().map_or(0, |rule| rule.seed));
+        if later.stored_seed.is_some_and(|own| own != seed) {
+            let error = error!(Conflict, "a delete has left tombstones that this run cannot match; start again");
+            return Err(error.retryable(true));
+        }
+        let first_new = later.increments.partition_point(|own| self.increments.iter().any(|known| known.id == own.id));
+        later.read_tombstones(store, layout, seed, horizon).await?;
+        self.last_id = id;
+        // A run that starts its stream anew owes nothing to the stored state.
+        if self.is_new() {
+            return Ok(Vec::new());
+        }
+        self.increments = later.increments;
+        Ok(self.increments[first_new..].iter().flat_map(|own| own.tombstones.clone()).collect())
+    }
+
     /// Reads the tombstones since `horizon`, and fails if they do not suit the keys of `layout`. Those of format 1 get
-    /// their fingerprints, with a random seed if there is none. Call it before adding an increment.
-    pub async fn read_tombstones(&mut self, store: &Store, layout: &Layout, horizon: i64) -> Result<()> {
+    /// their fingerprints with `seed`, which must be the stream's. Call it before adding an increment.
+    pub async fn read_tombstones(&mut self, store: &Store, layout: &Layout, seed: u64, horizon: i64) -> Result<()> {
         let forms = tombstones::forms(layout);
         for increment in self.increments.iter_mut().filter(|increment| increment.unread) {
             let path = Self::path(&self.app_id, increment.id, "parquet");
             let mut batches = decode_tombstones(store, &path).await?;
             if increment.fingerprints.is_none() {
-                let seed = *self.seed.get_or_insert_with(random_seed);
                 for batch in &mut batches {
                     *batch = tombstones::of_format_1(batch, layout, seed).map_err(|cause| damaged(&path, &cause))?;
                 }
@@ -317,6 +368,10 @@ impl StateManifest {
             kept -= 1;
         }
         let parent = self.increments[..kept].last().map(|parent| parent.id);
+        if parent.is_none() {
+            let removal = removal_offset();
+            increment.offsets.retain(|_, offset| *offset != removal);
+        }
         increment.fingerprints = self.rule.clone().filter(|_| !increment.tombstones.is_empty());
         let mut files = vec![self.encode_side_file(id, parent, &increment, state.clone())];
         if let Some(first) = increment.tombstones.first() {
@@ -411,6 +466,11 @@ impl StateManifest {
 fn id_after(last: i64) -> i64 {
     let (last, random) = (last.max(0), uuid::Uuid::new_v4().as_u64_pair().1 as u32);
     last.wrapping_add(1 + i64::from(random) % (((i64::MAX - last) >> 32) + 1)) & i64::MAX
+}
+
+/// The seed of a stream that has stored none. It is as random as the table's id, and a delete can work it out beside a sink.
+pub fn first_seed(table_id: &str, app_id: &str) -> u64 {
+    xxhash_rust::xxh3::xxh3_64(format!("{table_id}/{app_id}").as_bytes())
 }
 
 pub fn random_seed() -> u64 {

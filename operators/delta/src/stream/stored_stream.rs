@@ -90,7 +90,7 @@ impl StoredStream {
 
 /// Whether any version after the stream's last commit, up to `latest`, changed rows. Our own restore does not count if
 /// it has brought the dataflow's state back with the rows.
-pub(super) fn edits_since_commit(
+pub fn edits_since_commit(
     store: &Store,
     options: &SinkConfig,
     transactions: &HashMap<String, i64>,
@@ -101,7 +101,8 @@ pub(super) fn edits_since_commit(
         false => StreamProgress::read(&options.app_id, transactions).map(|progress| progress.version),
     };
     let Some(ours) = ours else { return Ok(ForeignEdits::Unchanged) };
-    let mut commits = CommitFile::read_all(store, ours.saturating_add(1)..=latest);
+    let unedited = StreamCounter::Unedited.get(&options.app_id, transactions).unwrap_or(0) as u64;
+    let mut commits = CommitFile::read_all(store, ours.max(unedited).saturating_add(1)..=latest);
     while let Some((version, commit)) = store.block(commits.try_next())? {
         match commit {
             None => return Ok(ForeignEdits::Unknown),

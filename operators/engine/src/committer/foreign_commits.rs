@@ -58,8 +58,12 @@ impl Committer {
             attempt.has_conflict |= changes_schema
                 || changes_deleting
                 || takes_identities
+                || entry.tombstones.is_some()
                 || (has_files && self.options.removes_rows())
-                || (changes_live_files && attempt.changes.subject == CommitSubject::Compaction);
+                || ((changes_live_files || entry.purges) && attempt.changes.subject == CommitSubject::Compaction);
+        }
+        if entry.purges {
+            self.compactor.cancel_all();
         }
         // The log is not read in the state `Preparing`, so only a job that has ended can become obsolete.
         debug_assert!(!matches!(self.state, CommitterState::Preparing(_)));
@@ -79,6 +83,7 @@ impl Committer {
             }
         } else if has_files {
             self.repair.schedule(entry.removed, entry.added, entry.changes_data);
+            self.repair.add_tombstones(entry.tombstones.unwrap_or_default());
         }
         Ok(())
     }

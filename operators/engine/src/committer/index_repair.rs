@@ -23,6 +23,7 @@ struct ForeignChanges {
     added: BTreeMap<FileId, LiveFile>,
     /// If false, the added files hold exactly the rows that the index has in the removed files.
     changes_data: bool,
+    tombstones: Vec<WireBatch>,
 }
 
 /// A scan that has yet to be divided among the writers.
@@ -71,6 +72,11 @@ impl IndexRepair {
         pending.added.extend(added.into_iter().map(|added| (added.file.id, added)));
     }
 
+    /// Adds the tombstones of the rows that the scheduled changes delete.
+    pub fn add_tombstones(&mut self, tombstones: Vec<WireBatch>) {
+        self.pending.get_or_insert_default().tombstones.extend(tombstones);
+    }
+
     /// Fails with the error of the first missing file that no foreign commit has removed.
     fn check_removed(&self, missing: Vec<(FileId, Error)>) -> Result<()> {
         for (id, error) in missing {
@@ -112,7 +118,8 @@ impl Committer {
         Ok(self.repair.pending.is_none() && !is_scanning)
     }
 
-    fn begin_repair(&mut self, ForeignChanges { removed, added, changes_data }: ForeignChanges) -> Result<()> {
+    fn begin_repair(&mut self, changes: ForeignChanges) -> Result<()> {
+        let ForeignChanges { removed, added, changes_data, tombstones } = changes;
         // The writers cannot tell whether a rewrite kept the rows that only the stored index knows.
         let removed_rows: u64 = removed.iter().filter_map(|id| self.table.live.get(*id)).map(LiveFile::live_rows).sum();
         if self.index.is_used && !changes_data && removed_rows != added.values().map(LiveFile::live_rows).sum::<u64>() {
@@ -139,7 +146,7 @@ impl Committer {
             self.table.live.insert(live);
         }
         if changes_data {
-            self.begin_scan(files, Vec::new(), Purpose::Edit(gone));
+            self.begin_scan(files, tombstones, Purpose::Edit(gone));
             return Ok(());
         }
         for interval in &mut self.batcher.queue {

@@ -217,7 +217,7 @@ impl Committer {
                 with_vectors + added.iter().filter(|(_, dead)| !dead.is_empty()).count()
                     - removed.iter().filter(|id| live.with_vectors.contains(id)).count()
             };
-            let carried = carried.filter(|carried| with_vectors_after(carried) <= limit);
+            let carried = carried.filter(|carried| !job.is_cancelled && with_vectors_after(carried) <= limit);
             changes.kept_tasks.push(carried.is_some());
             let Some(carried) = carried else { continue };
             with_vectors = with_vectors_after(&carried);

@@ -30,6 +30,11 @@ pub struct Counters {
 }
 
 impl Committer {
+    /// The last version that it has written or read.
+    pub fn log_version(&self) -> u64 {
+        self.table.version
+    }
+
     pub fn activity(&self) -> Activity {
         if matches!(self.state, CommitterState::Indexing(_) | CommitterState::Scanning(_)) {
             Activity::Start

@@ -35,6 +35,7 @@ pub struct Compaction {
     pub id: u64,
     pub tasks: Vec<RewriteTask>,
     pub begun: Duration,
+    pub is_cancelled: bool,
     lane: usize,
 }
 
@@ -117,7 +118,7 @@ impl Compactor {
                 tasks.push(task);
             }
             if !tasks.is_empty() {
-                self.running.push(Compaction { id, tasks: tasks.clone(), begun: now, lane });
+                self.running.push(Compaction { id, tasks: tasks.clone(), begun: now, is_cancelled: false, lane });
                 return Some(tasks);
             }
         }
@@ -180,7 +181,15 @@ impl Compactor {
         self.busy_until = self.busy_until.max(now + now.saturating_sub(job.begun) * BUSY_FACTOR);
         match done {
             Some(done) => self.ready.push_back((job, done)),
+            None if job.is_cancelled => self.release(&job),
             None => self.backing_off.push_back((now + FAILURE_BACKOFF, job)),
+        }
+    }
+
+    /// Keeps the jobs that have begun from being committed. Their files may hold rows that have been deleted since.
+    pub fn cancel_all(&mut self) {
+        for job in self.running.iter_mut().chain(self.ready.iter_mut().map(|(job, _)| job)) {
+            job.is_cancelled = true;
         }
     }
 

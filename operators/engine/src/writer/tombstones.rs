@@ -16,6 +16,8 @@ pub type TombstoneUndoLog = Vec<(Fingerprint, Option<Tombstone>)>;
 #[derive(Default)]
 pub struct TombstoneMap {
     by_key: HashMap<Fingerprint, Tombstone>,
+    /// Those that scans found in the table. They are kept apart, because a rollback must not undo them.
+    stored: HashMap<Fingerprint, Tombstone>,
     undo_log: TombstoneUndoLog,
     /// How many tombstones the last sweep left.
     size_after_sweep: usize,
@@ -24,7 +26,8 @@ pub struct TombstoneMap {
 impl TombstoneMap {
     /// The sequence of a key's tombstone. Those from before the time `expiry` have expired.
     pub fn sequence(&self, key: Fingerprint, expiry: i64) -> Option<i128> {
-        self.by_key.get(&key).filter(|(_, deleted_at)| *deleted_at >= expiry).map(|(sequence, _)| *sequence)
+        let both = self.by_key.get(&key).into_iter().chain(self.stored.get(&key));
+        both.filter(|(_, deleted_at)| *deleted_at >= expiry).map(|(sequence, _)| *sequence).max()
     }
 
     pub fn add(&mut self, key: Fingerprint, sequence: i128, deleted_at: i64) {
@@ -33,7 +36,7 @@ impl TombstoneMap {
 
     /// Adds a tombstone that a scan found in the table, unless the key has a later one.
     pub fn add_stored(&mut self, key: Fingerprint, stored: Tombstone) {
-        self.by_key.entry(key).and_modify(|kept| *kept = stored.max(*kept)).or_insert(stored);
+        self.stored.entry(key).and_modify(|kept| *kept = stored.max(*kept)).or_insert(stored);
     }
 
     /// Takes what is needed to undo every [`Self::add`] since the last call.
@@ -52,9 +55,11 @@ impl TombstoneMap {
 
     /// Frees the tombstones from before `expiry`, if their number has doubled since the last sweep.
     pub fn sweep(&mut self, expiry: i64) {
-        if self.by_key.len() >= (2 * self.size_after_sweep).max(MIN_SWEEP_SIZE) {
-            self.by_key.retain(|_, (_, deleted_at)| *deleted_at >= expiry);
-            self.size_after_sweep = self.by_key.len();
+        if self.by_key.len() + self.stored.len() >= (2 * self.size_after_sweep).max(MIN_SWEEP_SIZE) {
+            for all in [&mut self.by_key, &mut self.stored] {
+                all.retain(|_, (_, deleted_at)| *deleted_at >= expiry);
+            }
+            self.size_after_sweep = self.by_key.len() + self.stored.len();
         }
     }
 }

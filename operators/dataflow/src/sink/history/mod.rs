@@ -9,7 +9,6 @@
 //! To end a version is to retract its row and insert it with another `valid_to`, so the sink itself keeps a multiset.
 
 mod events;
-mod tombstones;
 mod versions;
 
 use std::cell::{OnceCell, RefCell};

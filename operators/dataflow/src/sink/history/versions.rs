@@ -18,10 +18,10 @@ use differential_deltalake_core::row::schema::position;
 use differential_deltalake_core::row::table_layout::find;
 use differential_deltalake_delta::row_finder::{CURRENT, RowFinder};
 use differential_deltalake_delta::runtime;
+use differential_deltalake_delta::stream::history_tombstones::Tombstones;
 use differential_deltalake_engine::timeline::{self, Event, Version};
 
 use super::events::{self, KeyEvents, Row, cannot_end_version, fingerprints};
-use super::tombstones::Tombstones;
 use super::{OwnedUpdates, take, without_times};
 use crate::sink::node::SinkNode;
 
@@ -177,7 +177,13 @@ impl VersionKeeper {
         let (options, now, mut changed) = (&self.layout.options, runtime::now(), HashMap::<_, ChangedRows>::new());
         let in_order = options.sequence_column.is_none() || options.is_in_order;
         let mut offsets = self.tombstones.expire(options.tombstone_expiry(now), epoch);
-        for (key, KeyEvents { events, timeless_delete }) in events {
+        for (key, KeyEvents { mut events, timeless_delete }) in events {
+            if let Some(erased) = self.tombstones.erased(key) {
+                events.retain(|event| match event {
+                    Event::Insert(version) | Event::Snapshot(version) => version.from > erased,
+                    Event::Delete(_) => true,
+                });
+            }
             let (versions, mut tombstones) =
                 (&mut self.recent.entry(key).or_default().versions, self.tombstones.get(key));
             if let Some(row) = timeless_delete.filter(|_| versions.last().is_some_and(|last| last.to.is_none())) {

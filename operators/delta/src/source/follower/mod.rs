@@ -3,6 +3,7 @@
 mod opening;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use arrow::datatypes::Fields;
@@ -61,6 +62,12 @@ pub struct Follower {
 }
 
 impl Follower {
+    /// The versions that are left to read and are known to exist. A snapshot counts as its version.
+    pub fn known_versions(&self) -> Range<u64> {
+        let first = self.snapshot.as_ref().map_or(self.next, |snapshot| snapshot.version);
+        first..self.next.max(self.last.map_or(self.known, |last| last.min(self.known)) + 1)
+    }
+
     /// Makes the follower end at the table's current latest version.
     pub fn stop_following(&mut self) -> Result<()> {
         self.known = self.store.block(LogListing::read(&self.store))?.latest().unwrap_or(0).max(self.known);
@@ -124,7 +131,16 @@ impl Follower {
 
     fn new_read(&self, version: u64, epochs: Option<(i64, i64)>, before: Option<&SourceQuery>) -> VersionRead {
         let (request, skipped) = (self.query.request(self.changelog, before), SourceSummary::default());
-        VersionRead { version, commit: None, is_snapshot: false, epochs, request, tasks: Vec::new(), skipped }
+        VersionRead {
+            version,
+            commit: None,
+            is_snapshot: false,
+            time: None,
+            epochs,
+            request,
+            tasks: Vec::new(),
+            skipped,
+        }
     }
 
     fn with_tasks(
@@ -206,6 +222,7 @@ impl Follower {
             (query.layout.names(&query.layout.partitions), query.layout.table_spec.buckets.clone())
         };
         read.commit = Some(commit.hash);
+        read.time = commit.info().and_then(|info| info.in_commit_timestamp.as_i64().or(info.timestamp.as_i64()));
         self.with_tasks(read, files, before.as_ref().is_none_or(|before| placing(before) == placing(&self.query)))
     }
 }

@@ -1,19 +1,24 @@
-//! The deletes that have ended no version yet. Each key's are stored as an offset, and so are atomic with the commit.
+//! A history's tombstones: the deletes that have ended no version yet, and how far a key's versions were erased. Each
+//! key's are stored as an offset, and so are atomic with the commit.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use differential_deltalake_core::row::fingerprint::Fingerprint;
-use differential_deltalake_delta::stream::progress::{TOMBSTONE_SOURCE, as_note, removal_offset};
 use differential_deltalake_engine::message::Offset;
 use serde::{Deserialize, Serialize};
+
+use super::progress::{TOMBSTONE_SOURCE, as_note, removal_offset};
 
 /// Expired tombstones are looked for this often, in milliseconds.
 const EXPIRY_PERIOD: i64 = 60_000;
 
 /// It is stored as JSON, so the names of its fields must not change.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct KeyTombstones {
     sequences: BTreeSet<i128>,
+    /// The last sequence whose version was deleted from the table.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    erased: Option<i128>,
     /// When they last changed, in milliseconds since 1970.
     changed: i64,
 }
@@ -50,12 +55,24 @@ impl Tombstones {
     pub fn set(&mut self, key: Fingerprint, sequences: BTreeSet<i128>, epoch: i64, now: i64) -> Option<Offset> {
         if self.get(key) == sequences {
             return None;
-        } else if sequences.is_empty() {
-            self.all.remove(&key);
-        } else {
-            self.all.insert(key, KeyTombstones { sequences, changed: now });
         }
+        match self.erased(key) {
+            None if sequences.is_empty() => self.all.remove(&key),
+            erased => self.all.insert(key, KeyTombstones { sequences, erased, changed: now }),
+        };
         Some(offset(epoch, key, self.all.get(&key)))
+    }
+
+    /// No update of the key up to this sequence may add a version.
+    pub fn erased(&self, key: Fingerprint) -> Option<i128> {
+        self.all.get(&key)?.erased
+    }
+
+    /// Records that a key's version from `sequence` is deleted, and returns the offset that says so.
+    pub fn erase(&mut self, key: Fingerprint, sequence: i128, now: i64) -> Offset {
+        let own = self.all.entry(key).or_default();
+        (own.erased, own.changed) = (own.erased.max(Some(sequence)), now);
+        offset(0, key, Some(own))
     }
 
     /// Forgets those that are older than `horizon`, and returns the offsets that remove them.
