@@ -39,17 +39,82 @@ fn a_run_records_its_end_and_its_cause() {
     assert_eq!((table.runs().len(), table.rows().len()), (0, 3));
 }
 
+/// A monitor of one table, which reads it often.
+struct Page(Running);
+
+impl Page {
+    fn of(table: &Table, flags: &[&str]) -> Self {
+        Self(Running::start(
+            ddlake_command(&["monitor", table.name(), "--listen=127.0.0.1:0", "--every=50ms"]).args(flags),
+        ))
+    }
+
+    fn get(&self, query: &str) -> String {
+        http(&self.0.address(), &format!("GET /?{query}"), "localhost")
+    }
+
+    /// The text of one column of the runs, newest first.
+    fn runs(&self, column: &str) -> Vec<String> {
+        let page = self.get("");
+        let section = page.split("<section id=\"runs\">").nth(1).unwrap().split("</section>").next().unwrap();
+        let label = format!("data-label=\"{column}\">");
+        let cells = section.split(&label).skip(1).map(|rest| rest.split("</").next().unwrap());
+        cells.map(|cell| cell.rsplit('>').next().unwrap().into()).collect::<Vec<_>>()
+    }
+
+    #[track_caller]
+    fn await_statuses(&self, statuses: &[&str]) {
+        eventually(&format!("the runs are {statuses:?}"), || self.runs("Status") == statuses);
+    }
+}
+
 #[test]
-fn a_refused_run_leaves_no_record_where_its_stream_has_never_been() {
+fn a_failed_first_load_or_overwrite_shows_with_its_cause() {
     let table = Table::new();
-    let bad = table.file("bad.csv", "id\n\"1\n");
-    table.load(&[&bad], "").refused(&["bad.csv"]);
-    assert!(!table.path.exists());
-    table.load(&[&table.file("good.csv", "id\n1\n")], "").ok();
-    table.load(&[&bad], "--set app_id=other").refused(&["bad.csv"]);
-    assert_eq!(table.runs().len(), 1);
-    table.load(&[&bad], "").refused(&["bad.csv"]);
-    assert_says(table.runs()[1]["error"].as_str().unwrap(), &["bad.csv"]);
+    let (page, ragged) = (Page::of(&table, &[]), table.file("ragged.csv", "id,v\n1,a\n2,b,c\n3,d\n"));
+    table.load(&[&ragged], "").refused(&["ragged.csv"]);
+    page.await_statuses(&["failed"]);
+    assert!(page.get("").contains("ragged.csv") && !page.get("").contains("cannot be read"));
+    table.load(&[&table.file("good.csv", "id,v\n1,a\n")], "").ok();
+    table.load(&[&ragged], "--set write_mode=overwrite").refused(&["ragged.csv"]);
+    page.await_statuses(&["failed", "finished", "failed"]);
+    assert_says(&page.get(""), &["data-label=\"Status\"><span class=\"badge failed\""]);
+}
+
+#[test]
+fn a_run_leaves_no_record_in_a_folder_of_other_files() {
+    let table = Table::new();
+    table.file("table/notes.txt", "mine");
+    table.load(&[&table.file("bad.csv", "id\n\"1\n")], "").refused(&[]);
+    assert_eq!(files_in(&table.path).len(), 1);
+}
+
+#[test]
+fn each_process_is_one_run_from_an_empty_folder_to_a_kill() {
+    let (table, (url, events)) = (Table::new(), webhook());
+    let folder = table.file("in/.keep", "").replace("/.keep", "");
+    // Its record is not renewed while the test lasts.
+    let follow = || Running::start(&mut table.load_command(&[&folder], "--follow --settle 10ms --set heartbeat=1h"));
+    let first = follow();
+    eventually("it has a record", || table.runs().len() == 1);
+    let page = Page::of(&table, &["--webhook", &url]);
+    page.await_statuses(&["waiting for data"]);
+    assert!(events.recv_timeout(Duration::from_secs(2)).is_err());
+
+    table.deliver("in/1.csv", "id\n1\n");
+    table.deliver("in/2.csv", "id\n2\n3\n");
+    table.await_rows("1 2 3");
+    drop(first);
+    eventually("it counts as the history does", || page.runs("Commits") == ["2"] && page.runs("Added") == ["3"]);
+
+    let second = follow();
+    page.await_statuses(&["running", "replaced"]);
+    table.deliver("in/3.csv", "id\n4\n");
+    table.await_rows("1 2 3 4");
+    second.signal("INT");
+    second.wait().ok();
+    page.await_statuses(&["finished", "replaced"]);
+    assert_eq!(page.runs("Added"), ["1", "3"]);
 }
 
 /// A webhook that fails its first request. Gives its URL, and the events that it takes.
@@ -133,14 +198,18 @@ fn the_page_is_read_only_and_private_and_passes_over_damaged_records() {
     {
         extreme[key] = value.into();
     }
-    for (name, text) in [("0.json", "{".into()), ("1.json", extreme.to_string())] {
+    for (name, text) in [("0.json", "{".into()), ("1.json", resealed(extreme.to_string()))] {
         std::fs::write(table.path.join("_ddlake/runs").join(name), text).unwrap();
     }
     let monitor = Running::start(&mut ddlake_command(&["monitor", table.name(), "--listen=127.0.0.1:0"]));
     let address = monitor.address();
     let get = |request| http(&address, request, "localhost:1");
     eventually("it has read the table", || get("GET /").contains("badge finished"));
-    assert_says(&get("GET /?table=9&span=-1&runs=18446744073709551615&epoch=%3C&version=x"), &["200 OK", "APPEND"]);
+    assert_says(&get("GET /?span=-1&runs=18446744073709551615&version=x"), &["200 OK", "APPEND"]);
+    assert_says(&get("GET /?span=4294967295&epoch=%3C"), &["“&lt;” is not an epoch"]);
+    assert_says(&get("GET /?table=%3Cb%3E"), &["does not watch the table &lt;b&gt;"]);
+    assert_says(&get("GET /?run=1"), &["Slowest commits"]);
+    assert_says(&get("GET /?run=2"), &["no record of this run"]);
     assert_says(&get("DELETE /"), &["405"]);
     assert_says(&get("GET /../_delta_log"), &["404"]);
     assert_says(&http(&address, "GET /", "elsewhere.example"), &["403"]);

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from live import Process, arriving, eventually
+from live import Process, arriving
 from playwright.sync_api import FloatRect, Page, expect, sync_playwright
 
 HTML = '<img src=x onerror="document.title=1"><b>&amp;'
@@ -39,6 +39,37 @@ def browsing(chromium: str, address: str) -> Iterator[Page]:
     assert all(url.startswith(f"http://{address}/") for url in asked), asked
 
 
+def check_refreshes(page: Page) -> None:
+    """The page stays live, and keeps what its reader is doing."""
+    row = page.locator("#runs tbody:has(.running)")
+    commits, state = (
+        row.locator("[data-label=Commits]"),
+        "[getSelection().toString(), document.activeElement.href, scrollY]",
+    )
+    page.locator("#runs summary").click()
+    row.get_by_role("link").focus()
+    page.evaluate("getSelection().selectAllChildren(document.querySelector('#runs .error')); scrollTo(0, 150)")
+    before = page.evaluate(state)
+    assert "No sign of life" in before[0] and "run=" in before[1] and before[2] == 150, before
+    for _ in range(2):
+        expect(commits).not_to_have_text(commits.inner_text())
+    assert page.evaluate(state) == before
+    expect(page.locator("#runs dl")).to_contain_text(
+        "The first epoch that is not in the table yet.", use_inner_text=True
+    )
+    page.locator("#runs summary").click()
+    page.evaluate("getSelection().empty()")
+
+
+def check_narrow(page: Page) -> None:
+    """Nothing is cut off at a phone's width."""
+    page.set_viewport_size({"width": 390, "height": 800})
+    beyond = "all => all.filter(own => own.getBoundingClientRect().right > innerWidth).map(own => own.outerHTML)"
+    assert page.locator("main *").evaluate_all(beyond) == []
+    expect(page.locator("#runs .error").first).to_be_visible()
+    page.set_viewport_size({"width": 1280, "height": 1000})
+
+
 def main(ddlake: str, chromium: str, screenshot: str | None) -> None:
     def load(file: str, content: str, table: str, *flags: str) -> int:
         Path(file).write_text(content)
@@ -60,26 +91,45 @@ def main(ddlake: str, chromium: str, screenshot: str | None) -> None:
         # The page is not loaded again while these come and go.
         with Process(*follow):
             expect(badges).to_have_text(["running", "failed", "finished"])
-            expect(page.locator("#runs tr:has(.running) td").nth(4)).not_to_have_text("0")
+            expect(page.locator("#runs tr:has(.running) [data-label=Commits]")).not_to_have_text("0")
         expect(badges).to_have_text(["lost", "failed", "finished"])
         with Process(*follow):
             expect(badges).to_have_text(["running", "lost", "failed", "finished"])
             expect(page.locator("#matrix b")).to_have_text(["running", "lost", "failed", "finished"])
-            expect(page.locator("#runs tr:has(.failed)")).to_contain_text("twelve")
+            expect(page.locator("#runs tbody:has(.failed)")).to_contain_text("twelve")
             expect(page.locator("#matrix tr").last).to_contain_text("50,000 rows")
             expect(page.locator("#charts svg")).to_have_count(4)
+            expect(page.locator("#inputs tbody")).to_contain_text("file")
+            check_refreshes(page)
+            check_narrow(page)
             if screenshot:
                 time.sleep(40)
-                top, bottom = page.evaluate("['title', 'find'].map(id => document.getElementById(id).offsetTop)")
+                top, bottom = page.evaluate("['title', 'advice'].map(id => document.getElementById(id).offsetTop)")
                 clip: FloatRect = {"x": 0, "y": top, "width": 1280, "height": bottom - top}
                 page.screenshot(path=screenshot, full_page=True, clip=clip)
 
         page.get_by_role("link", name=HTML).click()
         expect(page.locator("h2")).to_contain_text(HTML)
-        expect(page.locator("#runs tr:has(.failed)")).to_contain_text("<script>alert(1)</script>")
+        expect(page.locator("#runs tbody:has(.failed)")).to_contain_text("<script>alert(1)</script>")
         assert page.title().startswith(HTML) and page.locator("main img, main script").count() == 0
 
         page.get_by_role("link", name="lake/long").click()
+        assert page.url.endswith("?table=lake%2Flong")
+        page.locator("#runs a").click()
+        expect(page.locator("#slowest tbody")).to_have_count(10)
+        expect(page.locator("#time")).to_contain_text("in the stage")
+        expect(page.locator("#advice")).to_contain_text("as of")
+        slowest = page.locator("#slowest td").first.inner_text()
+        page.get_by_role("link", name="All runs").click()
+        page.locator("figcaption:has-text('latency') a").click()
+        expect(page.locator("#versions td").first).to_have_text(slowest)
+        page.get_by_role("link", name="1 day").click()
+        expect(page.locator("figcaption").first).to_contain_text("averaged over 10 min")
+        for typed in ("abc", "1,000"):
+            page.get_by_label("Find epoch").fill(typed)
+            page.keyboard.press("Enter")
+            expect(page.locator("#versions .problem")).to_contain_text(f"“{typed}” is not an epoch")
+        page.locator("#versions").get_by_role("link", name="latest").click()
         expect(page.locator("#versions tbody tr")).to_have_count(20)
         assert int(page.locator("#versions td").first.inner_text()) > 10_000 and len(page.content()) < 100_000
         page.get_by_label("Find epoch").fill("4321")
@@ -91,7 +141,9 @@ def main(ddlake: str, chromium: str, screenshot: str | None) -> None:
         assert subprocess.check_output(changes, text=True).split()[1:] == [f"{version},1,4321"]
 
         monitor.child.kill()
-        eventually("the page says that it is stale", page.locator("#offline").is_visible)
+        page.evaluate("scrollTo(0, document.body.scrollHeight)")
+        expect(page.locator("#offline")).to_be_in_viewport()
+        assert page.evaluate("scrollY") > 100
 
 
 if __name__ == "__main__":

@@ -7,7 +7,8 @@ use differential_deltalake_core::error::{Error, Result, bail, error};
 use differential_deltalake_delta::runtime;
 use serde::Serialize;
 
-use super::view::{RunView, Status, TableView};
+use super::runs::{RunView, Status};
+use super::view::TableView;
 
 /// While the webhook is down, the oldest events past this many are dropped.
 const MAX_WAITING: usize = 1000;
@@ -51,7 +52,7 @@ struct AlarmEvent {
     table: String,
     path: String,
     app_id: Option<String>,
-    /// The name of the run's record.
+    /// The run's id.
     run: Option<String>,
     version: Option<u64>,
     epoch: Option<i64>,
@@ -67,7 +68,7 @@ struct RaisedAlerts {
     /// Whether the table's runs have been evaluated before.
     evaluated: bool,
     unreadable: bool,
-    /// The unhealthy runs that have been seen, by the path of their record.
+    /// The unhealthy runs that have been seen, by their id.
     runs: HashMap<String, Status>,
     /// The unhealthy streams, each with the time of the record that showed the problem.
     streams: HashMap<String, i64>,
@@ -81,18 +82,21 @@ pub struct Alarm {
 }
 
 impl AlarmEvent {
-    fn new(event: &'static str, view: &TableView, run: Option<(&str, &RunView)>, now: i64) -> Self {
-        let record = run.map(|(_, run)| &run.record);
+    fn new(event: &'static str, view: &TableView, run: Option<&RunView>, now: i64) -> Self {
+        let record = run.map(|run| &run.record);
         let subject = record.map_or(view.title().into(), |record| format!("{} ({})", view.title(), record.app_id));
         Self {
             event,
             table: view.title().into(),
             path: view.path.clone(),
             app_id: record.map(|record| record.app_id.clone()),
-            run: run.map(|(path, _)| super::display::run_name(path).into()),
+            run: run.map(|run| run.id.clone()),
             version: record.and_then(|record| record.version),
             epoch: record.and_then(|record| record.durable_frontier),
-            error: record.map_or_else(|| view.unreadable(now).map(String::from), |record| record.error.clone()),
+            error: record.map_or_else(
+                || view.unreadable(now).map(String::from),
+                |own| own.error.clone().or(own.retrying.clone()),
+            ),
             time: super::display::instant(now, "%Y-%m-%dT%H:%M:%SZ"),
             // Chat services treat these three characters as markup.
             text: format!("{subject}: {event}").replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;"),
@@ -111,28 +115,28 @@ impl Alarm {
             events.push(AlarmEvent::new(if raised.unreadable { "unreadable" } else { "recovered" }, view, None, now));
         }
         let streams = view.streams();
-        let current_runs: HashSet<_> = streams.values().map(|(path, ..)| *path).collect();
-        raised.runs.retain(|path, _| view.runs.get(path).is_some_and(|run| view.status(run).is_unhealthy()));
-        for (path, run) in &view.runs {
-            let status = view.status(run);
+        let current_runs: HashSet<_> = streams.values().map(|run| &run.id).collect();
+        raised.runs.retain(|id, _| view.runs.get(id).is_some_and(|run| run.status.is_unhealthy()));
+        for (id, run) in &view.runs {
+            let status = run.status;
             // Of the runs from before the monitor started, only each stream's current run raises an alert.
-            let should_alert = raised.evaluated || current_runs.contains(path.as_str());
-            if status.is_unhealthy() && raised.runs.insert(path.clone(), status) != Some(status) && should_alert {
+            let should_alert = raised.evaluated || current_runs.contains(id);
+            if status.is_unhealthy() && raised.runs.insert(id.clone(), status) != Some(status) && should_alert {
                 let since = raised.streams.entry(run.record.app_id.clone()).or_default();
                 *since = run.record.updated.max(*since);
-                events.push(AlarmEvent::new(status.name(), view, Some((path, run)), now));
+                events.push(AlarmEvent::new(status.name(), view, Some(run), now));
             }
         }
         raised.evaluated |= view.read_at.is_some();
-        for (app_id, (path, run, status)) in streams {
+        for (app_id, run) in streams {
             let record = &run.record;
             // A run that has only just begun may be about to fail like the last.
             let has_lasted =
                 record.ended || record.commits > 0 || record.updated.abs_diff(record.started) >= record.heartbeat_ms;
-            let is_healthy = has_lasted && matches!(status, Status::Running | Status::Finished);
+            let is_healthy = has_lasted && matches!(run.status, Status::Waiting | Status::Running | Status::Finished);
             if is_healthy && raised.streams.get(app_id).is_some_and(|since| *since < record.updated) {
                 raised.streams.remove(app_id);
-                events.push(AlarmEvent::new("recovered", view, Some((path, run)), now));
+                events.push(AlarmEvent::new("recovered", view, Some(run), now));
             }
         }
         for event in events {

@@ -21,6 +21,13 @@ pub fn duration(millis: f64) -> String {
     }
 }
 
+/// Formats a round number of milliseconds in its largest unit, such as `10 min`.
+pub fn period(millis: i64) -> String {
+    let units = [(86_400_000, "d"), (3_600_000, "h"), (60_000, "min")];
+    let (unit, name) = units.into_iter().find(|(unit, _)| millis % unit == 0).unwrap_or((1000, "s"));
+    format!("{} {name}", millis / unit)
+}
+
 pub fn number(number: u64) -> String {
     indicatif::HumanCount(number).to_string()
 }
@@ -30,8 +37,4 @@ pub fn short(value: f64) -> String {
     let (unit, name) =
         [(1e9, "G"), (1e6, "M"), (1e3, "k")].into_iter().find(|(unit, _)| value >= *unit).unwrap_or((1.0, ""));
     format!("{}{name}", (value / unit * 1e4).round() / 1e4)
-}
-
-pub fn run_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path).trim_end_matches(".json")
 }

@@ -7,10 +7,11 @@
 //!
 //! Only a table's own thread waits for its store, so a store that hangs is reported like any other problem.
 
+mod advisor;
 mod alarm;
-mod charts;
 mod display;
 mod page;
+mod runs;
 mod view;
 mod watcher;
 
@@ -18,6 +19,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use advisor::Advisor;
 pub use alarm::Webhook;
 use differential_deltalake_core::error::Result;
 use differential_deltalake_core::options::TableLocation;
@@ -38,17 +40,18 @@ pub struct Monitor {
     pub webhook: Option<Webhook>,
 }
 
-/// A table's latest view.
-#[derive(Default)]
-struct SharedView(Mutex<Arc<TableView>>);
+struct WatchedTable {
+    latest: Mutex<Arc<TableView>>,
+    advisor: Advisor,
+}
 
-impl SharedView {
+impl WatchedTable {
     fn lock(&self) -> MutexGuard<'_, Arc<TableView>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.latest.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-fn views(tables: &[Arc<SharedView>]) -> Vec<Arc<TableView>> {
+fn views(tables: &[Arc<WatchedTable>]) -> Vec<Arc<TableView>> {
     tables.iter().map(|table| table.lock().clone()).collect()
 }
 
@@ -63,7 +66,8 @@ impl Monitor {
                 return Err(store.no_table().at(location));
             }
             let view = TableView::new(location.to_string(), every, stall_after);
-            let shared = Arc::new(SharedView(Mutex::new(Arc::new(view.clone()))));
+            let advisor = Advisor::spawn(location.clone())?;
+            let shared = Arc::new(WatchedTable { latest: Mutex::new(Arc::new(view.clone())), advisor });
             tables.push(shared.clone());
             let mut watcher = TableWatcher::new(store, view);
             runtime::spawn("ddlake-watch", move || {
@@ -91,7 +95,7 @@ impl Monitor {
     }
 }
 
-fn handle_request(request: &Parts, tables: &[Arc<SharedView>], is_loopback: bool) -> Response<String> {
+fn handle_request(request: &Parts, tables: &[Arc<WatchedTable>], is_loopback: bool) -> Response<String> {
     let host = request
         .headers
         .get(header::HOST)
@@ -104,15 +108,12 @@ fn handle_request(request: &Parts, tables: &[Arc<SharedView>], is_loopback: bool
     }
     match request.uri.path() {
         "/" => {
-            let query_params = page::PageQuery::parse(request.uri.query().unwrap_or_default());
-            reply(
-                StatusCode::OK,
-                "text/html; charset=utf-8",
-                page::render(&views(tables), query_params, runtime::now()),
-            )
+            let query = page::PageQuery::parse(request.uri.query().unwrap_or_default());
+            let page = page::render(&views(tables), |nth| tables[nth].advisor.review(), query, runtime::now());
+            reply(StatusCode::OK, "text/html; charset=utf-8", page)
         }
-        "/page.css" => reply(StatusCode::OK, "text/css", include_str!("page.css")),
-        "/page.js" => reply(StatusCode::OK, "text/javascript", include_str!("page.js")),
+        "/page.css" => reply(StatusCode::OK, "text/css", include_str!("page/page.css")),
+        "/page.js" => reply(StatusCode::OK, "text/javascript", include_str!("page/page.js")),
         _ => reply(StatusCode::NOT_FOUND, TEXT, "There is only the page at / here.\n"),
     }
 }
