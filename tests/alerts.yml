@@ -55,6 +55,41 @@ tests:
         eval_time: 63m
         exp_samples: [{labels: '{alertname="DdlakeLagGrowing",severity="warning",table="growing"}', value: 1}]
 
+  - name: inputs
+    interval: 1m
+    input_series:
+      - {series: 'ddlake_input_lag_seconds{table="behind",app_id="a",input="one"}', values: 900+0x20}
+      - {series: 'ddlake_input_lag_seconds{table="behind",app_id="a",input="two"}', values: 1+0x20}
+      - {series: 'ddlake_trigger_seconds{table="behind",app_id="a"}', values: 0+0x20}
+      - {series: 'ddlake_input_lag_seconds{table="hourly",app_id="a",input="one"}', values: 900+60x20}
+      - {series: 'ddlake_trigger_seconds{table="hourly",app_id="a"}', values: 3600+0x20}
+      - {series: 'ddlake_input_lag_seconds{table="caught up",app_id="a",input="one"}', values: 9000-1000x9 0+0x10}
+      - {series: 'ddlake_trigger_seconds{table="caught up",app_id="a"}', values: 0+0x20}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 9m}
+      - expr: *firing
+        eval_time: 15m
+        exp_samples: [{labels: '{alertname="DdlakeInputBehind",severity="warning",table="behind"}', value: 1}]
+
+  - name: rejects
+    interval: 1m
+    input_series:
+      - {series: 'ddlake_rejected_records_total{table="records",app_id="a"}', values: 0+0x80 3+0x9}
+      - {series: 'ddlake_rejected_files_total{table="records",app_id="a"}', values: 0+0x90}
+      - {series: 'ddlake_running{table="records",app_id="a"}', values: 1+0x90}
+      - {series: 'ddlake_rejected_records_total{table="at the start",app_id="a"}', values: _x80 0+0x10}
+      - {series: 'ddlake_rejected_files_total{table="at the start",app_id="a"}', values: _x80 1+0x10}
+      - {series: 'ddlake_running{table="at the start",app_id="a"}', values: _x80 1+0x10}
+      - {series: 'ddlake_rejected_records_total{table="long ago",app_id="a"}', values: 7+0x90}
+      - {series: 'ddlake_rejected_files_total{table="long ago",app_id="a"}', values: 1+0x90}
+      - {series: 'ddlake_running{table="long ago",app_id="a"}', values: 1+0x90}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 90m
+        exp_samples:
+          - {labels: '{alertname="DdlakeInputRejected",severity="warning",table="records"}', value: 1}
+          - {labels: '{alertname="DdlakeInputRejected",severity="warning",table="at the start"}', value: 1}
+
   - name: retries
     interval: 1m
     input_series:

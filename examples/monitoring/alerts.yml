@@ -38,6 +38,31 @@ groups:
             The lag is {{ $value | humanizeDuration }} beyond the trigger period, and rising. Find the slow stage in
             ddlake_stage_duration_seconds and run `ddlake advise TABLE`. If the stage is apply or write, add workers.
 
+      # A lag that is high and level, as after a restart with too few workers, does not fire the rule above.
+      - alert: DdlakeInputBehind
+        expr: ddlake_input_lag_seconds - on (table, app_id, instance) group_left ddlake_trigger_seconds > 600
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.table }} ({{ $labels.app_id }}) is far behind {{ $labels.input }}"
+          description: >-
+            The oldest input that is not in the table has waited {{ $value | humanizeDuration }} beyond the trigger
+            period. ddlake_input_backlog says how much is left, and whether that is falling.
+
+      # The second half catches what a run rejected before its first scrape.
+      - alert: DdlakeInputRejected
+        expr: |
+          sum by (table, app_id) (
+            increase(ddlake_rejected_records_total[1h]) + increase(ddlake_rejected_files_total[1h]) > 0
+              or (ddlake_rejected_records_total + ddlake_rejected_files_total > 0 unless ddlake_running offset 1h)
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: "Some input of {{ $labels.table }} ({{ $labels.app_id }}) was rejected"
+          description: >-
+            The table lacks those rows. The rejects file has each record or file with its cause. A file that was set
+            aside is loaded once it is mended.
+
       # One burst leaves the window before `for` is over.
       - alert: DdlakeCommitsFailing
         expr: |
