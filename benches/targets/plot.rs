@@ -6,7 +6,7 @@ use plotters::prelude::*;
 
 use crate::common::Failure;
 
-const COLOURS: [RGBColor; 2] = [RGBColor(0, 114, 178), RGBColor(213, 94, 0)];
+const COLOURS: [RGBColor; 3] = [RGBColor(0, 114, 178), RGBColor(213, 94, 0), RGBColor(0, 158, 115)];
 
 fn short(number: &f64) -> String {
     match number.round() {
@@ -17,7 +17,7 @@ fn short(number: &f64) -> String {
 }
 
 /// Each writer has its seconds an epoch, for each of `sizes`.
-pub fn draw(path: &Path, sizes: &[usize], writers: [(&str, &[f64]); 2]) -> Result<(), Failure> {
+pub fn draw(path: &Path, sizes: &[usize], writers: [(&str, &[f64]); 3]) -> Result<(), Failure> {
     type Figure = fn(f64, f64) -> f64;
     // One legend serves both, where it lies between the lines.
     let figures: [(&str, Figure, _); 2] = [

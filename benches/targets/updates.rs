@@ -150,16 +150,23 @@ pub fn tracked(report: &mut Report) -> Result<(), Failure> {
     Ok(())
 }
 
-/// The time of Spark's MERGE with deletion vectors over that of an epoch. The first epochs only warm Spark up.
-fn over_spark(shape: Shape) -> Result<f64, Failure> {
-    const WARM_UP: usize = 20;
-    let (workload, (folder, table)) =
-        (Workload { shape, ..Workload::new(ROWS, WARM_UP + MERGE_EPOCHS, UPDATES) }, scratch()?);
+/// How many epochs only warm Spark up.
+const WARM_UP: usize = 20;
+
+/// The seconds of Spark's MERGE with deletion vectors, for each epoch.
+fn spark_merge(workload: &Workload) -> Result<Vec<f64>, Failure> {
+    let (folder, table) = scratch()?;
     workload.export(folder.path())?;
-    let seconds: Vec<f64> =
-        result(start(python("spark_merge.py")?.arg(folder.path()).arg(format!("{shape:?}")).stderr(Stdio::null()))?)?;
-    workload.check(&table, &BTreeMap::new())?;
-    let (spark, ours) = (median(seconds[WARM_UP..].to_vec()), Stream::new(folder.path().join("ours"), workload).run()?);
+    let shape = format!("{:?}", workload.shape);
+    let seconds = result(start(python("spark_merge.py")?.arg(folder.path()).arg(shape).stderr(Stdio::null()))?)?;
+    workload.check(&table, &BTreeMap::new()).map(|()| seconds)
+}
+
+/// The time of Spark's MERGE over that of an epoch.
+fn over_spark(shape: Shape) -> Result<f64, Failure> {
+    let (workload, (_folder, table)) =
+        (Workload { shape, ..Workload::new(ROWS, WARM_UP + MERGE_EPOCHS, UPDATES) }, scratch()?);
+    let (spark, ours) = (median(spark_merge(&workload)?[WARM_UP..].to_vec()), Stream::new(table, workload).run()?);
     let ours = median(ours.seconds[WARM_UP..].to_vec());
     println!(
         "\nMedian ms: {:.0} for Spark, and {:.1} for the sink, which is {:.0} times faster.",
@@ -261,19 +268,23 @@ pub fn on_s3(report: &mut Report) -> Result<(), Failure> {
 
 pub fn sweep(_: &mut Report) -> Result<(), Failure> {
     let sizes: Vec<_> = (0..=6).map(|power| 10usize.pow(power)).collect();
-    let workload =
-        Workload { rows: ROWS, runs: sizes.iter().map(|size| (MERGE_EPOCHS, *size)).collect(), shape: Shape::Plain };
-    let (_folder, table) = scratch()?;
-    let means = |run: Measured| -> Vec<f64> {
-        run.seconds.chunks(MERGE_EPOCHS).map(|seconds| seconds.iter().sum::<f64>() / MERGE_EPOCHS as f64).collect()
+    let runs = [(WARM_UP, 1)].into_iter().chain(sizes.iter().map(|size| (MERGE_EPOCHS, *size))).collect();
+    let (workload, (_folder, table)) = (Workload { rows: ROWS, runs, shape: Shape::Plain }, scratch()?);
+    let means = |seconds: Vec<f64>| -> Vec<f64> {
+        seconds[WARM_UP..].chunks(MERGE_EPOCHS).map(|own| own.iter().sum::<f64>() / MERGE_EPOCHS as f64).collect()
     };
-    let (theirs, ours) = (means(merge(&workload)?), means(Stream::new(table, workload).run()?));
-    println!("\n| Updates an epoch | Mean ms | MERGE's |\n|---|---|---|");
-    for ((size, ours), theirs) in sizes.iter().zip(&ours).zip(&theirs) {
-        println!("| {size} | {:.1} | {:.0} |", ours * 1e3, theirs * 1e3);
+    let (theirs, spark) = (means(merge(&workload)?.seconds), means(spark_merge(&workload)?));
+    let ours = means(Stream::new(table, workload).run()?.seconds);
+    println!("\n| Updates an epoch | Mean ms | `deltalake`'s | Spark's |\n|---|---|---|---|");
+    for (nth, size) in sizes.iter().enumerate() {
+        println!("| {size} | {:.1} | {:.0} | {:.0} |", ours[nth] * 1e3, theirs[nth] * 1e3, spark[nth] * 1e3);
     }
     let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join("updates.svg");
-    plot::draw(&path, &sizes, [("differential-deltalake", &ours), ("deltalake MERGE", &theirs)])?;
+    plot::draw(
+        &path,
+        &sizes,
+        [("differential-deltalake", &ours), ("deltalake MERGE", &theirs), ("Spark MERGE", &spark)],
+    )?;
     println!("\nThe plot is {}", path.display());
     Ok(())
 }
