@@ -9,6 +9,7 @@ from datetime import date, datetime
 from pathlib import Path
 
 import pytest
+from database import PASSWORD
 from replicas import METRICS, Database, Follower, following, rows, run
 
 # Too long and too random to stay in its row.
@@ -264,6 +265,20 @@ def test_a_follower_outlives_a_restart_of_the_server(database: Database, mode: s
             follower.until(lambda: database.assert_equal("t"))
             database.server.restart(mode)
         database.sql("INSERT INTO t VALUES (2)")
+        follower.until(lambda: database.assert_equal("t"))
+
+
+def test_a_follower_outlives_a_refused_login(database: Database) -> None:
+    user = f"{database.name}_user"
+    database.sql("CREATE TABLE t (id int PRIMARY KEY)", f"CREATE ROLE {user} SUPERUSER LOGIN PASSWORD '{PASSWORD}'")
+    with following(
+        "replicate", database.url.replace("test:", f"{user}:"), "--into", database.lake, METRICS
+    ) as follower:
+        follower.until(lambda: database.assert_equal("t"))
+        end_sessions = f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = '{user}'"
+        database.sql(f"ALTER ROLE {user} NOLOGIN", end_sessions, "INSERT INTO t VALUES (1)")
+        follower.until(lambda: follower.metric("restarts_total") >= 3)
+        database.sql(f"ALTER ROLE {user} LOGIN")
         follower.until(lambda: database.assert_equal("t"))
 
 

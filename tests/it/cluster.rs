@@ -126,7 +126,7 @@ fn processes_that_disagree_or_never_come_claim_nothing() {
             format!("--processes 2 --process {process} --peer-timeout 200ms --hostfile {}", hostfile(&table, 2));
         table.load(&[&file], &alone).refused(&["did not join within 200ms"]);
     }
-    assert!(!table.path.exists());
+    assert!(!table.exists());
 }
 
 #[test]

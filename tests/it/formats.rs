@@ -1,8 +1,11 @@
 //! What a release stored, every later one resumes.
 //!
 //! Each folder of `tests/fixtures` holds what `write` made with the release that brought a format, and is never edited.
-//! Format 1 also has the table `view`, which its `ddlake sql` made of `sales` and `loaded`.
+//! Format 1 also has the table `view`, which its `ddlake sql` made of `sales` and `loaded`. Later ones have the tables of
+//! [`added`].
 //! For a new format, run these tests with `NEW_FIXTURES` naming a new folder there.
+
+mod added;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -30,7 +33,7 @@ fn options(folder: &Path, mode: WriteMode) -> SinkOptions {
     let forever = Duration::from_secs(1 << 32);
     let options = match mode {
         WriteMode::Mirror => options.partition_by(["v"]).checkpoint_interval(2),
-        WriteMode::Upsert => {
+        WriteMode::Upsert | WriteMode::History => {
             options.merge_keys(["k"]).sequence_column("n").tombstone_retention(forever).change_data_feed(true)
         }
         WriteMode::Append => options.bucket_by(["k"], 3).app_id("a stream"),
@@ -67,10 +70,14 @@ fn updates(mode: WriteMode, epoch: u64) -> Vec<(Row, isize)> {
     updates.into_iter().filter(|(_, diff)| *diff > 0 || mode != WriteMode::Append).collect()
 }
 
+fn ddlake_in(folder: &Path, arguments: &str) -> Ran {
+    Running::start(ddlake_command(&Vec::from_iter(arguments.split(' '))).current_dir(folder)).wait()
+}
+
 /// Loads a folder of files into one table, and another table into a copy.
-fn load(folder: &Path) -> [Ran; 2] {
-    [["in", "--table", "loaded"], ["upsert", "--table", "copy"]]
-        .map(|arguments| Running::start(ddlake_command(&["load"]).args(arguments).current_dir(folder)).wait().ok())
+fn load(folder: &Path) {
+    ddlake_in(folder, "load in --table loaded").ok();
+    ddlake_in(folder, "load upsert --table copy").ok();
 }
 
 fn write() -> Table {
@@ -80,6 +87,7 @@ fn write() -> Table {
     }
     all.file("in/1.csv", "id\n1\n");
     load(all.scratch.path());
+    added::write(&all);
     all
 }
 
@@ -93,7 +101,8 @@ fn copy(from: &Path, to: &Path, [old, new]: [&str; 2]) {
     }
 }
 
-fn assert_resumes(fixtures: &Path) {
+/// Goes on with a copy of the tables that every format has, and returns that copy.
+fn assert_resumes(fixtures: &Path) -> Table {
     let all = Table::new();
     let folder = all.scratch.path();
     copy(fixtures, folder, [HERE, folder.to_str().unwrap()]);
@@ -130,6 +139,7 @@ fn assert_resumes(fixtures: &Path) {
     assert!(rows_in(&folder.join("copy"), None) == rows_in(&folder.join("upsert"), None));
     let copied = History::read(folder.join("copy")).unwrap();
     assert_eq!(copied.versions().iter().filter_map(|version| version.rows_added).sum::<u64>(), 1202);
+    all
 }
 
 #[test]
@@ -138,7 +148,7 @@ fn the_tables_of_this_build_resume() {
     let fixtures = std::env::var_os("NEW_FIXTURES").map_or(scratch.path().join("new"), PathBuf::from);
     assert!(!fixtures.exists(), "{fixtures:?} exists, and fixtures are never written again");
     copy(written.scratch.path(), &fixtures, [written.scratch.path().to_str().unwrap(), HERE]);
-    assert_resumes(&fixtures);
+    added::assert_resumes(&assert_resumes(&fixtures));
 }
 
 #[test]
@@ -146,7 +156,10 @@ fn the_tables_of_every_format_resume() {
     let new = Table::new();
     run(&new.pairs(WriteMode::Append), 1, [put(1, "a", 0)]).unwrap();
     for format in 1..=new.actions(1, "commitInfo")[0]["ddlake"]["format"].as_u64().unwrap() {
-        assert_resumes(&Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("fixtures/format-{format}")));
+        let all = assert_resumes(&Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("fixtures/format-{format}")));
+        if format > 1 {
+            added::assert_resumes(&all);
+        }
     }
 }
 
@@ -192,10 +205,7 @@ fn a_view_of_format_1_is_rebuilt_once() {
     copy(&fixtures, folder, [HERE, folder.to_str().unwrap()]);
     let query = "SELECT k, sum(x) AS x FROM sales JOIN loaded ON k = id GROUP BY k";
     all.file("view.sql", format!("INSERT INTO view {query} WITH (table_path = 'view')"));
-    let run = || {
-        let arguments = ["sql", "view.sql", "--input=sales=sales", "--input=loaded=loaded"];
-        Running::start(ddlake_command(&arguments).current_dir(folder)).wait().ok().stderr
-    };
+    let run = || ddlake_in(folder, "sql view.sql --input=sales=sales --input=loaded=loaded").ok().stderr;
     assert_says(&run(), &["has no stored state", "added 0 and removed 0"]);
     std::fs::remove_file(folder.join("sales/1.csv")).unwrap();
     all.file("sales/2.csv", "k,x\n1,10\n");

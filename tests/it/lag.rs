@@ -22,7 +22,9 @@ fn a_restarted_copy_is_behind_by_the_versions_that_it_missed_and_by_their_age() 
                 let behind = || sink.metrics().inputs.first().map(|input| (input.backlog, input.unit));
                 let is_writing =
                     || store.take_requests().iter().any(|own| own.starts_with("put") && own.contains("part-"));
-                eventually("the first commit is under way", || worker.step() && is_writing());
+                eventually("the first commit is under way", || {
+                    worker.step() && sink.check().map(|()| is_writing()).unwrap()
+                });
                 // The claim before the three commits has no rows, so it may count as done.
                 assert!(matches!(behind(), Some((3 | 4, "versions"))), "{:?}", behind());
                 assert!(sink.metrics().lag >= Duration::from_secs(3600), "{:?}", sink.metrics());
@@ -42,7 +44,6 @@ fn a_restarted_copy_is_behind_by_the_versions_that_it_missed_and_by_their_age() 
         let time = table.actions(version, "commitInfo")[0]["timestamp"].as_u64().unwrap();
         edit_json(&table.log_file(version), |text| text.replace(&time.to_string(), &(time - 3_600_000).to_string()));
     }
-    table.age(1);
     store.stall.store(true, SeqCst);
     store.on_put(|path| path.contains("part-").then_some(Mishap::Stalled));
     store.take_requests();

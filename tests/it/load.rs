@@ -114,7 +114,7 @@ fn epoch_and_diff_columns_drive_a_mirror_and_are_not_stored() {
     table.load(&[&b, &a], flags).refused(&["a.csv begins with epoch 3", "epoch order"]);
     table.load(&[&table.file("c.csv", "t,k,d\n2,1,1\n1,1,1\n")], flags).refused(&["c.csv", "line 3", "sort"]);
     table.load(&[&a], "--epoch-column time").refused(&["a.csv", "no column \"time\""]);
-    assert!(!table.path.exists());
+    assert!(!table.exists());
     table.load(&[&a, &b], flags).ok();
     assert_eq!(
         (table.columns(), table.rows_at(1).len(), table.rows_at(2)),
@@ -251,5 +251,5 @@ fn bad_arguments_are_named_and_touch_nothing() {
     table.load(&[&file], "--workers 0").refused(&["--workers"]);
     table.load(&[&file], "--process 1").refused(&["no process 1 among 1"]);
     assert_eq!(table.load(&[&file, "missing.csv"], "").refused(&["missing.csv"]).code, Some(3));
-    assert!(!table.path.exists());
+    assert!(!table.exists());
 }

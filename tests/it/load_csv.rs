@@ -124,7 +124,7 @@ fn a_file_that_is_broken_or_ambiguous_is_refused_with_the_cause() {
     for (content, cause) in cases {
         table.load(&[&table.file("bad.csv", content)], "").refused(&["bad.csv", cause]);
     }
-    assert!(!table.path.exists());
+    assert!(!table.exists());
 }
 
 #[test]
@@ -196,7 +196,7 @@ fn a_stray_byte_in_utf_8_is_a_bad_record_and_not_another_encoding() {
     let table = Table::new();
     let file = table.file("a.csv", [b"k,v\n1,\xc3\xa9\n", "2,x\n".repeat(400_000).as_bytes(), b"3,\xe9\n"].concat());
     table.load(&[&file], "").refused(&["line 400003", "`--encoding`"]);
-    assert!(!table.path.exists());
+    assert!(!table.exists());
 }
 
 #[test]

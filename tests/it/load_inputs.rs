@@ -230,10 +230,10 @@ fn input_up_to_the_limits_loads_and_input_past_them_is_refused() {
         (endless(""), "more than 64 MiB"),
     ];
     let table = Table::new();
-    cases.iter().for_each(|(bytes, cause): &(Vec<u8>, _)| {
-        _ = table.load(&[&table.file("a", bytes)], "--rejects /dev/null").refused(&[cause])
-    });
-    assert!(!table.path.exists());
+    cases
+        .iter()
+        .for_each(|(bytes, cause): &(Vec<u8>, _)| _ = table.load(&[&table.file("a", bytes)], "").refused(&[cause]));
+    assert!(!table.exists());
 }
 
 #[test]

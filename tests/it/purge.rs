@@ -124,7 +124,7 @@ fn a_busy_sink_and_a_copy_go_on_and_the_mirror_is_purged_next() {
 }
 
 #[test]
-fn a_stopped_copy_is_told_how_to_go_on() {
+fn a_copy_that_missed_the_delete_is_told_how_to_go_on() {
     let (table, copy) = (Table::new(), Table::new());
     table.load(&[&table.file("a.csv", format!("name\n{SECRET}\nb\n"))], "").ok();
     copy.load(&[table.name()], "--set write_mode=mirror").ok();
@@ -134,6 +134,79 @@ fn a_stopped_copy_is_told_how_to_go_on() {
     purge(&copy);
     copy.load(&[table.name()], "--set write_mode=mirror").ok();
     assert_eq!(copy.rows(), ["b"]);
+}
+
+#[test]
+fn readers_that_have_every_change_go_on_after_purges() {
+    let table = Table::new();
+    table.load(&[&table.file("a.csv", format!("name\n{SECRET}\nb\n"))], "").ok();
+    let readers = [Table::new(), Table::new(), Table::new()];
+    let query = "INSERT INTO v SELECT a.name, count(*) AS n FROM t a JOIN t b ON a.name = b.name GROUP BY 1";
+    let script = readers[2].file("v.sql", format!("{query} WITH (table_path = '{}')", readers[2].name()));
+    let refresh = || {
+        readers[0].load(&[table.name()], "").ok();
+        readers[1].load(&[table.name()], "--set write_mode=changelog").ok();
+        let said = ddlake(&["sql", &script, &format!("--input=t={}", table.name())]).ok().stderr;
+        assert!(!said.contains("again"), "{said}");
+    };
+    refresh();
+    Delete::new(&table.path, format!("name = '{SECRET}'")).run().unwrap();
+    refresh();
+    purge(&table);
+    Delete::new(&table.path, "name = 'absent'").purge(true).run().unwrap();
+    refresh();
+    table.load(&[&table.file("b.csv", "name\nb\n")], "").ok();
+    refresh();
+    assert_eq!([readers[0].rows().join(" "), readers[2].rows().join(" ")], ["b b", "b|4"]);
+    assert_eq!(readers[1].rows().len(), 4);
+}
+
+#[test]
+fn a_reader_notices_a_restored_backup_whose_versions_a_purge_has_removed() {
+    let (table, copy) = (Table::new(), Table::new());
+    table.load(&[&table.file("a.csv", format!("name\n{SECRET}\nb\n"))], "").ok();
+    let backup = table.scratch.path().join("backup");
+    Running::start(std::process::Command::new("cp").arg("-a").args([&table.path, &backup])).wait().ok();
+    table.load(&[&table.file("b.csv", "name\nlost\n")], "").ok();
+    copy.load(&[table.name()], "--set write_mode=mirror").ok();
+    std::fs::remove_dir_all(&table.path).and_then(|()| std::fs::rename(backup, &table.path)).unwrap();
+    purge(&table);
+    copy.load(&[table.name()], "--set write_mode=mirror").refused(&["restored", "reconcile"]);
+}
+
+#[test]
+fn data_files_of_any_name_go() {
+    let table = Table::new();
+    table.load(&[&table.file("a.csv", format!("name\n{SECRET}\nb\n"))], "--workers 1").ok();
+    let mut add = table.live_files().remove(0);
+    let data = std::fs::read(table.path.join(add["path"].as_str().unwrap())).unwrap();
+    table.file("table/rows", &data);
+    add["path"] = "rows".into();
+    table.commit(&[serde_json::json!({"add": add})]);
+    // These are what a crashed Trino and a crashed Spark leave.
+    table.file("table/20270102_031500_00007_a1b2c_0b0e5bb8-3c2f-4f0c-9d57-0d5c1e1f6a11", &data);
+    table.file("table/x7/part-00000-c000.snappy.parquet", &data);
+    let notes = table.file("table/notes", "");
+    table.age(48);
+    purge(&table);
+    assert_eq!(table.rows(), ["b", "b"]);
+    assert!(Path::new(&notes).exists());
+}
+
+#[test]
+fn one_purge_erases_earlier_deletes_from_abandoned_files_and_spares_the_users_own() {
+    let table = Table::new();
+    table.load(&[&table.file("a.csv", format!("name\n{SECRET}\nb\n"))], "--workers 1").ok();
+    let data = std::fs::read(table.path.join(table.live_files()[0]["path"].as_str().unwrap())).unwrap();
+    table.file("table/part-00000-c000.snappy.parquet", &data);
+    table.file("table/name=a-secret/.part-1.parquet.crc", "");
+    let own = table.file("table/_exports/all.parquet", &data);
+    table.age(48);
+    table.file("table/part-0b0e5bb8-3c2f-4f0c-9d57-0d5c1e1f6a11.parquet", &data);
+    Delete::new(&table.path, format!("name = '{SECRET}'")).run().unwrap();
+    std::thread::sleep(std::time::Duration::from_millis(20));
+    assert_refused(Delete::new(&table.path, "name = 'b'").purge(true).run(), ErrorKind::Conflict, &["_exports/all"]);
+    assert_eq!(traces(&table.path), [own]);
 }
 
 #[test]
@@ -152,7 +225,7 @@ fn files_that_no_commit_names_go_too_unless_another_program_may_be_writing_them(
 }
 
 #[test]
-fn a_views_stored_state_is_named_as_what_may_remain() {
+fn a_views_stored_state_remains_until_it_is_rebuilt() {
     let (table, view) = (Table::new(), Table::new());
     table.load(&[&table.file("a.csv", format!("name\n{SECRET}\nb\n"))], "").ok();
     let query =
@@ -165,6 +238,11 @@ fn a_views_stored_state_is_named_as_what_may_remain() {
     assert_says(&ddlake(&["delete", view.name(), "--purge", "--where", &condition]).ok().stderr, &["the stored state"]);
     assert!(traces(&view.path).iter().all(|path| path.contains("/state/")), "{:?}", traces(&view.path));
     table.load(&[&table.file("b.csv", "name\nb\n")], "").ok();
+    refresh();
+    assert_eq!(view.rows(), ["b|2"]);
+    ddlake(&["sql", &view.file("v.sql", &query), &format!("--input=t={}", table.name()), "--set=on_restart=reconcile"])
+        .ok();
+    purge(&view);
     refresh();
     assert_eq!(view.rows(), ["b|2"]);
 }

@@ -131,7 +131,7 @@ fn what_is_not_supported_is_refused_with_its_place_before_anything_is_written() 
             ErrorKind::Options,
             &[cause],
         );
-        assert!(!first.path.exists() && !second.path.exists(), "{query}");
+        assert!(!first.exists() && !second.exists(), "{query}");
     }
 }
 

@@ -84,6 +84,84 @@ fn a_file_that_later_ones_depend_on_is_not_set_aside() {
 }
 
 #[test]
+fn junk_does_not_stop_a_load_or_the_first_run_of_a_view() {
+    let (table, view) = (Table::new(), Table::new());
+    table.file("in/1.csv", "id,name\n1,a\n");
+    table.load(&[&folder(&table)], "").ok();
+    let query = format!("INSERT INTO v SELECT sum(id) FROM t WITH (table_path = '{}')", view.name());
+    let sql =
+        ["sql", &view.file("v.sql", query), &format!("--input=t={}", folder(&table)), "--follow", "--settle=10ms"];
+    table.file("in/2-early.csv", "id,name\n\"2,b\n");
+    let _follower = Running::start(ddlake_command(&sql).args(rejects_flag(&view).split(' ')));
+    view.await_rows("1");
+    std::os::unix::fs::symlink("gone", format!("{}/2-link.csv", folder(&table))).unwrap();
+    std::os::unix::fs::symlink("2-loop.csv", format!("{}/2-loop.csv", folder(&table))).unwrap();
+    for (name, content) in [("cut", "id,na"), ("quote", "id,name\n\"2,b\n"), ("twice", "id,name,name\n2,b,c\n")] {
+        table.deliver(&format!("in/2-{name}.csv"), content);
+    }
+    table.deliver("in/3.csv", "id,name\n3,c\n");
+    view.await_rows("4");
+    assert_says(&table.load(&[&folder(&table)], &rejects_flag(&table)).ok().stderr, &["set 6 files aside"]);
+    assert_eq!(table.rows(), ["1|a", "3|c"]);
+}
+
+#[test]
+fn a_stray_file_does_not_make_a_new_table_at_the_cost_of_the_others() {
+    let table = Table::new();
+    table.file("in/0-manifest.csv", "file,checksum\na.csv,f00\n");
+    table.file("in/a.csv", "id,v\n1,a\n");
+    table.load(&[&folder(&table)], &rejects_flag(&table)).refused(&["a.csv", "0-manifest.csv"]);
+    assert!(!table.exists());
+}
+
+#[test]
+fn a_cut_file_of_change_events_is_not_set_aside() {
+    let table = Table::new();
+    let event = |lsn| {
+        format!("{{\"op\": \"c\", \"before\": null, \"after\": {{\"id\": {lsn}}}, \"source\": {{\"lsn\": {lsn}}}}}\n")
+    };
+    let flags = format!("--set merge_keys=id --set sequence_column=source.lsn {}", rejects_flag(&table));
+    let is_refused = |name: &str| {
+        let cut = table.file(&format!("in/{name}"), format!("[{}", event(2)));
+        table.load(&[&folder(&table)], &flags).refused(&[name, "change events"]);
+        std::fs::remove_file(cut).unwrap();
+    };
+    table.file("in/1.json", event(1));
+    is_refused("0.json");
+    is_refused("2.json");
+    table.load(&[&folder(&table)], &flags).ok();
+    is_refused("2.json");
+}
+
+#[test]
+fn unnamed_and_control_columns_do_not_make_a_header_damaged() {
+    let table = Table::new();
+    let flags = format!("--diff-column d --set merge_keys=id {}", rejects_flag(&table));
+    table.file("in/1.csv", "id,name,d,,\n1,a,1,,\n");
+    table.load(&[&folder(&table)], &flags).ok();
+    table.file("in/2.csv", "id,name,d\n");
+    table.load(&[&folder(&table)], &flags).ok();
+    assert_eq!((table.rows(), set_aside(&table)), (vec!["1|a".into()], vec![]));
+}
+
+#[test]
+fn a_follower_waits_for_the_target_of_a_link() {
+    let table = Table::new();
+    let (target, away) = (table.scratch.path().join("mount"), table.scratch.path().join("away"));
+    table.file("in/1.csv", "id\n1\n");
+    table.file("mount/2.csv", "id\n2\n");
+    std::os::unix::fs::symlink(&target, format!("{}/remote", folder(&table))).unwrap();
+    let mut follower = Running::start(&mut table.load_command(&[&folder(&table)], "--follow --settle 10ms"));
+    table.await_rows("1 2");
+    std::fs::rename(&target, &away).unwrap();
+    eventually("it notices", || follower.stderr().contains("cannot read"));
+    assert!(!follower.has_ended(), "{}", follower.stderr());
+    table.file("away/3.csv", "id\n3\n");
+    std::fs::rename(&away, &target).unwrap();
+    table.await_rows("1 2 3");
+}
+
+#[test]
 fn a_follower_counts_each_bad_file_once_and_goes_on() {
     let table = Table::new();
     table.file("in/1.csv", "id,v\n1,a\n");

@@ -45,7 +45,7 @@ impl DeleteArguments {
             if let Some(versions) = planned.purged.as_ref().map(|purged| &purged.versions) {
                 say(&format!(
                     "{table}: a purge ends time travel to versions {} to {}, for good. A program that reads the table's \
-                     changes, and is not running now, must then begin again from a snapshot",
+                     changes, has not read them all, and is not running now, must then begin again from a snapshot",
                     versions.start(),
                     versions.end()
                 ));

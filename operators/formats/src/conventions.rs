@@ -61,6 +61,9 @@ pub struct Conventions {
     pub null: Option<String>,
     pub date_order: Option<DateOrder>,
     pub no_header: bool,
+    /// Whether a file has had change events.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_events: bool,
     /// The source tables of the input's change events.
     pub source_tables: BTreeSet<String>,
     /// The stream has forgotten the files from before this time, in nanoseconds since 1970.

@@ -40,7 +40,7 @@ pub use inference::value_types::{ObservedFields, ObservedType};
 pub use inference::{InferenceRequest, InferredColumns, InferredFile, infer_schema};
 pub use messages::{Messages, RecordOrigin, RecordPart, key_differs, key_row, key_text};
 pub use options::{FileOptions, FileOrder, OnAmbiguous, OnChanged};
-pub use parse_error::{BadRecord, IncompleteFile, ParseError};
+pub use parse_error::{BadRecord, IncompleteFile, ParseError, ValidRecord};
 pub use reader::{InputReader, TableRules, TargetColumn, is_text_column, text_column};
 pub use rows::FileRows;
 

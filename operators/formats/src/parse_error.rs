@@ -46,12 +46,13 @@ pub struct BadRecord {
 }
 
 impl From<BadRecord> for Error {
-    fn from(BadRecord { line, parse_error: ParseError { column, value, cause, .. }, .. }: BadRecord) -> Self {
-        match (column, value) {
+    fn from(BadRecord { line, parse_error: ParseError { column, value, cause, is_fatal }, .. }: BadRecord) -> Self {
+        let error = match (column, value) {
             (Some(column), Some(value)) => error!(Data, "line {line}, column `{column}`: {value:?} {cause}"),
             (Some(column), None) => error!(Data, "line {line}, column `{column}` {cause}"),
             (None, _) => error!(Data, "line {line} {cause}"),
-        }
+        };
+        if is_fatal { error.caused_by(ValidRecord) } else { error }
     }
 }
 
@@ -71,6 +72,11 @@ pub fn damaged(cause: impl std::error::Error + Send + Sync + 'static) -> Error {
     error!(Data, "it is damaged or cut short, and cannot be read to its end ({cause}); get a whole copy")
         .caused_by(IncompleteFile(Some(Box::new(cause))))
 }
+
+/// The cause of an error in a record that must be loaded, so that neither it nor its file may be set aside.
+#[derive(Debug, thiserror::Error)]
+#[error("the record is valid, and does not suit the table")]
+pub struct ValidRecord;
 
 /// The cause of an error that may only mean that the end of the file has not been written yet.
 #[derive(Debug, Default, thiserror::Error)]

@@ -28,6 +28,11 @@ impl Table {
         self.path.to_str().unwrap()
     }
 
+    /// Whether it has a version.
+    pub fn exists(&self) -> bool {
+        self.log_file(0).exists() || self.path.join("_delta_log/_last_checkpoint").exists()
+    }
+
     pub fn options(&self) -> SinkOptions {
         SinkOptions::new(&self.path)
     }
@@ -177,8 +182,7 @@ impl Table {
     /// Waits until the table exists and has these rows, with spaces between them.
     #[track_caller]
     pub fn await_rows(&self, rows: &str) {
-        let exists = || self.log_file(0).exists() || self.path.join("_delta_log/_last_checkpoint").exists();
-        eventually(&format!("the rows are {rows}"), || exists() && self.rows().join(" ") == rows);
+        eventually(&format!("the rows are {rows}"), || self.exists() && self.rows().join(" ") == rows);
     }
 
     /// Runs Python with the table's path in `table`.

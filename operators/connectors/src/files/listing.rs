@@ -28,6 +28,8 @@ pub struct FoundFiles {
     pub left_out: Vec<(String, SkipReason)>,
     /// The files that are skipped because they are empty.
     pub empty: Vec<InputFile>,
+    /// The symbolic links that lead nowhere, each with its error.
+    pub broken_links: Vec<(InputFile, Error)>,
 }
 
 /// Hidden files, markers such as `_SUCCESS`, backups, and files that are still being written.
@@ -216,6 +218,11 @@ impl FileLister {
         match fs::metadata(&path) {
             // The file was renamed or removed after the listing.
             Err(_) if !path.is_symlink() && path.try_exists().is_ok_and(|exists| !exists) => {}
+            Err(cause) if path.is_symlink() => {
+                let (error, shown) = (unreadable(path.display(), cause), path_text(&path));
+                let file = InputFile::new(FileOrigin::Local(path), shown, FileSignature::default());
+                self.found.broken_links.push((file, error));
+            }
             Err(cause) => return Err(unreadable(path.display(), cause)),
             Ok(metadata) if metadata.is_dir() => self.folder(&path, depth + 1)?,
             Ok(metadata) if metadata.is_file() && metadata.len() > 0 => {

@@ -23,6 +23,7 @@ use super::hive_folders;
 use super::input_file::{FileRange, InputFile};
 use super::left_out::SkipReason;
 use super::selection::FileSelector;
+use super::set_aside::is_document;
 use super::table_rules::table_rules;
 use crate::change_events::redelivery;
 use crate::job::Observer;
@@ -138,19 +139,31 @@ impl FilePlanner {
                 layouts: &self.layouts(all.inferred_files.last(), &hive_folders::of(file)),
                 adds_columns: self.evolution.adds || self.expected.is_none(),
             };
-            let progress = |read: u64| observer.progress(Progress::new("checking", done + read, total));
+            let progress = move |read: u64| observer.progress(Progress::new("checking", done + read, total));
             progress(0);
             if file.name().is_some() {
                 file.hash()?;
             }
-            let outcome = file.open().map(|opened| {
-                catch_panic(ErrorKind::Data, || infer_schema(opened, &part.extent, &request, &progress))
-            })?;
+            let infer = |request: &InferenceRequest| {
+                let infer =
+                    |opened| catch_panic(ErrorKind::Data, || infer_schema(opened, &part.extent, request, &progress));
+                file.open().map(infer)
+            };
+            let outcome = infer(&request)?;
             done += file.signature.size;
             if done > KEPT_BYTES {
                 file.release();
             }
             file.check_unchanged()?;
+            // Until the input has columns, nothing tells which of two files that disagree is the stray one.
+            let other =
+                all.parts.last().filter(|_| self.expected.is_none() && options.rejects.is_some() && !is_document(file));
+            if let (Some((other, _)), Err(error)) = (other, &outcome)
+                && infer(&InferenceRequest { layouts: &[], ..request })?.is_ok()
+            {
+                let (shown, other) = (&file.shown, &other.file.shown);
+                bail!(Data, "{shown}: {error}. If it does not belong with {other}, move one of them away");
+            }
             match outcome {
                 Err(error) if file.is_open && error.cause::<IncompleteFile>().is_some() => {
                     self.selector.leave_out(file, SkipReason::Open, observer)
@@ -168,13 +181,14 @@ impl FilePlanner {
                         inferred.declare(messages);
                     }
                     inferred.record_conventions(options, &mut self.conventions);
+                    self.selector.set_aside.remove(&file.shown);
                     self.check_source_tables(&inferred, &file.shown)?;
                     all.inferred_files.push(inferred);
                     all.parts.push((part, is_read));
                 }
             }
         }
-        Ok(all)
+        self.selector.check_set_aside(&self.conventions).map(|()| all)
     }
 
     fn check_record_columns(&self, inferred: &InferredFile, shown: &str) -> Result<()> {

@@ -46,7 +46,7 @@ impl Rejects {
         if known.insert(line.clone()) {
             self.append(&format!("{line}\n"))?;
         }
-        self.meter.iter().for_each(|meter| meter.on_rejected(0, 1));
+        self.meter.iter().for_each(|meter| meter.on_set_aside(&line));
         Ok(())
     }
 
@@ -73,7 +73,7 @@ impl Rejects {
             format!("{line}\n")
         };
         self.append(&all.iter().map(line).collect::<String>())?;
-        self.meter.iter().for_each(|meter| meter.on_rejected(all.len() as u64, 0));
+        self.meter.iter().for_each(|meter| meter.on_rejected(all.len() as u64));
         Ok(())
     }
 

@@ -1,6 +1,6 @@
 //! Chooses which of an input's files are to be read, and which bytes of each.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Instant;
@@ -34,6 +34,10 @@ pub struct FileSelector {
     pub watcher: Option<FileWatcher>,
     pub left_out: SkippedFiles,
     pub rejects: Rejects,
+    /// The symbolic links of the last listing that are set aside.
+    pub(super) broken_links: HashSet<String>,
+    /// The error of each file that is set aside and may hold rows.
+    pub(super) set_aside: BTreeMap<String, String>,
     /// The file log has forgotten the files from before this time. All times are in nanoseconds since 1970.
     pub forgotten_before: Option<u64>,
     /// When each file arrived that the last listing found new, and that has yet to settle.
@@ -81,6 +85,8 @@ impl FileSelector {
             watcher,
             left_out,
             rejects,
+            broken_links: HashSet::new(),
+            set_aside: BTreeMap::new(),
             forgotten_before: None,
             unsettled: Vec::new(),
             oldest_held_back: None,
@@ -124,8 +130,10 @@ impl FileSelector {
     pub fn poll(&mut self, conventions: &Conventions, observer: &dyn Observer) -> Result<Vec<FileRange>> {
         let (now, settle) = (Instant::now(), self.settings.files.settle.unwrap_or(DEFAULT_SETTLE));
         let archived = self.settings.restores_view().then_some(&self.file_log);
-        let FoundFiles { mut files, roots, left_out, empty } =
+        let FoundFiles { mut files, roots, left_out, empty, broken_links } =
             listing::find(&self.paths, &self.settings, archived, self.watcher.is_some())?;
+        self.forget_removed(&files);
+        self.set_links_aside(broken_links, conventions, observer)?;
         self.awaits_empty_file = false;
         self.oldest_held_back = None;
         for mut file in

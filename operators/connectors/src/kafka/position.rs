@@ -130,3 +130,15 @@ pub fn shares(ranges: &Ranges, workers: usize) -> impl Iterator<Item = (usize, R
     };
     (0..workers).map(move |worker| (worker, share(worker))).filter(|(_, own): &(_, Ranges)| !own.is_empty())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_position_of_format_2_is_read_whole() {
+        let stored = serde_json::json!({"id": "a", "partitions": {"0": [2, 7], "1": [0, 3]}, "keys_differ": true});
+        let position = TopicPosition::find(&[("kafka:t".into(), stored.to_string())].into(), "kafka:t").unwrap();
+        assert_eq!(serde_json::json!(position), stored);
+    }
+}

@@ -98,3 +98,29 @@ impl ProgressFile {
         runtime::on_own_thread(|| self.store.block(self.store.put_whole(&self.path, json.into())))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[track_caller]
+    fn assert_is_read_whole<T: DeserializeOwned + Serialize>(stored: Value) {
+        assert_eq!(json!(parse::<T>(stored.to_string().as_bytes(), "it").unwrap()), stored);
+    }
+
+    #[test]
+    fn the_progress_of_format_2_is_read_whole() {
+        assert_is_read_whole::<Position>(json!({"epoch": 3, "lsn": "1/A0", "time": 7}));
+        assert_is_read_whole::<LakeProgress>(json!({
+            "slot": "s", "epoch": 3, "lsn": "1/A0",
+            "tables": {"public.a": {"version": 2, "changed": "0/B"}}, "copies": {"public.b": "c"},
+        }));
+        let table = json!({
+            "id": 1, "keys": ["id"], "columns": {"1": ["id", "long"]}, "generated": [2], "type_parts": {"5": "x"},
+            "membership": "m", "partitions": {"8": 9}, "leaves": {"8": {"file": 4, "attributes": 6, "membership": null}},
+        });
+        assert_is_read_whole::<Origin>(json!({"database": "d", "slot": "s", "copy": "c", "table": table}));
+    }
+}

@@ -1,6 +1,6 @@
 //! One worker's measurements of a run. A run has one sink, or several in turn if it starts again by itself.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -56,6 +56,7 @@ struct MeterState {
     /// Whether the latest sink has ended.
     has_stopped: bool,
     retrying_since: Option<Instant>,
+    set_aside: HashSet<String>,
     /// Input frontiers that are not durable, and when each was reached.
     pending: VecDeque<(i64, Instant)>,
     /// Set while the run starts or finishes.
@@ -90,6 +91,7 @@ impl Meter {
             earlier: Default::default(),
             has_stopped: false,
             retrying_since: None,
+            set_aside: HashSet::new(),
             pending: VecDeque::new(),
             busy_since: None,
             backpressured_since: None,
@@ -178,10 +180,14 @@ impl Meter {
         state.metrics.restarts += 1;
     }
 
-    pub fn on_rejected(&self, records: u64, files: u64) {
-        let metrics = &mut self.state().metrics;
-        metrics.rejected_records += records;
-        metrics.rejected_files += files;
+    pub fn on_rejected(&self, records: u64) {
+        self.state().metrics.rejected_records += records;
+    }
+
+    /// Counts a file, unless an earlier start of the run has set it aside with the same `description`.
+    pub fn on_set_aside(&self, description: &str) {
+        let MeterState { metrics, set_aside, .. } = &mut *self.state();
+        metrics.rejected_files += u64::from(set_aside.insert(description.into()));
     }
 
     pub fn on_fed(&self, updates: u64) {

@@ -10,8 +10,8 @@ use super::condition::Condition;
 use crate::data_files::encode;
 use crate::log::actions::{Add, encode_path};
 use crate::log::snapshot::Snapshot;
-use crate::log::{CommitFile, LogListing};
-use crate::maintenance::table_files::{FileKind, ReferencedFiles, inner_tables, kind};
+use crate::log::{self, CommitFile, LogListing, file_name};
+use crate::maintenance::table_files::{FileKind, ReferencedFiles, inner_tables, is_named_by_trino, is_parquet, kind};
 use crate::maintenance::unreferenced_files::MAX_UNCOMMITTED_AGE_MS;
 use crate::store::{ListedFile, Store};
 use crate::stream::{run_record, side_files};
@@ -65,12 +65,20 @@ impl Leftovers {
         let files = all.iter().filter(is_own).map(|file| (file, side_files::original_path(&file.path)));
         let mut files: Vec<_> = files.filter(|(_, path)| !needed.may_reference(path)).collect();
         let index: Vec<_> = files.extract_if(.., |(_, path)| folder_name(path) == Some(stored_index::FOLDER)).collect();
-        files.retain(|(_, path)| kind(path) != FileKind::Other && folder_name(path) != Some(run_record::FOLDER));
+        // The log may name a data file of any name.
+        let may_be_data = |path: &str| !path.starts_with(log::FOLDER) && !path.starts_with(side_files::FOLDER);
+        files.retain(|(_, path)| {
+            (kind(path) != FileKind::Other || may_be_data(path)) && folder_name(path) != Some(run_record::FOLDER)
+        });
 
         let mut past = ReferencedFiles::default();
         if !files.is_empty() {
             past =
                 first.removals(|past: &mut ReferencedFiles, own| past.add(&own.path, own.deletion_vector.as_ref()))?;
+            // The state of the log's first version is named only by its checkpoint.
+            if let Some(oldest) = log.checkpoints.first().filter(|_| !log.commits.contains(&0)) {
+                past.add_version(store, &Snapshot::at(store, *oldest)?, true)?;
+            }
             let has_state = files.iter().any(|(_, path)| folder_name(path) == Some(stored_state::FOLDER));
             add_commits(store, &mut past, log.commits.range(..=first.version()).copied().collect(), has_state)?;
         }
@@ -80,9 +88,10 @@ impl Leftovers {
         };
         found.inner_tables.sort();
         found.add_index(store, index.into_iter().map(|(file, _)| file).collect(), &needed)?;
+        files.retain(|(_, path)| kind(path) != FileKind::Other || past.paths.contains(&**path));
         for (file, path) in files {
             let (is_ours, is_recent) = (kind(&path) != FileKind::Parquet, file.modified > runtime::now() - RECENT_MS);
-            let has_rows = path.ends_with(".parquet") && !path.starts_with(side_files::FOLDER);
+            let has_rows = is_parquet(file_name(&path)) && !path.starts_with(side_files::FOLDER);
             if !past.paths.contains(&*path) && (is_recent || !is_ours) {
                 // A put's temporary file may be a commit or a checkpoint, which have statistics.
                 found.uncommitted.extend((has_rows || path.ends_with(".tmp")).then(|| file.clone()));
@@ -117,29 +126,44 @@ impl Leftovers {
         Ok(())
     }
 
-    /// Reads the uncommitted files. Of those that may have rows which meet the condition, it returns the ones that one of our
-    /// writers may be about to commit, the ones that can go at once with all that is unused, and the ones that must stay.
+    /// Sorts out the uncommitted files. It returns those that one of our writers may be about to commit, those that can go at
+    /// once with all that is unused, and those that may hold an erased row and must stay.
+    ///
+    /// A file may hold rows of any earlier delete. So it goes whatever it holds if it is abandoned, as ours are that were written
+    /// before `abandoned_before`. Any other is searched for rows that meet the condition.
     pub fn sort_out(
         self,
         store: &Store,
         condition: &mut Condition,
+        abandoned_before: i64,
     ) -> Result<(Vec<ListedFile>, Vec<ListedFile>, Vec<String>)> {
         let Self { mut unused, uncommitted, linked: mut left, .. } = self;
         let mut ours = Vec::new();
         for file in uncommitted {
-            let has_rows = if file.path.ends_with(".tmp") { None } else { has_rows(store, &file, condition)? };
-            let is_recent = file.modified > runtime::now() - RECENT_MS;
-            match kind(&side_files::original_path(&file.path)) {
-                _ if has_rows == Some(false) || !store.block(store.exists(&file.path))? => {}
-                _ if !store.holds(&file.path) => left.push(file.path),
-                _ if file.path.ends_with(".tmp") => unused.push(file),
-                FileKind::Parquet if is_recent || has_rows.is_none() => left.push(file.path),
-                FileKind::Parquet => unused.push(file),
-                _ => ours.push(file),
+            let is_ours = kind(&side_files::original_path(&file.path)) != FileKind::Parquet;
+            let is_abandoned = match is_ours {
+                true => file.path.ends_with(".tmp") || file.modified < abandoned_before,
+                false => is_named_as_data(&file.path) && file.modified < runtime::now() - RECENT_MS,
+            };
+            match () {
+                () if !is_abandoned && has_rows(store, &file, condition)? == Some(false) => {}
+                () if !store.block(store.exists(&file.path))? => {}
+                () if !store.holds(&file.path) || !(is_ours || is_abandoned) => left.push(file.path),
+                () if is_ours && !file.path.ends_with(".tmp") => ours.push(file),
+                () => unused.push(file),
             }
         }
         Ok((ours, unused, left))
     }
+}
+
+/// Whether a file has the name and the place that Spark, Trino and `deltalake` give to a table's data. Any other may be a
+/// user's own.
+fn is_named_as_data(path: &str) -> bool {
+    let (name, mut folders) = (file_name(path), path.rsplit('/').skip(1));
+    // With column mapping, Spark puts each file into a folder of two random characters.
+    let is_of_data = |folder: &str| folder.contains('=') || folder == encode::CHANGE_FOLDER || folder.len() == 2;
+    (name.starts_with("part-") || name.starts_with("cdc-") || is_named_by_trino(name)) && folders.all(is_of_data)
 }
 
 /// Whether a file that is in no commit has a row that meets the condition. `None` if it cannot be read as the table's.
@@ -167,6 +191,11 @@ pub fn remove_empty_partitions(store: &Store) {
                 visit(&entry.path());
                 // It fails unless the folder is empty.
                 _ = std::fs::remove_dir(entry.path());
+            } else if let Some(of) = name.strip_prefix('.').and_then(|name| name.strip_suffix(".crc"))
+                && !folder.join(of).exists()
+            {
+                // Hadoop's checksum of a file that is gone would keep the folder.
+                _ = std::fs::remove_file(entry.path());
             }
         }
     }

@@ -13,6 +13,7 @@ use differential_deltalake_core::error::{Result, bail};
 use differential_deltalake_core::options::SinkConfig;
 use differential_deltalake_engine::log_requests::PURGE;
 use differential_deltalake_engine::restart::ForeignEdits;
+use futures::TryStreamExt;
 
 use super::condition::Condition;
 use super::leftovers::{self, Leftovers};
@@ -21,12 +22,13 @@ use crate::compaction::optimize::Optimize;
 use crate::log::actions::{Action, Provenance};
 use crate::log::head::TableHead;
 use crate::log::snapshot::Snapshot;
-use crate::log::{LogListing, Maintenance, checkpoint_file};
+use crate::log::{CommitFile, LogListing, Maintenance, checkpoint_file, commit_path};
 use crate::maintenance::log_cleanup::LogFiles;
 use crate::maintenance::vacuum::remove;
 use crate::runtime;
 use crate::store::{ListedFile, PARALLEL, Store};
 use crate::stream::progress::StreamCounter;
+use crate::stream::run_record::RunRecord;
 use crate::stream::state_manifest::StateManifest;
 use crate::stream::stored_stream::edits_since_commit;
 use crate::stream::{foreign_restores, run_record};
@@ -40,6 +42,9 @@ const LONGEST_WAIT: Duration = Duration::from_secs(60);
 /// How many times the files are planned, if other writers keep changing them.
 const ROUNDS: usize = 20;
 
+/// A source that is more versions behind than this cannot go on after a purge, even if they changed no row.
+const MAX_UNCHANGED: usize = 1000;
+
 /// What takes the place of a failed run's error, which may quote a row.
 const ERASED_ERROR: &str = "A purge has removed this run's error.";
 
@@ -49,6 +54,34 @@ pub struct Purge<'a> {
     pub purged: Purged,
     /// The counters by which streams will know what the removed log said, as far as it has been searched.
     searched: HashMap<String, i64>,
+}
+
+/// The hashes of the commits whose versions have the rows and columns of `latest`, from that one backwards. `searched` is an
+/// earlier `latest` and its answer.
+fn unchanged_commits(store: &Store, latest: u64, searched: Option<(u64, Vec<u64>)>) -> Result<Vec<u64>> {
+    let (first, mut earlier) = searched.map_or((0, Vec::new()), |(version, hashes)| (version + 1, hashes));
+    let mut commits = CommitFile::read_all(store, (first..=latest).rev().take(MAX_UNCHANGED));
+    let mut hashes = Vec::new();
+    while let Some((_, commit)) = store.block(commits.try_next())? {
+        let Some(commit) = commit else { return Ok(hashes) };
+        hashes.push(commit.hash);
+        if commit.changes_data() || commit.alters_table() || !commit.unchanged().is_empty() {
+            earlier = commit.unchanged().to_vec();
+            break;
+        }
+    }
+    Ok(hashes.into_iter().chain(earlier).take(MAX_UNCHANGED).collect())
+}
+
+/// The time before which an uncommitted file is nobody's: that of the purge's `notice`, or of the last commit of a run that is
+/// `alive`. `all` lists the table's files.
+fn abandoned_before(all: &[ListedFile], notice: u64, alive: &[RunRecord]) -> i64 {
+    let time_of = |version| {
+        let path = commit_path(version);
+        all.iter().find(|file| file.path == path).map(|file| file.modified)
+    };
+    let of_runs = alive.iter().map(|run| run.version.and_then(time_of).unwrap_or(run.started));
+    of_runs.fold(time_of(notice).unwrap_or(i64::MIN), i64::min)
 }
 
 impl<'a> Purge<'a> {
@@ -95,11 +128,14 @@ impl<'a> Purge<'a> {
         let store = self.store;
         head.prepare()?;
         while !head.try_commit(PURGE, Provenance::default(), Vec::new())? {}
+        let notice = head.version;
         self.rewrite_files(head)?;
         head.prepare()?;
+        let mut searched = None;
         loop {
-            let actions = self.search_log(head)?;
-            if head.try_commit(PURGE, Provenance::default(), actions)? {
+            let (actions, unchanged) = (self.search_log(head)?, unchanged_commits(store, head.version, searched)?);
+            searched = Some((head.version, unchanged.clone()));
+            if head.try_commit(PURGE, Provenance { unchanged, ..Provenance::default() }, actions)? {
                 break;
             }
         }
@@ -107,11 +143,12 @@ impl<'a> Purge<'a> {
         let (first, began) = (Snapshot::at(store, head.version)?, Instant::now());
         self.purged.versions = *self.purged.versions.start()..=first.version() - 1;
         checkpoint_file::write_without_removes(store, &first)?;
-        self.wait_for_readers(first.version(), began)?;
+        let alive = self.wait_for_readers(first.version(), began)?;
 
         let all = store.block(store.list_files(""))?;
+        let abandoned_before = abandoned_before(&all, notice, &alive);
         self.remove(&Leftovers::find(store, &all, &first)?.unused, PARALLEL)?;
-        let left = self.remove_uncommitted(head, &first)?;
+        let left = self.remove_uncommitted(head, &first, abandoned_before)?;
         self.erase_errors()?;
         self.remove_log(&first)?;
         leftovers::remove_empty_partitions(store);
@@ -119,7 +156,7 @@ impl<'a> Purge<'a> {
             bail!(
                 Conflict,
                 "the rest is purged, but {} of its files may hold such rows and are not the table's to remove, such as \
-                 {path}; once no other program is writing to the table, remove them, and purge again",
+                 {path}; once no other program is writing to the table, remove them or move them away, and purge again",
                 left.len()
             );
         }
@@ -141,24 +178,28 @@ impl<'a> Purge<'a> {
         bail!(Conflict, "the rows are deleted, but other writers kept the purge from ending; run it again")
     }
 
-    /// Waits until every run that is alive has read `version`.
-    fn wait_for_readers(&self, version: u64, began: Instant) -> Result<()> {
+    /// Waits until every run that is alive and has a sink has read `version`, and returns those runs.
+    fn wait_for_readers(&self, version: u64, began: Instant) -> Result<Vec<RunRecord>> {
         let (store, _stage) = (self.store, self.delete.listener.stage("waiting for sinks", 1));
         std::thread::sleep(READERS_GRACE.saturating_sub(began.elapsed()));
-        let mut waiting: Vec<_> = store.block(run_record::list(store))?;
-        waiting.retain(|file| file.modified > runtime::now() - leftovers::RECENT_MS);
-        while !waiting.is_empty() && began.elapsed() < LONGEST_WAIT {
-            let records = store.block(run_record::read_all(store, &waiting))?;
-            let mut records = records.into_iter();
-            waiting.retain(|_| {
-                records.next().flatten().is_some_and(|run| {
-                    let silence = runtime::now().saturating_sub(run.updated).max(0) as u64;
-                    !run.ended && silence <= run.longest_silence() && run.log_version.is_some_and(|own| own < version)
-                })
-            });
-            std::thread::sleep(Duration::from_millis(if waiting.is_empty() { 0 } else { 200 }));
+        let mut files = store.block(run_record::list(store))?;
+        files.retain(|file| file.modified > runtime::now() - leftovers::RECENT_MS);
+        loop {
+            let records = store.block(run_record::read_all(store, &files))?;
+            let all: Vec<_> = files.into_iter().zip(records).filter_map(|(file, run)| Some((file, run?))).collect();
+            let is_alive = |(_, run): &&(ListedFile, RunRecord)| {
+                let silence = runtime::now().saturating_sub(run.updated).max(0) as u64;
+                let is_fenced =
+                    all.iter().any(|(_, other)| other.app_id == run.app_id && other.version > run.log_version);
+                !run.ended && silence <= run.longest_silence() && run.log_version.is_some() && !is_fenced
+            };
+            let alive: Vec<_>;
+            (files, alive) = all.iter().filter(is_alive).cloned().unzip();
+            if alive.iter().all(|run| run.log_version >= Some(version)) || began.elapsed() > LONGEST_WAIT {
+                return Ok(alive);
+            }
+            std::thread::sleep(Duration::from_millis(200));
         }
-        Ok(())
     }
 
     fn remove(&mut self, files: &[ListedFile], at_once: usize) -> Result<()> {
@@ -168,7 +209,12 @@ impl<'a> Purge<'a> {
     }
 
     /// Removes the files that no commit has named, if they may hold such rows. Returns those that must stay.
-    fn remove_uncommitted(&mut self, head: &mut TableHead, first: &Snapshot) -> Result<Vec<String>> {
+    fn remove_uncommitted(
+        &mut self,
+        head: &mut TableHead,
+        first: &Snapshot,
+        abandoned_before: i64,
+    ) -> Result<Vec<String>> {
         let (store, all) = (self.store, self.store.block(self.store.list_files(""))?);
         let mut found = Leftovers::find(store, &all, first)?;
         if !found.uncommitted.is_empty() {
@@ -178,7 +224,7 @@ impl<'a> Purge<'a> {
         }
         self.purged.inner_tables = std::mem::take(&mut found.inner_tables);
         let mut condition = Condition::new(&self.delete.condition, head.table_metadata.layout()?)?;
-        let (mut ours, mut unused, left) = found.sort_out(store, &mut condition)?;
+        let (mut ours, mut unused, left) = found.sort_out(store, &mut condition, abandoned_before)?;
         if !ours.is_empty() {
             let discarded = ours.iter().map(|file| crate::log::file_name(&file.path).into()).collect();
             let notice = Provenance { discarded, ..Provenance::default() };
@@ -198,7 +244,7 @@ impl<'a> Purge<'a> {
             match record {
                 Some(record) if record.error.as_deref().is_none_or(|error| error == ERASED_ERROR) => {}
                 Some(record) => {
-                    let erased = run_record::RunRecord { error: Some(ERASED_ERROR.into()), ..record };
+                    let erased = RunRecord { error: Some(ERASED_ERROR.into()), ..record };
                     store.block(erased.write(store, &file.path))?
                 }
                 None => store.block(store.delete(&file.path))?,

@@ -151,6 +151,10 @@ pub struct Provenance {
     /// The names of files that no commit has named, and that a purge is about to remove.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub discarded: Vec<String>,
+    /// In the commit before which a purge removes the log, the [hashes](super::CommitFile::hash) of the commits just before
+    /// it whose versions had the same rows and columns, from the newest on.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unchanged: Vec<u64>,
 }
 
 /// The protocol allows any JSON in a `commitInfo`, so the fields that other writers also set are untyped.

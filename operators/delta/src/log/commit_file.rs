@@ -72,6 +72,11 @@ impl CommitFile {
         self.info().and_then(|info| info.operation.as_str()).unwrap_or("no operation given")
     }
 
+    /// See [`Provenance::unchanged`](super::actions::Provenance::unchanged).
+    pub fn unchanged(&self) -> &[u64] {
+        self.info().and_then(|info| info.ddlake.as_ref()).map_or(&[], |ours| &ours.unchanged)
+    }
+
     pub fn token(&self) -> Option<Token> {
         Token::from_str_radix(&self.info()?.ddlake.as_ref()?.token, 16).ok()
     }

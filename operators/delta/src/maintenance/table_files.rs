@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use differential_deltalake_core::error::{ErrorKind, Result};
 use uuid::Uuid;
+use uuid::fmt::Hyphenated;
 
 use crate::data_files::encode::{CHANGE_FOLDER, parse_name};
 use crate::log::actions::{CommitLine, VectorDescriptor, decode_path, is_absolute};
@@ -130,9 +131,20 @@ pub fn kind(path: &str) -> FileKind {
         Some((&CHANGE_FOLDER, inner)) if in_partition(inner) && parse_name(name).is_some() => FileKind::OursOfCommit,
         _ if in_partition(&folders) && parse_name(name).is_some() => FileKind::Ours,
         None if is_uuid("deletion_vector_", ".bin") => FileKind::Ours,
-        _ if name.ends_with(".parquet") || is_uuid("deletion_vector_", ".bin") => FileKind::Parquet,
+        _ if is_parquet(name) || is_uuid("deletion_vector_", ".bin") => FileKind::Parquet,
         _ => FileKind::Other,
     }
+}
+
+/// Whether a file's name says that it is Parquet.
+pub fn is_parquet(name: &str) -> bool {
+    name.ends_with(".parquet") || is_named_by_trino(name)
+}
+
+/// Trino names a data file by the id of its query, which begins with the date, and by a UUID. It adds no ending.
+pub fn is_named_by_trino(name: &str) -> bool {
+    let has_date = name.split_once('_').is_some_and(|(date, _)| date.len() == 8 && date.parse::<u32>().is_ok());
+    has_date && name.get(name.len().saturating_sub(Hyphenated::LENGTH)..).is_some_and(|id| Uuid::try_parse(id).is_ok())
 }
 
 /// The folders of the other tables that lie inside this one's, each with a last slash.

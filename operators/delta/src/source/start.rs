@@ -3,14 +3,15 @@
 use differential_deltalake_core::error::{Result, bail};
 
 use crate::history::{EpochVersion, History};
-use crate::log::LogListing;
 use crate::log::snapshot::Snapshot;
+use crate::log::{CommitFile, LogListing};
 use crate::source::options::{SourceConfig, SourceStart};
 use crate::store::Store;
 
 /// Ends the errors that advise a later snapshot. It says how to get one when a sink's stored position overrides the
 /// options.
-pub const SNAPSHOT_AGAIN: &str = "which a pipeline or `ddlake load` does with `on_restart = reconcile`";
+pub const SNAPSHOT_AGAIN: &str =
+    "which a mirror does with `on_restart = reconcile`, and any other mode with a new table";
 
 /// The version of the snapshot, or of the first changes.
 pub fn first_version(store: &Store, options: &SourceConfig, latest: u64) -> Result<u64> {
@@ -47,6 +48,23 @@ pub fn first_version(store: &Store, options: &SourceConfig, latest: u64) -> Resu
             }
             EpochVersion::Expired => bail!(Options, "the log no longer goes back to epoch {epoch}; name a later one"),
         },
+    })
+}
+
+/// If a purge has removed `version`, and the oldest one that is left has the same rows, this gives that one and the hash of
+/// the removed commit.
+pub fn purged_version(store: &Store, version: u64) -> Result<Option<(u64, u64)>> {
+    let listing = store.block(LogListing::read(store))?;
+    let Some(&oldest) = listing.commits.first().filter(|oldest| version < **oldest) else { return Ok(None) };
+    let commit = store.block(CommitFile::read(store, oldest))?;
+    Ok(commit.and_then(|commit| Some((oldest, *commit.unchanged().get((oldest - version - 1) as usize)?))))
+}
+
+/// As [`snapshot`], but it loads the version that stands for a [purged one](purged_version). That one's commit changes no row.
+pub fn snapshot_like(store: &Store, version: u64, latest: &Snapshot) -> Result<Snapshot> {
+    snapshot(store, version, latest).or_else(|error| match purged_version(store, version)? {
+        Some((oldest, _)) => snapshot(store, oldest, latest),
+        None => Err(error),
     })
 }
 

@@ -218,6 +218,7 @@ impl InferredFile {
 
     /// Records the file's encoding and quoting in the conventions, for the stream's later files.
     pub fn record_conventions(&self, options: &FileOptions, conventions: &mut Conventions) {
+        conventions.has_events |= self.is_of_events;
         if let Some(encoding) = self.encoding.filter(|own| *own != UTF_8 && own.is_ascii_compatible()) {
             conventions.encoding.get_or_insert((encoding.name().into(), false));
         }

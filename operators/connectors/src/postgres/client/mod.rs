@@ -61,7 +61,9 @@ impl ServerError {
             "42501" => (ErrorKind::Options, "grant that right"),
             _ => (ErrorKind::Storage, "correct that, and start again"),
         };
-        Error::new(kind, format!("the server says: {cause}; {remedy}")).caused_by(cause)
+        // An administrator can mend a refused login while a follower waits.
+        let may_pass = kind == ErrorKind::Storage || cause.code.starts_with("28");
+        Error::new(kind, format!("the server says: {cause}; {remedy}")).caused_by(cause).retryable(may_pass)
     }
 }
 

@@ -16,7 +16,7 @@ use crate::log::{AddsByPath, CommitFile, by_path};
 use crate::source::options::{SourceConfig, SourceStart};
 use crate::source::query::SourceQuery;
 use crate::source::read_plan::{FileChange, VersionRead, WireVector};
-use crate::source::start::{first_version, snapshot};
+use crate::source::start::{first_version, purged_version, snapshot, snapshot_like};
 use crate::store::Store;
 use crate::stream::progress::StreamCounter;
 use crate::stream::state_manifest::StateManifest;
@@ -102,10 +102,18 @@ impl OpenedSourceTable {
         format!("{count} buckets by ({})", kinds.collect::<Vec<_>>().join(", "))
     }
 
+    /// The hash of a version's commit, if the log or a purge's record of it has that.
+    fn known_hash(&self, version: u64) -> Result<Option<u64>> {
+        match commit_hash(&self.store, version)? {
+            None => Ok(purged_version(&self.store, version)?.map(|(_, hash)| hash)),
+            hash => Ok(hash),
+        }
+    }
+
     /// Refuses a table whose `version` is not the one that a sink has read, whose commit had the hash `commit`. A copy or
     /// a restored backup has the table's id, and may have been written to since.
     pub fn check_history(&self, version: u64, commit: u64) -> Result<()> {
-        if commit_hash(&self.store, version)?.is_some_and(|now| now != commit) {
+        if self.known_hash(version)?.is_some_and(|now| now != commit) {
             bail!(
                 Conflict,
                 "a sink holds another version {version} of this table, which is a copy or was restored from one; read the \
@@ -122,7 +130,7 @@ impl OpenedSourceTable {
         if held >= self.last_existing() {
             return Ok(held == self.last_existing());
         }
-        let then = match snapshot(store, held, latest) {
+        let then = match snapshot_like(store, held, latest) {
             Err(error) if error.kind() == ErrorKind::Table => return Ok(false),
             then => then?,
         };
@@ -134,7 +142,7 @@ impl OpenedSourceTable {
         if is_state {
             needed.extend(files.values().flat_map(paths));
         }
-        let mut commits = CommitFile::read_all(store, held + 1..=latest.version());
+        let mut commits = CommitFile::read_all(store, then.version() + 1..=latest.version());
         while let Some((_, commit)) = store.block(commits.try_next())? {
             let Some(commit) = commit else { return Ok(false) };
             let change_files = commit.lines.iter().filter_map(|line| Some(decode_path(&line.cdc.as_ref()?.path)));
@@ -170,7 +178,8 @@ impl OpenedSourceTable {
         if base > Some(latest.version()) {
             bail!(Options, "the table has no version {first}; its latest is {}", latest.version());
         }
-        let at = snapshot(&store, base.unwrap_or(0), &latest)?;
+        let load = if begin == SourceBegin::AsAsked { snapshot } else { snapshot_like };
+        let at = load(&store, base.unwrap_or(0), &latest)?;
         at.check()?;
         let (table_metadata, later) = (at.table_metadata(), query.layout.table.fields().clone());
         table_metadata.check_readable()?;
@@ -179,7 +188,7 @@ impl OpenedSourceTable {
         let mut follower = Follower {
             query: SourceQuery::new(table_metadata.layout()?, &options, changelog, &later)?,
             files: if base.is_some() { by_path(at.files()?) } else { AddsByPath::new() },
-            next: base.map_or(0, |base| base + 1),
+            next: base.map_or(0, |base| at.version().max(base + 1)),
             known: latest.version(),
             snapshot: None,
             last_gap_check: Instant::now(),
@@ -193,9 +202,10 @@ impl OpenedSourceTable {
             changelog,
         };
         if with_snapshot {
-            let mut read = follower.new_read(at.version(), upper.map(|upper| (upper.saturating_sub(1), upper)), None);
+            let version = base.unwrap_or(at.version());
+            let mut read = follower.new_read(version, upper.map(|upper| (upper.saturating_sub(1), upper)), None);
             let (known, hash) = follower.anchor;
-            read.commit = if known == at.version() { hash } else { commit_hash(&follower.store, at.version())? };
+            read.commit = if known == version { hash } else { commit_hash(&follower.store, version)? };
             let (mut files, mut adds) = (Vec::new(), follower.files.values().collect::<Vec<_>>());
             adds.sort_by_key(|add| (add.modification_time, &add.path));
             for add in adds {
