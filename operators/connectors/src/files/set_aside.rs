@@ -122,7 +122,12 @@ impl FilePlanner {
         let mut seen = HashSet::new();
         let repeated = names.iter().find(|name| !seen.insert(name.to_lowercase()));
         let is_known = |name: &&String| self.expected.iter().flatten().any(|field| same_name(field.name(), name));
-        let is_cut = !inferred.has_rows && !self.evolution.adds && !names.iter().all(is_known);
+        let begins_missing_name = |name: &&String| {
+            let mut missing = self.expected.iter().flatten().filter(|field| !inferred.has_column(field.name()));
+            missing.any(|field| field.name().to_lowercase().starts_with(&name.to_lowercase()))
+        };
+        let may_be_new = self.evolution.adds && !names.last().is_some_and(begins_missing_name);
+        let is_cut = !inferred.has_rows && !may_be_new && !names.iter().all(is_known);
         let error = match shares_column {
             _ if let Some(name) = repeated => error!(Data, "two columns are called `{name}`; rename one"),
             Some(true) if is_cut => error!(Data, "it has no rows, and its header is not the input's"),
