@@ -124,15 +124,36 @@ fn the_log_is_cleaned_up_to_the_checkpoint_that_a_retained_version_needs() {
     );
     assert_eq!(table.rows_at(6), rows);
     table.ddlake("vacuum", "--retain 0s --retain-log 0s --force").ok();
-    assert_eq!((table.history().versions()[0].version, table.history().frontier()), (8, Some(6)));
+    assert_eq!((table.history().versions()[0].version, table.history().frontier()), (9, Some(6)));
     table.python(
         "
 assert DeltaTable(table).transaction_version('other') == 41
-domains = pq.read_table(f'{table}/_delta_log/{8:020}.checkpoint.parquet')['domainMetadata'].drop_null().to_pylist()
+domains = pq.read_table(f'{table}/_delta_log/{9:020}.checkpoint.parquet')['domainMetadata'].drop_null().to_pylist()
 assert [domain['configuration'] for domain in domains] == ['kept']",
     );
     run(&options, 1, [put(6, "a", 6)]).unwrap();
     assert_eq!(table.rows().len(), 7);
+    table.verify();
+}
+
+#[test]
+fn a_log_retention_that_is_asked_for_holds_without_a_checkpoint() {
+    let table = Table::new();
+    let options = table.pairs(WriteMode::Upsert).auto_compact(false);
+    run(&options, 1, epochs_of(0..3, "gone", |_| [1])).unwrap();
+    run(&options, 1, [put(1, "kept", 3)]).unwrap();
+    let (before, latest) = (files(&table), table.version());
+    let vacuum = Vacuum::new(&table.path).retain(Duration::ZERO).retain_log(Duration::ZERO).force(true);
+    let foreseen = vacuum.clone().dry_run(true).run().unwrap();
+    assert_eq!(files(&table), before);
+    assert_eq!(vacuum.run().unwrap(), foreseen);
+    assert_eq!(foreseen.log_paths.len() as u64, latest);
+    for path in files(&table) {
+        let bytes = std::fs::read(table.path.join(&path)).unwrap();
+        assert!(!bytes.windows(4).any(|window| window == b"gone"), "{}", path.display());
+    }
+    run(&options, 1, [put(2, "new", 4)]).unwrap();
+    assert_eq!(table.rows(), ["1|kept", "2|new"]);
     table.verify();
 }
 

@@ -45,6 +45,12 @@ impl<'a> LogFiles<'a> {
         self.checkpoints.first().copied().filter(|_| !self.commits.contains_key(&0))
     }
 
+    /// The version at `cutoff`, if it needs the log before it, and may get a checkpoint that ends that need.
+    pub fn lacking_checkpoint(&self, cutoff: i64, protected_before: u64) -> Option<u64> {
+        let is_allowed = |version: &u64| *version > self.cleaned_up_to().unwrap_or(0) && *version >= protected_before;
+        self.version_at(cutoff).filter(|version| is_allowed(version) && !self.checkpoints.contains(version))
+    }
+
     /// The checkpoints from version `start` on that are older than `cutoff` and not the first of their day. Readers can
     /// replay the commits instead.
     pub fn redundant_checkpoints(&self, store: &Store, start: u64, cutoff: i64) -> Result<Vec<ListedFile>> {
@@ -91,6 +97,18 @@ impl<'a> LogFiles<'a> {
         // The kernel skips a checkpoint that lacks parts, so ask it which one it used.
         let snapshot = Snapshot::at(store, checkpoint)?;
         let kept = snapshot.checkpoint_version().unwrap_or(0);
+        self.before_version(store, &snapshot, kept, long_ago, protected_before)
+    }
+
+    /// As [`Self::before`], given that the version `kept` has a checkpoint, from which `snapshot` is loaded.
+    pub fn before_version(
+        &self,
+        store: &Store,
+        snapshot: &Snapshot,
+        kept: u64,
+        long_ago: i64,
+        protected_before: u64,
+    ) -> Result<Vec<ListedFile>> {
         let mut expired: Vec<_> = self
             .all
             .iter()

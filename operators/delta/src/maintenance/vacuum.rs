@@ -13,10 +13,9 @@ use super::log_cleanup::LogFiles;
 use super::progress::{Progress, ProgressListener, ProgressStage};
 use super::unreferenced_files::MAX_UNCOMMITTED_AGE_MS;
 use super::{on_table, unreferenced_files};
-use crate::log::Maintenance;
 use crate::log::checkpoint::MaintenanceTask;
-use crate::log::parse_name;
 use crate::log::snapshot::Snapshot;
+use crate::log::{Maintenance, checkpoint_file, parse_name};
 use crate::log_context::log;
 use crate::runtime;
 use crate::store::{ListedFile, PARALLEL, Store};
@@ -80,7 +79,7 @@ impl Vacuum {
         Self { retain: Some(retention), ..self }
     }
 
-    /// How far back the log goes, and never less than [`retain`](Self::retain).
+    /// How far back the log goes, and never less than [`retain`](Self::retain). The oldest version that stays gets a checkpoint.
     ///
     /// Default: the table's `delta.logRetentionDuration`, else 30 days.
     pub fn retain_log(self, retention: Duration) -> Self {
@@ -141,8 +140,9 @@ impl Vacuum {
         let cutoff = |retention: Duration| now.saturating_sub(retention.as_millis().try_into().unwrap_or(i64::MAX));
         let files = unreferenced_files::find(store, &all, &log, &latest, cutoff(retention), now)?;
         let protected_before = latest.table_metadata().protected_before()?;
-        let log_files = log_retention
-            .map(|retention| log.expired(store, cutoff(retention), now - MAX_UNCOMMITTED_AGE_MS, protected_before));
+        let long_ago = now - MAX_UNCOMMITTED_AGE_MS;
+        let log_files =
+            log_retention.map(|retention| self.expired_log(store, &log, cutoff(retention), long_ago, protected_before));
         let mut log_files = log_files.transpose()?.unwrap_or_default();
         if log_retention.is_some() {
             let start =
@@ -163,6 +163,27 @@ impl Vacuum {
         let bytes = files.iter().chain(&log_files).map(|file| file.size).sum();
         let [paths, log_paths] = [files, log_files].map(|files| files.into_iter().map(|file| file.path).collect());
         Ok(Vacuumed { paths, log_paths, bytes, retention })
+    }
+
+    /// The table's own retention ends at whichever checkpoint there is. One that was asked for ends at the very version, which
+    /// gets a checkpoint for that.
+    fn expired_log(
+        &self,
+        store: &Store,
+        log: &LogFiles,
+        cutoff: i64,
+        long_ago: i64,
+        protected_before: u64,
+    ) -> Result<Vec<ListedFile>> {
+        let Some(version) = self.retain_log.and_then(|_| log.lacking_checkpoint(cutoff, protected_before)) else {
+            return log.expired(store, cutoff, long_ago, protected_before);
+        };
+        let (snapshot, long_ago) = (Snapshot::at(store, version)?, cutoff.min(long_ago));
+        if self.dry_run {
+            return log.before_version(store, &snapshot, version, long_ago, protected_before);
+        }
+        checkpoint_file::write(store, &snapshot)?;
+        log.before(store, version, long_ago, protected_before)
     }
 }
 
