@@ -4,18 +4,15 @@ import pytest
 from lake import Table, ddlake
 from spark_session import Spark
 
-FEED = "'delta.enableChangeDataFeed' = true"
 VECTORS = "'delta.enableDeletionVectors' = true"
 
 
 @pytest.mark.parametrize(
     "properties",
     [
-        pytest.param(FEED, id="no_vectors"),
-        pytest.param(f"{FEED}, {VECTORS}, 'delta.enableRowTracking' = true", id="row_tracking"),
-        pytest.param(
-            f"{FEED}, {VECTORS}, 'delta.checkpointPolicy' = 'v2', 'delta.columnMapping.mode' = 'name'", id="v2"
-        ),
+        pytest.param("'delta.enableDeletionVectors' = false", id="no_vectors"),
+        pytest.param(f"{VECTORS}, 'delta.enableRowTracking' = true", id="row_tracking"),
+        pytest.param(f"{VECTORS}, 'delta.checkpointPolicy' = 'v2', 'delta.columnMapping.mode' = 'name'", id="v2"),
     ],
 )
 def test_sparks_table_is_purged(spark: Spark, table: Table, properties: str) -> None:
@@ -23,6 +20,7 @@ def test_sparks_table_is_purged(spark: Spark, table: Table, properties: str) -> 
     spark.sql(
         f"CREATE TABLE {table} USING delta TBLPROPERTIES ({properties}, 'delta.checkpointInterval' = 1) AS {rows}"
     )
+    spark.sql(f"ALTER TABLE {table} SET TBLPROPERTIES ('delta.enableChangeDataFeed' = true)")
     spark.sql(f"UPDATE {table} SET id = 4 WHERE id = 1")
 
     ddlake("delete", table.path, "--where=id = 2")
@@ -33,6 +31,6 @@ def test_sparks_table_is_purged(spark: Spark, table: Table, properties: str) -> 
     assert [path for path in table.path.rglob("*") if path.is_file() and b"a-secret" in path.read_bytes()] == []
     spark.forget()
     spark.agrees(table, [(3, "c")])
-    spark.sql(f"INSERT INTO {table} VALUES (5, 'e')")
+    spark.merge(table, "id, v", "(3L, 'd'), (5L, 'e')")
     spark.vacuum(table)
-    spark.agrees(table, [(3, "c"), (5, "e")])
+    spark.agrees(table, [(3, "d"), (5, "e")])
