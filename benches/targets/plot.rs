@@ -19,10 +19,10 @@ fn short(number: &f64) -> String {
 /// Each writer has its seconds an epoch, for each of `sizes`.
 pub fn draw(path: &Path, sizes: &[usize], writers: [(&str, &[f64]); 3]) -> Result<(), Failure> {
     type Figure = fn(f64, f64) -> f64;
-    // One legend serves both, where it lies between the lines.
+    // One legend serves both, in a corner that no line reaches.
     let figures: [(&str, Figure, _); 2] = [
-        ("Milliseconds until durable", |_, seconds| seconds * 1e3, Some(SeriesLabelPosition::MiddleLeft)),
-        ("Updates a second", |size, seconds| size / seconds, None),
+        ("Milliseconds until durable", |_, seconds| seconds * 1e3, None),
+        ("Updates a second", |size, seconds| size / seconds, Some(SeriesLabelPosition::LowerRight)),
     ];
     let page = SVGBackend::new(path, (900, 360)).into_drawing_area();
     page.fill(&WHITE)?;
