@@ -33,9 +33,9 @@ impl FileSelector {
         let has_events = conventions.has_events;
         // A view that is built by itself refuses to lose a file that it has read.
         let builds_view = sink.reconcile_is_implied && files.on_changed != OnChanged::Reload;
-        let replaces_rows = self.settings.is_full_refresh() && !self.has_begun && !builds_view;
+        let refreshes_table = self.settings.is_full_refresh() && !self.has_begun && !builds_view;
         match () {
-            () if replaces_rows || sink.replace_partitions => Some("the files replace rows together"),
+            () if refreshes_table || sink.replace_partitions => Some("the files replace rows together"),
             () if files.epoch_column.is_some() => Some("later files have later epochs"),
             () if self.is_in_name_order() => Some("without a `sequence_column`, later files depend on its order"),
             () if has_events && sink.write_mode.takes_commands() => Some("later change events may depend on its own"),
@@ -97,7 +97,9 @@ impl FileSelector {
         } else if let Some(reason) = self.depends_on_every_file(conventions).filter(|_| !is_document(file)) {
             return Err(not_set_aside(&file.shown, error, reason));
         }
-        self.set_aside.extend((!is_document(file)).then(|| (file.shown.clone(), error.to_string())));
+        if !is_document(file) {
+            self.set_aside.insert(file.shown.clone(), error.to_string());
+        }
         self.rejects.add_file(&file.shown, error)?;
         self.left_out.read(&file.shown);
         observer.note(&format!("setting {} aside: {error}", file.shown));

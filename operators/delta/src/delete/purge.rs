@@ -22,7 +22,7 @@ use crate::compaction::optimize::Optimize;
 use crate::log::actions::{Action, Provenance};
 use crate::log::head::TableHead;
 use crate::log::snapshot::Snapshot;
-use crate::log::{CommitFile, LogListing, Maintenance, checkpoint_file, commit_path};
+use crate::log::{CommitFile, LogListing, Maintenance, checkpoint_file};
 use crate::maintenance::log_cleanup::LogFiles;
 use crate::maintenance::vacuum::remove;
 use crate::runtime;
@@ -74,12 +74,9 @@ fn unchanged_commits(store: &Store, latest: u64, searched: Option<(u64, Vec<u64>
 }
 
 /// The time before which an uncommitted file is nobody's: that of the purge's `notice`, or of the last commit of a run that is
-/// `alive`. `all` lists the table's files.
-fn abandoned_before(all: &[ListedFile], notice: u64, alive: &[RunRecord]) -> i64 {
-    let time_of = |version| {
-        let path = commit_path(version);
-        all.iter().find(|file| file.path == path).map(|file| file.modified)
-    };
+/// `alive`.
+fn abandoned_before(log: &LogFiles, notice: u64, alive: &[RunRecord]) -> i64 {
+    let time_of = |version| log.commits.get(&version).copied();
     let of_runs = alive.iter().map(|run| run.version.and_then(time_of).unwrap_or(run.started));
     of_runs.fold(time_of(notice).unwrap_or(i64::MIN), i64::min)
 }
@@ -146,7 +143,7 @@ impl<'a> Purge<'a> {
         let alive = self.wait_for_readers(first.version(), began)?;
 
         let all = store.block(store.list_files(""))?;
-        let abandoned_before = abandoned_before(&all, notice, &alive);
+        let abandoned_before = abandoned_before(&LogFiles::among(&all), notice, &alive);
         self.remove(&Leftovers::find(store, &all, &first)?.unused, PARALLEL)?;
         let left = self.remove_uncommitted(head, &first, abandoned_before)?;
         self.erase_errors()?;
